@@ -1,0 +1,49 @@
+"""Golden-value tests for numerical code: bitwise where possible, within tolerance elsewhere."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_numgold.assertion import assert_golden
+    from pytest_numgold.given import golden_given
+    from pytest_numgold.gradients import assert_gradients
+    from pytest_numgold.live import assert_agrees, assert_reproducible, assert_unchanged
+    from pytest_numgold.runtime.determinism import deterministic
+    from pytest_numgold.runtime.tracing import trace
+    from pytest_numgold.runtime.width import thread_width
+    from pytest_numgold.store.folder import load_golden
+
+__all__ = [
+    "assert_agrees",
+    "assert_golden",
+    "assert_gradients",
+    "assert_reproducible",
+    "assert_unchanged",
+    "deterministic",
+    "golden_given",
+    "load_golden",
+    "thread_width",
+    "trace",
+]
+
+# pytest imports this package in every run, so NumPy waits until a name is asked for.
+_HOMES = {
+    "assert_agrees": "live",
+    "assert_golden": "assertion",
+    "assert_gradients": "gradients",
+    "assert_reproducible": "live",
+    "assert_unchanged": "live",
+    "deterministic": "runtime.determinism",
+    "golden_given": "given",
+    "load_golden": "store.folder",
+    "thread_width": "runtime.width",
+    "trace": "runtime.tracing",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -1,0 +1,123 @@
+"""`assert_golden`: from a value to a check, a staged recording, or both."""
+
+import sys
+import threading
+
+from pytest_numgold.compare.environments import voids_bitwise
+from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.compare.records import Check, Environment
+from pytest_numgold.compare.rule import Rule, make_rule, override
+from pytest_numgold.errors import GoldenError
+from pytest_numgold.golden.checking import check_entry
+from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
+from pytest_numgold.golden.running import RunningTest, require_test
+from pytest_numgold.report.failure import failure_text, missing_text
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.values.leaf import snapshot
+from pytest_numgold.values.traces import Points
+from pytest_numgold.values.walk import flatten
+
+__tracebackhide__ = True
+
+
+def assert_golden(
+    value: object,
+    name: str | None = None,
+    *,
+    tol: float | None = None,
+    floor: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    bitwise: bool | None = None,
+) -> None:
+    """Compare `value` with its golden: bitwise in a recorded environment, else within tolerance.
+
+    Args:
+        value: Any nest of arrays, tensors, numbers and strings, or a trace.
+        name: Unique within the test. Unnamed calls go by their order.
+        tol, floor: Allow `|a - ref| <= tol * max(floor, max|ref|)` in each array.
+        rtol, atol: Allow `|a - ref| <= atol + rtol * |ref|` instead.
+        bitwise: False for a value that varies from run to run, so that the tolerance applies in
+            recorded environments too.
+    """
+    test = require_test("assert_golden")
+    try:
+        rule = make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)
+        _assert(test, value, name, rule, bitwise)
+    except Exception as error:
+        # pytest only warns of an exception in another thread.
+        if threading.current_thread() is not test.thread:
+            test.thread_failure = error
+        raise
+
+
+def _assert(
+    test: RunningTest, value: object, name: str | None, rule: Rule, bitwise: bool | None
+) -> None:
+    if (
+        "hypothesis.control" in sys.modules
+        and sys.modules["hypothesis"].currently_in_test_context()
+    ):
+        raise GoldenError(
+            "assert_golden can't run under @given, whose inputs change between runs. "
+            "Use @golden_given, which stores them."
+        )
+    if bitwise not in (None, True, False):
+        raise TypeError(f"bitwise must be True or False, not {bitwise!r}")
+    marked_rule, marked_bitwise = test.marked()
+    name, leaves = test.claim(name), flatten(value)
+    environment = test.project.environment({leaf.device for leaf in leaves.values()})
+    repeats = next(wish for wish in (bitwise, marked_bitwise, True) if wish is not None)
+    asserted = Asserted(
+        name,
+        leaves,
+        override(marked_rule, rule),
+        varies=voids_bitwise(environment) if repeats else "bitwise=False",
+        traced=isinstance(value, Points),
+    )
+    _compare_with_earlier_repeat(test, asserted, environment)
+    if test.role == "repeat":
+        return
+    check = _check(test, asserted, environment)
+    test.checks.append(check)
+    if check.method == "missing":
+        file = test.project.files.show(manifest_path(test.key))
+        raise AssertionError(missing_text(name, file))
+    if not check.passed:
+        raise AssertionError(failure_text(check))
+    if staging := test.project.staging:
+        observation = observe(asserted, environment, staging, test.key)
+        test.observations.append(observation)
+        if check.method == "recording":
+            check.digests = observation.digests
+            warn_of_nans(asserted, observation.entry.arrays)
+
+
+def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> Check:
+    project = test.project
+    if project.policy.action == "regen" or test.role == "probe":
+        return Check(asserted.name, "recording", True, environment)
+    entry = test.manifest.entries.get(asserted.name) if test.manifest else None
+    if entry is None:
+        adding = project.policy.action == "add"
+        return Check(asserted.name, "recording" if adding else "missing", adding, environment)
+    path = manifest_path(test.key)
+    return check_entry(asserted, environment, entry, project.folder, path, project.policy)
+
+
+def _compare_with_earlier_repeat(
+    test: RunningTest, asserted: Asserted, environment: Environment
+) -> None:
+    if test.earlier_repeat is None:
+        return
+    earlier = test.earlier_repeat.get(asserted.name)
+    if earlier is None:
+        test.earlier_repeat[asserted.name] = snapshot(asserted.leaves)
+        return
+    policy = test.project.policy
+    comparison = Comparison(asserted.rule, policy.defaults, pictures=policy.report)
+    if failures := comparison.run_live(asserted.leaves, earlier, bitwise=not asserted.varies):
+        check = Check(asserted.name, "repeat", False, environment, traced=asserted.traced)
+        check.differences = failures
+        test.checks.append(check)
+        raise AssertionError(failure_text(check))

@@ -1,0 +1,47 @@
+"""The `numgold` command. It exits with 1 on damage, and with 2 on bad usage."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_numgold.cli import diff, inspect
+from pytest_numgold.cli.locate import UsageError
+from pytest_numgold.errors import GoldenError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (UsageError, GoldenError, OSError) as error:
+        print(f"numgold: {error}", file=sys.stderr)
+        return 1 if isinstance(error, GoldenError) else 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "numgold", description="Look at goldens without running tests."
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+    default = "default: the project's goldens folder"
+
+    verify = commands.add_parser("verify", help="check every file against its digest")
+    verify.add_argument("paths", nargs="*", help=f"folders, manifests or test ids; {default}")
+    verify.set_defaults(run=inspect.verify)
+
+    show = commands.add_parser("show", help="print arrays, tolerances and environments")
+    show.add_argument("paths", nargs="*", help=f"folders, manifests or test ids; {default}")
+    show.add_argument(
+        "-v", "--verbose", action="store_true", help="every field of each environment"
+    )
+    show.set_defaults(run=inspect.show)
+
+    compare = commands.add_parser("diff", help="what changed since a revision, or between folders")
+    compare.add_argument("old", nargs="?", default="HEAD", help="a git revision or a folder")
+    compare.add_argument("new", nargs="?", help=f"a git revision or a folder; {default}")
+    compare.add_argument("--golden-dir", type=Path, help="where the revisions keep their goldens")
+    compare.add_argument("--markdown", action="store_true", help="print a table for a pull request")
+    compare.add_argument("--html", type=Path, metavar="PATH", help="also write the HTML page")
+    compare.set_defaults(run=diff.diff)
+    return parser

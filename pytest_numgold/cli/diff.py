@@ -1,0 +1,98 @@
+"""`numgold diff`."""
+
+import os
+import subprocess
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pytest_numgold.cli.locate import UsageError, find_project
+from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.compare.records import Change
+from pytest_numgold.golden.changes import Version, describe_change
+from pytest_numgold.report.markdown import changes_markdown
+from pytest_numgold.report.page import html_report
+from pytest_numgold.report.summary import change_lines
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.survey import manifest_paths
+
+
+def diff(options: Namespace) -> int:
+    golden_dir = (options.golden_dir or find_project()[1]).resolve()
+    with ExitStack() as stack:
+
+        def folder_of(side: str) -> Path:
+            if Path(side).is_dir() and not _is_revision(side, golden_dir):
+                return Path(side)
+            return _export(side, golden_dir, Path(stack.enter_context(TemporaryDirectory())))
+
+        old, new = folder_of(options.old), folder_of(options.new) if options.new else golden_dir
+        if not (old.is_dir() or new.is_dir()):
+            raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
+        changes = list(_changes(old, new, Comparison({}, pictures=bool(options.html))))
+    if not changes:
+        print("no golden changed")
+    elif options.markdown:
+        print(changes_markdown(changes))
+    else:
+        print(*change_lines(changes, all_of_them=True), sep="\n")
+    if options.html:
+        options.html.parent.mkdir(parents=True, exist_ok=True)
+        options.html.write_bytes(html_report([], changes, {}))
+    return 0
+
+
+def _changes(old: Path, new: Path, comparison: Comparison) -> Iterator[Change]:
+    before, after = _versions(old), _versions(new)
+    for golden in sorted(before.keys() | after.keys()):
+        change = describe_change(*golden, before.get(golden), after.get(golden), comparison)
+        if change.action != "unchanged":
+            yield change
+
+
+def _versions(root: Path) -> dict[tuple[str, str], Version]:
+    folder = Folder(Files(root))
+    return {
+        (manifest.test, name): Version(entry, folder, path)
+        for path in manifest_paths(root)
+        if (manifest := folder.manifest_at(path))
+        for name, entry in manifest.entries.items()
+    }
+
+
+def _git(near: Path, *arguments: str, index: Path | None = None) -> str:
+    folder = next(path for path in (near, *near.parents) if path.is_dir())
+    variables = os.environ | ({"GIT_INDEX_FILE": str(index)} if index else {})
+    command = ["git", "--literal-pathspecs", *arguments]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True)
+    if done.returncode:
+        raise UsageError(f"git {arguments[0]}: {os.fsdecode(done.stderr).strip()}")
+    return os.fsdecode(done.stdout).strip()
+
+
+def _tree(revision: str, near: Path) -> str:
+    return _git(near, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}")
+
+
+def _is_revision(name: str, near: Path) -> bool:
+    try:
+        return bool(_tree(name, near))
+    except (UsageError, FileNotFoundError):
+        return False
+
+
+def _export(revision: str, golden_dir: Path, scratch: Path) -> Path:
+    """Check the folder out through a scratch index, so that filters such as Git LFS apply."""
+    top = Path(_git(golden_dir, "rev-parse", "--show-toplevel"))
+    if not _is_revision(revision, top):
+        raise UsageError(f"{revision!r} is neither a git revision nor a folder")
+    relative, index = golden_dir.relative_to(top.resolve()), scratch / "index"
+    tree, target = _tree(revision, top), scratch / "tree"
+    if _git(top, "ls-tree", tree, "--", relative.as_posix()):
+        prefix = f"--prefix={relative.as_posix()}/"
+        _git(top, "read-tree", prefix, f"{tree}:{relative.as_posix()}", index=index)
+        _git(top, "checkout-index", "--all", f"--prefix={target.as_posix()}/", index=index)
+    return target / relative

@@ -1,0 +1,52 @@
+"""`numgold verify` and `numgold show`."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from pytest_numgold.cli.locate import UsageError, locate
+from pytest_numgold.errors import GoldenError
+from pytest_numgold.report import words
+from pytest_numgold.report.listing import manifest_lines
+from pytest_numgold.store import survey
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.folder import Folder
+
+
+def verify(options: Namespace) -> int:
+    problems: dict[str, None] = {}
+    manifests = arrays = 0
+    for folder, path in _manifests(options.paths):
+        manifests += 1
+        try:
+            manifest = folder.manifest_at(path)
+        except GoldenError as error:
+            problems[str(error)] = None
+            continue
+        if manifest:
+            arrays += sum(len(entry.arrays) for entry in manifest.entries.values())
+            problems |= dict.fromkeys(map(str, survey.damage(folder, path, manifest)))
+    for problem in problems:
+        print(problem)
+    verdict = words.count(len(problems), "problem") if problems else "all sound"
+    print(f"{words.count(manifests, 'manifest')}, {words.count(arrays, 'array')}: {verdict}")
+    return 1 if problems else 0
+
+
+def show(options: Namespace) -> int:
+    for folder, path in _manifests(options.paths):
+        if manifest := folder.manifest_at(path):
+            for problem in survey.damage(folder, path, manifest):
+                raise problem
+            records = (x for entry in manifest.entries.values() for x in entry.records)
+            environments = {x.environment: folder.environment(x.environment) for x in records}
+            print(*manifest_lines(manifest, environments, all_fields=options.verbose), sep="\n")
+    return 0
+
+
+def _manifests(arguments: list[str]) -> Iterator[tuple[Folder, str]]:
+    for argument in arguments or [""]:
+        root, start = locate(argument)
+        folder, paths = Folder(Files(root)), list(survey.manifest_paths(root, start))
+        if not paths:
+            raise UsageError(f"found no goldens at {root / start}")
+        yield from ((folder, path) for path in paths)

@@ -1,0 +1,1 @@
+"""Tolerances, the blocked comparison and its diagnosis. Pure: returns records."""

@@ -1,0 +1,127 @@
+"""Causes that lie in the number format or the hardware."""
+
+import math
+
+import numpy as np
+
+from pytest_numgold.compare.evidence import Evidence
+from pytest_numgold.values.dtypes import float_format, numpy_dtype, real_parts
+from pytest_numgold.values.encoding import canonical
+
+_MOST_FLIPS = 8
+_LOW_BITS = 4
+_NARROWER = ("bfloat16", "float16", "float32")
+_TF32_EPS = 2.0**-10
+
+
+def flipped_bits(evidence: Evidence) -> str | None:
+    changed, dtype = evidence.found.changed, evidence.pair.dtype
+    width = real_parts(np.zeros(1, numpy_dtype(dtype))).itemsize
+    if changed > _MOST_FLIPS or not evidence.same_dtype or dtype == "bool" or width > 8:
+        return None
+    flips = []
+    for _, *blocks in evidence.raw_blocks():
+        now, was = (real_parts(canonical(block, dtype)).view(f"u{width}") for block in blocks)
+        flips += [(int(was[at]), int(now[at])) for at in np.flatnonzero(now != was)[:32]]
+    if len(flips) != changed or any((was ^ now).bit_count() != 1 for was, now in flips):
+        return None
+    bits = sorted({(was ^ now).bit_length() - 1 for was, now in flips})
+    # A step of one ulp, or of one in an integer, often flips one bit too: ask for more company.
+    by_chance = bits[-1] < _LOW_BITS or not evidence.limits
+    if evidence.size < changed * (64 if by_chance else 4) and (by_chance or changed > 1):
+        return None
+    before, after = flips[0]
+    digits = 2 * width + 2
+    return (
+        f"silent corruption: {_elements(changed)} off by a single bit, "
+        f"{', '.join(f'bit {bit}' for bit in bits)} ({before:#0{digits}x} became {after:#0{digits}x})"
+    )
+
+
+def new_non_finite(evidence: Evidence) -> str | None:
+    if not evidence.limits or math.isfinite(evidence.found.largest_error):
+        return None
+    nans = infinities = 0
+    for _, actual, expected in evidence.changed_blocks():
+        nans += int(np.count_nonzero(np.isnan(actual) & ~np.isnan(expected)))
+        infinities += int(np.count_nonzero(np.isinf(actual) & np.isfinite(expected)))
+    findings = [f"overflow to infinity in {_elements(infinities)}"] if infinities else []
+    if nans:
+        findings.append(f"new NaNs in {_elements(nans)}, as from 0/0 or inf - inf")
+    return f"{' and '.join(findings)}; {_range(evidence.limits.name)}" if findings else None
+
+
+def underflow(evidence: Evidence) -> str | None:
+    if not evidence.limits:
+        return None
+    # Within reach of the smallest normal number, since an intermediate may be what underflowed.
+    reach = evidence.limits.tiny / max(evidence.eps, 1e-6) if evidence.eps < 1e-4 else 0.0
+    threshold, flushed, largest = max(reach, evidence.limits.tiny), 0, 0.0
+    for _, actual, expected in evidence.changed_blocks():
+        zeroed = (actual == 0) & (expected != 0)
+        largest = max(largest, float(np.abs(expected[zeroed]).max(initial=0)))
+        if largest > threshold or (evidence.clearly_wrong(actual, expected) & ~zeroed).any():
+            return None
+        flushed += int(np.count_nonzero(zeroed))
+    if not flushed:
+        return None
+    return (
+        f"underflow or flush to zero: {_elements(flushed)} of size up to {largest:.2g} "
+        f"became 0; {_range(evidence.limits.name)}"
+    )
+
+
+def lost_precision(evidence: Evidence) -> str | None:
+    for name in _NARROWER:
+        narrow = float_format(name)
+        assert narrow is not None
+        near = evidence.found.largest_error <= 64 * narrow.eps * evidence.found.magnitude
+        if evidence.same_dtype and 0 < evidence.eps < narrow.eps and near and _fits(evidence, name):
+            return f"precision lost on the way: every value now fits {name}; the reference doesn't"
+    return None
+
+
+def _fits(evidence: Evidence, name: str) -> bool:
+    """Whether the values fit the narrower format, and the reference's don't."""
+    narrow, reference_fits = numpy_dtype(name), True
+    for blocks in evidence.finite_blocks():
+        actual, expected = map(real_parts, blocks)
+        if (actual.astype(narrow).astype(actual.dtype) != actual).any():
+            return False
+        if reference_fits:
+            reference_fits = bool((expected.astype(narrow).astype(actual.dtype) == expected).all())
+    return not reference_fits
+
+
+def last_bit_noise(evidence: Evidence) -> str | None:
+    found = evidence.found
+    throughout = found.changed * 20 >= evidence.size
+    if not throughout or found.largest_error > evidence.noise:
+        return None
+    # Small elements can be quite wrong and still lie below the noise of the large ones.
+    if found.beyond and found.allowance and found.allowance.cap is not None:
+        return None
+    return "last-bit noise throughout, as from another summation order"
+
+
+def tf32_rounding(evidence: Evidence) -> str | None:
+    found = evidence.found
+    sized = _TF32_EPS / 50 <= found.relative_error <= _TF32_EPS * 8
+    if (
+        evidence.tf32
+        and 0 < evidence.eps < _TF32_EPS
+        and sized
+        and found.changed * 2 > evidence.size
+    ):
+        return "precision lost on the way: TF32 is on, and the error is of its size"
+    return None
+
+
+def _elements(count: int) -> str:
+    return "1 element" if count == 1 else f"{count} elements"
+
+
+def _range(name: str) -> str:
+    limits = float_format(name)
+    assert limits is not None
+    return f"{name} spans {limits.tiny:.3g} to {limits.largest:.3g}"

@@ -1,0 +1,158 @@
+"""The one comparison of two arrays, a block at a time."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.compare.records import Allowance, Difference, Element
+from pytest_numgold.values.dtypes import (
+    Array,
+    arithmetic_dtype,
+    float_format,
+    is_integer,
+    is_number,
+    real_parts,
+)
+from pytest_numgold.values.encoding import canonical
+from pytest_numgold.values.leaf import Source, paired_blocks
+
+_LONGEST_TEXT = 60
+
+
+class Pair:
+    """Two arrays of one shape. After `measure`, it knows which of their blocks differ."""
+
+    def __init__(self, actual: Source, expected: Source) -> None:
+        self.actual, self.expected = actual, expected
+        self.dtype = coarser(actual.dtype, expected.dtype)
+        self.changed_blocks: set[int] = set()
+
+    def widen(self, actual: Array, expected: Array) -> tuple[Array, Array]:
+        """Two blocks in a common dtype that NumPy computes in."""
+        if not is_number(self.dtype):
+            return actual, expected
+        dtypes = arithmetic_dtype(self.actual.dtype), arithmetic_dtype(self.expected.dtype)
+        common = np.promote_types(*dtypes)
+        if common.kind == "f" and not float_format(self.dtype):
+            common = np.dtype(object)  # no NumPy integer holds both int64 and uint64
+        return actual.astype(common, copy=False), expected.astype(common, copy=False)
+
+    @np.errstate(all="ignore")
+    def measure(self, path: str, allowance: Allowance, magnitude: float) -> Difference:
+        found = Difference(path, self.actual.dtype, self.actual.shape, None, allowance, magnitude)
+        worst_rank = (0.0, 0.0)
+        for offset, *blocks in paired_blocks(self.actual, self.expected):
+            actual, expected = self.widen(*blocks)
+            errors, at = block_errors(actual, expected, self.dtype)
+            if not errors[at]:
+                continue
+            self.changed_blocks.add(offset)
+            changed = errors != 0
+            found.changed += int(np.count_nonzero(changed))
+            found.largest_error = max(found.largest_error, float(errors[at]))
+            limit = _allowed(allowance, expected)
+            if limit.ndim:
+                at = int(np.where(changed, errors / limit, 0).argmax())
+            if limit.ndim or errors[at] > limit:
+                found.beyond += int(np.count_nonzero(errors > limit))
+            error, here = float(errors[at]), float(limit[at] if limit.ndim else limit)
+            rank = (error / here if here else math.inf, error)
+            if rank > worst_rank:
+                worst_rank = rank
+                found.worst = self.element(offset, at, blocks, error, here)
+            if found.first is None and is_integer(self.dtype):
+                at = int(changed.argmax())
+                found.first = self.element(offset, at, blocks, float(errors[at]), here)
+        found.share = worst_rank[0]
+        return found
+
+    def find_signed_zeros(self, found: Difference) -> None:
+        """Fill in where arrays of equal numbers differ in their bits."""
+        for offset, *blocks in paired_blocks(self.actual, self.expected):
+            signs = [np.signbit(real_parts(canonical(block, self.dtype))) for block in blocks]
+            flipped = (signs[0] != signs[1]).reshape(len(blocks[0]), -1).any(axis=1)
+            found.changed += int(np.count_nonzero(flipped))
+            if found.worst is None and flipped.any() and found.allowance:
+                at = int(flipped.argmax())
+                found.worst = self.element(offset, at, blocks, 0.0, found.allowance.atol)
+
+    def element(
+        self, offset: int, at: int, blocks: list[Array], error: float, allowed: float
+    ) -> Element:
+        index = tuple(map(int, np.unravel_index(offset + at, self.actual.shape)))
+        actual, expected = (block[at] for block in blocks)
+        ulps = None
+        if float_format(self.dtype) and math.isfinite(error):
+            ulps = error / float(ulp(np.abs(np.complex128(expected)), self.dtype))
+        return Element(index, _text(actual), _text(expected), error, allowed, ulps)
+
+
+def coarser(first: str, second: str) -> str:
+    """The dtype whose tolerance governs a comparison of the two."""
+    if first == second:
+        return first
+    return max(first, second, key=lambda name: getattr(float_format(name), "eps", 0))
+
+
+def ulp(sizes: Any, dtype: str) -> Any:
+    """The spacing of `dtype` at each size."""
+    limits = float_format(dtype)
+    assert limits is not None
+    floor = max(limits.tiny, sys.float_info.min)
+    _, exponents = np.frexp(np.maximum(np.asarray(sizes, np.float64), floor))
+    return np.maximum(np.ldexp(limits.eps, exponents - 1), math.ulp(0.0))
+
+
+def block_errors(actual: Array, expected: Array, dtype: str) -> tuple[Array, int]:
+    """Each element's absolute error, and where the largest is.
+
+    A NaN or an infinity has error 0 against its like, and an infinite error against all else.
+    """
+    if not is_number(dtype):
+        if actual.dtype.kind in "mM":
+            actual, expected = actual.view(np.int64), expected.view(np.int64)
+        errors = np.where(actual != expected, np.inf, 0.0)
+    elif actual.dtype.kind in "iu":
+        # The difference may wrap in a signed type, but always fits the unsigned one.
+        spans = np.maximum(actual, expected) - np.minimum(actual, expected)
+        errors = spans.view(f"u{spans.itemsize}")
+    elif actual.dtype.kind == "O":
+        errors = np.abs(actual - expected).astype(np.float64)
+    else:
+        errors = actual - expected
+        errors = np.abs(errors, out=None if errors.dtype.kind == "c" else errors)
+    at = int(errors.argmax())
+    if actual.dtype.kind in "fc" and not math.isfinite(errors[at]):
+        errors = _errors_around_non_finite(actual, expected)
+        at = int(errors.argmax())
+    return errors, at
+
+
+def _errors_around_non_finite(actual: Array, expected: Array) -> Array:
+    # Wider, because the subtraction itself may be what overflowed.
+    wide = np.promote_types(actual.dtype, np.float64)
+    left, right = real_parts(actual.astype(wide)), real_parts(expected.astype(wide))
+    gaps = np.abs(left - right)
+    gaps[np.isnan(gaps)] = np.inf
+    gaps[(left == right) | (np.isnan(left) & np.isnan(right))] = 0
+    errors: Array = np.hypot(gaps[::2], gaps[1::2]) if wide.kind == "c" else gaps
+    return errors
+
+
+def _allowed(allowance: Allowance, expected: Array) -> Any:
+    """A finite float64 limit for the block, or one for each element."""
+    cap = sys.float_info.max if allowance.cap is None else allowance.cap
+    if not allowance.rtol:
+        return np.float64(min(allowance.atol, cap))
+    sizes = np.abs(expected.astype(np.complex128 if expected.dtype.kind == "c" else np.float64))
+    return np.fmin(allowance.atol + allowance.rtol * sizes, cap)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:
+        text = hex(value)
+    else:
+        text = ascii(value) if isinstance(value, str | bytes) else str(value)
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."

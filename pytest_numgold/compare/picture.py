@@ -1,0 +1,38 @@
+"""Where an array's errors lie and how large they are, small enough to draw."""
+
+import math
+import sys
+
+import numpy as np
+
+from pytest_numgold.compare.measure import Pair, block_errors, ulp
+from pytest_numgold.compare.records import Picture
+from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.leaf import paired_blocks
+
+_GRID_SIDE = 32
+_CURVE_POINTS = 128
+_ULP_EDGES = np.array([0, *(4.0**power for power in range(12))])
+
+
+@np.errstate(all="ignore")
+def draw(pair: Pair) -> Picture:
+    """The last axis runs across and all the others run down. Integers count 1 as an ulp."""
+    sides = [side for side in pair.actual.shape if side > 1] or [1]
+    height, width = math.prod(sides[:-1]), sides[-1]
+    rows = min(height, _GRID_SIDE)
+    columns = min(width, _CURVE_POINTS if rows == 1 else _GRID_SIDE)
+    grid = np.zeros((rows, columns))
+    counts = np.zeros(len(_ULP_EDGES) + 1, np.int64)
+    for offset, *blocks in paired_blocks(pair.actual, pair.expected, pair.changed_blocks):
+        actual, expected = pair.widen(*blocks)
+        errors = block_errors(actual, expected, pair.dtype)[0].astype(np.float64)
+        places = np.flatnonzero(errors)
+        errors = errors[places]
+        down, across = np.divmod(offset + places, width)
+        np.maximum.at(grid, (down * rows // height, across * columns // width), errors)
+        if float_format(pair.dtype):
+            errors = errors / ulp(np.abs(expected[places]), pair.dtype)
+        counts += np.bincount(np.searchsorted(_ULP_EDGES, errors), minlength=len(counts))
+    counts[0] = height * width - counts[1:].sum()
+    return Picture(np.minimum(grid, sys.float_info.max).tolist(), counts.tolist())

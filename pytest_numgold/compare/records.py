@@ -1,0 +1,131 @@
+"""What comparisons return. Plain data, fit for a message, a report or another process."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Environment = dict[str, str | int | bool]
+
+
+class Allowance(Struct, frozen=True, omit_defaults=True):
+    """An element may be off by `min(cap, atol + rtol * |ref|)`."""
+
+    source: str
+    atol: float
+    rtol: float = 0.0
+    cap: float | None = None
+
+
+class Element(Struct):
+    """One place in two arrays. The values are text, so that they are exact for every dtype."""
+
+    index: tuple[int, ...]
+    actual: str
+    expected: str
+    error: float
+    allowed: float
+    ulps: float | None
+
+
+class Picture(Struct):
+    """The largest error in each cell of a coarse grid, and how many elements are off by how much.
+
+    `ulps[0]` counts equal elements; `ulps[i]` those off by at most `4 ** (i - 1)` ulps, and the
+    last bin all the rest.
+    """
+
+    errors: list[list[float]]
+    ulps: list[int]
+
+
+class Difference(Struct):
+    """How one array differs from its reference."""
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    problem: str | None = None  # why the elements can't be compared
+    allowance: Allowance | None = None
+    magnitude: float = 0.0
+    changed: int = 0
+    beyond: int = 0
+    largest_error: float = 0.0
+    share: float = 0.0  # of the allowance, at the worst element
+    worst: Element | None = None
+    first: Element | None = None  # where integers fork
+    other_bits: bool = False
+    sketched: bool = False
+    diagnosis: str | None = None
+    picture: Picture | None = None
+
+    @property
+    def tolerated(self) -> bool:
+        return not self.problem and not self.beyond
+
+    @property
+    def failed(self) -> bool:
+        return self.other_bits or not self.tolerated
+
+    @property
+    def relative_error(self) -> float:
+        if self.magnitude:
+            return self.largest_error / self.magnitude
+        return float("inf") if self.largest_error else 0.0
+
+
+class Check(Struct):
+    """One call of `assert_golden`."""
+
+    name: str
+    method: Literal["bitwise", "tolerance", "recording", "missing", "repeat"]
+    passed: bool
+    environment: Environment
+    reason: str = ""
+    # Fields in which the nearest recorded environment differs: name, recorded, current.
+    drift: list[tuple[str, str, str]] = []
+    differences: list[Difference] = []
+    digests: dict[str, str] = {}
+    recorded_widths: list[int] = []
+    reference_is_own: bool = True  # False where this environment's bits aren't the reference's
+    traced: bool = False
+
+    @property
+    def failures(self) -> list[Difference]:
+        return [each for each in self.differences if each.failed]
+
+    @property
+    def closest(self) -> Difference | None:
+        return max(self.differences, key=lambda each: each.share, default=None)
+
+
+Action = Literal[
+    "added",
+    "removed",
+    "environments only",
+    "tolerance only",
+    "moved within tolerance",
+    "moved beyond tolerance",
+    "repaired",
+    "unchanged",
+]
+
+
+class Change(Struct):
+    """What became of one golden, in a recording or between two revisions."""
+
+    test: str
+    name: str
+    action: Action
+    differences: list[Difference] = []
+    notes: list[str] = []
+    nbytes: int = 0
+    traced: bool = False
+
+
+class TestResult(Struct):
+    """One test at one width."""
+
+    test: str
+    width: int | None
+    passed: bool
+    checks: list[Check]

@@ -1,0 +1,58 @@
+"""What a caller asks of a comparison. Imports no NumPy: every run reads its settings with it."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import NamedTuple
+
+__tracebackhide__ = True
+
+DEFAULT_TOLERANCES = {
+    "float128": 1e-14,
+    "float80": 1e-14,
+    "float64": 1e-11,
+    "float32": 1e-5,
+    "float16": 4e-3,
+    "bfloat16": 3e-2,
+}
+
+# Any of tol, floor, rtol and atol that the caller gave.
+Rule = dict[str, float]
+
+_SCALED = frozenset({"tol", "floor"})
+_ELEMENTWISE = frozenset({"rtol", "atol"})
+
+
+class Defaults(NamedTuple):
+    """A project's own tolerances by dtype, and its floor."""
+
+    tolerances: Mapping[str, float] = {}
+    floor: float = 0.0
+
+
+def checked_tolerance(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(value)
+
+
+def make_rule(**given: object) -> Rule:
+    rule = {
+        name: checked_tolerance(name, value) for name, value in given.items() if value is not None
+    }
+    if _SCALED & rule.keys() and _ELEMENTWISE & rule.keys():
+        raise ValueError("give either tol and floor, or rtol and atol: they are different rules")
+    return rule
+
+
+def is_elementwise(rule: Rule) -> bool:
+    return not _ELEMENTWISE.isdisjoint(rule)
+
+
+def override(outer: Rule, inner: Rule) -> Rule:
+    """`inner` completed from `outer`, unless they are different kinds of rule."""
+    if inner and is_elementwise(inner) != is_elementwise(outer):
+        return inner
+    return outer | inner

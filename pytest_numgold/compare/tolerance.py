@@ -1,0 +1,56 @@
+"""From what the caller, the golden and the project say to one allowance."""
+
+import sys
+
+from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, Rule, is_elementwise
+from pytest_numgold.values.dtypes import float_format, is_number
+
+EXACT = Allowance("exact", 0.0)
+
+
+def default_tolerance(dtype: str, defaults: Defaults) -> float:
+    limits = float_format(dtype)
+    if limits is None:
+        return 0.0
+    # Formats of 8 bits and fewer get one step at the top of their range.
+    builtin = DEFAULT_TOLERANCES.get(limits.name, limits.eps)
+    return defaults.tolerances.get(limits.name, builtin)
+
+
+def resolve(
+    dtype: str, magnitude: float, rule: Rule, defaults: Defaults, measured: Allowance | None = None
+) -> Allowance:
+    """Precedence: the caller's rule, a stored measurement, the project's defaults, ours."""
+    limits = float_format(dtype)
+    if not is_number(dtype):
+        return EXACT
+    if is_elementwise(rule):
+        return Allowance(_describe(rule), rule.get("atol", 0.0), rule.get("rtol", 0.0))
+    if limits is None and "tol" not in rule:
+        return EXACT
+    if measured and not rule:
+        return measured
+    tol = rule.get("tol", default_tolerance(dtype, defaults))
+    floor = rule.get("floor", defaults.floor)
+    atol = min(tol * max(floor, magnitude), sys.float_info.max)
+    if measured and "tol" not in rule and widest(measured) > atol:
+        return Allowance(measured.source, widest(measured))
+    terms = _describe({"tol": tol} | ({"floor": floor} if floor else {}))
+    if "tol" in rule:
+        return Allowance(terms, atol)
+    origin = "ini" if limits and limits.name in defaults.tolerances else "default"
+    return Allowance(f"{origin} {terms}", atol)
+
+
+def widest(measured: Allowance) -> float:
+    return measured.atol if measured.cap is None else measured.cap
+
+
+def round_up(value: float) -> float:
+    """To two digits, so that a stored tolerance is easy to read."""
+    return min(float(f"{value * 1.05:.1e}"), sys.float_info.max)
+
+
+def _describe(rule: Rule) -> str:
+    return ", ".join(f"{name}={value:g}" for name, value in rule.items())

@@ -1,0 +1,19 @@
+"""What can go wrong besides a mismatch, which is a plain AssertionError."""
+
+
+class GoldenError(RuntimeError):
+    """A golden can't be checked or recorded."""
+
+
+class DamagedGoldenError(GoldenError):
+    """A stored file isn't what was recorded."""
+
+    def __init__(self, file: object, problem: str, cure: str = "restore it from git") -> None:
+        super().__init__(
+            f"damaged golden: {file} {problem}\n"
+            f"To mend it, {cure}, or record it again with --regen-goldens."
+        )
+
+
+class GoldenWarning(UserWarning):
+    """A check runs, but promises less than it seems to."""

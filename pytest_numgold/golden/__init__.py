@@ -1,0 +1,1 @@
+"""Checking a value against its golden, and deciding what a recording stores."""

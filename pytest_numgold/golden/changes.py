@@ -1,0 +1,81 @@
+"""What changed between two versions of a golden."""
+
+from typing import NamedTuple
+
+from pytest_numgold.compare.nests import Comparison, Reference
+from pytest_numgold.compare.records import Action, Change, Difference
+from pytest_numgold.store.arrays import nbytes
+from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.manifest import Entry, Record
+
+
+class Version(NamedTuple):
+    """An entry, with the folder and the manifest's path under which its arrays lie."""
+
+    entry: Entry
+    folder: Folder
+    path: str
+
+    @property
+    def references(self) -> dict[str, Reference]:
+        return self.folder.references(self.path, self.entry)
+
+
+def differences(new: Version, old: Version, comparison: Comparison) -> list[Difference]:
+    """Of the arrays whose bits aren't the same."""
+    before, after = (
+        {(x.path, x.dtype, x.shape, x.sketch_of, x.digest) for x in version.entry.arrays}
+        for version in (old, new)
+    )
+    same = {path for path, *_ in before & after}
+    return comparison.run(
+        {path: x.source for path, x in new.references.items() if path not in same},
+        {path: x for path, x in old.references.items() if path not in same},
+        other_bits=True,
+        whole_shapes={x.path: x.whole_shape for x in new.entry.arrays},
+    )
+
+
+def describe_change(
+    test: str, name: str, old: Version | None, new: Version | None, comparison: Comparison
+) -> Change:
+    latest = new or old
+    assert latest is not None
+    size = sum(map(nbytes, latest.entry.arrays))
+    change = Change(test, name, "unchanged", nbytes=size, traced=latest.entry.trace)
+    if old is None or new is None:
+        change.action = "removed" if new is None else "added"
+        change.notes = _listed("for", latest.entry.records)
+        return change
+    change.differences = differences(new, old, comparison._replace(rule=new.entry.asked))
+    change.action = _action(old.entry, new.entry, change.differences)
+    before, after = ({x.environment: x for x in each.entry.records} for each in (old, new))
+    rerecorded = [x for key, x in after.items() if key in before and before[key] != x]
+    change.notes = [
+        *_listed("added", [x for key, x in after.items() if key not in before]),
+        *_listed("dropped", [x for key, x in before.items() if key not in after]),
+        *_listed("other bits at", [] if change.differences else rerecorded),
+        *_tolerance_notes(old.entry, new.entry),
+    ]
+    return change
+
+
+def _action(old: Entry, new: Entry, moved: list[Difference]) -> Action:
+    if moved:
+        within = all(each.tolerated for each in moved)
+        return "moved within tolerance" if within else "moved beyond tolerance"
+    if old.records != new.records:
+        return "environments only"
+    return "unchanged" if old == new else "tolerance only"
+
+
+def _listed(verb: str, records: list[Record]) -> list[str]:
+    places = ", ".join(f"width {record.width} on {record.device}" for record in records)
+    return [f"{verb} {places}"] if records else []
+
+
+def _tolerance_notes(old: Entry, new: Entry) -> list[str]:
+    now = {array.path: array.tolerance for array in new.arrays}
+    lost = {x.tolerance.source for x in old.arrays if x.tolerance and not now.get(x.path)}
+    cure = {"calibration": "; --calibrate-goldens measures it again"}
+    return [f"dropped the tolerance from {x}{cure.get(x, '')}" for x in sorted(lost)]

@@ -1,0 +1,60 @@
+"""What a test file's source shows to be gone. A test that wasn't collected may only be hidden."""
+
+import ast
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+_DYNAMIC = frozenset({"globals", "locals", "setattr", "exec", "vars"})
+
+
+class SourceFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def _tree(self) -> ast.Module | None:
+        try:
+            return ast.parse(self.path.read_bytes())
+        except (SyntaxError, ValueError, OSError):
+            return None
+
+    @cached_property
+    def strings(self) -> set[str]:
+        nodes = ast.walk(self._tree) if self._tree else ()
+        return {x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)}
+
+    def lacks(self, names: list[str]) -> bool:
+        """Whether no branch of the code binds the last of `names`, inside the classes before it."""
+        tree = self._tree
+        if tree is None or not names[-1].isidentifier() or _binds_dynamically(tree):
+            return False
+        scopes: list[ast.AST] = [tree]
+        for name in names[:-1]:
+            scopes = [node for scope in scopes for node in _bindings(scope, name)]
+            if not all(isinstance(scope, ast.ClassDef) for scope in scopes):
+                return False
+        return not any(True for scope in scopes for _ in _bindings(scope, names[-1]))
+
+
+def _binds_dynamically(tree: ast.Module) -> bool:
+    """Code that runs on import and may define tests by computed names."""
+    return any(
+        (isinstance(node, ast.Name) and node.id in _DYNAMIC)
+        or (isinstance(node, ast.alias) and node.name == "*")
+        for node in _in_scope(tree)
+    )
+
+
+def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(scope):
+        yield node
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield from _in_scope(node)
+
+
+def _bindings(scope: ast.AST, name: str) -> Iterator[ast.AST]:
+    for node in _in_scope(scope):
+        bound = getattr(node, "asname", None) or getattr(node, "name", getattr(node, "id", None))
+        if bound == name:
+            yield node

@@ -1,0 +1,105 @@
+"""The inputs of a `golden_given` test: drawn once, then replayed from its golden."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.golden.observation import Asserted, observe
+from pytest_numgold.golden.running import RunningTest
+from pytest_numgold.report.failure import missing_text
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.values.inputs import rebuild, take_apart
+from pytest_numgold.values.leaf import Leaf, Leaves, gather
+
+__tracebackhide__ = True
+
+
+class Example(NamedTuple):
+    layout: dict[str, Any]
+    leaves: Leaves
+
+    def inputs(self) -> dict[str, Any]:
+        return rebuild(self.layout, self.leaves)
+
+
+def draw(strategies: Mapping[str, Any], examples: int) -> list[Example]:
+    import hypothesis
+
+    drawn: list[dict[str, Any]] = []
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(hypothesis.strategies.fixed_dictionaries(dict(strategies)))
+    def collect(inputs: dict[str, Any]) -> None:
+        drawn.append(inputs)
+
+    collect()
+    return [Example(*take_apart(inputs)) for inputs in drawn[:examples]]
+
+
+def examples_for(
+    test: RunningTest, arguments: Collection[str], most: int, drawn: Callable[[], list[Example]]
+) -> list[Example]:
+    """The stored examples. A recording draws those that the golden lacks."""
+    action = test.project.policy.action
+    file = partial(test.project.files.show, manifest_path(test.key))
+    try:
+        stored = _stored(test, most)
+    except DamagedGoldenError:
+        if action != "regen":
+            raise
+        stored = []
+    if stored and stored[0].layout.keys() != set(arguments):
+        if action != "regen":
+            raise AssertionError(
+                f"{file()} holds inputs for {', '.join(stored[0].layout)}, but the test now takes "
+                f"{', '.join(arguments)}.\nNext: draw new ones with --regen-goldens."
+            )
+        stored = []
+    if len(stored) < most and (action == "regen" or (action == "add" and not stored)):
+        return stored + drawn()[len(stored) :]
+    if not stored:
+        raise AssertionError(missing_text(_inputs_name(1), file()))
+    return stored
+
+
+def begin(test: RunningTest, number: int, example: Example) -> None:
+    """Make the assertions that follow belong to this example, and stage its inputs."""
+    name = _inputs_name(number)
+    test.names[name] = None
+    test.prefix = f"example {number}: "
+    if test.project.staging and test.role == "test":
+        asserted = Asserted(name, example.leaves, {}, varies="inputs")
+        environment = test.project.environment(set())
+        staged = observe(asserted, environment, test.project.staging, test.key, example.layout)
+        test.observations.append(staged)
+
+
+def _inputs_name(number: int) -> str:
+    return f"example {number} inputs"
+
+
+def _stored(test: RunningTest, most: int) -> list[Example]:
+    entries, path = test.manifest.entries if test.manifest else {}, manifest_path(test.key)
+    examples = []
+    for number in range(1, most + 1):
+        entry = entries.get(_inputs_name(number))
+        if entry is None:
+            break
+        references = test.project.folder.references(path, entry)
+        leaves = {k: Leaf(gather(x.source), x.source.dtype) for k, x in references.items()}
+        example = Example(entry.layout, leaves)
+        try:
+            example.inputs()
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+            file = test.project.files.show(path)
+            raise DamagedGoldenError(file, f"has a broken layout for example {number}") from None
+        examples.append(example)
+    return examples

@@ -1,0 +1,57 @@
+"""The update policy: when a recording keeps a reference, and which records it then holds."""
+
+from collections.abc import Mapping, Sequence
+
+from pytest_numgold.compare.environments import is_upgrade, matches, width_of
+from pytest_numgold.compare.records import Environment
+from pytest_numgold.golden.observation import Observation
+from pytest_numgold.store.folder import environment_id
+from pytest_numgold.store.manifest import Entry, Record
+
+# Room for a CI matrix of library versions on one kind of machine; older records make way.
+MOST_VERSIONS = 4
+
+Environments = Mapping[str, Environment]
+
+
+def regen_keeps(stored: Entry, runs: Sequence[Observation], known: Environments) -> bool:
+    """Whether `--regen-goldens` has nothing to accept but new environments."""
+    first = runs[0]
+    if (stored.structure, stored.trace) != (first.entry.structure, first.entry.trace):
+        return False
+    for run in runs:
+        own = own_bits(stored, run, known)
+        if run.digests and own and run.digests not in own:
+            return False
+    return first.entry.reference_digests == stored.reference_digests or any(
+        first.digests and first.digests == record.digests for record in stored.records
+    )
+
+
+def own_bits(entry: Entry, run: Observation, known: Environments) -> list[dict[str, str]]:
+    """What the entry has recorded for the environment of this run."""
+    return [
+        record.digests
+        for record in entry.records
+        if record.digests and matches(known[record.environment], run.environment)
+    ]
+
+
+def with_records(
+    records: Sequence[Record], runs: Sequence[Observation], known: dict[str, Environment]
+) -> list[Record]:
+    """`records`, and one for each run whose environment they lack. New ones join `known`."""
+    records = list(records)
+    for run in runs:
+        own = [x for x in records if matches(known[x.environment], run.environment)]
+        if any(record.digests or not run.digests for record in own):
+            continue
+        versions = [x for x in records if is_upgrade(known[x.environment], run.environment)]
+        superseded = own + versions[: max(0, len(versions) + 1 - MOST_VERSIONS)]
+        records = [record for record in records if record not in superseded]
+        identifier = environment_id(run.environment)
+        known[identifier] = run.environment
+        cuda = run.environment.get("cuda.version")
+        width, device = width_of(run.environment), str(run.environment["device"])
+        records.append(Record(width, device, str(cuda) if cuda else None, identifier, run.digests))
+    return records

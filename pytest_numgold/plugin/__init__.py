@@ -1,0 +1,68 @@
+"""The pytest entry point. Every run imports it, so what only some runs need is imported late."""
+
+from collections.abc import Callable
+
+import pytest
+
+from pytest_numgold.plugin import hookspecs, options, startup
+from pytest_numgold.plugin.controller import Controller
+from pytest_numgold.plugin.matrix import Matrix
+from pytest_numgold.plugin.runner import Runner
+
+_MATRIX = pytest.StashKey[Matrix]()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    startup.prepare_process(early_config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if startup.PROBE_JOB in config.stash:
+        from pytest_numgold.plugin.probe import silence_options
+
+        silence_options(config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    options.add_markers(config)
+    settings = options.read_settings(config)
+    runner = Runner(config, settings)
+    config.stash[_MATRIX] = matrix = Matrix(config, settings)
+    plugins: dict[str, object] = {"runner": runner, "matrix": matrix}
+    if startup.PROBE_JOB in config.stash:
+        from pytest_numgold.plugin.probe import Probe
+
+        plugins["probe"] = Probe(config.stash[startup.PROBE_JOB], runner, matrix)
+    elif hasattr(config, "workerinput"):
+        from pytest_numgold.plugin.remote import Worker
+
+        plugins["worker"] = Worker(config, runner)
+    else:
+        plugins["controller"] = Controller(config, settings, runner)
+    for name, plugin in plugins.items():
+        config.pluginmanager.register(plugin, f"numgold-{name}")
+
+
+# As a hook of this module it runs after the conftests', which may add markers, and before
+# pytest's own, so that -k and --deselect see each width.
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    items[:] = config.stash[_MATRIX].expand(items)
+
+
+# Session-scoped, because Hypothesis refuses function-scoped fixtures.
+@pytest.fixture(scope="session")
+def assert_golden() -> Callable[..., None]:
+    """The function `pytest_numgold.assert_golden`."""
+    from pytest_numgold.assertion import assert_golden
+
+    return assert_golden

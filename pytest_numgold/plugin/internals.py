@@ -1,0 +1,101 @@
+"""Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+
+def ini_text(config: pytest.Config, name: str) -> str:
+    """A setting as text, whether it was written as a string, a number, a list or a table."""
+    try:
+        value = config.getini(name)
+    except TypeError:
+        # pytest 9 holds native TOML to one declared type.
+        private: Any = config
+        value = private._inicfg[name].value
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def twin_of(item: pytest.Item) -> pytest.Item:
+    """A second item for the same test, with fixtures and a class instance of its own."""
+    original: Any = item
+    if isinstance(item, pytest.Function):
+        is_method = isinstance(item.parent, pytest.Class)
+        twin = original.from_parent(
+            item.parent,
+            name=item.name,
+            callspec=getattr(item, "callspec", None),
+            fixtureinfo=original._fixtureinfo,
+            originalname=item.originalname,
+            **({} if is_method else {"callobj": item.obj}),
+        )
+        twin.keywords.update({mark.name: mark for mark in item.own_markers})
+    else:
+        twin = copy.copy(original)
+        twin.stash, twin._report_sections = pytest.Stash(), []
+        if hasattr(twin, "dtest"):
+            twin.dtest = copy.copy(twin.dtest)
+            twin.dtest.globs = dict(twin.dtest.globs)
+        if hasattr(twin, "_initrequest"):
+            twin._initrequest()
+    twin.stash._storage.update(original.stash._storage)
+    twin.user_properties = list(item.user_properties)
+    twin.extra_keyword_matches = set(item.extra_keyword_matches)
+    twin.own_markers = list(item.own_markers)
+    # Hypothesis takes two instances of one class for a mistake, unless the test is parametrized.
+    if hasattr(getattr(item, "obj", None), "hypothesis") and not item.get_closest_marker(
+        "parametrize"
+    ):
+        for each in (item, twin):
+            each.own_markers.append(pytest.mark.parametrize((), [()]).mark)
+    return twin  # type: ignore[no-any-return]
+
+
+def append_to_id(item: pytest.Item, suffix: str) -> None:
+    """The item's name stays, since unittest finds the method by it."""
+    # Older releases of xdist put a group's name at the end of the id, and need it to stay there.
+    head, name, tail = item.nodeid.rpartition(item.name)
+    wanted = head + name + suffix + tail if name else item.nodeid + suffix
+    private: Any = item
+    if hasattr(item, "_id"):
+        private._id = type(private._id).parse(wanted)
+    else:
+        private._nodeid = wanted
+    if item.nodeid != wanted:
+        raise pytest.UsageError(f"thread widths aren't supported on pytest {pytest.__version__}")
+    path, line, domain = item.location
+    private.location = path, line, domain + suffix
+
+
+def tear_down_all_fixtures(item: pytest.Item) -> None:
+    item.session._setupstate.teardown_exact(None)
+
+
+def run_unreported(item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+    return runtestprotocol(item, log=False, nextitem=nextitem)
+
+
+class LastFailed:
+    """The ids that `--lf` reruns. It filters during collection, before any width has its id."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        plugin: Any = config.pluginmanager.get_plugin("lfplugin")
+        self._ids: dict[Any, bool] = plugin.lastfailed if plugin and config.option.lf else {}
+        self._added: list[Any] = []
+
+    def ids(self) -> list[str]:
+        return [str(each) for each in self._ids]
+
+    def add(self, ids: Iterable[str]) -> None:
+        for text in ids:
+            parse = getattr(type(next(iter(self._ids))), "parse", str)
+            if (key := parse(text)) not in self._ids:
+                self._ids[key] = True
+                self._added.append(key)
+
+    def withdraw(self) -> None:
+        while self._added:
+            self._ids.pop(self._added.pop(), None)

@@ -1,0 +1,74 @@
+"""One test for each thread width."""
+
+from collections.abc import Generator
+
+import pytest
+
+from pytest_numgold.plugin import internals
+from pytest_numgold.plugin.options import Settings
+from pytest_numgold.plugin.selection import Selection
+from pytest_numgold.runtime.variables import checked_widths
+
+WIDTH = pytest.StashKey[int]()
+# The widths of the same test that this run selected, the reference's first.
+SELECTED_WIDTHS = pytest.StashKey[list[int | None]]()
+
+
+class Matrix:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self.config, self.settings = config, settings
+        self.only_width: int | None = None
+        self._selection: Selection | None = None
+        self._twins: list[list[pytest.Item]] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        typed = self.config.args
+        self._selection = Selection(self.config)
+        self.config.args = self._selection.arguments
+        try:
+            return (yield)
+        finally:
+            self.config.args = typed
+            self._selection.last_failed.withdraw()
+            selected = {id(item) for item in session.items} if self._twins else set()
+            for twins in self._twins:
+                widths: list[int | None] = [
+                    x.stash.get(WIDTH, None) for x in twins if id(x) in selected
+                ]
+                for twin in twins:
+                    twin.stash[SELECTED_WIDTHS] = widths
+
+    def expand(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        """Tests of one width run together, since a change of width rebuilds every fixture."""
+        expanded: list[pytest.Item] = []
+        for item in items:
+            widths = self._widths_of(item)
+            twins = [item, *(internals.twin_of(item) for _ in widths[1:])][: len(widths)]
+            for twin, width in zip(twins, widths, strict=True):
+                if width is not None:
+                    twin.stash[WIDTH] = width
+                    twin.extra_keyword_matches.add(f"width{width}")
+                    internals.append_to_id(twin, f"[width={width}]")
+            if widths != [None]:
+                self._twins.append(twins)
+            expanded += twins
+        if self._selection:
+            self._selection.finish()
+        order = {width: rank for rank, width in enumerate((None, *self.settings.widths))}
+        for item in expanded if self._twins else ():
+            order.setdefault(item.stash.get(WIDTH, None), len(order))
+        return sorted(expanded, key=lambda item: order[item.stash.get(WIDTH, None)])
+
+    def _widths_of(self, item: pytest.Item) -> list[int | None]:
+        if self.only_width:
+            return [self.only_width]
+        widths = self.settings.widths
+        if marker := item.get_closest_marker("widths"):
+            single_list = len(marker.args) == 1 and isinstance(marker.args[0], list | tuple)
+            try:
+                widths = checked_widths(marker.args[0] if single_list else marker.args)
+            except (TypeError, ValueError) as error:
+                raise pytest.UsageError(f"the widths marker of {item.nodeid}: {error}") from None
+        usual: list[int | None] = [*widths] or [None]
+        return self._selection.widths_of(item, usual) if self._selection else usual

@@ -1,0 +1,176 @@
+"""Flags, ini settings and markers, and their checked values."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+import pytest
+
+from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, checked_tolerance
+from pytest_numgold.golden.running import Policy
+from pytest_numgold.plugin.internals import ini_text
+from pytest_numgold.runtime.variables import checked_widths
+
+T = TypeVar("T")
+
+_SWITCHES = {
+    "--regen-goldens": "accept what the selected tests compute now",
+    "--add-goldens": "record missing goldens and this environment's bits; changes no value",
+    "--prune-goldens": "delete goldens that are proven unused",
+    "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
+    "--golden-deterministic": "run every test as if it had the deterministic marker",
+}
+_SETTINGS = {
+    "golden_dir": "folder of the goldens, from the rootdir (default: goldens)",
+    "golden_widths": "thread widths to run at when --widths isn't given, such as 1,8",
+    "golden_tolerances": "tolerances by dtype, such as float32=1e-4 float64=1e-10",
+    "golden_floor": "least magnitude that a tolerance is scaled by (default: 0)",
+    "golden_packages": "more distributions whose version is part of the environment",
+}
+_MARKERS = (
+    "golden(tol=, floor=, rtol=, atol=, bitwise=): defaults of assert_golden",
+    "widths(*widths): run the test at each of these thread widths, whatever --widths says",
+    "deterministic(seed=0): run the test and its function fixtures under deterministic(seed)",
+)
+
+
+class Settings(NamedTuple):
+    policy: Policy
+    root: Path
+    golden_dir: Path
+    widths: tuple[int, ...]
+    repeat: int
+    prune: bool
+    deterministic: bool
+    report: Path | None
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("numgold", "golden values")
+    for flag, text in _SWITCHES.items():
+        group.addoption(flag, action="store_true", help=text)
+    group.addoption("--widths", metavar="1,8", help="run each test once at each thread width")
+    group.addoption(
+        "--golden-mode",
+        choices=("auto", "bitwise", "tolerance"),
+        default="auto",
+        help="force one kind of comparison",
+    )
+    group.addoption(
+        "--golden-repeat",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run each test N times at each width; its golden values must repeat bit for bit",
+    )
+    group.addoption("--golden-report", metavar="PATH", help="write a .html or .json report")
+    for name, text in _SETTINGS.items():
+        parser.addini(name, text)
+
+
+def add_markers(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    option = config.option
+    if option.regen_goldens and option.add_goldens:
+        raise pytest.UsageError("give --regen-goldens or --add-goldens, not both")
+    if option.golden_repeat < 1:
+        raise pytest.UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
+    action: Literal["check", "add", "regen"] = (
+        "regen" if option.regen_goldens else "add" if option.add_goldens else "check"
+    )
+    defaults = Defaults(
+        _ini(config, "golden_tolerances", _tolerances), _ini(config, "golden_floor", _floor)
+    )
+    packages = tuple(_ini(config, "golden_packages", _words))
+    report = _report_path(config, option.golden_report)
+    policy = Policy(
+        action, option.golden_mode, defaults, packages, option.calibrate_goldens, bool(report)
+    )
+    folder = ini_text(config, "golden_dir").strip().strip("'\"") or "goldens"
+    root = _root(config, folder)
+    golden_dir = root / Path(folder).expanduser()
+    if root.resolve().is_relative_to(golden_dir.resolve()):
+        raise pytest.UsageError(f"golden_dir must be a folder of its own, not {folder!r}")
+    return Settings(
+        policy,
+        root,
+        golden_dir,
+        read_widths(config, option.widths),
+        option.golden_repeat,
+        option.prune_goldens,
+        option.golden_deterministic,
+        report,
+    )
+
+
+def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
+    if flag is not None:
+        return _parsed("--widths", flag, _widths)
+    return _ini(config, "golden_widths", lambda text: _widths(text) if _words(text) else ())
+
+
+def _root(config: pytest.Config, folder: str) -> Path:
+    """With no ini file the rootdir follows the working directory, so look up for the goldens."""
+    root = config.rootpath
+    above = () if config.inipath else (root, *root.parents)
+    return next((path for path in above if (path / folder / "_environments").is_dir()), root)
+
+
+def _report_path(config: pytest.Config, text: str | None) -> Path | None:
+    if text is None:
+        return None
+    path = config.invocation_params.dir / Path(text).expanduser()
+    if path.suffix.lower() not in (".html", ".json"):
+        raise pytest.UsageError(f"--golden-report needs a path ending in .html or .json: {text!r}")
+    return path
+
+
+def _ini(config: pytest.Config, name: str, parse: Callable[[str], T]) -> T:
+    # The ini format keeps a comment at the end of a line as part of the value.
+    return _parsed(name, re.sub(r"(^|\s)[#;].*", "", ini_text(config, name)), parse)
+
+
+def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise pytest.UsageError(f"{name} is {text.strip()!r}: {error}") from None
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"""[^\s,;'"\[\]{}]+""", text)
+
+
+def _widths(text: str) -> tuple[int, ...]:
+    if not all(word.isdecimal() for word in _words(text)):
+        raise ValueError("thread widths are positive whole numbers, such as 1,8")
+    return checked_widths([int(word) for word in _words(text)])
+
+
+def _number(name: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        raise ValueError(f"{name} must be a number such as 1e-4 or 0.5") from None
+    return checked_tolerance(name, value)
+
+
+def _floor(text: str) -> float:
+    return _number("the floor", text.strip().strip("'\"") or "0")
+
+
+def _tolerances(text: str) -> dict[str, float]:
+    tolerances = {}
+    for word in _words(re.sub(r"""['"]?\s*[=:]\s*['"]?""", "=", text)):
+        dtype, _, value = word.partition("=")
+        if dtype.lower() not in DEFAULT_TOLERANCES and not re.fullmatch(r"float8_e\dm\d\w*", dtype):
+            raise ValueError(
+                f"expected dtype=tolerance with float64, float32, float16 or bfloat16, not {word!r}"
+            )
+        tolerances[dtype.lower()] = _number(dtype, value)
+    return tolerances

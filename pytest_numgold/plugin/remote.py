@@ -1,0 +1,136 @@
+"""xdist workers. One that doesn't share the controller's folder uses it through a channel."""
+
+import io
+import threading
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+import pytest
+
+from pytest_numgold.plugin.outcome import ATTRIBUTE, Outcome
+from pytest_numgold.plugin.runner import Runner
+from pytest_numgold.store.files import Chunks, Files
+
+_MESSAGE_BYTES = 1 << 20
+
+
+def brief_worker(node: Any, runner: Runner) -> None:
+    project, spec = runner.project, node.gateway.spec
+    brief = {
+        "root": str(project.root),
+        "goldens": str(project.files.root),
+        "staging": project.staging and str(project.staging.root),
+        "has_goldens": runner.has_goldens,
+        "channel": None,
+    }
+    if not spec.popen or spec.chdir or spec.via:
+        brief["channel"] = channel = node.gateway.newchannel()
+        areas = {"goldens": project.files, "staging": project.staging}
+        channel.setcallback(lambda request: channel.send(_answer(areas, *request)))
+    node.workerinput[ATTRIBUTE] = brief
+
+
+def _answer(areas: dict[str, Any], area: str, verb: str, path: str, *rest: Any) -> tuple[Any, Any]:
+    """An error's text or None, and the result."""
+    files: Files = areas[area]
+    try:
+        for each in (path, *rest) if verb == "rename" else (path,):
+            if (
+                PurePosixPath(each).is_absolute()
+                or ".." in each.split("/")
+                or {"\\", ":"} & {*each}
+            ):
+                raise PermissionError(f"{each} is outside the goldens folder")
+        if verb == "size":
+            return None, files.size(path)
+        if verb == "read":
+            with files.open(path) as file:
+                file.seek(rest[0])
+                return None, file.read(rest[1])
+        if area != "staging":
+            raise PermissionError("a worker may only write to the staging folder")
+        if verb == "append":
+            files.append(path, rest)
+        else:
+            files.rename(path, *rest)
+    except OSError as error:
+        return str(error), None
+    return None, None
+
+
+class Worker:
+    def __init__(self, config: Any, runner: Runner) -> None:
+        self.config, self.runner = config, runner
+        brief, project = config.workerinput[ATTRIBUTE], runner.project
+        runner.package, runner.has_goldens = Outcome.to_builtins, brief["has_goldens"]
+        staging = brief["staging"]
+        if (channel := brief["channel"]) is None:
+            project.root, project.files = Path(brief["root"]), Files(Path(brief["goldens"]))
+            project.staging = staging and Files(Path(staging))
+            return
+        lock = threading.Lock()
+        project.files = _RemoteFiles(Path(brief["goldens"]), "goldens", channel, lock)
+        project.staging = staging and _RemoteFiles(Path(staging), "staging", channel, lock)
+        # xdist copies a project into a subfolder, and without an ini file pytest can't tell.
+        copied = config.invocation_params.dir / Path(brief["root"]).name
+        if config.inipath is None:
+            project.root = copied if copied.is_dir() else config.rootpath
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        facts = {"collected": list(self.runner.collected), "files": list(self.runner.files)}
+        self.config.workeroutput[ATTRIBUTE] = facts
+
+
+class _RemoteFiles(Files):
+    def __init__(self, root: Path, area: str, channel: Any, lock: threading.Lock) -> None:
+        super().__init__(root)
+        self._area, self._channel, self._lock = area, channel, lock
+
+    def ask(self, *request: object) -> Any:
+        with self._lock:
+            self._channel.send((self._area, *request))
+            error, result = self._channel.receive()
+        if error:
+            raise OSError(f"on the controller: {error}")
+        return result
+
+    def size(self, path: str) -> int | None:
+        size: int | None = self.ask("size", path)
+        return size
+
+    def open(self, path: str) -> BinaryIO:
+        return io.BufferedReader(_RemoteFile(self, path), _MESSAGE_BYTES)
+
+    def append(self, path: str, chunks: Chunks) -> None:
+        pending = bytearray()
+        for chunk in chunks:
+            pending += chunk
+            if len(pending) >= _MESSAGE_BYTES:
+                self.ask("append", path, bytes(pending))
+                pending.clear()
+        self.ask("append", path, bytes(pending))
+
+    def rename(self, path: str, new_path: str) -> None:
+        self.ask("rename", path, new_path)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, files: _RemoteFiles, path: str) -> None:
+        self._files, self._path, self._position = files, path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._files.ask("read", self._path, self._position, len(buffer))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)

@@ -1,0 +1,32 @@
+"""`--golden-repeat`: unreported runs ahead of a test, whose values the test must match."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_numgold.plugin import internals
+
+if TYPE_CHECKING:
+    from pytest_numgold.values.leaf import Leaves
+
+
+class Repeats:
+    def __init__(self, item: pytest.Item) -> None:
+        self.item = item  # the last run, and the one that is reported
+        self.values: dict[str, Leaves] = {}
+        self.failure: str | None = None
+
+
+REPEATS = pytest.StashKey[Repeats]()
+
+
+def run_repeats(item: pytest.Item, total: int) -> None:
+    item.stash[REPEATS] = repeats = Repeats(item)
+    for number in range(1, total):
+        for report in internals.run_unreported(internals.twin_of(item), nextitem=item):
+            if report.failed:
+                repeats.failure = f"run {number} of {total} failed:\n{report.longreprtext}"
+            if not report.passed:
+                return

@@ -1,0 +1,91 @@
+"""The lines of a message that describe failing arrays."""
+
+import math
+
+from pytest_numgold.compare.nests import MOST_EXPLAINED
+from pytest_numgold.compare.records import Difference, Element
+from pytest_numgold.report import words
+
+_MOST_NAMED = 12
+_GROWTH_POINTS = 7
+
+
+def difference_lines(
+    name: str, failures: list[Difference], other: str, *, traced: bool = False
+) -> list[str]:
+    """`other` is what the message calls the second value, such as "golden"."""
+    if traced:
+        return _trace_lines(failures, other)
+    lines: list[str] = []
+    for found in failures[:MOST_EXPLAINED]:
+        lines += [x for x in array_lines(name + found.path, found, other) if not _said(x, lines)]
+    if rest := [name + found.path for found in failures[MOST_EXPLAINED:]]:
+        listed = ", ".join(rest[:_MOST_NAMED]) + (", ..." if len(rest) > _MOST_NAMED else "")
+        lines.append(f"  and {len(rest)} more: {listed}")
+    return lines
+
+
+def _said(line: str, lines: list[str]) -> bool:
+    return line.startswith("    likely") and line == next(
+        (each for each in reversed(lines) if each.startswith("    likely")), None
+    )
+
+
+def array_lines(label: str, found: Difference, other: str) -> list[str]:
+    if found.problem:
+        lines = [f"  {label} {found.problem}"]
+    else:
+        lines = [f"  {label}  {words.form(found.dtype, found.shape)}: {_counts(found)}"]
+    if found.first and found.first.index and not found.sketched:
+        lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
+    if found.worst:
+        lines.append(f"    {_worst(found, found.worst, other)}")
+    if found.diagnosis:
+        lines.append(f"    likely cause: {found.diagnosis}")
+    return lines
+
+
+def _counts(found: Difference) -> str:
+    if not found.changed:
+        return "its bits differ, but it equals the stored " + (
+            "sketch" if found.sketched else "reference"
+        )
+    total = f"{math.prod(found.shape):,}{' sketch values' if found.sketched else ''}"
+    return f"{found.changed:,} of {total} differ, {found.beyond:,} beyond tolerance"
+
+
+def _values(element: Element, other: str) -> str:
+    return f"got {element.actual}, {other} {element.expected}"
+
+
+def _worst(found: Difference, worst: Element, other: str) -> str:
+    place = f"worst at {words.index(worst.index)}: " if worst.index else ""
+    text = place + _values(worst, other)
+    if not math.isfinite(worst.error) or found.allowance is None:
+        return text
+    text += f"; error {worst.error:.3g}, allowed {worst.allowed:.3g} ({found.allowance.source})"
+    if worst.ulps is not None:
+        text += f", {worst.ulps:.3g} ulp{'' if worst.ulps == 1 else 's'}"
+    return text
+
+
+def _trace_lines(failures: list[Difference], other: str) -> list[str]:
+    first, *later = failures
+    lines = [
+        f"The first point that diverges is {point_name(first.path)}:",
+        *array_lines(point_name(first.path), first, other),
+    ]
+    if later:
+        lines.append(f"After it, {len(later)} more diverge. Error over each one's magnitude:")
+        last = len(later) - 1
+        steps = sorted({round(i * last / (_GROWTH_POINTS - 1)) for i in range(_GROWTH_POINTS)})
+        for found in [first, *(later[step] for step in steps)]:
+            growth = found.problem or f"{found.relative_error:.1e}"
+            lines.append(f"  {growth}  {point_name(found.path)}")
+    return lines
+
+
+def point_name(path: str) -> str:
+    """`['blocks.0'][1]` as `blocks.0[1]`."""
+    name, bracket, rest = path[2:].partition("']")
+    return name + rest if bracket and path.startswith("['") else path

@@ -1,0 +1,97 @@
+"""The message of a failed `assert_golden`."""
+
+from pytest_numgold.compare.environments import tf32_switches, width_of
+from pytest_numgold.compare.records import Check, Difference, Environment
+from pytest_numgold.report import words
+from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.values.dtypes import float_format
+
+STEADY_ADVICE = "seed it and choose deterministic kernels, with deterministic() or its marker"
+
+_MOST_FIELDS = 4
+# An ill-conditioned result moves by up to about this many eps of its magnitude.
+_ILL_CONDITIONED_EPS = 1e5
+
+
+def missing_text(name: str, file: str) -> str:
+    return (
+        f"there is no golden {name!r} in {file}\n"
+        "Next: record it with --regen-goldens, and commit the goldens folder."
+    )
+
+
+def failure_text(check: Check) -> str:
+    failures = check.failures
+    other = "in an earlier run" if check.method == "repeat" else "golden"
+    lines = [
+        headline(check),
+        *_drift_lines(check),
+        *difference_lines(check.name, failures, other, traced=check.traced),
+        *tf32_lines(check.environment, failures),
+        *_advice(check, failures),
+    ]
+    return "\n".join(lines)
+
+
+def headline(check: Check) -> str:
+    place = f"width {width_of(check.environment)}, {check.environment['device']}"
+    if check.method == "repeat":
+        return f"{check.name!r} varies from run to run ({place})"
+    if check.method == "missing":
+        return f"there is no golden {check.name!r}"
+    return f"golden {check.name!r} failed the {check.method} check: {check.reason} ({place})"
+
+
+def _drift_lines(check: Check) -> list[str]:
+    fields = [
+        f"{name} {words.clipped(old, 70) or 'unset'} -> {words.clipped(new, 70) or 'unset'}"
+        for name, old, new in check.drift[:_MOST_FIELDS]
+    ]
+    if rest := check.drift[_MOST_FIELDS:]:
+        fields[-1] += f"; also {', '.join(name for name, _, _ in rest)}"
+    return [f"  changed: {field}" for field in fields]
+
+
+def tf32_lines(environment: Environment, failures: list[Difference]) -> list[str]:
+    switches = tf32_switches(environment)
+    if not switches or not any(x.beyond and x.dtype in ("float32", "complex64") for x in failures):
+        return []
+    return [
+        f"TF32 is on for {', '.join(switches)}, which keeps only 10 bits of each float32 factor. "
+        "Turn it off, or pass tol=2e-3."
+    ]
+
+
+def _advice(check: Check, failures: list[Difference]) -> list[str]:
+    if check.method == "repeat":
+        return [f"Next: {STEADY_ADVICE}; or pass bitwise=False and a tolerance that covers it."]
+    widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
+    regen = "--regen-goldens" + (f" --widths {widths}" if "," in widths else "")
+    accept = f"Next: if the change is intended, accept it with {regen}."
+    if check.method == "tolerance":
+        if any(map(_looks_like_noise, failures)):
+            accept += (
+                " If it is rounding noise, measure that with --calibrate-goldens where the test "
+                "passes, or pass floor= for a result near zero."
+            )
+        elif [name for name, _, _ in check.drift] == ["width"]:
+            accept += " If the recorded widths still pass, the result depends on the width."
+        return [accept]
+    within = all(each.tolerated for each in failures)
+    verdict = "It would pass the tolerance." if within else "It would fail the tolerance too."
+    if not check.reference_is_own:
+        verdict += " (Errors are against the reference, which another environment recorded.)"
+    if within:
+        accept += " If it varies from run to run (--golden-repeat 3 tells), pass bitwise=False."
+    return [verdict, accept]
+
+
+def _looks_like_noise(found: Difference) -> bool:
+    limits = float_format(found.dtype)
+    if limits is None or found.problem:
+        return False
+    if found.diagnosis and not found.diagnosis.startswith(("last-bit", "values unrelated")):
+        return False
+    slight = found.relative_error <= min(_ILL_CONDITIONED_EPS * limits.eps, 1e-2)
+    near_zero = max(found.magnitude, found.largest_error) <= limits.eps ** (2 / 3)
+    return slight or near_zero

@@ -1,0 +1,86 @@
+"""The end of a run, and the output of `numgold diff`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from pytest_numgold.compare.records import Change, Check, TestResult
+from pytest_numgold.report import words
+
+_CLOSEST = 3
+_MOST_CHANGES = 30
+
+
+def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
+    checks = [check for result in results for check in result.checks]
+    methods = Counter(check.method for check in checks)
+    if compared := methods["bitwise"] + methods["tolerance"]:
+        failed = sum(not x.passed for x in checks if x.method in ("bitwise", "tolerance"))
+        counts = f"{methods['bitwise']:,} bitwise, {methods['tolerance']:,} by tolerance"
+        yield f"{words.count(compared, 'check')}: {counts}" + (
+            f"; {failed} failed" if failed else ""
+        )
+    reasons = Counter(_reason(check) for check in checks if check.method == "tolerance")
+    for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
+        yield f"  {number:,} by tolerance: {reason}"
+    yield from _closest_lines(results)
+    if methods["repeat"]:
+        yield f"{words.count(methods['repeat'], 'value')} varied from run to run"
+    if methods["missing"]:
+        yield f"{words.count(methods['missing'], 'check')} had no golden: use --regen-goldens"
+
+
+def _reason(check: Check) -> str:
+    if not check.reason.endswith("isn't recorded"):
+        return check.reason
+    name, old, new = check.drift[0]
+    first = f"{name} {words.clipped(old, 40) or 'unset'} -> {words.clipped(new, 40) or 'unset'}"
+    others = words.clipped("".join(f", {name}" for name, _, _ in check.drift[1:]), 80)
+    return f"{check.reason} ({first}{others}); --add-goldens records it"
+
+
+def _closest_lines(results: Sequence[TestResult]) -> Iterator[str]:
+    shares = [
+        (found.share, f"{test_label(result)}  {check.name}{found.path}")
+        for result in results
+        for check in result.checks
+        if check.passed and (found := check.closest) and found.share
+    ]
+    if shares:
+        yield "closest to their limit:"
+    for share, label in sorted(shares, reverse=True)[:_CLOSEST]:
+        yield f"  {words.share(share):>4}  {label}"
+
+
+def test_label(result: TestResult) -> str:
+    return result.test if result.width is None else f"{result.test}[width={result.width}]"
+
+
+def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[str]:
+    totals = Counter(change.action for change in changes)
+    yield ", ".join(f"{number:,} {action}" for action, number in sorted(totals.items()))
+    listed = [change for change in changes if change.action != "unchanged" or change.notes]
+    # What a reviewer must see stays when a long list is cut.
+    listed.sort(key=lambda x: not (x.differences or any("warning" in note for note in x.notes)))
+    for change in listed if all_of_them else listed[:_MOST_CHANGES]:
+        yield f"  {change.action}: {change.test}  {change.name} ({words.size(change.nbytes)})"
+        yield from (f"    {line}" for line in change_details(change))
+    if not all_of_them and len(listed) > _MOST_CHANGES:
+        yield f"  and {len(listed) - _MOST_CHANGES:,} more; -v lists them"
+
+
+def change_details(change: Change) -> Iterator[str]:
+    moved = change.differences
+    shown = moved[:3] if change.traced else sorted(moved, key=lambda x: x.tolerated)[:3]
+    for found in shown:
+        label = change.name + found.path
+        if found.problem:
+            yield f"{label} {found.problem}"
+            continue
+        cause = f"; likely {found.diagnosis}" if found.diagnosis else ""
+        yield (
+            f"{label} moved by up to {found.largest_error:.3g}, {found.relative_error:.2g} of its "
+            f"magnitude ({words.share(found.share)} of its tolerance){cause}"
+        )
+    if len(moved) > len(shown):
+        yield f"and {words.count(len(moved) - len(shown), 'more array')}"
+    yield from change.notes

@@ -1,0 +1,36 @@
+"""Numbers as people say them."""
+
+import math
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if nbytes < 1000:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.3g} GiB"
+
+
+def share(fraction: float) -> str:
+    """Of an allowance."""
+    if fraction < 0.01:
+        return "<1%" if fraction else "0%"
+    if fraction < 10:
+        return f"{fraction:.0%}"
+    return f"{fraction:.2g}x" if math.isfinite(fraction) else "over"
+
+
+def index(place: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, place))}]"
+
+
+def form(dtype: str, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{index(shape)}" if shape else dtype
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

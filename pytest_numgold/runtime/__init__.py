@@ -1,0 +1,1 @@
+"""The live process: thread pools, environment, determinism, rounding mode and tracing."""

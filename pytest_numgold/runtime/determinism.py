@@ -1,0 +1,81 @@
+"""Seeds and determinism switches, set for a block and then put back."""
+
+import os
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.errors import GoldenWarning
+from pytest_numgold.runtime.imports import on_import
+from pytest_numgold.runtime.variables import CUBLAS_WORKSPACE, cuda_started, variables_set
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def deterministic(seed: int = 0) -> Iterator[None]:
+    """Seed Python, NumPy and torch, and make torch choose deterministic algorithms.
+
+    Every switch and generator state is restored afterwards. Python's hash seed is fixed when the
+    process starts, so the order of a set of strings needs PYTHONHASHSEED.
+    """
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise ValueError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(int(seed))
+        np.random.seed(seed)
+        _reserve_cublas_workspace(stack)
+
+        def steady_torch() -> None:
+            if "torch" in sys.modules:
+                _steady_torch(sys.modules["torch"], int(seed), stack)
+
+        steady_torch()
+        stack.enter_context(on_import(["torch"], steady_torch))
+        yield
+
+
+def _reserve_cublas_workspace(stack: ExitStack) -> None:
+    [(name, value)] = CUBLAS_WORKSPACE.items()
+    if os.environ.get(name) in (value, ":16:8"):
+        return
+    if cuda_started():
+        warnings.warn(
+            f"too late to set {name}: CUDA has started, so cuBLAS may not repeat. "
+            f"Start the process with {name}={value}.",
+            GoldenWarning,
+            stacklevel=4,
+        )
+        return
+    stack.enter_context(variables_set(CUBLAS_WORKSPACE))
+
+
+def _steady_torch(torch: Any, seed: int, stack: ExitStack) -> None:
+    cudnn = torch.backends.cudnn
+    stack.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True)
+    for switch, value in (("benchmark", False), ("deterministic", True)):
+        stack.callback(setattr, cudnn, switch, getattr(cudnn, switch))
+        setattr(cudnn, switch, value)
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    for device in (torch.cuda, torch.xpu):
+        if device.is_initialized():
+            stack.callback(device.set_rng_state_all, device.get_rng_state_all())
+        else:
+            # Reading its state would start it. Until it starts, it shares the CPU's seed.
+            stack.callback(device.manual_seed_all, torch.initial_seed())
+    if torch.backends.mps.is_available():
+        stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+    torch.manual_seed(seed)

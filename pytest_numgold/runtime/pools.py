@@ -1,0 +1,104 @@
+"""The thread pools loaded in this process, and the width that each really has."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+from pytest_numgold.runtime.variables import started_xla_backends, usable_cores
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str
+    read: Callable[[], int]
+    resize: Callable[[int], object] | None = None  # None for a pool fixed at its start
+    library: Any = None  # threadpoolctl's controller
+
+    @property
+    def is_openmp(self) -> bool:
+        return self.library is not None and self.library.user_api == "openmp"
+
+    def call(self, symbol: str, *arguments: int) -> Any:
+        """Call a function of the pool's shared library; None if it isn't exported."""
+        function = getattr(self.library.dynlib, symbol, None)
+        return function and function(*arguments)
+
+
+def loaded_pools() -> tuple[Pool, ...]:
+    # A scan takes milliseconds, and new pools arrive with new modules.
+    pools = _scan(len(sys.modules))
+    return (*pools, _xla()) if "cpu" in started_xla_backends() else pools
+
+
+@lru_cache(maxsize=1)
+def _scan(module_count: int) -> tuple[Pool, ...]:
+    libraries = sorted(ThreadpoolController().lib_controllers, key=lambda each: each.filepath)
+    pools = [_native(library) for library in libraries]
+    # threadpoolctl doesn't see the MKL that is linked into torch.
+    if hasattr(torch := sys.modules.get("torch"), "set_num_threads") and torch:
+        torch.get_num_threads()  # torch's first call sizes OpenMP; get that over with
+        pools.append(Pool("torch", torch.get_num_threads, torch.set_num_threads))
+    if hasattr(numba := sys.modules.get("numba"), "set_num_threads"):
+        pools.append(Pool("numba", partial(_read_numba, numba), partial(_resize_numba, numba)))
+    if "accelerate" in numpy_blas():
+        pools.append(_accelerate())
+    return tuple(pools)
+
+
+def numpy_blas() -> str:
+    config = getattr(sys.modules.get("numpy.__config__"), "CONFIG", {})
+    return str(config.get("Build Dependencies", {}).get("blas", {}).get("name", "")).lower()
+
+
+def _native(library: Any) -> Pool:
+    """Named after the wheel that ships it, since NumPy and SciPy each bring an OpenBLAS."""
+    parts = Path(library.filepath).parts
+    inside = [i for i, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
+    owner = parts[inside[-1] + 1].partition(".")[0] if inside else "system"
+    kind = library.prefix if library.user_api == "openmp" else library.user_api
+
+    def read() -> int:
+        width = int(library.get_num_threads() or 1)
+        limit = pool.call("omp_get_thread_limit") if pool.is_openmp else None
+        return min(width, limit or width)
+
+    pool = Pool(f"{owner}.{kind}", read, library.set_num_threads, library)
+    return pool
+
+
+def _read_numba(numba: Any) -> int:
+    # Asking numba would launch its threads.
+    launched = getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False)
+    return int(numba.get_num_threads() if launched else numba.config.NUMBA_NUM_THREADS)
+
+
+def _resize_numba(numba: Any, width: int) -> None:
+    if width != _read_numba(numba) and width <= numba.config.NUMBA_NUM_THREADS:
+        numba.set_num_threads(width)
+
+
+@cache
+def _xla() -> Pool:
+    return _fixed("xla", "PJRT_NPROC", "NPROC")
+
+
+@cache
+def _accelerate() -> Pool:
+    return _fixed("accelerate", "VECLIB_MAXIMUM_THREADS")
+
+
+def _fixed(name: str, *variables: str) -> Pool:
+    """A pool with no getter, whose width follows from what it read at its start."""
+    width = width_from_variables(*variables)
+    return Pool(name, lambda: width)
+
+
+def width_from_variables(*names: str) -> int:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), 0) or usable_cores()

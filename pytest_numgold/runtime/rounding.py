@@ -1,0 +1,54 @@
+"""Ways to round differently on one machine. The rounding mode belongs to the calling thread."""
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes.util import find_library
+from functools import cache
+
+import numpy as np
+
+_X86 = {"down": 0x400, "up": 0x800}
+_ARM = {"down": 0x800000, "up": 0x400000}
+_MODES = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
+
+
+@cache
+def _libm() -> ctypes.CDLL:
+    return ctypes.CDLL(find_library("m"))
+
+
+def can_direct_rounding() -> bool:
+    """Whether this platform has the call, and the call has its effect."""
+    if sys.platform == "win32" or platform.machine() not in _MODES:
+        return False
+    if not hasattr(_libm(), "fesetround"):
+        return False
+    with rounding("up"):
+        return 1 + sys.float_info.min > 1
+
+
+@contextmanager
+def rounding(direction: str) -> Iterator[None]:
+    """Round every operation "down" or "up" during the block."""
+    before = _libm().fegetround()
+    _libm().fesetround(_MODES[platform.machine()][direction])
+    try:
+        yield
+    finally:
+        _libm().fesetround(before)
+
+
+def portable_variables() -> dict[str, str]:
+    """Variables under which a new process runs the kernels that every processor has."""
+    dispatched = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
+    variables = {"ATEN_CPU_CAPABILITY": "default"}
+    if "NPY_ENABLE_CPU_FEATURES" not in os.environ:
+        already = os.environ.get("NPY_DISABLE_CPU_FEATURES", "")
+        variables["NPY_DISABLE_CPU_FEATURES"] = " ".join([already, *dispatched]).strip()
+    if platform.machine() == "x86_64":
+        variables |= {"ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_CBWR": "COMPATIBLE"}
+    return variables

@@ -1,0 +1,83 @@
+"""Environment variables that libraries read as they load. Imports none of them."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+
+__tracebackhide__ = True
+
+MAX_WIDTH = 256
+# Ends the id of a test that runs at a width.
+WIDTH_SUFFIX = re.compile(r"\[width=(\d+)\]$")
+
+# Read by libraries as they load, by scikit-learn at each call, and by child processes.
+POOL_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+
+# Idle OpenBLAS threads spin for 2**n cycles, which starves the busy ones when cores are short.
+SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "4"}
+
+# cuBLAS repeats its results across streams only with a fixed workspace, set before CUDA starts.
+CUBLAS_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+
+def checked_width(width: object) -> int:
+    if isinstance(width, bool) or not isinstance(width, Integral):
+        raise TypeError(f"a thread width must be a whole number, not {width!r}")
+    if not 1 <= int(width) <= MAX_WIDTH:
+        raise ValueError(f"a thread width must be from 1 to {MAX_WIDTH}, not {width}")
+    return int(width)
+
+
+def checked_widths(widths: Sequence[object]) -> tuple[int, ...]:
+    if not widths:
+        raise ValueError("give at least one thread width")
+    return tuple(dict.fromkeys(map(checked_width, widths)))
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cuda_started() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda.is_initialized())
+
+
+def started_xla_backends() -> list[str]:
+    # JAX's public getters would start a backend.
+    return list(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ()))
+
+
+def startup_variables(widths: Sequence[int]) -> dict[str, str]:
+    """What to set before any library loads, for a process that will run at these widths."""
+    variables: dict[str, str] = {}
+    if max(widths) > usable_cores():
+        variables |= {name: os.environ.get(name, value) for name, value in SHORT_SPIN.items()}
+    if len(widths) == 1:
+        # Changing one of these after its library has read it would misreport that pool.
+        unread = {
+            "PJRT_NPROC": not started_xla_backends(),
+            "NUMBA_NUM_THREADS": "numba" not in sys.modules,
+            "VECLIB_MAXIMUM_THREADS": "numpy" not in sys.modules,
+        }
+        variables |= {name: str(widths[0]) for name in unread if unread[name]}
+    return variables
+
+
+@contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

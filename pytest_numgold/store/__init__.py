@@ -1,0 +1,1 @@
+"""The goldens folder: names, manifests, arrays, atomic commits and leftovers."""

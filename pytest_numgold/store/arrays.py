@@ -1,0 +1,173 @@
+"""Stored arrays: describing a leaf for a manifest, and reading one back while verifying it."""
+
+import json
+import math
+from collections.abc import Container, Iterator
+from typing import BinaryIO, NoReturn
+
+import numpy as np
+import xxhash
+
+from pytest_numgold.compare.statistics import ordinary, summarize
+from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.store import inline, jsontext
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.manifest import StoredArray
+from pytest_numgold.store.names import array_path
+from pytest_numgold.values import encoding
+from pytest_numgold.values.dtypes import OBJECT_DTYPES, Array, float_format, numpy_dtype
+from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Shape, Source, gather, partition
+
+__tracebackhide__ = True
+
+# Verifying an array up to this size costs next to nothing, so even a bitwise pass does.
+_ALWAYS_VERIFIED_BYTES = 1 << 20
+
+
+def describe(path: str, leaf: Leaf, sketch_of: Shape | None = None) -> StoredArray:
+    statistics = summarize(leaf)
+    return StoredArray(
+        path=path,
+        dtype=leaf.dtype,
+        shape=leaf.shape,
+        sketch_of=sketch_of,
+        min=statistics.min,
+        max=statistics.max,
+        mean=statistics.mean,
+        digest=encoding.digest(leaf),
+        values=inline.to_values(leaf),
+    )
+
+
+def nbytes(array: StoredArray) -> int:
+    return math.prod(array.shape) * numpy_dtype(array.dtype).itemsize
+
+
+class Reader:
+    """A stored array as a source of blocks. Reading all of them verifies the array."""
+
+    def __init__(self, files: Files, manifest: str, array: StoredArray) -> None:
+        self.dtype, self.shape = array.dtype, array.shape
+        self._files, self._manifest, self._array = files, manifest, array
+        self._path = array_path(manifest, array.digest)
+        self._verified = False
+        try:
+            self._held = numpy_dtype(array.dtype)
+        except (TypeError, ValueError, SyntaxError):
+            self._fail(manifest, f"names the dtype {array.dtype!r}, which this platform lacks")
+
+    def verify(self) -> None:
+        if not self._verified:
+            for _ in self.blocks():
+                pass
+
+    def verify_cheaply(self) -> None:
+        """Verify a small array's bytes; of a large one, only that its file has the right size."""
+        if self._array.values is not None or self.dtype in OBJECT_DTYPES:
+            self._whole()
+            return
+        size = self._checked_size()
+        if size <= _ALWAYS_VERIFIED_BYTES:
+            with self._files.open(self._path) as file:
+                self._check_digest(xxhash.xxh3_128_hexdigest(file.read(size)))
+
+    def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
+        in_one_piece = self._array.values is not None or self.dtype in OBJECT_DTYPES
+        verifying = only is None and not self._verified
+        blocks = self._whole().blocks(only) if in_one_piece else self._stream(only, verifying)
+        if not verifying:
+            yield from blocks
+            return
+        limits, magnitude = float_format(self.dtype), 0.0
+        for block in blocks:
+            if limits:
+                with np.errstate(all="ignore"):
+                    _, low, high = ordinary(block, self.dtype)
+                magnitude = max(magnitude, -low, high)
+            yield block
+        # The statistics scale the tolerance, so an edit of them must not widen it unseen.
+        if limits and self._array.magnitude > magnitude * 1.001 + limits.tiny:
+            self._fail(self._manifest, f"gives {self._label} a range that its values don't have")
+        self._verified = True
+
+    def _stream(self, only: Container[int] | None, verifying: bool) -> Iterator[Array]:
+        self._checked_size()
+        start, width = len(encoding.header(self.dtype, self.shape)), self._held.itemsize
+        buffer = np.empty(min(BLOCK_SIZE, math.prod(self.shape)), self._held)
+        with self._files.open(self._path) as file:
+            hasher = xxhash.xxh3_128(head := file.read(start))
+            for offset, size, _ in partition(self.shape):
+                if only is not None and offset not in only:
+                    continue
+                block = buffer[:size]
+                raw = block.view(np.uint8).data
+                file.seek(start + offset * width)
+                file.readinto(raw)  # type: ignore[attr-defined]
+                if verifying:
+                    hasher.update(raw)
+                yield block
+        if verifying:
+            self._check_digest(hasher.hexdigest())
+            if head != encoding.header(self.dtype, self.shape):
+                self._fail(
+                    self._manifest, f"gives {self._label} another shape or dtype than its file"
+                )
+
+    def _whole(self) -> Leaf:
+        array = self._array
+        try:
+            if array.values is None:
+                self._size()
+                with self._files.open(self._path) as file:
+                    return self._read_objects(file)
+            leaf = inline.from_values(array.values, self.dtype, self.shape)
+            if encoding.digest(leaf) == array.digest:
+                return leaf
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            pass
+        problem = f"has values for {self._label} that don't fit their digest"
+        raise DamagedGoldenError(self._files.show(self._manifest), problem)
+
+    def _read_objects(self, file: BinaryIO) -> Leaf:
+        content = file.read()
+        jsontext.refuse_lfs_pointer(content, self._files.show(self._path))
+        self._check_digest(xxhash.xxh3_128_hexdigest(content))
+        items = json.loads(content.partition(b"\n")[2])
+        return encoding.objects_from_json(items, self.dtype, self.shape)
+
+    def _size(self) -> int:
+        size = self._files.size(self._path)
+        if size is None:
+            self._fail(self._path, "is missing")
+        return size
+
+    def _checked_size(self) -> int:
+        size = self._size()
+        expected = len(encoding.header(self.dtype, self.shape)) + nbytes(self._array)
+        if size != expected:
+            with self._files.open(self._path) as file:
+                jsontext.refuse_lfs_pointer(file.read(64), self._files.show(self._path))
+            state = "truncated" if size < expected else "too long"
+            self._fail(self._path, f"is {state}: {size} bytes of {expected}")
+        return size
+
+    def _check_digest(self, digest: str) -> None:
+        if digest != self._array.digest:
+            self._fail(self._path, "doesn't fit its digest")
+
+    @property
+    def _label(self) -> str:
+        return f"value{self._array.path}"
+
+    def _fail(self, path: str, problem: str) -> NoReturn:
+        raise DamagedGoldenError(self._files.show(path), problem) from None
+
+
+def to_numpy(source: Source) -> Array:
+    """The whole array; strings get NumPy's own dtype where that loses nothing."""
+    array = gather(source)
+    if source.dtype in ("str", "bytes") and None not in array.ravel().tolist():
+        native = array.astype(str if source.dtype == "str" else bytes)
+        if native.tolist() == array.tolist():
+            return native
+    return array

@@ -1,0 +1,98 @@
+"""Reading a goldens folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from pytest_numgold.compare.nests import Reference
+from pytest_numgold.compare.records import Environment
+from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.store import jsontext, names
+from pytest_numgold.store.arrays import Reader, to_numpy
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.manifest import Entry, Manifest, decode
+from pytest_numgold.values.dtypes import Array
+
+__tracebackhide__ = True
+
+
+def environment_id(environment: Environment) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(environment, sort_keys=True).encode())
+
+
+class Folder:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self._environments: dict[str, Environment] = {}
+
+    def manifest_at(self, path: str) -> Manifest | None:
+        size = self.files.size(path)
+        return None if size is None else decode(self._json(path, size), _Shown(self.files, path))
+
+    def manifest_of(self, key: str) -> Manifest | None:
+        path = names.manifest_path(key)
+        manifest = self.manifest_at(path)
+        if manifest and manifest.test != key:
+            raise DamagedGoldenError(self.files.show(path), f"belongs to {manifest.test!r}")
+        return manifest
+
+    def environment(self, identifier: str) -> Environment:
+        if identifier not in self._environments:
+            self._environments[identifier] = self._read_environment(identifier)
+        return self._environments[identifier]
+
+    def references(self, path: str, entry: Entry) -> dict[str, Reference]:
+        """The arrays of an entry of the manifest at `path`."""
+        return {
+            x.path: Reference(Reader(self.files, path, x), x.magnitude, x.tolerance, x.sketch_of)
+            for x in entry.arrays
+        }
+
+    def _read_environment(self, identifier: str) -> Environment:
+        path = names.environment_path(identifier)
+        size = self.files.size(path)
+        if size is None:
+            raise DamagedGoldenError(self.files.show(path), "is missing")
+        try:
+            environment: Environment = msgspec.convert(self._json(path, size), Environment)
+            if environment_id(environment) == identifier:
+                return environment
+        except msgspec.ValidationError:
+            pass
+        raise DamagedGoldenError(self.files.show(path), "doesn't fit the digest in its name")
+
+    def _json(self, path: str, size: int) -> Any:
+        with self.files.open(path) as file:
+            return jsontext.load(file, size, _Shown(self.files, path))
+
+
+class _Shown:
+    """A path that is only worked out if a message needs it."""
+
+    def __init__(self, files: Files, path: str) -> None:
+        self.files, self.path = files, path
+
+    def __str__(self) -> str:
+        return self.files.show(self.path)
+
+
+def load_golden(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The reference values of the manifest at `path`, verified, as NumPy arrays.
+
+    Each key is an assertion's name and the array's place in its value, such as `grads['w']`.
+    Unnamed assertions are `#1`, `#2` and so on.
+    """
+    file = Path(path)
+    folder = Folder(Files(file.parent))
+    manifest = None if file.is_dir() else folder.manifest_at(file.name)
+    if manifest is None:
+        raise FileNotFoundError(f"{file} is not a file: give the path of a test's .json manifest")
+    return {
+        name + inner: to_numpy(reference.source)
+        for name, entry in manifest.entries.items()
+        for inner, reference in folder.references(file.name, entry).items()
+    }

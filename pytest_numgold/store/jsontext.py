@@ -1,0 +1,49 @@
+"""JSON files laid out for reading in a diff, and read back with their damage named."""
+
+import json
+from typing import Any, BinaryIO
+
+from pytest_numgold.errors import DamagedGoldenError
+
+MAX_BYTES = 32 << 20
+GENERATOR = "pytest-numgold"
+FORMAT_VERSION = 1
+
+_LONGEST_LINE = 100
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def dump(data: Any) -> bytes:
+    return (_text(data, "") + "\n").encode("ascii")
+
+
+def _text(data: Any, indent: str) -> str:
+    inner = indent + "  "
+    if isinstance(data, dict) and data:
+        lines = (f"{inner}{json.dumps(key)}: {_text(item, inner)}" for key, item in data.items())
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    line = json.dumps(data, allow_nan=False)
+    if isinstance(data, list) and (len(line) > _LONGEST_LINE or "{" in line[:2]):
+        return "[\n" + ",\n".join(inner + _text(item, inner) for item in data) + f"\n{indent}]"
+    return line
+
+
+def load(file: BinaryIO, size: int, shown: object) -> Any:
+    if size > MAX_BYTES:
+        raise DamagedGoldenError(shown, f"is larger than the limit of {MAX_BYTES >> 20} MiB")
+    content = file.read()
+    try:
+        return json.loads(content)
+    except RecursionError:
+        raise DamagedGoldenError(shown, "is nested far deeper than any golden") from None
+    except ValueError as error:
+        refuse_lfs_pointer(content, shown)
+        if content.startswith(b"<<<<<<<") or b"\n<<<<<<<" in content:
+            cure = "keep one side (git checkout --ours or --theirs)"
+            raise DamagedGoldenError(shown, "holds merge-conflict markers", cure) from None
+        raise DamagedGoldenError(shown, f"is not valid JSON ({error})") from None
+
+
+def refuse_lfs_pointer(start: bytes, shown: object) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise DamagedGoldenError(shown, "is a Git LFS pointer", "run `git lfs pull`") from None

@@ -1,0 +1,57 @@
+"""Where a test's golden lies. Whatever a key holds, its path stays inside the goldens folder.
+
+A key is a test's file from the root, then "::" and the rest of its node id.
+"""
+
+import re
+from functools import lru_cache
+
+import xxhash
+
+ENVIRONMENTS = "_environments"
+ARRAY_FILE = re.compile(r"(?P<stem>.+)\.(?P<digest>[0-9a-f]{32})\.npy")
+
+_LONGEST_NAME = 60
+_PLAIN = re.compile(rf"[a-z0-9_][a-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
+_RESERVED = re.compile(rf"(con|prn|aux|nul|com\d|lpt\d|{ENVIRONMENTS})", re.IGNORECASE)
+
+
+def manifest_path(key: str) -> str:
+    file, _, test = key.partition("::")
+    return f"{file_folder(file)}/{_safe(test)}.json"
+
+
+@lru_cache(maxsize=1024)
+def file_folder(file: str) -> str:
+    *folders, name = file.split("/")
+    stem = name.removesuffix(".py")
+    last = stem if stem != name and _is_plain(stem) else _hashed(name)
+    return "/".join([*map(_safe, folders), last])
+
+
+def directory_folder(directory: str) -> str:
+    return "/".join(map(_safe, directory.split("/"))) if directory else ""
+
+
+def array_path(manifest: str, digest: str) -> str:
+    return f"{manifest.removesuffix('.json')}.{digest}.npy"
+
+
+def environment_path(identifier: str) -> str:
+    return f"{ENVIRONMENTS}/{identifier}.json"
+
+
+def _is_plain(name: str) -> bool:
+    return bool(_PLAIN.fullmatch(name)) and not _RESERVED.fullmatch(name)
+
+
+def _safe(name: str) -> str:
+    return name if _is_plain(name) else _hashed(name)
+
+
+def _hashed(name: str) -> str:
+    """Readable, then made unique even where case is ignored. No plain name has a dot."""
+    slug = re.sub(r"[^A-Za-z0-9_]+", "-", name.removesuffix(".py"))[:_LONGEST_NAME].strip("-")
+    if not slug or _RESERVED.fullmatch(slug):
+        slug += "_"
+    return f"{slug}.{xxhash.xxh3_64_hexdigest(name.encode(errors='surrogatepass'))[:12]}"

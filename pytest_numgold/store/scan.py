@@ -1,0 +1,42 @@
+"""Telling our files from anybody else's in a goldens folder. Imports no NumPy."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.store import jsontext, names
+
+
+def walk(root: Path, start: str = "") -> Iterator[tuple[str, list[str]]]:
+    """Each folder's prefix from `root`, such as "tests/test_a/", with the names of its files.
+
+    Follows no link, and passes over hidden folders and the environments.
+    """
+    for folder, subfolders, files in os.walk(root / start):
+        subfolders[:] = sorted(x for x in subfolders if x[0] != "." and x != names.ENVIRONMENTS)
+        relative = Path(folder).relative_to(root).as_posix()
+        yield "" if relative == "." else f"{relative}/", sorted(files)
+
+
+def read_json(file: Path) -> Any:
+    """None for a file that can't be read as JSON."""
+    try:
+        with file.open("rb") as opened:
+            return jsontext.load(opened, file.stat().st_size, file)
+    except (DamagedGoldenError, OSError):
+        return None
+
+
+def claims_to_be_ours(data: Any) -> bool:
+    return isinstance(data, dict) and data.get("written_by") == jsontext.GENERATOR
+
+
+def key_of(data: Any, path: str) -> str | None:
+    """The test of a manifest that is ours to manage: our format, where we would have put it."""
+    if claims_to_be_ours(data) and data.get("format_version") == jsontext.FORMAT_VERSION:
+        key = data.get("test")
+        if isinstance(key, str) and names.manifest_path(key) == path:
+            return key
+    return None

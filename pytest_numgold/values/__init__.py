@@ -1,0 +1,1 @@
+"""Any result as named arrays, and their digests."""

@@ -1,0 +1,100 @@
+"""One array of a value, read in blocks so that memory stays flat."""
+
+import math
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from pytest_numgold.values.dtypes import Array, numpy_dtype
+
+# Elements. Two blocks and their difference fit a level-2 cache.
+BLOCK_SIZE = 1 << 16
+
+Shape = tuple[int, ...]
+
+
+class Source(Protocol):
+    """An array in memory or on disk."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
+        """Flat contiguous blocks in C order: all, or those that start at the offsets `only`.
+
+        Equal shapes are cut alike. A block may be overwritten by the next.
+        """
+
+
+def partition(shape: Shape) -> Iterator[tuple[int, int, Any]]:
+    """The flat offset, the size and the index of each block of an array."""
+    size = math.prod(shape)
+    if size <= BLOCK_SIZE:
+        if size:
+            yield 0, size, ...
+        return
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK_SIZE)
+    row = math.prod(shape[axis + 1 :])
+    step, offset = BLOCK_SIZE // row, 0
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            size = min(step, shape[axis] - start) * row
+            yield offset, size, (*outer, slice(start, start + step))
+            offset += size
+
+
+def paired_blocks(
+    first: Source, second: Source, only: Container[int] | None = None
+) -> Iterator[tuple[int, Array, Array]]:
+    """Each block's flat offset, with that block of two equally shaped arrays."""
+    offsets = (start for start, _, _ in partition(first.shape) if only is None or start in only)
+    # Strict, so that a stored array reaches its end, where it verifies its digest.
+    return zip(offsets, first.blocks(only), second.blocks(only), strict=True)
+
+
+@dataclass(slots=True)
+class Leaf:
+    """An array in memory, in any layout and byte order. Usually a view of the caller's data."""
+
+    array: Array
+    dtype: str
+    device: str = "cpu"
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = self.array.shape
+        return shape
+
+    def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
+        native = numpy_dtype(self.dtype)
+        for offset, _, index in partition(self.shape):
+            if only is None or offset in only:
+                yield np.ascontiguousarray(self.array[index], native).ravel()
+
+    def copy(self) -> "Leaf":
+        return Leaf(self.array.copy(), self.dtype, self.device)
+
+
+Leaves = dict[str, Leaf]
+
+
+def snapshot(leaves: Leaves) -> Leaves:
+    """Leaves that later writes to the caller's arrays can't change."""
+    return {path: leaf.copy() for path, leaf in leaves.items()}
+
+
+def object_leaf(items: Any, dtype: str) -> Leaf:
+    return Leaf(np.array(items, dtype=object), dtype)
+
+
+def gather(source: Source) -> Array:
+    """The whole of a source, as a new array."""
+    flat = np.empty(math.prod(source.shape), numpy_dtype(source.dtype))
+    for (offset, size, _), block in zip(partition(source.shape), source.blocks(), strict=True):
+        flat[offset : offset + size] = block
+    return flat.reshape(source.shape)
