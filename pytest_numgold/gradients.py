@@ -19,6 +19,7 @@ def assert_gradients(fn: Callable[..., Any], *inputs: Any, **gradcheck_options: 
     floating input if none does. Other keywords, such as `atol` or `fast_mode`, go to gradcheck.
     """
     import torch
+    from torch.autograd.gradcheck import GradcheckError
 
     inputs = tuple(torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs)
     floating = [i for i, value in enumerate(inputs) if _is_inexact(value)]
@@ -54,7 +55,7 @@ def assert_gradients(fn: Callable[..., Any], *inputs: Any, **gradcheck_options: 
         try:
             with torch.enable_grad():
                 torch.autograd.gradcheck(partial(run, slot), (leaf,), **gradcheck_options)
-        except torch.autograd.GradcheckError as error:
+        except GradcheckError as error:
             wrong.append(f"  {label}: {_headline(str(error))}")
     if wrong:
         headline = f"{len(wrong)} of {len(subjects)} gradients differ from finite differences"

@@ -37,7 +37,8 @@ def find_project() -> tuple[Path, Path]:
             if (folder / name).is_file() and (
                 settings := _read(folder / name, sections)
             ) is not None:
-                return folder, folder / str(settings.get("golden_dir") or "goldens")
+                name = str(settings.get("golden_dir", "")).strip("'\"") or "goldens"
+                return folder, folder / Path(name).expanduser()
         if (folder / "goldens").is_dir():
             return folder, folder / "goldens"
     return Path.cwd(), Path.cwd() / "goldens"
@@ -47,7 +48,9 @@ def _read(file: Path, sections: list[str]) -> Any:
     text = file.read_text(encoding="utf-8-sig", errors="replace")
     try:
         if file.suffix != ".toml":
-            parser = configparser.ConfigParser(interpolation=None, strict=False)
+            parser = configparser.ConfigParser(
+                interpolation=None, strict=False, inline_comment_prefixes=("#", ";")
+            )
             parser.read_string(text)
             return parser[sections[0]] if parser.has_section(sections[0]) else None
         document = tomllib.loads(text)

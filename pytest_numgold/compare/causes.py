@@ -72,10 +72,12 @@ def underflow(evidence: Evidence) -> str | None:
 
 
 def lost_precision(evidence: Evidence) -> str | None:
+    # A few values may be round numbers by chance, so they must be the reference's own rounding.
+    steps = 64 if evidence.size >= 8 else 0.5
     for name in _NARROWER:
         narrow = float_format(name)
         assert narrow is not None
-        near = evidence.found.largest_error <= 64 * narrow.eps * evidence.found.magnitude
+        near = evidence.found.largest_error <= steps * narrow.eps * evidence.found.magnitude
         if evidence.same_dtype and 0 < evidence.eps < narrow.eps and near and _fits(evidence, name):
             return f"precision lost on the way: every value now fits {name}; the reference doesn't"
     return None

@@ -133,7 +133,7 @@ def confined(evidence: Evidence) -> str | None:
         return None
     if narrow := _narrow_axes(low, high, shape):
         spans = [
-            ":" if axis not in narrow and (a, b + 1) == (0, side) else _span(a, b)
+            ":" if 2 * (b - a + 1) > side else _span(a, b)
             for axis, (a, b, side) in enumerate(zip(low, high, shape, strict=True))
         ]
         edge = any(low[axis] == 0 or high[axis] == shape[axis] - 1 for axis in narrow)

@@ -1,6 +1,7 @@
 """Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
 import copy
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,11 +13,13 @@ def ini_text(config: pytest.Config, name: str) -> str:
     """A setting as text, whether it was written as a string, a number, a list or a table."""
     try:
         value = config.getini(name)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         # pytest 9 holds native TOML to one declared type.
         private: Any = config
         value = private._inicfg[name].value
-    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    # The ini format keeps a comment at the end of a line as part of the value.
+    return re.sub(r"(^|\s)[#;].*", "", text)
 
 
 def twin_of(item: pytest.Item) -> pytest.Item:

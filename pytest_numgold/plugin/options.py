@@ -131,8 +131,7 @@ def _report_path(config: pytest.Config, text: str | None) -> Path | None:
 
 
 def _ini(config: pytest.Config, name: str, parse: Callable[[str], T]) -> T:
-    # The ini format keeps a comment at the end of a line as part of the value.
-    return _parsed(name, re.sub(r"(^|\s)[#;].*", "", ini_text(config, name)), parse)
+    return _parsed(name, ini_text(config, name), parse)
 
 
 def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:

@@ -23,7 +23,9 @@ class Block(nn.Module):
 
     def forward(self, x):
         heads = self.qkv(functional.layer_norm(x, [WIDTH])).unflatten(-1, (3, HEADS, -1))
-        mixed = functional.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4), is_causal=True)
+        mixed = functional.scaled_dot_product_attention(
+            *heads.permute(2, 0, 3, 1, 4), is_causal=True
+        )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(functional.layer_norm(x, [WIDTH]))))
 

@@ -1,0 +1,113 @@
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from support import failures, flip_bit, normal
+
+X = normal(40, 50)
+WIDE = normal(40, 50, dtype=float)
+TINY = np.where(X > 1, X * np.float32(1e-40), X)
+A, B = normal(40, 900, seed=1), normal(900, 50, seed=2)
+
+
+def changed(index, change, array=X):
+    result = array.copy()
+    result[index] = change(result[index])
+    return result
+
+
+def tf32(array):
+    return ((array.view("u4") + 0x1000) & 0xFFFFE000).view("f4")
+
+
+def padded(mode):
+    image = np.pad(X, 1, mode)
+    return image[:-2, 1:-1] + image[2:, 1:-1] + image[1:-1, :-2] + image[1:-1, 2:]
+
+
+def summed(order):
+    return np.cumsum(A[:, order, None] * B[order], axis=1)[:, -1]
+
+
+PLANTED = {
+    "last-bit noise throughout": (summed(np.s_[::-1]), summed(np.s_[:])),
+    "1 element off by a single bit, bit 19 (0x": (flip_bit(X, (3, 4), 19), X),
+    "2 elements off by a single bit, bit 0, bit 62": (
+        flip_bit(flip_bit(WIDE, (0, 0), 62), (9, 9), 0),
+        WIDE,
+    ),
+    "fits float16": (X.astype("f2").astype("f4"), X),
+    "fits bfloat16": (X.astype(ml_dtypes.bfloat16).astype("f4"), X),
+    "fits float32": (WIDE.astype("f4").astype("f8"), WIDE),
+    "TF32 is on": (tf32(A) @ tf32(B), A @ B),
+    "flush to zero": (np.where(X > 1, 0, X), TINY),
+    "overflow to infinity in 50 elements; float32 spans 1.18e-38 to 3.4e+38": (
+        changed(3, lambda x: np.inf),
+        X,
+    ),
+    "new NaNs in 40 elements": (changed(np.s_[:, 2], lambda x: np.nan), X),
+    "sign flip of whole columns (1, 7)": (changed(np.s_[:, [1, 7]], np.negative), X),
+    "sign flip of whole rows (5)": (changed(5, np.negative), X),
+    "sign flip of the whole array": (-X, X),
+    "1.5 times the reference": (X * np.float32(1.5), X),
+    "1.0001 times the reference": (X * np.float32(1.0001), X),
+    "factor of 0": (X * 0, X),
+    "the reference plus 0.01": (X + np.float32(0.01), X),
+    "the same values in another order": (X[::-1], X),
+    "confined to one slice [17, :]": (changed(17, lambda x: x + x * x), X),
+    "confined to the edge slice [:, 49]": (changed(np.s_[:, -1], lambda x: 0), X),
+    "as from padding": (padded("edge"), padded("constant")),
+    "unseeded generator": (normal(40, 50, seed=9), X),
+}
+
+
+@pytest.mark.parametrize("cause", PLANTED)
+def test_each_planted_cause_is_named_and_no_other(cause):
+    [found] = failures(*PLANTED[cause], bitwise=True, tf32=True)
+    assert [words for words in PLANTED if words in found.diagnosis] == [cause]
+
+
+@pytest.mark.parametrize("cause", PLANTED)
+def test_causes_are_found_across_blocks(cause, monkeypatch):
+    monkeypatch.setattr("pytest_numgold.values.leaf.BLOCK_SIZE", 150)
+    [found] = failures(*PLANTED[cause], bitwise=True, tf32=True)
+    assert cause in found.diagnosis
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (np.tanh(X), X),
+        (X + normal(40, 50, seed=3) / 10, X),
+        (tf32(A) @ tf32(B), A @ B),
+        (1.7, 1.3),
+        (2.0, 3.1),
+        ([1, 2, 4], [1, 2, 5]),
+    ],
+)
+def test_no_diagnosis_without_evidence(actual, expected):
+    [found] = failures(actual, expected)
+    assert found.diagnosis is None
+
+
+def test_one_ulp_in_a_scalar_is_no_corruption():
+    [found] = failures(np.nextafter(1.0, 2), 1.0, bitwise=True)
+    assert "last-bit noise" in found.diagnosis
+
+
+def test_a_pass_is_not_diagnosed(monkeypatch):
+    monkeypatch.setattr("pytest_numgold.compare.nests.diagnose", pytest.fail)
+    assert not failures(*PLANTED["last-bit noise throughout"])
+
+
+@pytest.mark.parametrize("change", [np.negative, np.flipud, np.tanh, np.transpose])
+def test_memory_stays_well_below_the_array(change):
+    expected = normal(2048, 2048)
+    actual = change(expected)
+    tracemalloc.start()
+    assert failures(actual, expected, bitwise=True, pictures=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < expected.nbytes / 2

@@ -1,0 +1,90 @@
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from pytest_numgold import deterministic
+from pytest_numgold.runtime.rounding import can_direct_rounding, rounding
+
+
+def draws():
+    return random.random(), np.random.normal(), torch.rand(()).item()
+
+
+def switches():
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cudnn.deterministic,
+        torch.backends.cudnn.benchmark,
+    )
+
+
+def seeded(seed):
+    with deterministic(seed):
+        return draws()
+
+
+def test_every_generator_follows_the_seed():
+    assert seeded(1) == seeded(1)
+    assert set(seeded(1)).isdisjoint(seeded(2))
+
+
+def test_generators_go_on_as_if_nothing_had_happened():
+    with deterministic(5):
+        expected = draws(), draws()
+    with deterministic(5):
+        first = draws()
+        seeded(1)
+        assert (first, draws()) == expected
+
+
+def test_switches_are_set_then_restored_after_an_error(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr("pytest_numgold.runtime.determinism.cuda_started", lambda: False)
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    variables = dict(os.environ)
+    with pytest.raises(KeyError), deterministic():
+        assert switches() == (True, True, False)
+        assert dict(os.environ) == variables | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        raise KeyError
+    assert (switches(), dict(os.environ)) == ((False, False, True), variables)
+
+
+def test_says_when_it_is_too_late_for_cublas(monkeypatch):
+    monkeypatch.setattr("pytest_numgold.runtime.determinism.cuda_started", lambda: True)
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    with pytest.warns(UserWarning, match="too late to set CUBLAS_WORKSPACE"), deterministic():
+        assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+
+
+def test_torch_imported_inside_is_seeded_outside_pytest_too():
+    source = """
+import sys
+from pytest_numgold import deterministic
+with deterministic(7):
+    assert not {"torch", "pytest"} & set(sys.modules)
+    import torch
+    assert torch.initial_seed() == 7 and torch.are_deterministic_algorithms_enabled()
+assert not torch.are_deterministic_algorithms_enabled()
+"""
+    assert subprocess.run([sys.executable, "-c", source]).returncode == 0
+
+
+@pytest.mark.parametrize("seed", [-1, 2**32, 0.5, None])
+def test_bad_seeds(seed):
+    with pytest.raises(ValueError, match="seed"), deterministic(seed):
+        pass
+
+
+@pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround")
+def test_the_rounding_mode_acts_and_is_restored():
+    one, three = np.ones(9), np.full(9, 3.0)
+    nearest = one / three
+    with pytest.raises(KeyError), rounding("up"):
+        assert (one / three > nearest).all()
+        raise KeyError
+    assert (one / three == nearest).all()

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from pytest_numgold import assert_agrees, trace
+from pytest_numgold.values.traces import sketch
+from pytest_numgold.values.walk import flatten
+from support import failures, normal
+
+X = torch.from_numpy(normal(3, 4))
+
+
+class Nested(nn.Module):
+    def forward(self, x):
+        return {"out": (x + 1, None), "cache": object()}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.relu, self.shared = Nested(), nn.ReLU(inplace=True), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.last(self.shared(self.relu(self.shared(x))))["out"][0]
+
+
+def traced(model, **options):
+    with trace(model, **options) as points:
+        model(X).sum().backward()
+    return flatten(points)
+
+
+def test_points_come_in_execution_order():
+    assert list(traced(Model())) == [
+        "['shared']",
+        "['relu']",
+        "['shared#2']",
+        "['last']['out'][0]",
+        "['(output)']",
+    ]
+
+
+def test_an_in_place_operation_leaves_the_point_before_it():
+    model = Model()
+    assert np.array_equal(traced(model)["['shared']"].array, model.shared(X).detach())
+
+
+def test_gradients_follow_in_backward_order():
+    model = Model()
+    points = traced(model, gradients=True)
+    names = list(points)
+    assert names.index("['shared#2.grad']") < names.index("['shared.grad']")
+    assert np.array_equal(points["['shared.weight.grad']"].array, model.shared.weight.grad)
+
+
+@pytest.mark.parametrize("only", ["sh*", ["shared", "x"], lambda name: name == "shared"])
+def test_filters(only):
+    assert list(traced(Model(), only=only)) == ["['shared']", "['shared#2']"]
+
+
+def test_an_empty_trace_is_refused():
+    with pytest.raises(ValueError, match="trace is empty"):
+        traced(Model(), only="nothing")
+
+
+def test_hooks_are_gone_afterwards():
+    model = Model()
+    with trace(model, gradients=True) as points:
+        pass
+    model(X).sum().backward()
+    assert not points.points
+
+
+def test_points_by_hand_name_the_first_to_diverge():
+    def steps(fault):
+        state = np.ones(4)
+        with trace() as points:
+            for step in range(12):
+                state *= 1.5 + (fault if step >= 10 else 0)
+                points.add("state", state)
+        return points
+
+    with pytest.raises(AssertionError, match=r"(?s)first .* is state#11:.*5\.0e-01  state#11.*#12"):
+        assert_agrees(steps(0.75), steps(0))
+
+
+def sketched(array):
+    return sketch(flatten(array)[""]).array
+
+
+@given(st.integers(0, 12_287))
+def test_every_element_reaches_the_sketch(index):
+    array = normal(12_288)
+    array[0] = np.finfo("f4").min
+    wrong = array.copy()
+    wrong[index] = 0 if index == 0 else wrong[index] + 0.01
+    assert failures(sketched(wrong), sketched(array))
+
+
+def test_noise_within_the_tolerance_stays_within_it_in_the_sketch():
+    array = normal(500_000)
+    noisy = array + normal(500_000, seed=1) * np.float32(5e-6)
+    assert not failures(noisy, array)
+    assert not failures(sketched(noisy), sketched(array))

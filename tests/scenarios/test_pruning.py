@@ -1,0 +1,157 @@
+import pytest
+
+KEPT = "def test_kept(): assert_golden(1)\n"
+OLD = "def test_old(): assert_golden(np.ones(99))\n"
+ENTRIES = (
+    "def test_array(): assert_golden(1, 'a'); knob('ALL') and assert_golden(np.ones(99), '{}')"
+)
+
+
+def assert_keeps(project, *arguments, **variables):
+    before = project.stored()
+    run = project.run("--prune-goldens", *arguments, **variables)
+    assert project.stored() == before
+    assert "deleted" not in run
+    return run
+
+
+@pytest.fixture
+def stale(project):
+    """Has a golden whose function is gone."""
+    project.write(KEPT + OLD).record()
+    return project.write(KEPT + "# test_old was here")
+
+
+def test_a_plain_run_reports_and_prune_deletes(stale):
+    before = stale.stored()
+    stale.run().expect("1 unused", "test_it.py::test_old (its function is gone)", passed=1)
+    assert stale.stored() == before
+    stale.run("--prune-goldens").expect("deleted test_it.py::test_old", ".npy", passed=1)
+    assert stale.stored() == {k: v for k, v in before.items() if "test_old" not in k}
+
+
+def test_a_file_that_is_gone(project):
+    project.write(KEPT, "a/test_a.py").write(OLD, "b/test_b.py").record()
+    (project.root / "b/test_b.py").unlink()
+    assert_keeps(project, "a")
+    project.run("--prune-goldens").expect("b/test_b.py::test_old (its file is gone)")
+    assert not (project.goldens / "b").exists()
+
+
+def test_an_entry_that_the_test_passed_without(project):
+    project.write(ENTRIES.format("b")).record(ALL=1)
+    project.run("--prune-goldens").expect("deleted test_it.py::test_array  b")
+    assert list(project.entries()) == ["a"]
+    assert not list(project.goldens.rglob("*.npy"))
+    project.write("def test_array(): pass").run("--prune-goldens").expect("deleted")
+    assert project.stored() == {}
+
+
+def test_a_parameter_that_is_gone(project):
+    source = "@pytest.mark.parametrize('n', {})\ndef test_a(n): assert_golden(n)"
+    project.write(source.format([1, 2])).record()
+    project.write(source.format([1])).run("--prune-goldens").expect("deleted test_it.py::test_a[2]")
+
+
+def test_a_method_that_moved_to_another_class(project):
+    method = "    def test_a(self): assert_golden(1)\n"
+    project.write(f"class TestA:\n{method}    def test_b(self): pass").record()
+    project.write(f"class TestA:\n    def test_b(self): pass\nclass TestB:\n{method}")
+    project.record("--prune-goldens").expect("deleted test_it.py::TestA::test_a", "1 added")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-k", "kept"],
+        ["-m", "not slow"],
+        ["-x"],
+        ["--lf"],
+        ["--ignore", "other"],
+        ["--deselect", "other"],
+        ["test_it.py::test_kept"],
+        ["--setup-only"],
+        ["--collect-only"],
+    ],
+    ids=" ".join,
+)
+def test_a_partial_run_prunes_nothing_and_says_why(stale, arguments):
+    assert "nothing pruned: this run used" in assert_keeps(stale, *arguments)
+
+
+@pytest.mark.parametrize("arguments", [[], ["--continue-on-collection-errors"]])
+def test_a_collection_error_prunes_nothing(stale, arguments):
+    stale.file("test_broken.py", "import nowhere")
+    assert "collection error" in assert_keeps(stale, *arguments)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def test_old(): pytest.skip()",
+        "def test_old(): assert 0",
+        "@pytest.mark.xfail\ndef test_old(): pass",
+        "pytest.importorskip('nowhere')",
+        "if knob('GPU'):\n    def test_old(): assert_golden(1)",
+        "if knob('GPU'):\n    from elsewhere import test_old",
+        "for name in []:\n    globals()[name] = print",
+    ],
+)
+def test_a_test_that_did_not_run_through_keeps_its_golden(project, source):
+    project.write(KEPT + OLD).record()
+    assert_keeps(project.write(KEPT + source))
+
+
+def test_what_a_conftest_hides_is_kept(project):
+    project.write(KEPT + OLD).write(OLD, "test_other.py").record()
+    hide = (
+        "collect_ignore = ['test_other.py']\ndef pytest_collection_modifyitems(items): items.pop()"
+    )
+    assert_keeps(project.file("conftest.py", hide))
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="the subtests fixture")
+def test_a_skipped_subtest_keeps_its_entry(project):
+    project.write("""
+        def test_a(subtests):
+            with subtests.test():
+                knob("ALL") or pytest.skip()
+                assert_golden(1, "part")
+    """).record(ALL=1)
+    assert_keeps(project)
+
+
+@pytest.mark.parametrize("extra", ["'cuda'", "'jax'", "f'cuda:{0}'"])
+def test_a_parameter_that_this_machine_lacks_is_kept(project, extra):
+    project.write(f"""
+        @pytest.mark.parametrize("backend", ["cpu"] + [{extra}] * int(knob("ALL")))
+        def test_a(backend):
+            assert_golden(1)
+    """).record(ALL=1)
+    assert_keeps(project)
+
+
+def test_an_entry_of_another_device_is_kept(project):
+    project.write(ENTRIES.format("b")).record(ALL=1)
+    project.edit(lambda data: data["entries"]["b"]["records"][0].update(device="mps"))
+    assert_keeps(project)
+
+
+def test_an_entry_of_another_width_is_kept(project):
+    project.write("def test_a(): assert_golden(1); width() > 1 and assert_golden(2)")
+    project.record("--widths", "1,3")
+    assert_keeps(project, "--widths", "1")
+
+
+def test_files_that_are_not_ours_are_kept(stale):
+    folder = stale.goldens / "test_it"
+    foreign = {
+        "README.md": b"notes",
+        "test_notes.json": b'{"test": "test_it.py::test_notes"}',
+        "backup.json": (folder / "test_old.json").read_bytes().replace(b'"digest": "', b'"x": "'),
+        f"test_old.{'0' * 32}.npy": b"mine",
+    }
+    for name, content in foreign.items():
+        (folder / name).write_bytes(content)
+    stale.run("--prune-goldens").expect("deleted test_it.py::test_old")
+    assert {name: (folder / name).read_bytes() for name in foreign} == foreign

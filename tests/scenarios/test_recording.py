@@ -1,0 +1,143 @@
+import json
+
+import pytest
+
+from pytest_numgold import load_golden
+from support import ARRAY_TEST, MACHINE_HOOK
+
+
+@pytest.fixture
+def recorded(project):
+    project.file("conftest.py", MACHINE_HOOK).write(ARRAY_TEST).record("--widths", "1")
+    return project
+
+
+@pytest.mark.parametrize(
+    ("state", "plain", "add", "regen"),
+    [
+        ({}, "passes", "no change", "no change"),
+        ({"ULPS": 1}, "fails", "fails", "replaces"),
+        ({"MACHINE": "b"}, "passes", "adds", "adds"),
+        ({"MACHINE": "b", "ULPS": 1}, "passes", "adds", "replaces"),
+        ({"MACHINE": "b", "SHIFT": 1}, "fails", "fails", "replaces"),
+    ],
+)
+@pytest.mark.parametrize("flag", [None, "--add-goldens", "--regen-goldens"])
+def test_the_policy(recorded, flag, state, plain, add, regen):
+    expected = {None: plain, "--add-goldens": add, "--regen-goldens": regen}[flag]
+    before, [old] = recorded.stored(), recorded.entries().values()
+
+    run = recorded.run("--widths", "1", *filter(None, [flag]), **state)
+
+    [new] = recorded.entries().values()
+    assert run.code == (expected == "fails")
+    if expected == "adds":
+        assert (new["arrays"], new["records"][:-1]) == (old["arrays"], old["records"])
+    elif expected == "replaces":
+        assert new["arrays"] != old["arrays"]
+        assert len(new["records"]) == 1
+        assert len(recorded.stored()) == len(before)
+    else:
+        assert recorded.stored() == before
+
+
+def test_an_added_machine_gets_its_own_bitwise_check(recorded):
+    recorded.run("--add-goldens", "--widths", "1", MACHINE="b", ULPS=1).expect("environments only")
+    recorded.run("--widths", "1", MACHINE="b", ULPS=1).expect("1 bitwise", passed=1)
+    recorded.run("--widths", "1", MACHINE="b").expect("equals the stored reference", failed=1)
+    recorded.run("--widths", "1").expect("1 bitwise", passed=1)
+
+
+def test_add_records_a_missing_golden(project):
+    project.write(ARRAY_TEST).run("--add-goldens", "--widths", "1,3").expect("1 added", passed=2)
+    assert project.widths() == [1, 3]
+
+
+def test_a_further_width_only_adds_and_a_replacement_drops_the_rest(recorded):
+    recorded.record("--widths", "1,3")
+    recorded.record("--widths", "1")
+    assert recorded.widths() == [1, 3]
+    recorded.record("--widths", "1", SHIFT=0.5).expect(
+        "moved beyond tolerance", "moved by up to 0.5", "dropped width 3 on cpu"
+    )
+    assert recorded.widths() == [1]
+
+
+def test_the_first_width_is_the_reference(project):
+    project.write("def test_array(): assert_golden(nudged(1, width()))").record("--widths", "3,1")
+    assert load_golden(project.path())["#1"] == 1 + 3 * 2**-52
+
+
+@pytest.mark.parametrize("flag", ["--regen-goldens", "--add-goldens"])
+def test_recording_again_touches_no_file(recorded, flag):
+    def stamps():
+        files = (path for path in recorded.goldens.rglob("*") if path.is_file())
+        return {path: (path.stat().st_mtime_ns, path.stat().st_ino) for path in files}
+
+    before = stamps()
+    recorded.run(flag, "--widths", "1").expect("1 unchanged", passed=1)
+    assert stamps() == before
+
+
+def test_upgrades_do_not_grow_the_folder(recorded):
+    sizes = []
+    for version in range(8):
+        recorded.run("--add-goldens", "--widths", "1", MACHINE=version).expect(passed=1)
+        sizes.append(sum(map(len, recorded.stored().values())))
+    assert sizes[-1] == sizes[-4]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def test_array(): assert_golden(2); assert width() == 1",
+        "def test_array(): assert_golden(2); width() == 1 or pytest.skip()",
+        "def test_array(request): assert_golden(2); request.addfinalizer(lambda: 1 / 0)",
+        "@pytest.mark.xfail\ndef test_array(): assert_golden(2)",
+        "def test_array(): assert_golden(2); width() == 1 or pytest.exit('stop')",
+        "def test_array():\n    assert_golden(2)\n    if width() == 3: raise KeyboardInterrupt",
+    ],
+)
+def test_only_a_test_that_passed_at_every_width_is_written(recorded, source):
+    before = recorded.stored()
+    recorded.write(source).run("--regen-goldens", "--widths", "1,3", fresh="Keyboard" in source)
+    assert recorded.stored() == before
+
+
+def test_stopping_at_a_failure_records_no_half(project):
+    project.write(ARRAY_TEST + "def test_b(): assert 0")
+    run = project.run("--regen-goldens", "--widths", "1,3", "-x")
+    assert "didn't pass at every width: test_it.py::test_array" in run
+    assert not project.goldens.exists()
+
+
+def test_setup_only_records_nothing(project):
+    project.write("@pytest.fixture\ndef f(): assert_golden(1)\ndef test_a(f): pass")
+    project.run("--regen-goldens", "--setup-only")
+    assert not project.goldens.exists()
+
+
+def test_recording_deletes_no_golden(project):
+    project.write("def test_array(): assert_golden(1, 'a'); assert_golden(2, 'b')").record()
+    project.write("def test_array(): assert_golden(3, 'a')").record()
+    assert load_golden(project.path()) == {"a": 3, "b": 2}
+
+
+def test_two_values_in_one_environment_are_refused(project):
+    project.write("""
+        from pytest_numgold import thread_width
+
+        def test_a():
+            value = nudged(1, width())
+            with thread_width(1):
+                assert_golden(value)
+    """).run("--regen-goldens", "--widths", "1,3", fresh=True).expect("varies from run to run")
+    assert not project.goldens.exists()
+
+
+def test_a_manifest_is_readable_and_says_nothing_of_this_machine(project):
+    project.write("def test_array(): assert_golden(np.float32([0.1, -0.0, np.inf]))").record()
+    [array] = project.entries()["#1"]["arrays"]
+    assert (array["dtype"], array["shape"]) == ("float32", [3])
+    assert json.dumps(array["values"]) == '[0.1, "-0.0", "inf"]'
+    assert project.root.name.encode() not in b"".join(project.stored().values())

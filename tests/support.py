@@ -1,0 +1,144 @@
+"""A scratch project that real pytest runs work on."""
+
+import contextlib
+import io
+import json
+import shutil
+import textwrap
+
+import numpy as np
+
+from pytest_numgold.cli import main
+from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.values.walk import flatten
+
+PREAMBLE = """\
+import os
+import numpy as np
+import pytest
+from pytest_numgold import assert_golden
+
+def knob(name, default=0):
+    return float(os.environ.get(name, default))
+
+def width():
+    return int(os.environ["OMP_NUM_THREADS"])
+
+def nudged(x, ulps=1):
+    return (np.array(x, float).view(np.int64) + int(ulps)).view(float)
+
+"""
+
+# Large enough for a file of its own. ULPS and SHIFT move it within and beyond the tolerance.
+ARRAY_TEST = """
+def test_array():
+    assert_golden(nudged(np.linspace(1, 2, 100), knob("ULPS")) + knob("SHIFT"))
+"""
+
+# MACHINE stands for any field of the environment.
+MACHINE_HOOK = """
+import os
+
+def pytest_numgold_environment(config):
+    return {"machine": os.environ.get("MACHINE", "a")}
+"""
+
+
+class Run:
+    def __init__(self, result):
+        self.result, self.code = result, result.ret
+        self.text = "\n".join(result.outlines + result.errlines)
+
+    def __contains__(self, text):
+        return text in self.text
+
+    def __repr__(self):
+        return self.text
+
+    def expect(self, *texts, **outcomes):
+        if outcomes:
+            self.result.assert_outcomes(**outcomes)
+        for text in texts:
+            assert text in self.text
+        return self
+
+    @property
+    def message(self):
+        return [line[1:].strip() for line in self.result.outlines if line.startswith("E ")]
+
+
+class Project:
+    def __init__(self, pytester, monkeypatch):
+        self.pytester, self.monkeypatch = pytester, monkeypatch
+        self.root, self.goldens = pytester.path, pytester.path / "goldens"
+        self.ini("")
+
+    def ini(self, settings):
+        return self.file("pytest.ini", f"[pytest]\n{settings}\n")
+
+    def file(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+        return self
+
+    def write(self, source, name="test_it.py"):
+        return self.file(name, PREAMBLE + textwrap.dedent(source))
+
+    def run(self, *arguments, fresh=False, **variables):
+        """`fresh` takes a new process, for what depends on the libraries that are loaded."""
+        runner = self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest_inprocess
+        with self.monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, str(value))
+            return Run(runner("-p", "numgold", "--tb=short", *arguments))
+
+    def record(self, *arguments, **options):
+        run = self.run("--regen-goldens", *arguments, **options)
+        assert run.code == 0, run
+        return run
+
+    def numgold(self, *arguments):
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as output,
+            contextlib.redirect_stderr(output),
+        ):
+            return main([str(argument) for argument in arguments]), output.getvalue()
+
+    def stored(self):
+        files = (path for path in self.goldens.rglob("*") if path.is_file())
+        return {path.relative_to(self.goldens).as_posix(): path.read_bytes() for path in files}
+
+    def path(self, test="test_array"):
+        [path] = self.goldens.glob(f"[!.]*/**/{test}*.json")
+        return path
+
+    def entries(self, test="test_array"):
+        return json.loads(self.path(test).read_text())["entries"]
+
+    def widths(self, test="test_array"):
+        return [record["width"] for record in self.entries(test)["#1"]["records"]]
+
+    def tolerance(self, test="test_array"):
+        return self.entries(test)["#1"]["arrays"][0].get("tolerance")
+
+    def edit(self, change, test="test_array"):
+        data = json.loads(self.path(test).read_text())
+        change(data)
+        self.path(test).write_text(json.dumps(data))
+
+
+def failures(actual, expected, *, bitwise=False, rule=None, **options):
+    comparison = Comparison(rule or {}, **options)
+    return comparison.run_live(flatten(actual), flatten(expected), bitwise=bitwise)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def flip_bit(array, index, bit):
+    flipped = array.copy()
+    flipped.view(f"u{array.itemsize}")[index] ^= 1 << bit
+    return flipped

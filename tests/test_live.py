@@ -1,0 +1,195 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from pytest_numgold import (
+    assert_agrees,
+    assert_gradients,
+    assert_reproducible,
+    assert_unchanged,
+    deterministic,
+    thread_width,
+    trace,
+)
+from support import normal
+
+X = torch.from_numpy(normal(10**6))
+pytestmark = pytest.mark.filterwarnings("ignore:.*didn't reach")
+
+
+def scatter():
+    places = torch.arange(len(X)) % 10
+    return torch.zeros(10).index_put_((places,), X, accumulate=True)
+
+
+def test_a_real_race_is_caught_and_deterministic_mode_cures_it():
+    with pytest.raises(AssertionError, match=r"(?s)varies from run to run.*width 8.*deterministic"):
+        assert_reproducible(scatter, widths=[8], repeats=200)
+    with deterministic():
+        assert_reproducible(scatter, repeats=5)
+
+
+def test_rounding_between_widths_passes_unless_equal_bits_are_demanded():
+    def sums():
+        return [X[start:].sum() for start in range(8)]
+
+    assert_reproducible(sums)
+    with pytest.raises(AssertionError, match="depends on the width: width 8 differs from width 1"):
+        assert_reproducible(sums, bitwise_across_widths=True)
+
+
+def test_a_dropped_tail_depends_on_the_width():
+    with pytest.raises(AssertionError, match="depends on the width"):
+        assert_reproducible(
+            lambda: X[: 1001 // torch.get_num_threads() * torch.get_num_threads()].sum()
+        )
+
+
+def test_a_reused_buffer_hides_nothing():
+    buffer = np.zeros(3)
+    with pytest.raises(AssertionError, match="varies from run to run"):
+        assert_reproducible(lambda: np.add(buffer, 1, out=buffer))
+
+
+def test_a_trace_names_the_layer_that_varies():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(), nn.Linear(64, 8))
+
+    def run():
+        with trace(model) as points:
+            model(torch.ones(8))
+        return points
+
+    with pytest.raises(AssertionError, match="first point that diverges is 1:"):
+        assert_reproducible(run)
+
+
+def test_hypothesis_shrinks_to_the_smallest_size_that_depends_on_the_width():
+    sizes = []
+
+    def chunked_sum(size):
+        # Serial below 40 elements. Each thread's 1e16 swallows the ones that follow it.
+        terms = np.array([1e16, *[1.0] * size])
+        chunks = np.array_split(terms, torch.get_num_threads() if size >= 40 else 1)
+        return math.fsum(np.cumsum(chunk)[-1] for chunk in chunks)
+
+    @given(st.integers(0, 1000))
+    def same_bits(size):
+        sizes.append(size)
+        assert_reproducible(lambda: chunked_sum(size), bitwise_across_widths=True)
+
+    with pytest.raises(AssertionError, match="depends on the width"):
+        same_bits()
+    assert sizes[-1] == 40
+
+
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [(lambda: None, {}), (float, {"repeats": 1, "widths": [1]}), (float, {"widths": []})],
+)
+def test_a_reproducibility_check_that_could_not_fail_is_refused(fn, options):
+    with pytest.raises((TypeError, ValueError)):
+        assert_reproducible(fn, **options)
+
+
+def test_redundant_computations_agree_at_the_coarser_tolerance():
+    a = normal(50, 50)
+    assert_agrees(torch.tensor(a) @ torch.tensor(a), a @ a)
+    assert_agrees(a.astype(float) @ a, a @ a)
+    assert_agrees(torch.tensor(a).bfloat16(), a)
+    assert_agrees(X.abs().sum(), math.fsum(X.abs().tolist()))
+    assert_agrees(np.int32(3), 3)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (np.float32(1.0001), 1.0, "default tol=1e-05"),
+        (1 + 1e-9, 1.0, "default tol=1e-11"),
+        (np.uint64(2**63), np.int64(2**63 - 1), "error 1,"),
+        (np.ones((2, 1)), np.ones(2), "shape"),
+    ],
+)
+def test_disagreements(actual, expected, words):
+    with pytest.raises(AssertionError, match=words):
+        assert_agrees(actual, expected)
+
+
+def test_assertions_disturb_no_pool():
+    with thread_width(3):
+        assert_agrees(X, X)
+        assert torch.get_num_threads() == 3
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(3, 40), nn.BatchNorm1d(40), nn.Dropout(), nn.Linear(40, 2))
+
+
+@pytest.mark.parametrize("room", [0, 10**6])
+def test_unchanged_names_the_parameter_or_buffer(model, room, monkeypatch):
+    monkeypatch.setattr("pytest_numgold.live._MOST_COPIED_BYTES", room)
+    with assert_unchanged(model.eval()):
+        model(torch.ones(4, 3)).sum().backward()
+    with pytest.raises(AssertionError, match=r"1\.running_mean"), assert_unchanged(model.train()):
+        model(torch.rand(4, 3))
+    with pytest.raises(AssertionError, match=r"3\.weight") as failure, assert_unchanged([model]):
+        model[3].weight.data.view(torch.int32)[1, 2] ^= 1 << 19
+    assert "0.weight" not in str(failure.value)
+    assert ("bit 19" in str(failure.value)) == bool(room)
+
+
+def test_unchanged_sees_a_replaced_item():
+    state = {"w": np.zeros(2)}
+    with pytest.raises(AssertionError, match=r"\['w'\]"), assert_unchanged(state):
+        state["w"] = -np.zeros(2)
+
+
+class WrongScale(nn.Module):
+    class Multiply(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, scale):
+            context.save_for_backward(x, scale)
+            return x * scale
+
+        @staticmethod
+        def backward(context, gradient):
+            x, scale = context.saved_tensors
+            return gradient * scale, 2 * (gradient * x).sum(0)
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return self.Multiply.apply(x, self.scale)
+
+
+def test_correct_gradients_pass_and_leave_the_module_alone():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
+    with assert_unchanged(model):
+        assert_gradients(model, torch.from_numpy(normal(5, 3)))
+    assert model[0].weight.grad is None
+    assert_gradients(lambda x, n, y: {"z": (x.sin_() * y) ** n}, normal(3), 2, torch.ones(3))
+
+
+def test_the_wrong_parameter_is_named():
+    with pytest.raises(AssertionError) as failure:
+        assert_gradients(nn.Sequential(nn.Linear(3, 2), WrongScale()), normal(4, 3))
+    headline, culprit = str(failure.value).splitlines()
+    assert headline.startswith("1 of 4 gradients")
+    assert "parameter '1.scale'" in culprit
+
+
+def test_the_wrong_input_is_named():
+    with pytest.raises(AssertionError, match="input 1"):
+        assert_gradients(lambda x, y: x * y.detach(), torch.ones(2), torch.ones(2))
+
+
+def test_a_gradient_check_of_nothing_is_refused():
+    with pytest.raises(ValueError, match="no floating-point input"):
+        assert_gradients(lambda x: x * 1.0, torch.arange(3))
