@@ -9,6 +9,8 @@ import torch
 import pytest_numgold
 from support import Project
 
+collect_ignore = ["formats"]  # projects of their own, which a scenario runs
+
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from pytest_numgold.compare.evidence import Evidence
-from pytest_numgold.values.dtypes import float_format, numpy_dtype, real_parts
+from pytest_numgold.values.dtypes import Array, float_format, numpy_dtype, real_parts
 from pytest_numgold.values.encoding import canonical
 
 _MOST_FLIPS = 8
 _LOW_BITS = 4
-_NARROWER = ("bfloat16", "float16", "float32")
+_NARROWER_EPS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _TF32_EPS = 2.0**-10
 
 
@@ -26,15 +26,15 @@ def flipped_bits(evidence: Evidence) -> str | None:
     if len(flips) != changed or any((was ^ now).bit_count() != 1 for was, now in flips):
         return None
     bits = sorted({(was ^ now).bit_length() - 1 for was, now in flips})
-    # A step of one ulp, or of one in an integer, often flips one bit too: ask for more company.
+    # A step of one ulp often flips a single bit too, so most other elements must be intact.
     by_chance = bits[-1] < _LOW_BITS or not evidence.limits
     if evidence.size < changed * (64 if by_chance else 4) and (by_chance or changed > 1):
         return None
     before, after = flips[0]
-    digits = 2 * width + 2
+    digits, numbers = 2 * width + 2, ", ".join(f"bit {bit}" for bit in bits)
     return (
         f"silent corruption: {_elements(changed)} off by a single bit, "
-        f"{', '.join(f'bit {bit}' for bit in bits)} ({before:#0{digits}x} became {after:#0{digits}x})"
+        f"{numbers} ({before:#0{digits}x} became {after:#0{digits}x})"
     )
 
 
@@ -74,25 +74,31 @@ def underflow(evidence: Evidence) -> str | None:
 def lost_precision(evidence: Evidence) -> str | None:
     # A few values may be round numbers by chance, so they must be the reference's own rounding.
     steps = 64 if evidence.size >= 8 else 0.5
-    for name in _NARROWER:
-        narrow = float_format(name)
-        assert narrow is not None
-        near = evidence.found.largest_error <= steps * narrow.eps * evidence.found.magnitude
-        if evidence.same_dtype and 0 < evidence.eps < narrow.eps and near and _fits(evidence, name):
+    for name, eps in _NARROWER_EPS.items():
+        near = evidence.found.largest_error <= steps * eps * evidence.found.magnitude
+        if evidence.same_dtype and 0 < evidence.eps < eps and near and _fits(evidence, name):
             return f"precision lost on the way: every value now fits {name}; the reference doesn't"
     return None
 
 
 def _fits(evidence: Evidence, name: str) -> bool:
     """Whether the values fit the narrower format, and the reference's don't."""
-    narrow, reference_fits = numpy_dtype(name), True
+    reference_fits = True
     for blocks in evidence.finite_blocks():
         actual, expected = map(real_parts, blocks)
-        if (actual.astype(narrow).astype(actual.dtype) != actual).any():
+        if not _all_fit(actual, name):
             return False
-        if reference_fits:
-            reference_fits = bool((expected.astype(narrow).astype(actual.dtype) == expected).all())
+        reference_fits = reference_fits and _all_fit(expected, name)
     return not reference_fits
+
+
+def _all_fit(reals: Array, name: str) -> bool:
+    if name == "bfloat16":
+        # By its bits, since loading ml_dtypes can take longer than all the rest of a failure.
+        narrowed = (reals.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    else:
+        narrowed = reals.astype(name)
+    return bool((narrowed == reals).all())
 
 
 def last_bit_noise(evidence: Evidence) -> str | None:

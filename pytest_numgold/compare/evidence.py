@@ -8,7 +8,7 @@ import numpy as np
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Difference
 from pytest_numgold.values.dtypes import Array, float_format
-from pytest_numgold.values.leaf import paired_blocks
+from pytest_numgold.values.leaf import paired_blocks, partition
 
 # Summing in another order moves ordinary results by up to about this many eps of their magnitude.
 _NOISE_IN_EPS = 64
@@ -36,7 +36,10 @@ class Evidence:
             yield offset, *self.pair.widen(actual, expected)
 
     def all_blocks(self) -> Iterator[tuple[int, Array, Array]]:
-        for offset, actual, expected in paired_blocks(self.pair.actual, self.pair.expected):
+        """Those that differ first, since they are what rules a cause out."""
+        yield from self.changed_blocks()
+        equal = {start for start, _, _ in partition(self.shape)} - self.pair.changed_blocks
+        for offset, actual, expected in paired_blocks(self.pair.actual, self.pair.expected, equal):
             yield offset, *self.pair.widen(actual, expected)
 
     def finite_blocks(self) -> Iterator[tuple[Array, Array]]:

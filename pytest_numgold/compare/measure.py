@@ -56,7 +56,7 @@ class Pair:
             if limit.ndim:
                 at = int(np.where(changed, errors / limit, 0).argmax())
             if limit.ndim or errors[at] > limit:
-                found.beyond += int(np.count_nonzero(errors > limit))
+                found.beyond += int(np.count_nonzero(errors > _narrowed(limit, errors)))
             error, here = float(errors[at]), float(limit[at] if limit.ndim else limit)
             rank = (error / here if here else math.inf, error)
             if rank > worst_rank:
@@ -148,6 +148,14 @@ def _allowed(allowance: Allowance, expected: Array) -> Any:
         return np.float64(min(allowance.atol, cap))
     sizes = np.abs(expected.astype(np.complex128 if expected.dtype.kind == "c" else np.float64))
     return np.fmin(allowance.atol + allowance.rtol * sizes, cap)
+
+
+def _narrowed(limit: Any, errors: Array) -> Any:
+    """A limit that float32 errors exceed exactly when they exceed `limit`, but with no casting."""
+    if limit.ndim or errors.dtype != np.float32:
+        return limit
+    narrow = np.float32(limit)
+    return narrow if narrow <= limit else np.nextafter(narrow, np.float32(0))
 
 
 def _text(value: object) -> str:

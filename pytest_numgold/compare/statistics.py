@@ -60,7 +60,7 @@ def summarize(source: Source) -> Statistics:
         values, low, high = ordinary(block, source.dtype)
         if values.size:
             least, greatest = min(least, low), max(greatest, high)
-            total += float(values.sum(dtype=np.float64))
+            total += float(values.sum(dtype=None if values.dtype.kind == "f" else np.float64))
             count += values.size
     if not count:
         return Statistics()

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import pytest
 
-from pytest_numgold.plugin import hookspecs, options, startup
+# `internals` acts as it loads, and must come before the bulk of the package.
+from pytest_numgold.plugin import hookspecs, internals, options, startup  # noqa: F401
 from pytest_numgold.plugin.controller import Controller
 from pytest_numgold.plugin.matrix import Matrix
 from pytest_numgold.plugin.runner import Runner

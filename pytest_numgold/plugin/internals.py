@@ -2,11 +2,17 @@
 
 import copy
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
+
+# pytest rewrites the asserts of every module of a plugin. Where it can't cache the result, as under
+# PYTHONDONTWRITEBYTECODE, that would cost each run half a second, for no gain.
+for _finder in sys.meta_path:
+    getattr(_finder, "_must_rewrite", set()).discard("pytest_numgold")
 
 
 def ini_text(config: pytest.Config, name: str) -> str:

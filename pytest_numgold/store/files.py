@@ -22,7 +22,7 @@ class Files:
             return None
 
     def open(self, path: str) -> BinaryIO:
-        return open(self._prefix + path, "rb")  # noqa: PTH123
+        return open(self._prefix + path, "rb", buffering=0)  # noqa: PTH123
 
     def write(self, path: str, chunks: Chunks) -> None:
         """The file appears whole or not at all, even to a worker that stages the same array."""

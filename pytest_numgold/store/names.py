@@ -16,6 +16,7 @@ _PLAIN = re.compile(rf"[a-z0-9_][a-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
 _RESERVED = re.compile(rf"(con|prn|aux|nul|com\d|lpt\d|{ENVIRONMENTS})", re.IGNORECASE)
 
 
+@lru_cache(maxsize=1 << 16)
 def manifest_path(key: str) -> str:
     file, _, test = key.partition("::")
     return f"{file_folder(file)}/{_safe(test)}.json"

@@ -85,8 +85,9 @@ def digest_expecting(leaf: Leaf, likely: set[str]) -> str:
         whole = leaf.array.flags.c_contiguous and leaf.array.dtype.isnative
         for block in [leaf.array.ravel()] if whole else leaf.blocks():
             hasher.update(block.view(np.uint8).data)
-        # Raw bytes that hash to a canonical digest were canonical already.
-        if (raw := hasher.hexdigest()) in likely:
+        raw = hasher.hexdigest()
+        # Bytes that hash to a canonical digest were canonical already.
+        if raw in likely or all(canonical(x, leaf.dtype) is x for x in leaf.blocks()):
             return raw
     return digest(leaf)
 

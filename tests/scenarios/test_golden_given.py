@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 from pytest_numgold import golden_given
 """
 SOURCE = """
-@golden_given(examples={examples}, x=arrays(float, 40, elements=st.floats({low}, 9)), n=st.integers(1, 5))
+@golden_given({examples}, x=arrays(float, 40, elements=st.floats({low}, 9)), n=st.integers(1, 5))
 def test_array(x, n):
     assert isinstance(x, np.ndarray) and type(n) is int
     return x * n + knob("BUG") * (n > 1)

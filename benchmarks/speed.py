@@ -1,0 +1,147 @@
+"""Time and extra memory of golden checks, beside other tools. Needs Linux, and 12 GiB of disk.
+
+    python benchmarks/speed.py [large] [layouts] [small] [state] [unused] [scale]
+
+Every measurement is a real pytest run. Tools take turns, and each figure is the median of rounds.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import entry_points
+from pathlib import Path
+
+ROUNDS = 5
+PEERS = ("pytest-regtest", "pytest-regressions", "torch.testing", "assert_allclose")
+PLUGINS = {
+    "numgold": (["-p", "numgold"], "--regen-goldens"),
+    "pytest-regtest": (["-p", "regtest"], "--regtest-reset"),
+    "pytest-regressions": (["-p", "regressions", "-p", "pytest_datadir.plugin"], "--regen-all"),
+}
+QUIET = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": ""}
+
+
+class Project:
+    """One tool's scratch project for one value."""
+
+    def __init__(self, scratch, tool, kind="numpy", size=256, tests=0):
+        self.tool, self.job = tool, {"tool": tool, "kind": kind, "size": size, "tests": tests}
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        shutil.copy(Path(__file__).with_name("speed_project.py"), self.folder / "test_speed.py")
+        (self.folder / "pytest.ini").write_text("[pytest]\npythonpath = .\n")
+        self.run(record=True)
+
+    def run(self, change=None, record=False, tolerant=False):
+        plugins, record_flag = PLUGINS.get(self.tool, ([], "-q"))
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "test_speed", *plugins]
+        command += [record_flag] * record
+        command += ["--golden-mode=tolerance"] * (tolerant and self.tool == "numgold")
+        job = json.dumps(self.job | {"change": change, "record": record})
+        variables = os.environ | QUIET | {"SPEED_JOB": job}
+        done = subprocess.run(
+            command, cwd=self.folder, env=variables, capture_output=True, text=True
+        )
+        if done.returncode != (change in ("one", "all")):
+            sys.exit(f"{self.tool} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
+        return json.loads((self.folder / "result.json").read_text())
+
+    def record_anew(self):
+        shutil.rmtree(self.folder / "goldens", ignore_errors=True)
+        (self.folder / "test_one.npy").unlink(missing_ok=True)
+        return self.run(record=True)
+
+
+def race(title, runs, rounds=ROUNDS):
+    """Prints and returns each entrant's seconds."""
+    results = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            if not results[name] or results[name][0]["seconds"] < 5:
+                results[name].append(run())
+    seconds = {name: statistics.median(x["seconds"] for x in results[name]) for name in runs}
+    print(f"\n{title}")
+    for name, taken in seconds.items():
+        peak, ratio = (
+            max(x["mebibytes"] for x in results[name]),
+            taken / next(iter(seconds.values())),
+        )
+        print(f"  {name:<22}{taken * 1e3:>10.1f} ms{ratio:>9.2f}x{peak:>8.0f} MiB", flush=True)
+    return seconds
+
+
+def each(projects, **options):
+    return {name: lambda x=project: x.run(**options) for name, project in projects.items()}
+
+
+def large(scratch):
+    tools = {tool: Project(scratch, tool) for tool in ("numgold", *PEERS)}
+    exact = {tool: Project(scratch, tool) for tool in ("assert_array_equal", "xxh3")}
+    race("256 MiB, bitwise pass", each(tools | exact))
+    race("256 MiB, tolerant pass", each(tools, change="noise", tolerant=True))
+    del exact["xxh3"]
+    race("256 MiB, failure in one element", each(tools | exact, change="one"))
+    race("256 MiB, failure in every element", each(tools | exact, change="all"))
+    recorders = {"numgold": tools["numgold"], "np.save and fsync": tools["assert_allclose"]}
+    race("256 MiB, recording", {name: x.record_anew for name, x in recorders.items()})
+
+
+def every_way(project):
+    return {
+        "bitwise pass": project.run,
+        "tolerant pass": lambda: project.run("noise", tolerant=True),
+        "failure": lambda: project.run("all"),
+        "recording": project.record_anew,
+    }
+
+
+def layouts(scratch):
+    for kind in ("torch", "strided", "bfloat16"):
+        race(f"256 MiB, {kind}", every_way(Project(scratch, "numgold", kind)), rounds=1)
+
+
+def small(scratch, tests=2000, tools=("numgold", "pytest-regtest", "pytest-regressions")):
+    projects = {tool: Project(scratch, tool, tests=tests) for tool in (*tools, "nothing")}
+    seconds = race(f"{tests} tests of 100 elements", each(projects))
+    for tool in tools:
+        print(f"  {tool}: {(seconds[tool] - seconds['nothing']) / tests * 1e6:.0f} us an assertion")
+
+
+def state(scratch, leaves=500):
+    tools = {tool: Project(scratch, tool, "state", leaves) for tool in ("numgold", "torch.testing")}
+    runs = each(tools) | {"numgold, tolerant": lambda: tools["numgold"].run(tolerant=True)}
+    race(f"a state dict of {leaves} tensors of 64 KiB", runs)
+
+
+def unused(scratch):
+    Path(scratch, "test_plain.py").write_text("def test_plain(): pass\n")
+
+    others = [f"-pno:{x.name}" for x in entry_points(group="pytest11") if x.name != "numgold"]
+    variables = os.environ | QUIET | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""}
+
+    def run(*flags):
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "pytest", "-q", "test_plain.py", *others, *flags]
+        subprocess.run(command, cwd=scratch, env=variables, check=True, capture_output=True)
+        return {"seconds": time.perf_counter() - began, "mebibytes": 0}
+
+    seconds = race("no golden", {"without": lambda: run("-pno:numgold"), "with": run}, rounds=60)
+    print(f"  added: {(seconds['with'] - seconds['without']) * 1e3:.1f} ms")
+
+
+def scale(scratch):
+    for size in (256, 2560):
+        race(f"{size} MiB", every_way(Project(scratch, "numgold", size=size)), rounds=3)
+    small(scratch, 20_000, ["numgold"])
+    state(scratch, 5000)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (large, layouts, small, state, unused, scale)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](folder)

@@ -1,0 +1,82 @@
+"""False alarms and missed bugs of several tolerance rules on the same work. Needs x86-64 Linux.
+
+Nobody sets a tolerance by hand. A workload is a false alarm if its correct code fails in any of the
+environments. A bug is missed if it passes: at home, where it was recorded, or elsewhere.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from xml.etree import ElementTree
+
+from workloads import WORKLOADS
+
+from pytest_numgold.runtime.rounding import portable_variables
+
+HERE = Path(__file__).resolve().parent
+OLDEST = portable_variables()
+# No calibration probe sees these kernels.
+UNSEEN = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Sandybridge",
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-FMA,-AVX2",
+}
+
+
+def run(folder, variables, *flags):
+    """Whether each workload passed at every width, by rule."""
+    plugins = ["-p", "numgold", "-p", "regressions", "-p", "pytest_datadir.plugin"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "--junitxml=junit.xml", *plugins]
+    variables = variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(HERE)}
+    done = subprocess.run(
+        [*command, *flags], cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+    if done.returncode not in (0, 1):
+        sys.exit(done.stdout + done.stderr)
+    passed = defaultdict(dict)
+    for test in ElementTree.parse(folder / "junit.xml").iter("testcase"):
+        name, rule = re.search(r"\[(\w+)-(.+?)\]", test.get("name")).groups()
+        passed[rule][name] = passed[rule].get(name, True) and not list(test)
+    return passed
+
+
+def missed(folder, variables):
+    found = defaultdict(list)
+    for index in range(max(len(bugs) for _, bugs in WORKLOADS.values())):
+        for rule, passed in run(folder, variables | {"BUG": str(index)}, "--widths=1").items():
+            found[rule] += [f"{x}:{WORKLOADS[x][1][index]}" for x in passed if passed[x]]
+    return found
+
+
+def main(folder):
+    shutil.copy(HERE / "tolerances_project.py", folder / "test_rules.py")
+    (folder / "pytest.ini").write_text("[pytest]\n")
+    run(folder, {"RECORDING": "1"}, "--widths=1", "--regen-all", "-k", "not default and not calib")
+    run(folder, {}, "--widths=1,8", "--regen-goldens", "-k", "default")
+    run(folder, {}, "--widths=1,8", "--regen-goldens", "--calibrate-goldens", "-k", "calibrated")
+    clean = [
+        run(folder, variables, f"--widths={widths}")
+        for variables, widths in (({}, "1,2,3,8"), (OLDEST, "1,2"), (UNSEEN, "1,3"))
+    ]
+    home, elsewhere = missed(folder, {}), missed(folder, UNSEEN)
+
+    bugs = sum(len(bugs) for _, bugs in WORKLOADS.values())
+    print(f"{len(WORKLOADS)} workloads, {bugs} bugs\n")
+    print("| Rule | False alarms | Missed at home | Missed elsewhere |\n|---|---:|---:|---:|")
+    alarms = {x: [name for name in WORKLOADS if not all(r[x][name] for r in clean)] for x in home}
+    for rule in home:
+        print(f"| {rule} | {len(alarms[rule])} | {len(home[rule])} | {len(elsewhere[rule])} |")
+    for rule in ("default", "calibrated"):
+        print(f"\n{rule}\n  false alarms: {alarms[rule]}\n  missed: {home[rule] + elsewhere[rule]}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,4 @@
+from . import fields
+from .core import WORKLOADS
+
+__all__ = ["WORKLOADS", "fields"]
