@@ -38,7 +38,8 @@ def run(folder, variables, *flags):
     done = subprocess.run(
         [*command, *flags], cwd=folder, env=os.environ | variables, capture_output=True, text=True
     )
-    if done.returncode not in (0, 1):
+    # A workload that crashes would count as a false alarm of every rule.
+    if done.returncode not in (0, 1) or "failed on setup" in (folder / "junit.xml").read_text():
         sys.exit(done.stdout + done.stderr)
     passed = defaultdict(dict)
     for test in ElementTree.parse(folder / "junit.xml").iter("testcase"):

@@ -36,7 +36,10 @@ def value(request):
     if len(bugs) <= BUG:
         pytest.skip("no such bug")
     result = function(bugs[BUG] if BUG >= 0 else None)
-    return {name: torch.as_tensor(array).detach() for name, array in result.items()}
+    return {
+        name: array.detach() if torch.is_tensor(array) else torch.from_numpy(np.array(array))
+        for name, array in result.items()
+    }
 
 
 @pytest.mark.parametrize("rule", ["default", "calibrated", "regressions", *BY_HAND])
