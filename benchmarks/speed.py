@@ -2,13 +2,13 @@
 
     python benchmarks/speed.py [large] [layouts] [small] [state] [unused] [scale]
 
-Every measurement is a real pytest run. Tools take turns, and each figure is the median of rounds.
+Every measurement is a real pytest run. Tools take turns, and each figure is the best of its
+rounds, since other work on a machine only ever adds time.
 """
 
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -61,9 +61,9 @@ def race(title, runs, rounds=ROUNDS):
     results = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            if not results[name] or results[name][0]["seconds"] < 5:
+            if not results[name] or results[name][0]["seconds"] < 10 or len(results[name]) < 2:
                 results[name].append(run())
-    seconds = {name: statistics.median(x["seconds"] for x in results[name]) for name in runs}
+    seconds = {name: min(x["seconds"] for x in results[name]) for name in runs}
     print(f"\n{title}")
     for name, taken in seconds.items():
         peak, ratio = (
@@ -104,9 +104,11 @@ def layouts(scratch):
         race(f"256 MiB, {kind}", every_way(Project(scratch, "numgold", kind)), rounds=1)
 
 
-def small(scratch, tests=2000, tools=("numgold", "pytest-regtest", "pytest-regressions")):
+def small(
+    scratch, tests=2000, rounds=10, tools=("numgold", "pytest-regtest", "pytest-regressions")
+):
     projects = {tool: Project(scratch, tool, tests=tests) for tool in (*tools, "nothing")}
-    seconds = race(f"{tests} tests of 100 elements", each(projects))
+    seconds = race(f"{tests} tests of 100 elements", each(projects), rounds)
     for tool in tools:
         print(f"  {tool}: {(seconds[tool] - seconds['nothing']) / tests * 1e6:.0f} us an assertion")
 
@@ -136,7 +138,7 @@ def unused(scratch):
 def scale(scratch):
     for size in (256, 2560):
         race(f"{size} MiB", every_way(Project(scratch, "numgold", size=size)), rounds=3)
-    small(scratch, 20_000, ["numgold"])
+    small(scratch, 20_000, 2, ["numgold"])
     state(scratch, 5000)
 
 

@@ -35,7 +35,8 @@ def array_lines(label: str, found: Difference, other: str) -> list[str]:
     if found.problem:
         lines = [f"  {label} {found.problem}"]
     else:
-        lines = [f"  {label}  {words.form(found.dtype, found.shape)}: {_counts(found)}"]
+        form = f"{found.dtype} sketch" if found.sketched else words.form(found.dtype, found.shape)
+        lines = [f"  {label}  {form}: {_counts(found)}"]
     if found.first and found.first.index and not found.sketched:
         lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
     if found.worst:
@@ -50,8 +51,8 @@ def _counts(found: Difference) -> str:
         return "its bits differ, but it equals the stored " + (
             "sketch" if found.sketched else "reference"
         )
-    total = f"{math.prod(found.shape):,}{' sketch values' if found.sketched else ''}"
-    return f"{found.changed:,} of {total} differ, {found.beyond:,} beyond tolerance"
+    total = math.prod(found.shape)
+    return f"{found.changed:,} of {total:,} differ, {found.beyond:,} beyond tolerance"
 
 
 def _values(element: Element, other: str) -> str:
@@ -59,7 +60,7 @@ def _values(element: Element, other: str) -> str:
 
 
 def _worst(found: Difference, worst: Element, other: str) -> str:
-    place = f"worst at {words.index(worst.index)}: " if worst.index else ""
+    place = f"worst at {words.index(worst.index)}: " if worst.index and not found.sketched else ""
     text = place + _values(worst, other)
     if not math.isfinite(worst.error) or found.allowance is None:
         return text

@@ -1,57 +1,67 @@
 """The torch switches that choose kernels or precision."""
 
+from collections.abc import Callable
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 from pytest_numgold.compare.records import Environment
 
-_REDUCED_PRECISION = (
-    "allow_fp16_reduced_precision_reduction",
-    "allow_bf16_reduced_precision_reduction",
-    "allow_fp16_accumulation",
+Getters = dict[str, Callable[[], Any]]
+
+_FLAGS = {
+    "mkldnn": ["enabled"],
+    "cudnn": ["enabled", "deterministic", "benchmark"],
+    "cuda.matmul": [
+        "allow_fp16_reduced_precision_reduction",
+        "allow_bf16_reduced_precision_reduction",
+        "allow_fp16_accumulation",
+    ],
+}
+_FLOAT32_OPERATIONS = (
+    *("cuda.matmul", "cudnn.conv", "cudnn.rnn"),
+    *("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"),
 )
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 def torch_switches(torch: Any) -> Environment:
-    backends = torch.backends
-    cuda, cudnn = backends.cuda, backends.cudnn
-    attention = (name for name in _ATTENTION_BACKENDS if getattr(cuda, f"{name}_sdp_enabled")())
-    fields: Environment = {
-        "torch.deterministic": torch.are_deterministic_algorithms_enabled(),
-        "torch.attention": " ".join(attention),
-        "mkldnn.enabled": backends.mkldnn.enabled,
-        "cudnn.enabled": cudnn.enabled,
-        "cudnn.deterministic": cudnn.deterministic,
-        "cudnn.benchmark": cudnn.benchmark,
+    return {name: read() for name, read in _getters(torch).items()}
+
+
+@cache
+def _getters(torch: Any) -> Getters:
+    """Looked up once, since torch's backends resolve their attributes slowly."""
+    attention = {x: getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in _ATTENTION_BACKENDS}
+    getters: Getters = {
+        "torch.deterministic": torch.are_deterministic_algorithms_enabled,
+        "torch.attention": lambda: " ".join([name for name, on in attention.items() if on()]),
+        "autocast.cpu": partial(_autocast, torch, "cpu"),
+        "autocast.cuda": partial(_autocast, torch, "cuda"),
     }
-    for name in _REDUCED_PRECISION:
-        fields[f"cuda.matmul.{name}"] = bool(getattr(cuda.matmul, name, False))
-    for device in ("cpu", "cuda"):
-        enabled = torch.is_autocast_enabled(device)
-        fields[f"autocast.{device}"] = str(torch.get_autocast_dtype(device)) if enabled else "off"
-    return fields | float32_precisions(torch)
+    for owner, flags in _FLAGS.items():
+        backend = attrgetter(owner)(torch.backends)
+        getters |= {f"{owner}.{flag}": partial(getattr, backend, flag, False) for flag in flags}
+    return getters | {f"{name}.fp32_precision": x for name, x in _precisions(torch).items()}
 
 
-def float32_precisions(torch: Any) -> Environment:
+def _autocast(torch: Any, device: str) -> str:
+    return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+
+
+def _precisions(torch: Any) -> Getters:
     backends = torch.backends
     if hasattr(backends.cudnn, "conv"):
         # The older getters raise once a program has used these.
-        precisions = {
-            "cuda.matmul": backends.cuda.matmul.fp32_precision,
-            "cudnn.conv": backends.cudnn.conv.fp32_precision,
-            "cudnn.rnn": backends.cudnn.rnn.fp32_precision,
-            "mkldnn.matmul": backends.mkldnn.matmul.fp32_precision,
-            "mkldnn.conv": backends.mkldnn.conv.fp32_precision,
-            "mkldnn.rnn": backends.mkldnn.rnn.fp32_precision,
-        }
-    else:
-        names = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
-        precisions = {
-            "cuda.matmul": "tf32" if backends.cuda.matmul.allow_tf32 else "ieee",
-            "cudnn.conv": "tf32" if backends.cudnn.allow_tf32 else "ieee",
-            "mkldnn.matmul": names[torch.get_float32_matmul_precision()],
-        }
+        return {x: partial(_precision, attrgetter(x)(backends)) for x in _FLOAT32_OPERATIONS}
+    names = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
     return {
-        f"{name}.fp32_precision": "ieee" if precision == "none" else precision
-        for name, precision in precisions.items()
+        "cuda.matmul": lambda: "tf32" if backends.cuda.matmul.allow_tf32 else "ieee",
+        "cudnn.conv": lambda: "tf32" if backends.cudnn.allow_tf32 else "ieee",
+        "mkldnn.matmul": lambda: names[torch.get_float32_matmul_precision()],
     }
+
+
+def _precision(operation: Any) -> str:
+    precision: str = operation.fp32_precision
+    return "ieee" if precision == "none" else precision

@@ -107,6 +107,6 @@ def decode(data: Any, shown: object) -> Manifest:
     if version != FORMAT_VERSION or data.get("written_by") != jsontext.GENERATOR:
         raise DamagedGoldenError(shown, "is not a manifest of pytest-numgold")
     try:
-        return msgspec.convert(data, Manifest)
+        return msgspec.convert(data, Manifest, strict=False)  # some tools write 3 as 3.0
     except msgspec.ValidationError as error:
         raise DamagedGoldenError(shown, f"doesn't fit the format ({error})") from None
