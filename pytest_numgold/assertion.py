@@ -14,7 +14,6 @@ from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.leaf import snapshot
-from pytest_numgold.values.traces import Points
 from pytest_numgold.values.walk import flatten
 
 __tracebackhide__ = True
@@ -73,7 +72,6 @@ def _assert(
         leaves,
         override(marked_rule, rule),
         varies=voids_bitwise(environment) if repeats else "bitwise=False",
-        traced=isinstance(value, Points),
     )
     _compare_with_earlier_repeat(test, asserted, environment)
     if test.role == "repeat":

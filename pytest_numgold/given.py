@@ -1,7 +1,6 @@
 """`golden_given`: Hypothesis draws a test's inputs once, and its golden keeps them."""
 
 import inspect
-import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
@@ -11,8 +10,9 @@ import numpy as np
 
 from pytest_numgold.assertion import assert_golden
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.examples import Example, begin, draw, examples_for
+from pytest_numgold.golden.examples import Example, begin, draw, end, examples_for
 from pytest_numgold.golden.running import RunningTest, require_test
+from pytest_numgold.report import words
 
 __tracebackhide__ = True
 
@@ -72,10 +72,11 @@ def _running(test: RunningTest, number: int, example: Example) -> Iterator[dict[
     begin(test, number, example)
     try:
         yield example.inputs()
-    except Exception as error:
+        end(test)
+    except BaseException as error:
         with np.printoptions(threshold=40, floatmode="unique"):
             shown = (f"{name}={value!r}" for name, value in example.inputs().items())
-            inputs = textwrap.shorten(", ".join(shown), 600, placeholder=" ...")
+            inputs = ", ".join(words.clipped(" ".join(text.split()), 400) for text in shown)
         note = f"Input of example {number}: {inputs}"
         # What add_note does from Python 3.11; pytest shows these on 3.10 as well.
         error.__dict__.setdefault("__notes__", []).append(note)

@@ -21,45 +21,75 @@ def assert_gradients(fn: Callable[..., Any], *inputs: Any, **gradcheck_options: 
     import torch
     from torch.autograd.gradcheck import GradcheckError
 
-    inputs = tuple(torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs)
-    floating = [i for i, value in enumerate(inputs) if _is_inexact(value)]
-    chosen = [i for i in floating if inputs[i].requires_grad] or floating
-    arguments = [_double(value) if _is_inexact(value) else value for value in inputs]
-    module = _double_copy(fn) if isinstance(fn, torch.nn.Module) else None
-
-    def run(slot: int | str, tensor: Any) -> tuple[Any, ...]:
-        # Copies, since the function may write to its inputs, and the module to its buffers.
-        values = [tensor if i == slot else value for i, value in enumerate(arguments)]
-        values = [value.clone() if is_tensor(value) else value for value in values]
-        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-            if module is None:
-                output = fn(*values)
-            else:
-                state = {name: buffer.clone() for name, buffer in module.named_buffers()}
-                state |= {slot: tensor} if isinstance(slot, str) else {}
-                output = torch.func.functional_call(module, state, tuple(values))
-        outputs = tuple(each for _, each in arrays_in(output) if _is_inexact(each))
-        if not outputs:
-            raise TypeError("the function returns no floating-point tensor to differentiate")
-        return outputs
-
-    subjects: dict[str, tuple[int | str, Any]] = {f"input {i}": (i, arguments[i]) for i in chosen}
-    for name, parameter in module.named_parameters() if module is not None else ():
-        if parameter.requires_grad:
-            subjects[f"parameter {name!r}"] = (name, parameter)
+    call = _Float64Call(fn, inputs)
+    subjects = call.subjects()
     if not subjects:
         raise ValueError("there is no floating-point input or trainable parameter to check")
     wrong = []
     for label, (slot, tensor) in subjects.items():
         leaf = tensor.detach().clone().requires_grad_()
+        # gradcheck's own atol of 1e-5 would pass any gradient of a small enough function.
+        size = call(slot, leaf).detach().abs().max().item()
+        options = {"atol": max(1e-9, 1e-5 * min(1, size)), **gradcheck_options}
         try:
             with torch.enable_grad():
-                torch.autograd.gradcheck(partial(run, slot), (leaf,), **gradcheck_options)
+                check = partial(torch.autograd.gradcheck, partial(call, slot), (leaf,))
+                check(**options | {"raise_exception": True})
         except GradcheckError as error:
             wrong.append(f"  {label}: {_headline(str(error))}")
     if wrong:
         headline = f"{len(wrong)} of {len(subjects)} gradients differ from finite differences"
-        raise AssertionError("\n".join([headline, *wrong]))
+        advice = (
+            "A detach(), or a cast to a narrower dtype inside the function, has this effect too."
+        )
+        raise AssertionError("\n".join([headline, *wrong, advice]))
+
+
+class _Float64Call:
+    """The function as one real vector of one tensor: an input by position, a parameter by name."""
+
+    def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+        import torch
+        from torch.utils import _pytree as pytree
+
+        self.fn = fn
+        self.module = _double_copy(fn) if isinstance(fn, torch.nn.Module) else None
+        found, self.structure = pytree.tree_flatten_with_path(inputs)
+        self.labels = [f"input {path[0].idx}{pytree.keystr(path[1:])}" for path, _ in found]
+        self.given = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for _, x in found]
+        self.values = [_double(x) if _is_inexact(x) else x for x in self.given]
+
+    def subjects(self) -> dict[str, tuple[int | str, Any]]:
+        floating = [i for i, value in enumerate(self.given) if _is_inexact(value)]
+        chosen = [i for i in floating if self.given[i].requires_grad] or floating
+        subjects: dict[str, tuple[int | str, Any]] = {
+            self.labels[i]: (i, self.values[i]) for i in chosen
+        }
+        for name, parameter in () if self.module is None else self.module.named_parameters():
+            if parameter.requires_grad:
+                subjects[f"parameter {name!r}"] = (name, parameter)
+        return subjects
+
+    def __call__(self, slot: int | str, tensor: Any) -> Any:
+        import torch
+
+        # Copies, since the function may write to its inputs, and the module to its buffers.
+        values = [tensor if i == slot else value for i, value in enumerate(self.values)]
+        inputs = self.structure.unflatten([x.clone() if is_tensor(x) else x for x in values])
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        with torch.random.fork_rng(gpus):  # the same dropout in every call
+            if self.module is None:
+                output = self.fn(*inputs)
+            else:
+                state = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+                state |= {slot: tensor} if isinstance(slot, str) else {}
+                output = torch.func.functional_call(self.module, state, inputs)
+        outputs = [each.to_dense() for _, each in arrays_in(output) if _is_inexact(each)]
+        if not outputs:
+            raise TypeError("the function returns no floating-point tensor to differentiate")
+        # Joined, because gradcheck passes over an output that has lost its gradient.
+        parts = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in outputs)
+        return torch.cat([part.flatten() for part in parts])
 
 
 def _is_inexact(value: Any) -> bool:
@@ -82,5 +112,5 @@ def _double_copy(module: Any) -> Any:
 
 
 def _headline(message: str) -> str:
-    """Without the two Jacobians, and the input's number, which is always 0 here."""
-    return message.partition("\n")[0].replace(" with respect to input 0", "").rstrip(",.")
+    """Without the two Jacobians, and the numbers of input and output, which are always 0."""
+    return message.partition("\n")[0].partition(" for output 0")[0].rstrip(",.")

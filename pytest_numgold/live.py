@@ -14,8 +14,7 @@ from pytest_numgold.runtime.environment import read_environment
 from pytest_numgold.runtime.variables import checked_widths
 from pytest_numgold.runtime.width import thread_width
 from pytest_numgold.values.encoding import identity
-from pytest_numgold.values.leaf import Leaves, snapshot
-from pytest_numgold.values.traces import Points
+from pytest_numgold.values.leaf import Leaves, has_trace, snapshot
 from pytest_numgold.values.walk import flatten
 
 __tracebackhide__ = True
@@ -40,7 +39,7 @@ def assert_agrees(
     tf32 = bool(tf32_switches(environment))
     comparison = Comparison(rule, current_defaults(), mixed_dtypes=True, tf32=tf32)
     if failures := comparison.run_live(left, right, bitwise=False):
-        lines = difference_lines("value", failures, "expected", traced=isinstance(actual, Points))
+        lines = difference_lines("value", failures, "expected", traced=has_trace(left))
         _fail("the two values disagree", *lines, *tf32_lines(environment, failures))
 
 
@@ -69,33 +68,34 @@ def assert_reproducible(
     reference: Leaves | None = None
     for width in widths:
         with thread_width(width):
-            first, traced = _repeated(fn, width, repeats, comparison)
+            first = _repeated(fn, width, repeats, comparison)
         reference = reference or first
         if reference is not first and (
             failures := comparison.run_live(first, reference, bitwise=bitwise_across_widths)
         ):
+            verdict = "depends on the width" + (", or on the run" if repeats == 1 else "")
             _fail(
-                f"the result depends on the width: width {width} differs from width {widths[0]}",
-                *difference_lines("result", failures, f"at width {widths[0]}", traced=traced),
+                f"the result {verdict}: width {width} differs from width {widths[0]}",
+                *difference_lines(
+                    "result", failures, f"at width {widths[0]}", traced=has_trace(first)
+                ),
             )
 
 
-def _repeated(
-    fn: Callable[[], object], width: int, repeats: int, comparison: Comparison
-) -> tuple[Leaves, bool]:
-    """The result that `fn` gave every time, and whether it is a trace."""
+def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Comparison) -> Leaves:
+    """The result that `fn` gave every time."""
     result = fn()
     if result is None:
         raise TypeError("the function returned None: return the result that should repeat")
-    first, traced = snapshot(flatten(result)), isinstance(result, Points)
+    first = snapshot(flatten(result))
     for run in range(2, repeats + 1):
         if failures := comparison.run_live(flatten(fn()), first, bitwise=True):
             _fail(
                 f"the result varies from run to run: run {run} differs from run 1 at width {width}",
-                *difference_lines("result", failures, "in run 1", traced=traced),
+                *difference_lines("result", failures, "in run 1", traced=has_trace(first)),
                 f"Next: {STEADY_ADVICE}.",
             )
-    return first, traced
+    return first
 
 
 @contextmanager

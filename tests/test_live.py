@@ -180,7 +180,7 @@ def test_correct_gradients_pass_and_leave_the_module_alone():
 def test_the_wrong_parameter_is_named():
     with pytest.raises(AssertionError) as failure:
         assert_gradients(nn.Sequential(nn.Linear(3, 2), WrongScale()), normal(4, 3))
-    headline, culprit = str(failure.value).splitlines()
+    headline, culprit, _ = str(failure.value).splitlines()
     assert headline.startswith("1 of 4 gradients")
     assert "parameter '1.scale'" in culprit
 
@@ -188,6 +188,31 @@ def test_the_wrong_parameter_is_named():
 def test_the_wrong_input_is_named():
     with pytest.raises(AssertionError, match="input 1"):
         assert_gradients(lambda x, y: x * y.detach(), torch.ones(2), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x: (x["k"] * 2, x["k"].detach() ** 2), r"input 0\['k'\]"),
+        (lambda x: 1e-6 * (2 * x["k"].detach() - x["k"]), "1 of 1"),
+    ],
+    ids=["one output is detached", "tiny, with the wrong sign"],
+)
+def test_faults_that_gradcheck_alone_passes(fn, words):
+    with pytest.raises(AssertionError, match=words):
+        assert_gradients(fn, {"k": torch.ones(2)}, raise_exception=False)
+
+
+def test_nested_inputs():
+    assert_gradients(nn.LSTM(2, 2), torch.ones(3, 2), (torch.ones(1, 2), torch.ones(1, 2)))
+
+
+@pytest.mark.parametrize("mask", [np.finfo("f4").min, np.finfo("f8").min])
+def test_masks_of_two_dtypes_agree_and_hide_nothing(mask):
+    expected = np.array([1, mask], "f8")
+    assert_agrees(np.float32([1, np.finfo("f4").min]), expected)
+    with pytest.raises(AssertionError, match="1 beyond"):
+        assert_agrees(np.float32([1.5, np.finfo("f4").min]), expected)
 
 
 def test_a_gradient_check_of_nothing_is_refused():

@@ -26,16 +26,25 @@ def flipped_bits(evidence: Evidence) -> str | None:
     if len(flips) != changed or any((was ^ now).bit_count() != 1 for was, now in flips):
         return None
     bits = sorted({(was ^ now).bit_length() - 1 for was, now in flips})
-    # A step of one ulp often flips a single bit too, so most other elements must be intact.
-    by_chance = bits[-1] < _LOW_BITS or not evidence.limits
-    if evidence.size < changed * (64 if by_chance else 4) and (by_chance or changed > 1):
+    # Ordinary changes flip single bits too, so those count only among many intact elements.
+    company = 64 if bits[-1] < _LOW_BITS or not evidence.limits else 4
+    if evidence.size < changed * company and (
+        company == 64 or changed > 1 or _is_arithmetic(*flips[0], width, evidence.eps)
+    ):
         return None
     before, after = flips[0]
     digits, numbers = 2 * width + 2, ", ".join(f"bit {bit}" for bit in bits)
     return (
-        f"silent corruption: {_elements(changed)} off by a single bit, "
+        f"possible silent corruption: {_elements(changed)} off by a single bit, "
         f"{numbers} ({before:#0{digits}x} became {after:#0{digits}x})"
     )
+
+
+def _is_arithmetic(before: int, after: int, width: int, eps: float) -> bool:
+    """Whether a flip is also a negation, a small power of two, or a step between round numbers."""
+    bit, mantissa = (before ^ after).bit_length() - 1, round(-math.log2(eps))
+    both_round = (before | after) % (1 << max(0, mantissa - 16)) == 0
+    return bit in (8 * width - 1, mantissa, mantissa + 1) or both_round
 
 
 def new_non_finite(evidence: Evidence) -> str | None:
@@ -45,9 +54,13 @@ def new_non_finite(evidence: Evidence) -> str | None:
     for _, actual, expected in evidence.changed_blocks():
         nans += int(np.count_nonzero(np.isnan(actual) & ~np.isnan(expected)))
         infinities += int(np.count_nonzero(np.isinf(actual) & np.isfinite(expected)))
-    findings = [f"overflow to infinity in {_elements(infinities)}"] if infinities else []
+
+    def where(count: int) -> str:
+        return "" if evidence.found.sketched else f" in {_elements(count)}"
+
+    findings = [f"overflow to infinity{where(infinities)}"] if infinities else []
     if nans:
-        findings.append(f"new NaNs in {_elements(nans)}, as from 0/0 or inf - inf")
+        findings.append(f"new NaNs{where(nans)}, as from 0/0 or inf - inf")
     return f"{' and '.join(findings)}; {_range(evidence.limits.name)}" if findings else None
 
 
@@ -76,7 +89,7 @@ def lost_precision(evidence: Evidence) -> str | None:
     steps = 64 if evidence.size >= 8 else 0.5
     for name, eps in _NARROWER_EPS.items():
         near = evidence.found.largest_error <= steps * eps * evidence.found.magnitude
-        if evidence.same_dtype and 0 < evidence.eps < eps and near and _fits(evidence, name):
+        if 0 < evidence.eps < eps and near and _fits(evidence, name):
             return f"precision lost on the way: every value now fits {name}; the reference doesn't"
     return None
 

@@ -13,6 +13,7 @@ from pytest_numgold.values.dtypes import (
     float_format,
     is_integer,
     is_number,
+    largest_value,
     real_parts,
 )
 from pytest_numgold.values.encoding import canonical
@@ -37,7 +38,16 @@ class Pair:
         common = np.promote_types(*dtypes)
         if common.kind == "f" and not float_format(self.dtype):
             common = np.dtype(object)  # no NumPy integer holds both int64 and uint64
-        return actual.astype(common, copy=False), expected.astype(common, copy=False)
+        actual, expected = actual.astype(common, copy=False), expected.astype(common, copy=False)
+        if self.actual.dtype != self.expected.dtype and common.kind == "f":
+            # Each side may mask with the extreme of its own dtype.
+            narrow, wide = sorted(largest_value(x.dtype) for x in (self.actual, self.expected))
+            if wide < math.inf:
+                actual, expected = (
+                    np.where(np.abs(x) == wide, np.copysign(narrow, x), x)
+                    for x in (actual, expected)
+                )
+        return actual, expected
 
     @np.errstate(all="ignore")
     def measure(self, path: str, allowance: Allowance, magnitude: float) -> Difference:

@@ -13,7 +13,7 @@ from pytest_numgold.compare.records import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults, Rule
 from pytest_numgold.compare.statistics import summarize
 from pytest_numgold.compare.tolerance import EXACT, resolve
-from pytest_numgold.values.dtypes import float_format, is_integer, is_number
+from pytest_numgold.values.dtypes import float_format, is_integer, is_number, largest_value
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Leaves, Shape, Source, gather
 
@@ -72,10 +72,7 @@ class Comparison(NamedTuple):
                 explained += 1
                 self._explain(pair, found)
             differences.append(found)
-        for path, (source, _, _, whole) in expected.items():
-            if path not in actual:
-                differences.append(Difference(path, source.dtype, whole or source.shape, "is gone"))
-        return differences
+        return _with_missing(differences, actual, expected)
 
     def run_live(self, actual: Leaves, expected: Leaves, *, bitwise: bool) -> list[Difference]:
         """The arrays that fail, of two values in memory."""
@@ -85,7 +82,7 @@ class Comparison(NamedTuple):
             if bitwise and path in expected and identity(leaf) == identity(expected[path])
         }
         references = {
-            path: Reference(leaf, summarize(leaf).magnitude)
+            path: Reference(leaf, _magnitude(leaf, actual.get(path, leaf)))
             for path, leaf in expected.items()
             if path not in same
         }
@@ -112,6 +109,26 @@ class Comparison(NamedTuple):
                 found.diagnosis = diagnose(pair, found, tf32=self.tf32)
             if self.pictures:
                 found.picture = draw(pair)
+
+
+def _with_missing(
+    differences: list[Difference], actual: Mapping[str, Source], expected: Mapping[str, Reference]
+) -> list[Difference]:
+    """Each missing array goes where it used to be, since a trace's order names the culprit."""
+    after: dict[str | None, list[Difference]] = {None: []}
+    previous = None
+    for path, (source, _, _, whole) in expected.items():
+        if path in actual:
+            previous = path
+        else:
+            gone = Difference(path, source.dtype, whole or source.shape, "is gone")
+            after.setdefault(previous, []).append(gone)
+    return after[None] + [x for found in differences for x in (found, *after.get(found.path, ()))]
+
+
+def _magnitude(expected: Leaf, actual: Leaf) -> float:
+    narrowest = min(expected.dtype, actual.dtype, key=largest_value)
+    return summarize(expected, narrowest).magnitude
 
 
 def _find_fork(actual: Source, expected: Source, found: Difference) -> None:

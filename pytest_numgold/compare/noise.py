@@ -34,6 +34,7 @@ class Noise(NamedTuple):
     residue: float  # any movement that the default tolerance, taken elementwise, doesn't cover
     smallest: float  # the least nonzero size
     moving: int  # how many elements moved
+    jumping: int  # how many were left out, since a branch flipped for them
 
 
 @np.errstate(all="ignore")
@@ -44,10 +45,13 @@ def measure_noise(
     nearest: Sequence[Source],
     limits: FloatFormat,
     tol: float,
+    magnitude: float,
 ) -> Noise:
     """`nearest[0]` ran on one thread like `down` and `up`, so no threading bug parts the three."""
     wide = np.promote_types(arithmetic_dtype(reference.dtype), np.float64)
-    peaks, smallest, moving = np.zeros(5), math.inf, 0
+    peaks, smallest, moving, jumping = np.zeros(5), math.inf, 0, 0
+    # Half of the digits; but a result near zero may be all noise, with no digit to lose.
+    far = max(math.sqrt(limits.eps) * magnitude, limits.eps ** (2 / 3))
     sources = (reference, down, up, *nearest)
     for blocks in zip(*(source.blocks() for source in sources), strict=True):
         values = [block.astype(wide) for block in blocks]
@@ -55,8 +59,13 @@ def measure_noise(
         ref, low, high, serial, *others = (value[keep] for value in values)
         # Directed errors all lean one way and add up; their mean leaves what nearest would lose.
         centred = np.abs((low - serial) / 2 + (high - serial) / 2)
-        lean = np.maximum(np.abs(low - serial), np.abs(high - serial))
+        lesser, lean = np.sort([np.abs(low - serial), np.abs(high - serial)], axis=0)
         spread = np.max([np.abs(run - ref) for run in (serial, *others)], axis=0)
+        # Noise moves an element in every run. A far move in one direction alone is a flipped
+        # branch, such as int(1 / 0.1) rounded down, and no other machine would take it.
+        jumps = (far < lean) & (lean < math.inf) & (np.maximum(lesser, spread) <= tol * magnitude)
+        centred[jumps] = lean[jumps] = 0
+        jumping += int(np.count_nonzero(jumps))
         moved, sizes = np.maximum(lean, spread), np.abs(ref)
         normal = moved > limits.tiny
         relative = moved[normal] / sizes[normal]
@@ -64,7 +73,7 @@ def measure_noise(
         peaks = np.maximum(peaks, [_peak(x) for x in (centred, lean, spread, relative, residue)])
         smallest = min(smallest, float(sizes[sizes > 0].min(initial=math.inf)))
         moving += int(np.count_nonzero(moved))
-    return Noise._make([*map(float, peaks), smallest, moving])
+    return Noise._make([*map(float, peaks), smallest, moving, jumping])
 
 
 def _peak(values: Array) -> float:
@@ -74,20 +83,18 @@ def _peak(values: Array) -> float:
 def explained_spread(noise: Noise, usual: float, limits: FloatFormat, magnitude: float) -> float:
     """The most that rounding can part two widths by. `usual` is the default allowance."""
     unseen = min(_UNSEEN_STEPS * limits.eps, math.sqrt(limits.eps)) * magnitude
-    return max(usual, unseen, noise.lean, _margin(noise) * noise.centred)
+    return max(usual, unseen, 2 * _margin(noise) * noise.centred, _bad_luck(noise))
 
 
 def widened(noise: Noise, usual: float) -> Allowance:
     """The default allowance, or more where the noise calls for it."""
-    # A lone element's samples can all cancel by luck, but its lean can't.
-    unlucky = noise.lean / _MARGIN_FOR_ONE / noise.moving**2 if noise.moving else 0.0
-    needed = _margin(noise) * max(noise.centred, noise.spread, unlucky)
+    needed = max(_margin(noise) * max(noise.centred, noise.spread), _bad_luck(noise))
     return Allowance(SOURCE, round_up(max(usual, needed)))
 
 
 def tightened(noise: Noise, scaled: Allowance, limits: FloatFormat, tol: float) -> Allowance:
     """An elementwise allowance where `scaled` is blind to small elements that held steady."""
-    if not noise.lean or noise.smallest > _BLIND_RATIO * scaled.atol:
+    if not noise.lean or noise.jumping or noise.smallest > _BLIND_RATIO * scaled.atol:
         return scaled
     flushed = _TIGHT_MARGIN * limits.tiny
     rtol = max(tol, _TIGHT_MARGIN * noise.relative)
@@ -97,6 +104,13 @@ def tightened(noise: Noise, scaled: Allowance, limits: FloatFormat, tol: float) 
     if atol * _BLIND_RATIO <= scaled.atol:
         return Allowance(SOURCE, round_up(atol), tol, scaled.atol)
     return scaled
+
+
+def _bad_luck(noise: Noise) -> float:
+    """With few elements, `centred` may be far too small by chance, or cancel outright."""
+    cancelled = noise.centred <= noise.lean * 1e-5
+    bound = noise.lean if cancelled else min(noise.lean, 100 * noise.centred)
+    return bound / max(1, noise.moving) ** 2
 
 
 def _margin(noise: Noise) -> float:

@@ -161,10 +161,14 @@ def unrelated(evidence: Evidence) -> str | None:
         actual, expected = (real_parts(block).astype(np.float64) for block in blocks)
         if len(actual) < _FEWEST_FOR_CORRELATION or not (actual.std() and expected.std()):
             return None
-        correlation = np.corrcoef(actual, expected)[0, 1]
-        if abs(correlation) < min(0.5, 4 / math.sqrt(len(actual))):
+        # A shift by one, a conjugate or mixed signs lose the correlation too, but are relations.
+        row = evidence.shape[-1] % len(actual)
+        views = [(np.roll(actual, lag), expected) for lag in (0, 1, -1, row, -row)]
+        views.append((np.abs(actual), np.abs(expected)))
+        plain, *others = (np.nan_to_num(np.corrcoef(*view)[0, 1], nan=1) for view in views)
+        if abs(plain) < min(0.5, 4 / math.sqrt(len(actual))) and max(others) < 0.8:
             return (
-                f"values unrelated to the reference (correlation {correlation:.2f}), as from an "
+                f"values unrelated to the reference (correlation {plain:.2f}), as from an "
                 "unseeded generator, or a result that is all rounding noise"
             )
         break

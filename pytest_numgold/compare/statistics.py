@@ -38,12 +38,12 @@ def ordinary_range(dtype: str) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-def ordinary(block: Array, dtype: str) -> tuple[Array, float, float]:
+def ordinary(block: Array, dtype: str, within: str | None = None) -> tuple[Array, float, float]:
     """A block's ordinary elements, with their least and greatest."""
     values = block.astype(arithmetic_dtype(dtype), copy=False)
     if values.dtype.kind == "c":
         values = np.abs(values)
-    lower, upper = ordinary_range(dtype)
+    lower, upper = ordinary_range(within or dtype)
     low, high = values.min(), values.max()
     if not (lower < low and high < upper):
         values = values[(lower < values) & (values < upper)]
@@ -52,12 +52,13 @@ def ordinary(block: Array, dtype: str) -> tuple[Array, float, float]:
 
 
 @np.errstate(all="ignore")
-def summarize(source: Source) -> Statistics:
+def summarize(source: Source, within: str | None = None) -> Statistics:
+    """`within` is a coarser dtype, whose extremes are left out too."""
     if not is_number(source.dtype):
         return Statistics()
     least, greatest, total, count = math.inf, -math.inf, 0.0, 0
     for block in source.blocks():
-        values, low, high = ordinary(block, source.dtype)
+        values, low, high = ordinary(block, source.dtype, within)
         if values.size:
             least, greatest = min(least, low), max(greatest, high)
             total += float(values.sum(dtype=None if values.dtype.kind == "f" else np.float64))

@@ -65,8 +65,14 @@ class Calibration:
         down, up, baseline, first, *others = (sample.arrays[array.path] for sample in samples)
         tol = default_tolerance(array.dtype, self.defaults)
         usual = resolve(array.dtype, array.magnitude, {}, self.defaults).atol
-        found = noise.measure_noise(first, down, up, [baseline, *others], limits, tol)
+        found = noise.measure_noise(
+            first, down, up, [baseline, *others], limits, tol, array.magnitude
+        )
         limit = noise.explained_spread(found, usual, limits, array.magnitude)
+        if found.jumping:
+            self.notes.append(
+                f"{label} sits on a threshold that directed rounding crossed; that jump is ignored"
+            )
         if not (math.isfinite(found.lean) and math.isfinite(found.centred)):
             self.notes.append(f"{label} not calibrated: a probe gave NaN or infinity")
         elif not found.spread <= limit:
@@ -83,7 +89,7 @@ class Calibration:
             stored = self._references[array.path].source
             holds = Pair(first, stored).measure(array.path, tight, array.magnitude).tolerated
             array.tolerance = tight if holds else scaled
-            self._note_result(label, array.tolerance, array.magnitude, usual)
+            self._note_result(label, array.tolerance, array.magnitude, usual, limits.eps)
 
     def _refuse_spread(
         self, array: StoredArray, first: _Sample, others: list[_Sample], limit: float
@@ -96,11 +102,19 @@ class Calibration:
             if found.beyond and pair.measure(array.path, asked, array.magnitude).beyond:
                 raise threading_bug(other.run, [found], "If it is expected, pass tol= to cover it.")
 
-    def _note_result(self, label: str, measured: Allowance, magnitude: float, usual: float) -> None:
+    def _note_result(
+        self, label: str, measured: Allowance, magnitude: float, usual: float, eps: float
+    ) -> None:
         if widest(measured) >= magnitude and widest(measured) > 1.2 * usual:
             self.notes.append(
-                f"warning: the noise of {label} is as large as its values (chaotic, or zero but "
-                "for rounding), so its check elsewhere is empty, except as a bound on its size"
+                f"warning: the noise of {label} is as large as its values (chaotic, unseeded, or "
+                "zero but for rounding), so its check elsewhere is empty but for a bound on its size"
+            )
+        elif widest(measured) > max(math.sqrt(eps) * magnitude, 1.2 * usual):
+            self.notes.append(
+                f"warning: {label} widened to tol={widest(measured) / magnitude:.2g}, which leaves "
+                "under half of its digits. If it isn't that ill-conditioned, look for an unseeded "
+                "generator, the order of a set, or a threading bug."
             )
         elif measured.cap is not None:
             self.notes.append(

@@ -82,6 +82,15 @@ def begin(test: RunningTest, number: int, example: Example) -> None:
         test.observations.append(staged)
 
 
+def end(test: RunningTest) -> None:
+    """An example that stops asserting, by returning None for one, must not pass for that."""
+    asserted = any(name.startswith(test.prefix) for name in test.names)
+    if not asserted and test.project.policy.action != "regen" and test.manifest:
+        for name in test.manifest.entries:
+            if name.startswith(test.prefix):
+                raise AssertionError(f"the golden has {name!r}, but this example asserted nothing")
+
+
 def _inputs_name(number: int) -> str:
     return f"example {number} inputs"
 

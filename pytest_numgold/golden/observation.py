@@ -16,7 +16,7 @@ from pytest_numgold.store.files import Files
 from pytest_numgold.store.manifest import Entry, StoredArray
 from pytest_numgold.values import encoding
 from pytest_numgold.values.dtypes import float_format
-from pytest_numgold.values.leaf import Leaves
+from pytest_numgold.values.leaf import Leaves, has_trace
 from pytest_numgold.values.traces import sketch
 
 __tracebackhide__ = True
@@ -25,17 +25,13 @@ __tracebackhide__ = True
 class Asserted:
     """A value with what its assertion asked for."""
 
-    def __init__(
-        self, name: str, leaves: Leaves, rule: Rule, *, varies: str | None, traced: bool = False
-    ) -> None:
-        self.name, self.leaves, self.rule, self.traced = name, leaves, rule, traced
+    def __init__(self, name: str, leaves: Leaves, rule: Rule, *, varies: str | None) -> None:
+        self.name, self.leaves, self.rule, self.traced = name, leaves, rule, has_trace(leaves)
         self.varies = varies  # why its bits aren't expected to repeat
 
     @cached_property
     def stored_form(self) -> Leaves:
-        if not self.traced:
-            return self.leaves
-        return {path: sketch(leaf) for path, leaf in self.leaves.items()}
+        return {path: sketch(x) if x.is_point else x for path, x in self.leaves.items()}
 
 
 class Observation(Struct):

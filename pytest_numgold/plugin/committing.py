@@ -49,7 +49,7 @@ class Commits:
                     recording = Recording(self.writer, self.settings.policy, key)
                     self.changes += recording.commit(observations, self.probes.results.get(key, {}))
             except (GoldenError, OSError) as error:
-                self._refuse(key, str(error))
+                self._refuse(runs[-1], str(error))
         # Whatever can't be removed now is harmless, and the next recording tries again.
         with suppress(GoldenError, OSError), self.writer.locked():
             self.writer.sweep()
@@ -60,12 +60,12 @@ class Commits:
             self._completed[fields] = completed(environment, seen)
         return self._completed[fields]
 
-    def _refuse(self, key: str, reason: str) -> None:
+    def _refuse(self, run: Outcome, reason: str) -> None:
         """As an error of that test, so that the counts, the exit code and JUnit XML all show it."""
-        self.refusals[key] = reason
-        file, _, name = key.partition("::")
+        self.refusals[run.key] = reason
+        file, _, name = run.key.partition("::")
         text = f"golden not recorded: {reason}"
-        report = pytest.TestReport(key, (file, None, name), {}, "failed", text, "teardown")
+        report = pytest.TestReport(run.nodeid, (file, None, name), {}, "failed", text, "teardown")
         self.config.hook.pytest_runtest_logreport(report=report)
 
     def summary_lines(self) -> Iterator[str]:

@@ -62,7 +62,7 @@ class Controller:
         if isinstance(outcome, dict):
             outcome = Outcome.from_builtins(outcome)
         if outcome:
-            self.ledger.add(report.nodeid, getattr(report, "worker_id", ""), outcome)
+            self.ledger.add(getattr(report, "worker_id", ""), outcome)
         elif report.failed and report.when not in ("setup", "call", "teardown"):
             self.ledger.add_crash(report.nodeid)
 

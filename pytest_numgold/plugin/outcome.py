@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     """One test at one width."""
 
     key: str
+    nodeid: str
     width: int | None
     selected_widths: list[int | None]
     passed: bool  # from setup to teardown
@@ -62,9 +63,9 @@ class Ledger:
         self._crashed: set[str] = set()
         self.environments: list[Environment] = []
 
-    def add(self, nodeid: str, worker: str, outcome: Outcome) -> None:
+    def add(self, worker: str, outcome: Outcome) -> None:
         """A rerun takes the place of the attempt before it."""
-        self._latest[nodeid, worker] = outcome
+        self._latest[outcome.nodeid, worker] = outcome
         if outcome.environment and outcome.environment not in self.environments:
             self.environments.append(outcome.environment)
 

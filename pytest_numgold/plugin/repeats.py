@@ -17,6 +17,15 @@ class Repeats:
         self.item = item  # the last run, and the one that is reported
         self.values: dict[str, Leaves] = {}
         self.failure: str | None = None
+        self._names: set[str] | None = None
+
+    def end_call(self, item: pytest.Item, names: set[str]) -> None:
+        self._names = names if self._names is None else self._names
+        if odd := sorted(names ^ self._names):
+            pytest.fail(f"{odd[0]!r} varies from run to run: only some assert it", pytrace=False)
+        if item is self.item and self.failure:
+            failure, self.failure = self.failure, None
+            pytest.fail(failure, pytrace=False)
 
 
 REPEATS = pytest.StashKey[Repeats]()

@@ -17,7 +17,7 @@ from pytest_numgold.plugin.matrix import SELECTED_WIDTHS, WIDTH
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.outcome import Outcome
 from pytest_numgold.plugin.own_fields import own_fields
-from pytest_numgold.plugin.repeats import REPEATS, Repeats, run_repeats
+from pytest_numgold.plugin.repeats import REPEATS, run_repeats
 from pytest_numgold.store.files import Files
 
 if TYPE_CHECKING:
@@ -147,10 +147,8 @@ class Runner:
         self._start_determinism()
         yield
         self._raise_thread_failure()
-        repeats: Repeats | None = item.stash.get(REPEATS, None)
-        if repeats and item is repeats.item and repeats.failure:
-            failure, repeats.failure = repeats.failure, None
-            pytest.fail(failure, pytrace=False)
+        if self._attempt and (repeats := item.stash.get(REPEATS, None)):
+            repeats.end_call(item, set(self._attempt.test.names))
 
     def _raise_thread_failure(self) -> None:
         if self._attempt and (failure := self._attempt.test.thread_failure):
@@ -217,6 +215,7 @@ class Runner:
         report = self.settings.report is not None
         return Outcome(
             test.key,
+            attempt.item.nodeid,
             attempt.width,
             attempt.item.stash.get(SELECTED_WIDTHS, [attempt.width]),
             attempt.passed and attempt.called,

@@ -1,5 +1,6 @@
 """The end of a run, and the output of `numgold diff`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -77,9 +78,12 @@ def change_details(change: Change) -> Iterator[str]:
             yield f"{label} {found.problem}"
             continue
         cause = f"; likely {found.diagnosis}" if found.diagnosis else ""
+        if not math.isfinite(found.largest_error):
+            yield f"{label} changed in {words.count(found.changed, 'element')}{cause}"
+            continue
         yield (
             f"{label} moved by up to {found.largest_error:.3g}, {found.relative_error:.2g} of its "
-            f"magnitude ({words.share(found.share)} of its tolerance){cause}"
+            f"magnitude (tolerance used: {words.share(found.share)}){cause}"
         )
     if len(moved) > len(shown):
         yield f"and {words.count(len(moved) - len(shown), 'more array')}"

@@ -21,7 +21,7 @@ def share(fraction: float) -> str:
         return "<1%" if fraction else "0%"
     if fraction < 10:
         return f"{fraction:.0%}"
-    return f"{fraction:.2g}x" if math.isfinite(fraction) else "over"
+    return f"{fraction:.2g}x" if math.isfinite(fraction) else "all"
 
 
 def index(place: tuple[int, ...]) -> str:

@@ -1,5 +1,6 @@
 """Dtypes by the names that manifests use."""
 
+import math
 import warnings
 from functools import cache
 from typing import Any, NamedTuple
@@ -71,6 +72,12 @@ def float_format(name: str) -> FloatFormat | None:
         info = np.finfo(dtype)
     limits = (float(limit) for limit in (info.eps, info.smallest_normal, info.max))
     return FloatFormat(dtype_name(info.dtype), *limits)
+
+
+def largest_value(name: str) -> float:
+    """Of a floating-point dtype. Any other counts as unbounded."""
+    limits = float_format(name)
+    return limits.largest if limits else math.inf
 
 
 def is_integer(name: str) -> bool:

@@ -64,6 +64,7 @@ class Leaf:
     array: Array
     dtype: str
     device: str = "cpu"
+    is_point: bool = False  # of a trace
 
     @property
     def shape(self) -> Shape:
@@ -77,7 +78,7 @@ class Leaf:
                 yield np.ascontiguousarray(self.array[index], native).ravel()
 
     def copy(self) -> "Leaf":
-        return Leaf(self.array.copy(), self.dtype, self.device)
+        return Leaf(self.array.copy(), self.dtype, self.device, self.is_point)
 
 
 Leaves = dict[str, Leaf]
@@ -86,6 +87,10 @@ Leaves = dict[str, Leaf]
 def snapshot(leaves: Leaves) -> Leaves:
     """Leaves that later writes to the caller's arrays can't change."""
     return {path: leaf.copy() for path, leaf in leaves.items()}
+
+
+def has_trace(leaves: Leaves) -> bool:
+    return any(leaf.is_point for leaf in leaves.values())
 
 
 def object_leaf(items: Any, dtype: str) -> Leaf:

@@ -9,7 +9,7 @@ from pytest_numgold.values.leaf import Leaf, Leaves
 
 BUCKETS = 256
 _LARGEST_WHOLE_FLOATS = 3 * BUCKETS
-_LARGEST_WHOLE_INTEGERS = 4096
+_LARGEST_WHOLE_INTEGERS = 1 << 15  # so that token ids show where they fork
 
 
 class Points:

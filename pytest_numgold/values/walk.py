@@ -19,13 +19,14 @@ MAX_DEPTH = 64
 
 
 def flatten(value: object, *, modules: bool = False) -> Leaves:
-    """The value's arrays by path, such as `['grads'][0]`. Mapping keys come sorted.
+    """The value's arrays by path, such as `['grads'][0]`. Mapping keys come sorted,
+    after the points of any trace.
 
     With `modules`, a torch module stands for its parameters and buffers.
     """
     walk = _Walk(modules)
     walk.visit(value, "", "cpu")
-    return walk.leaves
+    return dict(sorted(walk.leaves.items(), key=lambda item: not item[1].is_point))
 
 
 class _Walk:
@@ -94,7 +95,7 @@ class _Walk:
             raise ValueError("the trace is empty: run the module inside it, or check its filter")
         for name, leaves in trace.points.items():
             for inner, leaf in leaves.items():
-                self._add(f"{path}[{name!r}]{inner}", leaf)
+                self._add(f"{path}[{name!r}]{inner}", dataclasses.replace(leaf, is_point=True))
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         if leaf := pack(items, MAX_DEPTH - len(self.ancestors)):

@@ -84,12 +84,22 @@ def test_causes_are_found_across_blocks(cause, monkeypatch):
         (tf32(A) @ tf32(B), A @ B),
         (1.7, 1.3),
         (2.0, 3.1),
+        (2 * 0.731, 0.731),
+        (701.0, 700.0),
+        (np.append(X.ravel()[1:], X[0, :1] * 2), X.ravel()),
+        ((X + 1j * X[::-1]).conj(), X + 1j * X[::-1]),
         ([1, 2, 4], [1, 2, 5]),
     ],
 )
 def test_no_diagnosis_without_evidence(actual, expected):
     [found] = failures(actual, expected)
     assert found.diagnosis is None
+
+
+def test_a_flipped_bit_in_a_scalar_but_not_its_sign():
+    value = np.float32([0.731])
+    assert "bit 19" in failures(flip_bit(value, 0, 19), value)[0].diagnosis
+    assert "sign flip" in failures(-value, value)[0].diagnosis
 
 
 def test_one_ulp_in_a_scalar_is_no_corruption():

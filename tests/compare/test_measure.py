@@ -142,8 +142,8 @@ def test_structure():
     assert [found.problem for found in problems] == [
         "has shape (2,), expected (3,)",
         "has dtype int64, expected float64",
-        "is new",
         "is gone",
+        "is new",
     ]
 
 

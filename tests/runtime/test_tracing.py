@@ -87,6 +87,17 @@ def test_points_by_hand_name_the_first_to_diverge():
         assert_agrees(steps(0.75), steps(0))
 
 
+def test_a_point_that_is_gone_comes_first_even_in_a_nest():
+    def steps(*names):
+        with trace() as points:
+            for number, name in enumerate(names):
+                points.add(name, number)
+        return {"a result": len(names), "trace": points}
+
+    with pytest.raises(AssertionError, match=r"first point that diverges is trace\['norm'\]"):
+        assert_agrees(steps("a", "c"), steps("a", "norm", "c"))
+
+
 def sketched(array):
     return sketch(flatten(array)[""]).array
 

@@ -147,6 +147,17 @@ def test_a_value_that_depends_on_an_earlier_test_is_not_taken_for_noise(project)
     assert project.tolerance() is None
 
 
+def test_a_flipped_branch_is_not_taken_for_noise(project):
+    project.write("""
+        def test_array():
+            step, growth = knob("STEP", 0.1), 1.0
+            for _ in range(int(1 / step)):
+                growth += step * growth
+            assert_golden(growth + knob("BUG"))
+    """).record(*CALIBRATE).expect("that jump is ignored")
+    project.run("--widths", "3", BUG=1e-9).expect(failed=1)
+
+
 def test_under_xdist_with_options_of_the_project(project):
     project.file("conftest.py", "def pytest_addoption(parser): parser.addoption('--scale')")
     source = "def test_array(request): assert_golden(A / int(request.config.option.scale))"

@@ -37,6 +37,12 @@ def test_inputs_are_drawn_once_and_replayed(project):
     assert inputs(project) == drawn
 
 
+def test_an_example_that_stops_asserting_fails(project):
+    test = "@golden_given(4, n=st.integers(1, 9))\ndef test_a(n): return n < knob('TOP') or None"
+    project.write(IMPORTS + test).record(TOP=10)
+    project.run(TOP=2).expect("asserted nothing", "Input of example", failed=1)
+
+
 def test_more_examples_keep_the_old_ones(project):
     project.write(source(examples=3)).record()
     drawn = inputs(project)

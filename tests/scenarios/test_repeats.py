@@ -36,7 +36,11 @@ def test_each_repeat_is_a_whole_run_at_its_width(project):
 @pytest.mark.parametrize("odd_run", [1, 2, 3])
 @pytest.mark.parametrize(
     ("body", "words"),
-    [("assert_golden(nudged(1, odd))", "varies from run to run"), ("assert not odd", "assert")],
+    [
+        ("assert_golden(nudged(1, odd))", "varies from run to run"),
+        ("assert not odd", "assert"),
+        ("odd and assert_golden(1)", "only some assert it"),
+    ],
 )
 def test_any_one_run_fails_the_test(project, odd_run, body, words):
     project.write(f"""

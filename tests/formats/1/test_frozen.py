@@ -37,7 +37,7 @@ def test_calibrated():
 def test_trace():
     with trace() as points:
         points.add("floats", np.arange(1024) % 17 / 8)
-        points.add("integers", np.arange(5000) % 17)
+        points.add("integers", np.arange(50_000) % 17)
     assert_golden(points)
 
 
