@@ -67,22 +67,23 @@ def _read(file: Path, sections: list[str]) -> Any:
 
 def locate(argument: str | None) -> tuple[Path, str]:
     """A goldens folder, and the manifest or subfolder in it that `argument` means."""
-    path = Path((argument or "").partition("::")[0]).resolve()
-    if argument and "::" not in argument and (path.is_dir() or path.suffix == ".json"):
-        root = root_of(path)
-        start = path.relative_to(root).as_posix().removeprefix(".")
+    file, _, test = (argument or "").partition("::")
+    path = Path(file).resolve()
+    project, usual = find_project()
+    root = (root_of(path) if argument else None) or usual.resolve()
+    if argument and not test and path.is_relative_to(root):
+        start = "/".join(path.relative_to(root).parts)
     else:
-        project, root = find_project()
-        start = _mirror(argument, path, project) if argument else ""
+        start = _mirror(file, test, path, project) if argument else ""
     if not (root / start).exists():
         raise UsageError(f"found no goldens at {argument or root}")
     return root, start
 
 
-def _mirror(test_id: str, path: Path, project: Path) -> str:
-    file, _, test = test_id.partition("::")
+def _mirror(file: str, test: str, path: Path, project: Path) -> str:
+    """Where the goldens of a test, a test file or a folder of tests lie."""
     if path.exists() and path.is_relative_to(project):
-        file = path.relative_to(project).as_posix()
-    if not test:
-        return names.file_folder(file)
-    return names.manifest_path(f"{file}::{WIDTH_SUFFIX.sub('', test)}")
+        file = "/".join(path.relative_to(project).parts)
+    if test:
+        return names.manifest_path(f"{file}::{WIDTH_SUFFIX.sub('', test)}")
+    return names.directory_folder(file) if path.is_dir() else names.file_folder(file)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pytest_numgold.compare.records import Environment
 
 _THREADS = ".threads"
+_STUBBORN_POOLS = ("xla", "numba", "accelerate")
 _FIRST = ("device", "gpu", "cuda.version", "cpu")
 
 
@@ -17,18 +18,23 @@ def matches(first: Environment, second: Environment) -> bool:
     return first == second or not differing_fields(first, second)
 
 
+def usual_width(environment: Environment) -> int | None:
+    """That of most of the pools that can be set."""
+    widths = _pool_widths(environment)
+    followers = [width for name, width in widths.items() if name not in _STUBBORN_POOLS]
+    return Counter(followers or widths.values()).most_common(1)[0][0] if widths else None
+
+
 def width_of(environment: Environment) -> int | str:
     """The width of every pool, or text that also names the pools with another."""
-    widths = {
-        name.removesuffix(_THREADS): int(value)
-        for name, value in sorted(environment.items())
-        if name.endswith(_THREADS)
-    }
-    if not widths:
-        return "unknown"
-    usual = Counter(widths.values()).most_common(1)[0][0]
+    usual, widths = usual_width(environment), _pool_widths(environment)
     others = ", ".join(f"{name} {width}" for name, width in widths.items() if width != usual)
-    return f"{usual} ({others})" if others else usual
+    return f"{usual} ({others})" if others else usual or "unknown"
+
+
+def _pool_widths(environment: Environment) -> dict[str, int]:
+    pools = sorted(name for name in environment if name.endswith(_THREADS))
+    return {name.removesuffix(_THREADS): int(environment[name]) for name in pools}
 
 
 def drift(recorded: Environment, current: Environment) -> list[tuple[str, str, str]]:

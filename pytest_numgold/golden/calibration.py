@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_numgold.compare import noise
-from pytest_numgold.compare.environments import on_accelerator, width_of
+from pytest_numgold.compare.environments import on_accelerator, usual_width
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Defaults
@@ -45,7 +45,7 @@ class Calibration:
         usable = {kind: x for kind, x in probes.items() if x.entry.structure == structure}
         for kind in sorted(probes.keys() - usable.keys()):
             self.notes.append(f"discarded the probe '{kind}': it changed a shape, dtype or key")
-        serial = [run for run in runs if width_of(run.environment) == 1]
+        serial = [run for run in runs if usual_width(run.environment) == 1]
         baseline = usable.get(PORTABLE) or next(iter(serial), None)
         if baseline is None or not all(kind in usable for kind in DIRECTED):
             self.notes.append("not calibrated: too few probes ran")
@@ -108,7 +108,7 @@ class Calibration:
         if widest(measured) >= magnitude and widest(measured) > 1.2 * usual:
             self.notes.append(
                 f"warning: the noise of {label} is as large as its values (chaotic, unseeded, or "
-                "zero but for rounding), so its check elsewhere is empty but for a bound on its size"
+                "zero but for rounding), so its check elsewhere is empty but for a size limit"
             )
         elif widest(measured) > max(math.sqrt(eps) * magnitude, 1.2 * usual):
             self.notes.append(

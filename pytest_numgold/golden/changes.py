@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pytest_numgold.compare.nests import Comparison, Reference
 from pytest_numgold.compare.records import Action, Change, Difference
+from pytest_numgold.compare.tolerance import widest
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.manifest import Entry, Record
@@ -55,7 +56,7 @@ def describe_change(
         *_listed("added", [x for key, x in after.items() if key not in before]),
         *_listed("dropped", [x for key, x in before.items() if key not in after]),
         *_listed("other bits at", [] if change.differences else rerecorded),
-        *_tolerance_notes(old.entry, new.entry),
+        *_tolerance_notes(name, old.entry, new.entry),
     ]
     return change
 
@@ -74,8 +75,13 @@ def _listed(verb: str, records: list[Record]) -> list[str]:
     return [f"{verb} {places}"] if records else []
 
 
-def _tolerance_notes(old: Entry, new: Entry) -> list[str]:
+def _tolerance_notes(name: str, old: Entry, new: Entry) -> list[str]:
     now = {array.path: array.tolerance for array in new.arrays}
     lost = {x.tolerance.source for x in old.arrays if x.tolerance and not now.get(x.path)}
     cure = {"calibration": "; --calibrate-goldens measures it again"}
-    return [f"dropped the tolerance from {x}{cure.get(x, '')}" for x in sorted(lost)]
+    notes = [f"dropped the tolerance from {x}{cure.get(x, '')}" for x in sorted(lost)]
+    before = {array.path: array.tolerance for array in old.arrays}
+    changed = [(path, x) for path, x in now.items() if x and x != before.get(path)]
+    for path, measured in changed[:3]:
+        notes.append(f"{name}{path} now allows {widest(measured):.2g}, from the {measured.source}")
+    return notes + ([f"and {len(changed) - 3} more tolerances changed"] if changed[3:] else [])

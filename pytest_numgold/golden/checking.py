@@ -25,7 +25,7 @@ def check_entry(
     recorded = [(x.digests, folder.environment(x.environment)) for x in entry.records]
     own = [bits for bits, other in recorded if bits and environments.matches(other, environment)]
     check = Check(asserted.name, "tolerance", False, environment, traced=asserted.traced)
-    check.recorded_widths = [x.width for x in entry.records if isinstance(x.width, int)]
+    check.recorded_widths = [width for x in entry.records if (width := x.usual_width)]
     if not own and recorded:
         drifts = (environments.drift(other, environment) for _, other in recorded)
         check.drift = min(drifts, key=len)
@@ -54,6 +54,11 @@ def check_entry(
         check.passed = not check.failures
         if policy.report:
             check.digests = {inner: digest(leaf) for inner, leaf in asserted.leaves.items()}
+    # An edited dtype or shape is damage, and no fault of the test.
+    misfits = {found.path for found in check.differences if found.problem}
+    for array in entry.arrays if misfits else ():
+        if array.path in misfits:
+            Reader(folder.files, path, array).verify()
     return check
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 _DYNAMIC = frozenset({"globals", "locals", "setattr", "exec", "vars"})
+_TESTLESS_BASES = ("object", "TestCase")
 
 
 class SourceFile:
@@ -20,9 +21,17 @@ class SourceFile:
             return None
 
     @cached_property
-    def strings(self) -> set[str]:
-        nodes = ast.walk(self._tree) if self._tree else ()
-        return {x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)}
+    def words(self) -> set[str]:
+        """The strings and names that the id of a parameter could come from."""
+        found = set()
+        for node in ast.walk(self._tree) if self._tree else ():
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                found.add(node.value)
+            elif isinstance(node, ast.Attribute):
+                found.add(node.attr)
+            elif isinstance(node, ast.Name) and len(node.id) > 2:
+                found.add(node.id)
+        return found
 
     def lacks(self, names: list[str]) -> bool:
         """Whether no branch of the code binds the last of `names`, inside the classes before it."""
@@ -32,8 +41,16 @@ class SourceFile:
         scopes: list[ast.AST] = [tree]
         for name in names[:-1]:
             scopes = [node for scope in scopes for node in _bindings(scope, name)]
-            if not all(isinstance(scope, ast.ClassDef) for scope in scopes):
-                return False
+            # The list grows as it is read, by the bases of each class.
+            for scope in scopes:
+                if not isinstance(scope, ast.ClassDef):
+                    return False
+                for base in (ast.unparse(base) for base in scope.bases):
+                    found = list(_bindings(tree, base))
+                    if not base.endswith(_TESTLESS_BASES):
+                        if not found:
+                            return False
+                        scopes += [node for node in found if node not in scopes]
         return not any(True for scope in scopes for _ in _bindings(scope, names[-1]))
 
 
@@ -55,6 +72,8 @@ def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
 
 def _bindings(scope: ast.AST, name: str) -> Iterator[ast.AST]:
     for node in _in_scope(scope):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            continue
         bound = getattr(node, "asname", None) or getattr(node, "name", getattr(node, "id", None))
         if bound == name:
             yield node

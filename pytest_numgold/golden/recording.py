@@ -22,6 +22,10 @@ _SPREAD_ADVICE = (
     "If the result is only ill-conditioned or near zero, add --calibrate-goldens, "
     "or pass tol= or floor= to cover it."
 )
+_LOST_WITH_MANIFEST = (
+    "warning: its manifest was unreadable, so entries and environments that this run didn't "
+    "cover are gone. To keep those, restore it from git instead."
+)
 
 
 class Recording:
@@ -52,6 +56,7 @@ class Recording:
             )
             if unreadable:
                 change.action = "repaired"
+                change.notes.append(_LOST_WITH_MANIFEST)
             changes.append(change)
         used = {x.environment for name in by_name for x in manifest.entries[name].records}
         self.writer.commit(manifest, {x: self.known[x] for x in sorted(used)}, self.damaged)
@@ -77,7 +82,7 @@ class Recording:
         if self.asked.action == "regen":
             entry.asked = first.entry.asked
         if sound and not keep:
-            _inherit_tolerances(entry, sound)
+            _inherit_tolerances(entry, sound, measures_spread=len(runs) > 1)
         new = self._version(entry)
         notes = []
         if entry.layout is not None:
@@ -161,8 +166,12 @@ class Recording:
             raise GoldenError("its runs drew different inputs: record it at one width first")
 
 
-def _inherit_tolerances(entry: Entry, old: Entry) -> None:
+def _inherit_tolerances(entry: Entry, old: Entry, *, measures_spread: bool) -> None:
     """A measurement still holds for an array that didn't change."""
-    measured = {(x.path, x.dtype, x.digest): x.tolerance for x in old.arrays}
+    measured = {
+        (x.path, x.dtype, x.digest): x.tolerance
+        for x in old.arrays
+        if x.tolerance and not (measures_spread and x.tolerance.source == spread.SOURCE)
+    }
     for array in entry.arrays:
         array.tolerance = measured.get((array.path, array.dtype, array.digest))

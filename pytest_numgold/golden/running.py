@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections.abc import Callable
@@ -72,6 +73,7 @@ class RunningTest:
         self.role: Literal["test", "repeat", "probe"] = "test"
         self.earlier_repeat: dict[str, Leaves] | None = None
         self.wide_fixtures: list[str] = []
+        self.process = os.getpid()
         self.thread = threading.current_thread()
         self.thread_failure: Exception | None = None
         self.prefix = ""
@@ -92,6 +94,8 @@ class RunningTest:
                 f"assert_golden was called in the fixture {self.wide_fixtures[-1]!r}, which "
                 "outlives one test. Call it in the test, or in a function-scoped fixture."
             )
+        if os.getpid() != self.process:
+            raise GoldenError("assert_golden was called in a child process: return the value")
         if name is None:
             name = self._next_number()
         elif not isinstance(name, str):

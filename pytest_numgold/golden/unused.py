@@ -36,7 +36,7 @@ class Unused(NamedTuple):
 
 
 def find_unused(root: Path, golden_dir: Path, facts: Facts) -> list[Unused]:
-    search = _Search(root, facts)
+    search = _Search(root, facts, golden_dir.resolve().is_relative_to(root.resolve()))
     claimed = {names.manifest_path(key): key for key in facts.collected}
     unused: list[Unused] = []
     for path in sorted(set(_manifests_in_scope(root, golden_dir, facts.scopes))):
@@ -90,9 +90,10 @@ def _unused_entries(key: str, records: Records, usage: Usage) -> Iterator[Unused
 class _Search:
     """For manifests whose test wasn't collected."""
 
-    def __init__(self, root: Path, facts: Facts) -> None:
+    def __init__(self, root: Path, facts: Facts, owns_folder: bool) -> None:
+        self.owns_folder = owns_folder  # one outside the root may serve other projects too
         self.root, self.facts = root, facts
-        self.sources: dict[str, SourceFile] = {}
+        self.sources: dict[Path, SourceFile] = {}
         self.cases: dict[str, list[str]] = {}
         for key in facts.collected:
             self.cases.setdefault(_split(key)[0], []).append(key)
@@ -104,9 +105,10 @@ class _Search:
             return
         function, case = _split(key)
         if not (self.root / file).exists():
-            yield Unused(key, None, "its file is gone")
+            if self.owns_folder:
+                yield Unused(key, None, "its file is gone")
         elif file in self.facts.files:
-            source = self.sources.setdefault(file, SourceFile(self.root / file))
+            source = self._source(self.root / file)
             if function not in self.cases:
                 if self._function_is_gone(function, source):
                     yield Unused(key, None, "its function is gone")
@@ -130,9 +132,21 @@ class _Search:
         here = set().union(*(usage.devices for usage in usages if usage))
         recorded = set().union(*(devices for devices, _ in records.values()))
         # A parameter that the source still spells out may wait for a library or a device.
-        in_use = {part for key in cases for part in _split(key)[1].split("-")}
-        waiting = ({case, *case.split("-")} - in_use - {""}) & source.strings
+        folders = [x for x in source.path.parents if x.is_relative_to(self.root)]
+        spelled = source.words.union(*(self._source(x / "conftest.py").words for x in folders))
+        in_use = set().union(*(_runs_of_parts(_split(key)[1]) for key in cases))
+        waiting = (_runs_of_parts(case) - in_use) & spelled
         return not waiting and not _needs_other_device(case, recorded, here)
+
+    def _source(self, path: Path) -> SourceFile:
+        return self.sources.setdefault(path, SourceFile(path))
+
+
+def _runs_of_parts(case: str) -> set[str]:
+    """Every parameter that an id may hold, given that parameters have dashes too."""
+    parts = case.split("-")
+    ends = range(len(parts) + 1)
+    return {"-".join(parts[start:end]) for start in ends for end in ends} - {""}
 
 
 def _split(key: str) -> tuple[str, str]:

@@ -79,7 +79,7 @@ class Commits:
         for key in self.refusals:
             yield f"not recorded, for the error above: {key}"
         for key in self.unfinished:
-            yield f"not recorded, since it didn't pass at every width: {key}"
+            yield f"not recorded, since it failed, skipped, is xfail or missed a width: {key}"
 
 
 def _observations(runs: list[Outcome]) -> list[Observation]:

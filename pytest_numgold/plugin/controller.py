@@ -85,6 +85,7 @@ class Controller:
 
             self.commits = Commits(self.config, self.settings, self.writer)
             self.commits.run(tests, self.ledger.environments, may_probe=not cancelled)
+            tests = {key: runs for key, runs in tests.items() if key not in self.commits.refusals}
         if self.runner.has_goldens:
             from pytest_numgold.plugin.pruning import handle_unused
 

@@ -85,8 +85,8 @@ class Reader:
                     _, low, high = ordinary(block, self.dtype)
                 magnitude = max(magnitude, -low, high)
             yield block
-        # The statistics scale the tolerance, so an edit of them must not widen it unseen.
-        if limits and self._array.magnitude > magnitude * 1.001 + limits.tiny:
+        # The statistics scale the tolerance, so an edit of them must not go unseen.
+        if limits and abs(self._array.magnitude - magnitude) > magnitude / 1000 + limits.tiny:
             self._fail(self._manifest, f"gives {self._label} a range that its values don't have")
         self._verified = True
 
@@ -157,7 +157,7 @@ class Reader:
 
     @property
     def _label(self) -> str:
-        return f"value{self._array.path}"
+        return f"the array {self._array.path or self._array.digest[:8]}"
 
     def _fail(self, path: str, problem: str) -> NoReturn:
         raise DamagedGoldenError(self._files.show(path), problem) from None

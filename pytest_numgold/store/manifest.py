@@ -55,6 +55,12 @@ class Record(Struct):
     environment: EnvironmentId
     digests: dict[str, Digest]
 
+    @property
+    def usual_width(self) -> int | None:
+        """Without the pools that stayed put."""
+        number = str(self.width).partition(" ")[0]
+        return int(number) if number.isdecimal() else None
+
 
 class Entry(Struct, kw_only=True, omit_defaults=True):
     """One call of `assert_golden`, or the inputs of one example of `golden_given`."""

@@ -3,33 +3,37 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import names, scan
 from pytest_numgold.store.arrays import Reader
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.manifest import Manifest
 
 
-def root_of(path: Path) -> Path:
-    """The goldens folder that holds `path`."""
-    folder = path.absolute() if path.is_dir() else path.absolute().parent
-    return next((x for x in (folder, *folder.parents) if (x / names.ENVIRONMENTS).is_dir()), folder)
+def root_of(path: Path) -> Path | None:
+    """The goldens folder that is or holds `path`."""
+    return next((x for x in (path, *path.parents) if (x / names.ENVIRONMENTS).is_dir()), None)
 
 
 def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
-    """The JSON files under `start`, except those that are sound and somebody else's."""
+    """The JSON files under `start`, except those that are plainly somebody else's."""
     if (root / start).is_file():
         yield start
     for prefix, files in scan.walk(root, start):
-        for path in (prefix + name for name in files if name.endswith(".json")):
-            data = scan.read_json(root / path)
+        with_arrays = {match["stem"] for name in files if (match := names.ARRAY_FILE.match(name))}
+        for name in (name for name in files if name.endswith(".json")):
+            data = scan.read_json(root / prefix / name)
             shaped_like_ours = isinstance(data, dict) and {"test", "entries"} <= data.keys()
-            if data is None or shaped_like_ours or scan.claims_to_be_ours(data):
-                yield path
+            # No manifest lies at the top, so what can't be read there isn't one.
+            suspect = (data is None and prefix) or name.removesuffix(".json") in with_arrays
+            if suspect or shaped_like_ours or scan.claims_to_be_ours(data):
+                yield prefix + name
 
 
 def damage(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenError]:
     """Everything wrong with the arrays and environments that a manifest names."""
+    if (proper := names.manifest_path(manifest.test)) != path:
+        yield DamagedGoldenError(folder.files.show(path), f"belongs at {proper}", "move it there")
     for entry in manifest.entries.values():
         for array in entry.arrays:
             try:

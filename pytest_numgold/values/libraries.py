@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from datetime import date, datetime, timedelta, timezone
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,21 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
 
 def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
+
+
+def is_sparse(value: object) -> bool:
+    return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+
+
+def as_numpy_time(value: Any) -> Any:
+    """Python's and pandas's dates and durations as NumPy's, in UTC. Anything else as it is."""
+    if isinstance(value, date | timedelta) and hasattr(value, "to_numpy"):
+        return value.to_numpy()
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(timezone.utc).replace(tzinfo=None)
+    if isinstance(value, timedelta):
+        return np.timedelta64(value)
+    return np.datetime64(value) if isinstance(value, date) else value
 
 
 def arrays_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,7 +70,13 @@ def simplify(value: Any) -> Any:
     """An array or a nest that holds the same data, or None for a type that isn't known."""
     if is_tensor(value):
         return _from_torch(value)
-    if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
+    if isinstance(value, type):
+        return None
+    if isinstance(value, date | timedelta):
+        return as_numpy_time(value)
+    if is_instance(value, "scipy.optimize", "LbfgsInvHessProduct"):
+        return value.todense()
+    if is_sparse(value):
         entries = value.tocoo(copy=True)
         entries.sum_duplicates()
         return _sparse(entries.shape, np.array(entries.coords), entries.data)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pytest_numgold.values import libraries
-from pytest_numgold.values.dtypes import dtype_name
+from pytest_numgold.values.dtypes import Array, dtype_name
 from pytest_numgold.values.leaf import Leaf, object_leaf
 
 # Up to this length, ints beside floats are a record such as (steps, loss) and stay apart.
@@ -37,6 +37,18 @@ def pack(items: Sequence[Any], max_depth: int) -> Leaf | None:
         items = list(chain.from_iterable(items))
     leaf = _pack_flat(items)
     return leaf and Leaf(leaf.array.reshape(shape), leaf.dtype, leaf.device)
+
+
+def masked_series(items: Sequence[Any]) -> Array | None:
+    """A long list of numbers with None for its gaps, as a masked array."""
+    mask = [item is None for item in items] if len(items) > _LONGEST_RECORD else []
+    present = _pack_flat([item for item in items if item is not None]) if any(mask) else None
+    if present is None or present.array.dtype.kind == "O":
+        return None
+    data = np.zeros(len(items), present.array.dtype)
+    data[~np.array(mask)] = present.array
+    series: Array = np.ma.masked_array(data, mask)
+    return series
 
 
 def _pack_flat(items: Sequence[Any]) -> Leaf | None:
@@ -78,11 +90,18 @@ def _pack_integers(items: Sequence[int]) -> Leaf:
 
 def _pack_zero_dimensional(items: Sequence[Any]) -> Leaf | None:
     """NumPy scalars or 0-d arrays of one dtype, such as the losses of a training run."""
-    if any(getattr(item, "shape", None) != () or np.ma.isMaskedArray(item) for item in items):
+    # A long series may start from a plain 0.
+    plain = (int, float) if len(items) > _LONGEST_RECORD else ()
+    items = [libraries.as_numpy_time(item) for item in items]
+    typed = [item for item in items if type(item) not in plain]
+    if any(getattr(item, "shape", None) != () or np.ma.isMaskedArray(item) for item in typed):
         return None
-    arrays = [item if isinstance(item, np.generic) else libraries.simplify(item) for item in items]
-    dtypes = {getattr(array, "dtype", None) for array in arrays}
-    dtype = dtypes.pop()
-    if dtypes or dtype is None or dtype.kind in "OSUT" or issubclass(dtype.type, np.void):
+    arrays = [x if isinstance(x, (np.generic, *plain)) else libraries.simplify(x) for x in items]
+    dtypes = {getattr(array, "dtype", None) for array in arrays if type(array) not in plain}
+    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    if dtype is None or dtype.kind in "OSUT" or issubclass(dtype.type, np.void):
         return None
-    return Leaf(np.array(arrays, dtype), dtype_name(dtype), libraries.device_of(items[0]))
+    numbers = [item for item in items if type(item) in plain]
+    if numbers and not (dtype.kind == "f" and all(x in (0, 1, -1) for x in numbers)):
+        return None
+    return Leaf(np.array(arrays, dtype), dtype_name(dtype), libraries.device_of(typed[0]))

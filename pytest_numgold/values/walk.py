@@ -10,7 +10,7 @@ import numpy as np
 from pytest_numgold.values import libraries
 from pytest_numgold.values.dtypes import Array, dtype_name
 from pytest_numgold.values.leaf import Leaf, Leaves, object_leaf
-from pytest_numgold.values.packing import pack, scalar_leaf
+from pytest_numgold.values.packing import masked_series, pack, scalar_leaf
 from pytest_numgold.values.traces import Points
 
 __tracebackhide__ = True
@@ -53,6 +53,8 @@ class _Walk:
             self._trace(value, path, device)
         elif (fields := self._fields(value)) is not None:
             self._mapping(fields, path, device)
+        elif isinstance(value, memoryview):
+            self._array(np.asarray(value), path, device)
         elif isinstance(value, Sequence):
             self._sequence(value, path, device)
         elif (simpler := libraries.simplify(value)) is not None:
@@ -71,7 +73,7 @@ class _Walk:
 
     def _fields(self, value: Any) -> Mapping[Any, Any] | None:
         if isinstance(value, Mapping):
-            return value
+            return None if libraries.is_sparse(value) else value  # SciPy's DOK is a dict
         if isinstance(value, tuple):
             # SciPy keeps some fields out of the tuple, and torch returns struct sequences.
             names = getattr(value, "_fields", None) or getattr(value, "__match_args__", ())
@@ -101,6 +103,9 @@ class _Walk:
         if leaf := pack(items, MAX_DEPTH - len(self.ancestors)):
             self._add(path, leaf)
             return
+        if (with_gaps := masked_series(items)) is not None:
+            self._array(with_gaps, path, device)
+            return
         for index, item in enumerate(items):
             self.visit(item, f"{path}[{index}]", device)
 
@@ -111,6 +116,9 @@ class _Walk:
             mask = np.ma.getmaskarray(array)
             visible = np.where(mask, np.zeros((), array.dtype), array.data)
             self._mapping({"data": visible, "mask": mask}, path, device)
+        elif hasattr(array.dtype, "na_object"):
+            texts = [item if isinstance(item, str) else None for item in array.ravel().tolist()]
+            self._add(path, object_leaf(np.array(texts, object).reshape(array.shape), "str"))
         elif array.dtype.kind in "UT":
             self._add(path, object_leaf(array, "str"))
         elif array.dtype.kind == "S" or array.dtype.type is np.void:

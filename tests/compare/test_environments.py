@@ -78,7 +78,10 @@ def test_cudnn_benchmark_voids_the_bitwise_promise_on_a_gpu():
 
 
 def test_a_width_names_the_pools_that_lack_it():
-    assert environments.width_of({"a.threads": 8, "b.threads": 8, "xla.threads": 2}) == "8 (xla 2)"
+    assert (
+        environments.width_of({"a.threads": 8, "numba.threads": 2, "xla.threads": 2})
+        == "8 (numba 2, xla 2)"
+    )
 
 
 def test_upgrades_evict_only_their_own_kind(tmp_path):

@@ -68,7 +68,13 @@ def test_diff_with_a_bad_revision(changed, revision):
 
 @pytest.mark.parametrize(
     "place",
-    ["goldens", "goldens/test_it/test_array.json", "test_it.py", "test_it.py::test_array[width=8]"],
+    [
+        ".",
+        "goldens",
+        "goldens/test_it/test_array.json",
+        "test_it.py",
+        "test_it.py::test_array[width=8]",
+    ],
 )
 def test_show(project, place):
     project.write(ARRAY_TEST).record("--widths", "1,8")

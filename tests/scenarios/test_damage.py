@@ -28,6 +28,8 @@ DAMAGE = {
     "conflict": ("test_array.json", replacing(b"{\n", b"{\n<<<<<<< HEAD\n"), "merge-conflict"),
     "empty manifest": ("test_array.json", lambda x: b"", "not valid JSON"),
     "edited value": ("test_array.json", replacing(b"[1.25]", b"[1.26]"), "don't fit their digest"),
+    "edited shape": ("test_array.json", replacing(b"[100]", b"[50, 2]"), "shape or dtype"),
+    "another test's": ("test_array.json", replacing(b"::test_array", b"::test_b"), "belongs"),
     "wrong type": ("test_array.json", replacing(b"[100]", b'"100"'), "doesn't fit the format"),
     "unknown dtype": ("test_array.json", replacing(b"float64", b"object"), "dtype"),
     "path as digest": ("test_array.json", replacing(b'"digest": "', b'"digest": "../'), "format"),
@@ -76,9 +78,10 @@ def test_a_large_array_is_read_only_when_it_is_needed(project):
         load_golden(project.path())
 
 
-def test_an_edited_range_does_not_widen_the_tolerance(project):
+@pytest.mark.parametrize("edit", [1e15, 0])
+def test_an_edited_range_does_not_change_the_tolerance(project, edit):
     project.write(BOTH).record("--widths", "1")
-    project.edit(lambda data: data["entries"]["#1"]["arrays"][0].update(max=1e15))
+    project.edit(lambda data: data["entries"]["#1"]["arrays"][0].update(max=edit))
     project.run("--widths", "2").expect("a range that its values don't have", failed=1)
 
 

@@ -81,7 +81,14 @@ async def test_async(pair):
     return pair
 """
     )
-    flags = ("--widths", "1,3", "-p", "asyncio")
+    flags = (
+        "--widths",
+        "1,3",
+        "-p",
+        "asyncio",
+        "-o",
+        "asyncio_default_fixture_loop_scope=function",
+    )
     project.record(*flags, "-p", "xdist", "-n", "2").expect(passed=6)
     project.run(*flags, fresh=True).expect("30 checks: 30 bitwise", passed=6)
 

@@ -121,14 +121,41 @@ def test_a_skipped_subtest_keeps_its_entry(project):
     assert_keeps(project)
 
 
-@pytest.mark.parametrize("extra", ["'cuda'", "'jax'", "f'cuda:{0}'"])
+@pytest.mark.parametrize("extra", ["'cuda'", "'flash-attn'", "f'cuda:{0}'", "np.longdouble"])
 def test_a_parameter_that_this_machine_lacks_is_kept(project, extra):
     project.write(f"""
         @pytest.mark.parametrize("backend", ["cpu"] + [{extra}] * int(knob("ALL")))
-        def test_a(backend):
+        @pytest.mark.parametrize("n", [1])
+        def test_a(backend, n):
             assert_golden(1)
     """).record(ALL=1)
     assert_keeps(project)
+
+
+def test_what_a_base_class_or_a_conftest_may_bring_back_is_kept(project):
+    fixture = "@pytest.fixture(params=['numpy', 'jax'][: int(knob('ALL', 1))])\ndef backend(): pass"
+    project.write(fixture, "conftest.py").write("""
+        class Mixin:
+            if knob("ALL"):
+                def test_optional(self): assert_golden(1)
+
+        class TestA(Mixin):
+            def test_a(self, backend): assert_golden(1)
+    """).record(ALL=2)
+    assert_keeps(project)
+
+
+def test_a_refused_recording_prunes_nothing_of_its_test(project):
+    project.write("def test_a(): assert_golden(1, 'old')").record()
+    project.write("def test_a(): assert_golden(width(), 'new')")
+    assert_keeps(project, "--regen-goldens", "--widths", "1,2").expect("threading bug")
+
+
+def test_a_folder_outside_the_root_may_hold_another_projects_goldens(project):
+    for name in "ab":
+        project.file(f"{name}/pytest.ini", "[pytest]\ngolden_dir = ../goldens")
+        project.write(KEPT, f"{name}/test_{name}.py").record(name)
+    assert_keeps(project, "a")
 
 
 def test_an_entry_of_another_device_is_kept(project):

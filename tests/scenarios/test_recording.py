@@ -107,7 +107,7 @@ def test_only_a_test_that_passed_at_every_width_is_written(recorded, source):
 def test_stopping_at_a_failure_records_no_half(project):
     project.write(ARRAY_TEST + "def test_b(): assert 0")
     run = project.run("--regen-goldens", "--widths", "1,3", "-x")
-    assert "didn't pass at every width: test_it.py::test_array" in run
+    assert "missed a width: test_it.py::test_array" in run
     assert not project.goldens.exists()
 
 
@@ -121,6 +121,14 @@ def test_recording_deletes_no_golden(project):
     project.write("def test_array(): assert_golden(1, 'a'); assert_golden(2, 'b')").record()
     project.write("def test_array(): assert_golden(3, 'a')").record()
     assert load_golden(project.path()) == {"a": 3, "b": 2}
+
+
+def test_a_spread_is_announced_and_measured_anew(project):
+    project.write("def test_array(): assert_golden(1 + (width() > 1) * knob('SPREAD'))")
+    project.record("--widths", "1,2")
+    project.record("--widths", "1,2", SPREAD=1e-9).expect("now allows 4.2e-09, from the spread")
+    project.record("--widths", "1,2").expect("dropped the tolerance")
+    assert project.tolerance() is None
 
 
 def test_two_values_in_one_environment_are_refused(project):

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import datetime
 import enum
 
 import jax.numpy as jnp
@@ -55,6 +56,12 @@ def bits(value):
         (MATRIX.astype(ml_dtypes.float8_e5m2), torch.tensor(MATRIX).to(torch.float8_e5m2)),
         (scipy.sparse.csc_array(MATRIX), torch.tensor(MATRIX).to_sparse()),
         (scipy.sparse.coo_matrix(MATRIX), scipy.sparse.lil_array(MATRIX)),
+        (scipy.sparse.dok_array(MATRIX), scipy.sparse.csr_array(MATRIX)),
+        (MATRIX, memoryview(MATRIX)),
+        (np.float32([0, *[2] * 20]), [0, *[np.float32(2)] * 20]),
+        (np.ma.array([1.5, 0] * 20, mask=[0, 1] * 20), [1.5, None] * 20),
+        (np.array(["2020-01-02"], "M8[D]"), [datetime.date(2020, 1, 2)]),
+        (np.array(["a", np.nan], np.dtypes.StringDType(na_object=np.nan)), ["a", None]),
         (MATRIX.astype(float), MATRIX.tolist()),
         (np.float64(1.5), 1.5),
         (np.array([1, 2], np.float32), [torch.tensor(1.0), torch.tensor(2.0)]),
@@ -119,6 +126,8 @@ def test_other_value(first, second):
         lambda x: np.array([MATRIX, MATRIX[0] * x], object),
         lambda x: scipy.optimize.minimize(lambda v: (v[0] - x) ** 2, [0.0]),
         lambda x: scipy.stats.linregress([1, 2, 3], [1, 5, x]),
+        lambda x: scipy.optimize.minimize(lambda v: (v[0] - x) ** 2, [0.0], method="L-BFGS-B"),
+        lambda x: pd.DataFrame({"v": 1.0}, pd.date_range(f"2020-01-0{x}", periods=2)).iloc[0],
         lambda x: scipy.stats.binomtest(x, 10),
         lambda x: torch.linalg.svd(torch.tensor(MATRIX) * x),
         lambda x: {enum.Enum("Side", "LEFT").LEFT: x, (1, "a"): None},
@@ -143,6 +152,7 @@ def test_a_long_list_is_one_array_but_a_record_stays_apart():
     [
         ({"a": [1, {2}]}, r"value\['a'\]\[1\] has the unsupported type set"),
         (object(), "unsupported type object"),
+        (np.float32, "unsupported type type"),
         (torch.nn.Linear(1, 1), "state_dict"),
         (torch.empty(1, device="meta"), "holds no data"),
         ({object(): 1}, "key of the unsupported type object"),
