@@ -9,6 +9,7 @@ rounds, since other work on a machine only ever adds time.
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def race(title, runs, rounds=ROUNDS):
     results = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            if not results[name] or results[name][0]["seconds"] < 10 or len(results[name]) < 2:
+            if not results[name] or results[name][0]["seconds"] < 10 or rounds <= 3:
                 results[name].append(run())
     seconds = {name: min(x["seconds"] for x in results[name]) for name in runs}
     print(f"\n{title}")
@@ -129,10 +130,12 @@ def unused(scratch):
         began = time.perf_counter()
         command = [sys.executable, "-m", "pytest", "-q", "test_plain.py", *others, *flags]
         subprocess.run(command, cwd=scratch, env=variables, check=True, capture_output=True)
-        return {"seconds": time.perf_counter() - began, "mebibytes": 0}
+        return time.perf_counter() - began
 
-    seconds = race("no golden", {"without": lambda: run("-pno:numgold"), "with": run}, rounds=60)
-    print(f"  added: {(seconds['with'] - seconds['without']) * 1e3:.1f} ms")
+    # The effect is smaller than the noise of one run, so take many pairs, in either order.
+    added = [run() - run("-pno:numgold") for _ in range(100)]
+    added += [-(run("-pno:numgold") - run()) for _ in range(100)]
+    print(f"\nno golden: {statistics.median(added) * 1e3:.1f} ms added", flush=True)
 
 
 def scale(scratch):

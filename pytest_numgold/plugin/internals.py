@@ -25,7 +25,7 @@ def ini_text(config: pytest.Config, name: str) -> str:
         value = private._inicfg[name].value
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     # The ini format keeps a comment at the end of a line as part of the value.
-    return re.sub(r"(^|\s)[#;].*", "", text)
+    return text and re.sub(r"(^|\s)[#;].*", "", text)
 
 
 def twin_of(item: pytest.Item) -> pytest.Item:

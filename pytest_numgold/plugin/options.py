@@ -84,9 +84,10 @@ def read_settings(config: pytest.Config) -> Settings:
         "regen" if option.regen_goldens else "add" if option.add_goldens else "check"
     )
     defaults = Defaults(
-        _ini(config, "golden_tolerances", _tolerances), _ini(config, "golden_floor", _floor)
+        _ini(config, "golden_tolerances", _tolerances, {}),
+        _ini(config, "golden_floor", _floor, 0.0),
     )
-    packages = tuple(_ini(config, "golden_packages", _words))
+    packages = tuple(_ini(config, "golden_packages", _words, []))
     report = _report_path(config, option.golden_report)
     policy = Policy(
         action, option.golden_mode, defaults, packages, option.calibrate_goldens, bool(report)
@@ -111,7 +112,7 @@ def read_settings(config: pytest.Config) -> Settings:
 def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
     if flag is not None:
         return _parsed("--widths", flag, _widths)
-    return _ini(config, "golden_widths", lambda text: _widths(text) if _words(text) else ())
+    return _ini(config, "golden_widths", _widths, ())
 
 
 def _root(config: pytest.Config, folder: str) -> Path:
@@ -130,8 +131,9 @@ def _report_path(config: pytest.Config, text: str | None) -> Path | None:
     return path
 
 
-def _ini(config: pytest.Config, name: str, parse: Callable[[str], T]) -> T:
-    return _parsed(name, ini_text(config, name), parse)
+def _ini(config: pytest.Config, name: str, parse: Callable[[str], T], unset: T) -> T:
+    text = ini_text(config, name)
+    return _parsed(name, text, parse) if text.strip() else unset
 
 
 def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:

@@ -31,9 +31,8 @@ class _Attempt:
 
     def __init__(self, item: pytest.Item, test: RunningTest) -> None:
         self.item, self.test = item, test
-        self.outer = running.current  # a pytest run inside a test has one
         self.width = item.stash.get(WIDTH, None)
-        self.pools = ExitStack()
+        self.cleanups = ExitStack()  # run after its teardown
         self.seed: int | None = None
         self.called, self.passed, self.in_full = False, True, True
         self.seconds = 0.0
@@ -96,16 +95,18 @@ class Runner:
             test.earlier_repeat = repeats.values
             test.role = "test" if item is repeats.item else "repeat"
         self._attempt = attempt = _Attempt(item, test)
+        # Not to None, since this pytest may itself be running inside a test.
+        attempt.cleanups.callback(setattr, running, "current", running.current)
         running.current = test
         attempt.seed = markers.deterministic_seed(item, self.settings.deterministic)
         if attempt.seed is not None and getattr(self.config.option, "randomly_reset_seed", False):
             # pytest-randomly would reseed between the fixtures and the call.
             self.config.option.randomly_reset_seed = False
-            attempt.pools.callback(setattr, self.config.option, "randomly_reset_seed", True)
+            attempt.cleanups.callback(setattr, self.config.option, "randomly_reset_seed", True)
         if attempt.width is not None:
             from pytest_numgold.runtime.width import pools_at
 
-            attempt.pools.enter_context(pools_at(attempt.width))
+            attempt.cleanups.enter_context(pools_at(attempt.width))
         yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -162,11 +163,11 @@ class Runner:
         attempt = self._attempt
         if attempt is None:
             return (yield)
-        with attempt.pools, ExitStack() as stack:
-            stack.callback(setattr, running, "current", attempt.outer)
+        with attempt.cleanups:
             if nextitem is not None and nextitem.stash.get(WIDTH, None) != attempt.width:
-                stack.callback(internals.tear_down_all_fixtures, item)
-            stack.callback(self._look_at_process, attempt)
+                attempt.cleanups.callback(internals.tear_down_all_fixtures, item)
+            if attempt.width is not None or self.project.staging:
+                attempt.cleanups.callback(self._look_at_process, attempt)
             yield
             if attempt.passed:
                 self._raise_thread_failure()
