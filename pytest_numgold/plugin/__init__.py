@@ -39,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = options.read_settings(config)
     runner = Runner(config, settings)
     config.stash[_MATRIX] = matrix = Matrix(config, settings)
-    plugins: dict[str, object] = {"runner": runner, "matrix": matrix}
+    plugins: dict[str, object] = {"runner": runner, "census": runner.census, "matrix": matrix}
     if startup.PROBE_JOB in config.stash:
         from pytest_numgold.plugin.probe import Probe
 

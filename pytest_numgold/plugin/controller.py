@@ -49,8 +49,8 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if facts := getattr(node, "workeroutput", {}).get(ATTRIBUTE):
-            self.runner.collected.update(facts["collected"])
-            self.runner.files.update(facts["files"])
+            self.runner.census.keys.update(facts["collected"])
+            self.runner.census.files.update(facts["files"])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -86,7 +86,7 @@ class Controller:
             self.commits = Commits(self.config, self.settings, self.writer)
             self.commits.run(tests, self.ledger.environments, may_probe=not cancelled)
             tests = {key: runs for key, runs in tests.items() if key not in self.commits.refusals}
-        if self.runner.has_goldens:
+        if self.runner.census.active:
             from pytest_numgold.plugin.pruning import handle_unused
 
             pruner = self.writer if self.settings.prune else None

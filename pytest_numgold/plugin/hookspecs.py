@@ -10,5 +10,5 @@ def pytest_numgold_environment(config: pytest.Config) -> Mapping[str, object] | 
     """Return the project's own fields of the environment, such as its compiler and flags.
 
     Values are strings, numbers, bools, None or lists of them. It is called once in each process,
-    at the first assertion.
+    when the environment is first read.
     """

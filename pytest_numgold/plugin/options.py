@@ -87,7 +87,7 @@ def read_settings(config: pytest.Config) -> Settings:
         _ini(config, "golden_tolerances", _tolerances, {}),
         _ini(config, "golden_floor", _floor, 0.0),
     )
-    packages = tuple(_ini(config, "golden_packages", _words, []))
+    packages: tuple[str, ...] = _ini(config, "golden_packages", _names, ())
     report = _report_path(config, option.golden_report)
     policy = Policy(
         action, option.golden_mode, defaults, packages, option.calibrate_goldens, bool(report)
@@ -145,6 +145,10 @@ def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"""[^\s,;'"\[\]{}]+""", text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(_words(text))
 
 
 def _widths(text: str) -> tuple[int, ...]:

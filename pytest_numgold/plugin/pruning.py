@@ -51,7 +51,9 @@ def handle_unused(
         for key, runs in tests.items()
         if passed_everywhere(runs) and all(run.in_full for run in runs)
     }
-    facts = Facts(_scopes(session.config, settings.root), runner.files, runner.collected, passed)
+    facts = Facts(
+        _scopes(session.config, settings.root), runner.census.files, runner.census.keys, passed
+    )
     unused = find_unused(settings.root, settings.golden_dir, facts)
     if pruner:
         lines = []

@@ -20,7 +20,7 @@ def brief_worker(node: Any, runner: Runner) -> None:
         "root": str(project.root),
         "goldens": str(project.files.root),
         "staging": project.staging and str(project.staging.root),
-        "has_goldens": runner.has_goldens,
+        "has_goldens": runner.census.active,
         "channel": None,
     }
     if not spec.popen or spec.chdir or spec.via:
@@ -62,7 +62,7 @@ class Worker:
     def __init__(self, config: Any, runner: Runner) -> None:
         self.config, self.runner = config, runner
         brief, project = config.workerinput[ATTRIBUTE], runner.project
-        runner.package, runner.has_goldens = Outcome.to_builtins, brief["has_goldens"]
+        runner.package, runner.census.active = Outcome.to_builtins, brief["has_goldens"]
         staging = brief["staging"]
         if (channel := brief["channel"]) is None:
             project.root, project.files = Path(brief["root"]), Files(Path(brief["goldens"]))
@@ -78,7 +78,10 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        facts = {"collected": list(self.runner.collected), "files": list(self.runner.files)}
+        facts = {
+            "collected": list(self.runner.census.keys),
+            "files": list(self.runner.census.files),
+        }
         self.config.workeroutput[ATTRIBUTE] = facts
 
 
