@@ -114,10 +114,10 @@ def small(
         print(f"  {tool}: {(seconds[tool] - seconds['nothing']) / tests * 1e6:.0f} us an assertion")
 
 
-def state(scratch, leaves=500):
+def state(scratch, leaves=500, rounds=ROUNDS):
     tools = {tool: Project(scratch, tool, "state", leaves) for tool in ("numgold", "torch.testing")}
     runs = each(tools) | {"numgold, tolerant": lambda: tools["numgold"].run(tolerant=True)}
-    race(f"a state dict of {leaves} tensors of 64 KiB", runs)
+    race(f"a state dict of {leaves} tensors of 64 KiB", runs, rounds)
 
 
 def unused(scratch):
@@ -140,9 +140,9 @@ def unused(scratch):
 
 def scale(scratch):
     for size in (256, 2560):
-        race(f"{size} MiB", every_way(Project(scratch, "numgold", size=size)), rounds=3)
-    small(scratch, 20_000, 2, ["numgold"])
-    state(scratch, 5000)
+        race(f"{size} MiB", every_way(Project(scratch, "numgold", size=size)), rounds=1)
+    small(scratch, 20_000, 1, ["numgold"])
+    state(scratch, 5000, 2)
 
 
 if __name__ == "__main__":

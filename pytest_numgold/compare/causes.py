@@ -71,7 +71,10 @@ def underflow(evidence: Evidence) -> str | None:
     reach = evidence.limits.tiny / max(evidence.eps, 1e-6) if evidence.eps < 1e-4 else 0.0
     threshold, flushed, largest = max(reach, evidence.limits.tiny), 0, 0.0
     for _, actual, expected in evidence.changed_blocks():
-        zeroed = (actual == 0) & (expected != 0)
+        zeroed = actual == 0
+        if evidence.found.largest_error <= evidence.noise and not zeroed.any():
+            continue
+        zeroed &= expected != 0
         largest = max(largest, float(np.abs(expected[zeroed]).max(initial=0)))
         if largest > threshold or (evidence.clearly_wrong(actual, expected) & ~zeroed).any():
             return None

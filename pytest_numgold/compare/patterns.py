@@ -14,7 +14,7 @@ _MOST_LINES = 1 << 20
 
 
 def flipped_signs(evidence: Evidence) -> str | None:
-    if not evidence.limits or not math.isfinite(evidence.found.largest_error):
+    if not evidence.limits or not evidence.noise < evidence.found.largest_error < math.inf:
         return None
     shape = evidence.shape
     axes = {"column": -1, "row": -2} if len(shape) >= 2 else {}
@@ -112,7 +112,8 @@ def _order_free_hash(block: Array) -> int:
 
 def confined(evidence: Evidence) -> str | None:
     shape = evidence.shape
-    if evidence.size < 8 or not math.isfinite(evidence.found.largest_error):
+    # Errors that barely clear the noise are the tail of a spread, wherever they fall.
+    if evidence.size < 8 or not 4 * evidence.noise <= evidence.found.largest_error < math.inf:
         return None
     low, high, only_border, count = list(shape), [-1] * len(shape), len(shape) >= 2, 0
     for offset, actual, expected in evidence.changed_blocks():
@@ -128,8 +129,7 @@ def confined(evidence: Evidence) -> str | None:
             only_border = min(shape[-2:]) >= 6 and bool((edges[0] | edges[1]).all())
         if not only_border and not _narrow_axes(low, high, shape):
             return None
-    # Errors that barely clear the noise are the tail of a spread, wherever they fall.
-    if not count or evidence.found.largest_error < 4 * evidence.noise:
+    if not count:
         return None
     if narrow := _narrow_axes(low, high, shape):
         spans = [
