@@ -33,9 +33,12 @@ def torch_switches(torch: Any) -> Environment:
 def _getters(torch: Any) -> Getters:
     """Looked up once, since torch's backends resolve their attributes slowly."""
     attention = {x: getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in _ATTENTION_BACKENDS}
+    einsum = torch.backends.opt_einsum
     getters: Getters = {
         "torch.deterministic": torch.are_deterministic_algorithms_enabled,
         "torch.attention": lambda: " ".join([name for name, on in attention.items() if on()]),
+        # Merely installing opt_einsum changes the order in which torch.einsum contracts.
+        "torch.opt_einsum": lambda: str(einsum.strategy) if einsum.enabled else "off",
         "autocast.cpu": partial(_autocast, torch, "cpu"),
         "autocast.cuda": partial(_autocast, torch, "cuda"),
     }

@@ -26,6 +26,7 @@ SWITCHES = {
     "autocast.cpu": lambda: torch.autocast("cpu"),
     "torch.attention": lambda: sdpa_kernel(SDPBackend.MATH),
     "mkldnn.enabled": lambda: attribute(torch.backends.mkldnn, "enabled", False),
+    "torch.opt_einsum": lambda: attribute(torch.backends.opt_einsum, "enabled", False),
     "flush_to_zero": lambda: switched(torch.set_flush_denormal, True, False),
     "torch.deterministic": lambda: switched(torch.use_deterministic_algorithms, True, False),
     "cuda.matmul.fp32_precision": lambda: attribute(
