@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 _DYNAMIC = frozenset({"globals", "locals", "setattr", "exec", "vars"})
-_TESTLESS_BASES = ("object", "TestCase")
+_TESTLESS_BASES = frozenset({"object", "TestCase", "unittest.TestCase"})
 
 
 class SourceFile:
@@ -45,12 +45,10 @@ class SourceFile:
             for scope in scopes:
                 if not isinstance(scope, ast.ClassDef):
                     return False
-                for base in (ast.unparse(base) for base in scope.bases):
-                    found = list(_bindings(tree, base))
-                    if not base.endswith(_TESTLESS_BASES):
-                        if not found:
-                            return False
-                        scopes += [node for node in found if node not in scopes]
+                for base in set(map(ast.unparse, scope.bases)) - _TESTLESS_BASES:
+                    if not (found := list(_bindings(tree, base))):
+                        return False
+                    scopes += [node for node in found if node not in scopes]
         return not any(True for scope in scopes for _ in _bindings(scope, names[-1]))
 
 

@@ -135,11 +135,11 @@ def test_a_parameter_that_this_machine_lacks_is_kept(project, extra):
 def test_what_a_base_class_or_a_conftest_may_bring_back_is_kept(project):
     fixture = "@pytest.fixture(params=['numpy', 'jax'][: int(knob('ALL', 1))])\ndef backend(): pass"
     project.write(fixture, "conftest.py").write("""
-        class Mixin:
+        class SharedTestCase:
             if knob("ALL"):
                 def test_optional(self): assert_golden(1)
 
-        class TestA(Mixin):
+        class TestA(SharedTestCase):
             def test_a(self, backend): assert_golden(1)
     """).record(ALL=2)
     assert_keeps(project)
