@@ -27,10 +27,9 @@ def flipped_bits(evidence: Evidence) -> str | None:
         return None
     bits = sorted({(was ^ now).bit_length() - 1 for was, now in flips})
     # Ordinary changes flip single bits too, so those count only among many intact elements.
-    company = 64 if bits[-1] < _LOW_BITS or not evidence.limits else 4
-    if evidence.size < changed * company and (
-        company == 64 or changed > 1 or _is_arithmetic(*flips[0], width, evidence.eps)
-    ):
+    small_step = bits[-1] < _LOW_BITS or not evidence.limits
+    ordinary = small_step or changed > 1 or _is_arithmetic(*flips[0], width, evidence.eps)
+    if ordinary and evidence.size < changed * (64 if small_step else 4):
         return None
     before, after = flips[0]
     digits, numbers = 2 * width + 2, ", ".join(f"bit {bit}" for bit in bits)

@@ -56,7 +56,7 @@ def check_entry(
             check.digests = {inner: digest(leaf) for inner, leaf in asserted.leaves.items()}
     # An edited dtype or shape is damage, and no fault of the test.
     misfits = {found.path for found in check.differences if found.problem}
-    for array in entry.arrays if misfits else ():
+    for array in entry.arrays:
         if array.path in misfits:
             Reader(folder.files, path, array).verify()
     return check
