@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_numgold.assertion import assert_golden
+    from pytest_numgold.explain.tracing import trace
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
     from pytest_numgold.live import assert_agrees, assert_reproducible, assert_unchanged
     from pytest_numgold.runtime.determinism import deterministic
-    from pytest_numgold.runtime.tracing import trace
     from pytest_numgold.runtime.width import thread_width
     from pytest_numgold.store.folder import load_golden
 
@@ -37,7 +37,7 @@ _HOMES = {
     "golden_given": "given",
     "load_golden": "store.folder",
     "thread_width": "runtime.width",
-    "trace": "runtime.tracing",
+    "trace": "explain.tracing",
 }
 
 if not TYPE_CHECKING:

@@ -3,10 +3,11 @@
 import sys
 import threading
 
-from pytest_numgold.compare.environments import voids_bitwise
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Check, Environment
+from pytest_numgold.compare.records import Check
 from pytest_numgold.compare.rule import Rule, make_rule, override
+from pytest_numgold.environment.matching import voids_bitwise
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.checking import check_entry
 from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans

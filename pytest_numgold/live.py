@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from pytest_numgold.compare.environments import tf32_switches
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Difference
 from pytest_numgold.compare.rule import make_rule
+from pytest_numgold.environment.matching import tf32_switches
+from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.failure import STEADY_ADVICE, tf32_lines
-from pytest_numgold.runtime.environment import read_environment
 from pytest_numgold.runtime.variables import checked_widths
 from pytest_numgold.runtime.width import thread_width
 from pytest_numgold.values.encoding import identity

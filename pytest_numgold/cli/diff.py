@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 from pytest_numgold.cli.locate import UsageError, find_project
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change
-from pytest_numgold.golden.changes import Version, describe_change
+from pytest_numgold.golden.changes import describe_change
 from pytest_numgold.report.markdown import changes_markdown
 from pytest_numgold.report.page import html_report
 from pytest_numgold.report.summary import change_lines
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.store.survey import manifest_paths
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_numgold.compare.diagnosis import diagnose
+from pytest_numgold.compare.diagnosis.picture import draw
 from pytest_numgold.compare.measure import Pair
-from pytest_numgold.compare.picture import draw
 from pytest_numgold.compare.records import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults, Rule
 from pytest_numgold.compare.statistics import summarize

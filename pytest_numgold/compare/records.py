@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Environment = dict[str, str | int | bool]
+from pytest_numgold.environment.record import Environment
 
 
 class Allowance(Struct, frozen=True, omit_defaults=True):

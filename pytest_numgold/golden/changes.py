@@ -1,25 +1,11 @@
 """What changed between two versions of a golden."""
 
-from typing import NamedTuple
-
-from pytest_numgold.compare.nests import Comparison, Reference
+from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Action, Change, Difference
 from pytest_numgold.compare.tolerance import widest
 from pytest_numgold.store.arrays import nbytes
-from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.folder import Version
 from pytest_numgold.store.manifest import Entry, Record
-
-
-class Version(NamedTuple):
-    """An entry, with the folder and the manifest's path under which its arrays lie."""
-
-    entry: Entry
-    folder: Folder
-    path: str
-
-    @property
-    def references(self) -> dict[str, Reference]:
-        return self.folder.references(self.path, self.entry)
 
 
 def differences(new: Version, old: Version, comparison: Comparison) -> list[Difference]:

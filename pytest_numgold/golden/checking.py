@@ -1,8 +1,9 @@
 """Choosing between the bitwise and the tolerant comparison, and running it."""
 
-from pytest_numgold.compare import environments
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Check, Environment
+from pytest_numgold.compare.records import Check
+from pytest_numgold.environment import matching
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.golden.observation import Asserted
 from pytest_numgold.golden.running import Policy
 from pytest_numgold.store.arrays import Reader
@@ -23,11 +24,11 @@ def check_entry(
 ) -> Check:
     """`entry` belongs to the manifest at `path`."""
     recorded = [(x.digests, folder.environment(x.environment)) for x in entry.records]
-    own = [bits for bits, other in recorded if bits and environments.matches(other, environment)]
+    own = [bits for bits, other in recorded if bits and matching.matches(other, environment)]
     check = Check(asserted.name, "tolerance", False, environment, traced=asserted.traced)
     check.recorded_widths = [width for x in entry.records if (width := x.usual_width)]
     if not own and recorded:
-        drifts = (environments.drift(other, environment) for _, other in recorded)
+        drifts = (matching.drift(other, environment) for _, other in recorded)
         check.drift = min(drifts, key=len)
 
     if policy.mode == "tolerance":
@@ -102,7 +103,7 @@ def _compare_bits(
 
 
 def _comparison(asserted: Asserted, environment: Environment, policy: Policy) -> Comparison:
-    tf32 = bool(environments.tf32_switches(environment))
+    tf32 = bool(matching.tf32_switches(environment))
     return Comparison(asserted.rule, policy.defaults, tf32=tf32, pictures=policy.report)
 
 

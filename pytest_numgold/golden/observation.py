@@ -5,15 +5,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
-from pytest_numgold.compare.records import Environment
 from pytest_numgold.compare.rule import Rule
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.store import names
 from pytest_numgold.store.arrays import describe
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.manifest import Entry, StoredArray
+from pytest_numgold.store.staged import Observation
 from pytest_numgold.values import encoding
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Leaves, has_trace
@@ -32,15 +32,6 @@ class Asserted:
     @cached_property
     def stored_form(self) -> Leaves:
         return {path: sketch(x) if x.is_point else x for path, x in self.leaves.items()}
-
-
-class Observation(Struct):
-    """`entry` has no records yet. `digests` are empty where bits aren't expected to repeat."""
-
-    name: str
-    entry: Entry
-    environment: Environment
-    digests: dict[str, str]
 
 
 def observe(

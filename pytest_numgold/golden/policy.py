@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from pytest_numgold.compare.environments import is_upgrade, matches, width_of
-from pytest_numgold.compare.records import Environment
-from pytest_numgold.golden.observation import Observation
-from pytest_numgold.store.folder import environment_id
+from pytest_numgold.environment.matching import is_upgrade, matches, width_of
+from pytest_numgold.environment.record import Environment, environment_id
 from pytest_numgold.store.manifest import Entry, Record
+from pytest_numgold.store.staged import Observation
 
 # Room for a CI matrix of library versions on one kind of machine; older records make way.
 MOST_VERSIONS = 4

@@ -4,18 +4,20 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from pytest_numgold.calibration import spread
+from pytest_numgold.calibration.probes import Calibration
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Change, Environment
+from pytest_numgold.compare.records import Change
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
-from pytest_numgold.golden import policy, spread
-from pytest_numgold.golden.calibration import Calibration
-from pytest_numgold.golden.changes import Version, describe_change, differences
-from pytest_numgold.golden.observation import Observation
+from pytest_numgold.golden import policy
+from pytest_numgold.golden.changes import describe_change, differences
 from pytest_numgold.golden.running import Policy
 from pytest_numgold.store.arrays import Reader
-from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.store.manifest import Entry, Manifest
 from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.staged import Observation
 from pytest_numgold.store.writer import Writer
 
 _SPREAD_ADVICE = (

@@ -15,10 +15,11 @@ from pytest_numgold.errors import GoldenError
 from pytest_numgold.store.files import Files
 
 if TYPE_CHECKING:
-    from pytest_numgold.compare.records import Check, Environment
-    from pytest_numgold.golden.observation import Observation
+    from pytest_numgold.compare.records import Check
+    from pytest_numgold.environment.record import Environment
     from pytest_numgold.store.folder import Folder
     from pytest_numgold.store.manifest import Manifest
+    from pytest_numgold.store.staged import Observation
     from pytest_numgold.values.leaf import Leaves
 
 __tracebackhide__ = True
@@ -58,7 +59,7 @@ class Project:
         return Folder(self.files)
 
     def environment(self, devices: set[str]) -> Environment:
-        from pytest_numgold.runtime.environment import package_versions, read_environment
+        from pytest_numgold.environment.reading import package_versions, read_environment
 
         packages = package_versions(self.policy.packages)
         return read_environment(devices) | packages | self._own_fields()

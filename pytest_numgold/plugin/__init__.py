@@ -29,7 +29,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> None:
     if startup.PROBE_JOB in config.stash:
-        from pytest_numgold.plugin.probe import silence_options
+        from pytest_numgold.plugin.child.probe import silence_options
 
         silence_options(config)
 
@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_MATRIX] = matrix = Matrix(config, settings)
     plugins: dict[str, object] = {"runner": runner, "census": runner.census, "matrix": matrix}
     if startup.PROBE_JOB in config.stash:
-        from pytest_numgold.plugin.probe import Probe
+        from pytest_numgold.plugin.child.probe import Probe
 
         plugins["probe"] = Probe(config.stash[startup.PROBE_JOB], runner, matrix)
     elif hasattr(config, "workerinput"):

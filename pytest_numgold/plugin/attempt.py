@@ -14,7 +14,8 @@ from pytest_numgold.plugin.matrix import SELECTED_WIDTHS, WIDTH
 from pytest_numgold.plugin.outcome import Outcome
 
 if TYPE_CHECKING:
-    from pytest_numgold.compare.records import Check, Environment
+    from pytest_numgold.compare.records import Check
+    from pytest_numgold.environment.record import Environment
 
 __tracebackhide__ = True
 

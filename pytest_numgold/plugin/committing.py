@@ -5,15 +5,16 @@ from contextlib import suppress
 
 import pytest
 
-from pytest_numgold.compare.environments import completed, on_accelerator
-from pytest_numgold.compare.records import Change, Environment
+from pytest_numgold.compare.records import Change
+from pytest_numgold.environment.matching import completed, on_accelerator
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.observation import Observation
 from pytest_numgold.golden.recording import Recording
+from pytest_numgold.plugin.child.probing import Probes
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.outcome import Outcome, passed_everywhere
-from pytest_numgold.plugin.probing import Probes
 from pytest_numgold.report.summary import change_lines
+from pytest_numgold.store.staged import Observation
 from pytest_numgold.store.writer import Writer
 
 

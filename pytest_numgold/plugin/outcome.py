@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from pytest_numgold.compare.records import Check, Environment
-    from pytest_numgold.golden.observation import Observation
+    from pytest_numgold.compare.records import Check
+    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.store.staged import Observation
 
 # The attribute of a teardown report that carries an Outcome. Unlike user_properties, it stays
 # out of JUnit XML.
@@ -47,7 +48,7 @@ class Outcome(NamedTuple):
         import msgspec
 
         from pytest_numgold.compare.records import Check
-        from pytest_numgold.golden.observation import Observation
+        from pytest_numgold.store.staged import Observation
 
         return outcome._replace(
             checks=msgspec.convert(outcome.checks, list[Check]),

@@ -22,7 +22,7 @@ from pytest_numgold.plugin.repeats import REPEATS, run_repeats
 from pytest_numgold.store.files import Files
 
 if TYPE_CHECKING:
-    from pytest_numgold.compare.records import Environment
+    from pytest_numgold.environment.record import Environment
 
 __tracebackhide__ = True
 

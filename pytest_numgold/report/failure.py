@@ -1,7 +1,8 @@
 """The message of a failed `assert_golden`."""
 
-from pytest_numgold.compare.environments import tf32_switches, width_of
-from pytest_numgold.compare.records import Check, Difference, Environment
+from pytest_numgold.compare.records import Check, Difference
+from pytest_numgold.environment.matching import tf32_switches, width_of
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.report import words
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.values.dtypes import float_format

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from pytest_numgold.compare.records import Change, Environment, TestResult
-from pytest_numgold.store.folder import environment_id
+from pytest_numgold.compare.records import Change, TestResult
+from pytest_numgold.environment.record import Environment, environment_id
 
 REPORT_VERSION = 1
 

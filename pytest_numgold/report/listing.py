@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from pytest_numgold.compare.records import Allowance, Environment
+from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import resolve
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.report import words
 from pytest_numgold.store.manifest import Entry, Manifest, StoredArray
 

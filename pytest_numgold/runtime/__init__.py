@@ -1,1 +1,1 @@
-"""The live process: thread pools, environment, determinism, rounding mode and tracing."""
+"""The live process: thread pools, determinism and the rounding mode."""

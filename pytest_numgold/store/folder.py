@@ -1,15 +1,13 @@
 """Reading a goldens folder."""
 
-import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-import xxhash
 
 from pytest_numgold.compare.nests import Reference
-from pytest_numgold.compare.records import Environment
+from pytest_numgold.environment.record import Environment, environment_id
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.arrays import Reader, to_numpy
@@ -18,10 +16,6 @@ from pytest_numgold.store.manifest import Entry, Manifest, decode
 from pytest_numgold.values.dtypes import Array
 
 __tracebackhide__ = True
-
-
-def environment_id(environment: Environment) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(environment, sort_keys=True).encode())
 
 
 class Folder:
@@ -68,6 +62,18 @@ class Folder:
     def _json(self, path: str, size: int) -> Any:
         with self.files.open(path) as file:
             return jsontext.load(file, size, _Shown(self.files, path))
+
+
+class Version(NamedTuple):
+    """An entry, with the folder and the manifest's path under which its arrays lie."""
+
+    entry: Entry
+    folder: Folder
+    path: str
+
+    @property
+    def references(self) -> dict[str, Reference]:
+        return self.folder.references(self.path, self.entry)
 
 
 class _Shown:

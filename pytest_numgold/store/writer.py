@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pytest_numgold.compare.records import Environment
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.files import Files, Overlay

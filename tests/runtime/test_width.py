@@ -9,7 +9,7 @@ import threadpoolctl
 import torch
 
 from pytest_numgold import thread_width
-from pytest_numgold.runtime.environment import read_environment
+from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.runtime.variables import usable_cores
 from support import normal
 
@@ -96,7 +96,7 @@ def test_openmp_settings_that_would_fake_a_width():
     source = """
         import torch
         from pytest_numgold import thread_width
-        from pytest_numgold.runtime.environment import read_environment
+        from pytest_numgold.environment.reading import read_environment
         dynamic = lambda: any(v for k, v in read_environment().items() if k.endswith(".dynamic"))
         with thread_width(2):
             print(dynamic())
@@ -127,7 +127,7 @@ def test_an_openblas_that_is_already_loaded_stops_spinning():
 def test_reading_the_environment_loads_and_starts_nothing():
     output = python("""
         import getpass, socket, sys
-        from pytest_numgold.runtime.environment import read_environment
+        from pytest_numgold.environment.reading import read_environment
         read_environment()
         print({"torch", "scipy", "jax"} & set(sys.modules))
         import jax, torch

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from pytest_numgold.compare.records import Environment
+from pytest_numgold.environment.record import Environment
 from pytest_numgold.runtime.variables import cuda_started, started_xla_backends
 
 

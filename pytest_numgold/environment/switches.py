@@ -5,7 +5,7 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
-from pytest_numgold.compare.records import Environment
+from pytest_numgold.environment.record import Environment
 
 Getters = dict[str, Callable[[], Any]]
 

@@ -9,12 +9,12 @@ from typing import BinaryIO
 import msgspec
 import pytest
 
-from pytest_numgold.golden.calibration import DIRECTED
+from pytest_numgold.calibration.probes import DIRECTED
 from pytest_numgold.plugin import internals
+from pytest_numgold.plugin.child.probing import Event, Job
 from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import Matrix
 from pytest_numgold.plugin.outcome import ATTRIBUTE
-from pytest_numgold.plugin.probing import Event, Job
 from pytest_numgold.plugin.runner import Runner
 from pytest_numgold.report import words
 from pytest_numgold.runtime.rounding import rounding

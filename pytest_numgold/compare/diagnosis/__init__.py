@@ -5,8 +5,8 @@ Each test of a cause reads the arrays a block at a time, and stops at the first 
 
 import numpy as np
 
-from pytest_numgold.compare import causes, patterns
-from pytest_numgold.compare.evidence import Evidence
+from pytest_numgold.compare.diagnosis import causes, patterns
+from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Difference
 

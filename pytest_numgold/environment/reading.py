@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_numgold.compare.records import Environment
-from pytest_numgold.runtime.accelerators import accelerator_fields
+from pytest_numgold.environment.accelerators import accelerator_fields
+from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.switches import torch_switches
 from pytest_numgold.runtime.pools import loaded_pools, numpy_blas
-from pytest_numgold.runtime.switches import torch_switches
 
 _LIBRARIES = ("numpy", "scipy", "torch", "jax", "jaxlib", "numba", "sklearn", "pandas", "cupy")
 _VARIABLES = (

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from pytest_numgold.compare.records import Environment
+from pytest_numgold.environment.record import Environment
 
 _THREADS = ".threads"
 _STUBBORN_POOLS = ("xla", "numba", "accelerate")

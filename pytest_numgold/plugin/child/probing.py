@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from pytest_numgold.golden.calibration import DIRECTED, PORTABLE
-from pytest_numgold.golden.observation import Observation
+from pytest_numgold.calibration.probes import DIRECTED, PORTABLE
 from pytest_numgold.plugin.startup import PROBE_VARIABLE
 from pytest_numgold.runtime.rounding import can_direct_rounding, portable_variables
+from pytest_numgold.store.staged import Observation
 
 _SLOWDOWN = 20
 _GRACE_SECONDS = 10

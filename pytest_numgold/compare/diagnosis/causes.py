@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pytest_numgold.compare.evidence import Evidence
+from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.values.dtypes import Array, float_format, numpy_dtype, real_parts
 from pytest_numgold.values.encoding import canonical
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
-from pytest_numgold.compare.environments import matches, width_of
 from pytest_numgold.compare.records import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import resolve, round_up, widest
+from pytest_numgold.environment.matching import matches, width_of
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.observation import Observation
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.store.manifest import StoredArray
+from pytest_numgold.store.staged import Observation
 from pytest_numgold.values.dtypes import float_format
 
 SOURCE = "spread between widths"

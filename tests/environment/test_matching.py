@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pytest_numgold.compare import environments
 from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.environment import matching
 from pytest_numgold.golden.checking import check_entry
 from pytest_numgold.golden.observation import Asserted, observe
 from pytest_numgold.golden.policy import MOST_VERSIONS, with_records
@@ -68,18 +68,18 @@ def test_tf32_is_named_and_widens_nothing(tmp_path):
 
 
 def test_tf32_counts_only_where_it_can_act():
-    assert not environments.tf32_switches(CPU)
-    assert not environments.tf32_switches(H100 | {"$NVIDIA_TF32_OVERRIDE": "0"})
+    assert not matching.tf32_switches(CPU)
+    assert not matching.tf32_switches(H100 | {"$NVIDIA_TF32_OVERRIDE": "0"})
 
 
 def test_cudnn_benchmark_voids_the_bitwise_promise_on_a_gpu():
-    assert environments.voids_bitwise(H100 | {"cudnn.benchmark": True})
-    assert not environments.voids_bitwise(CPU | {"cudnn.benchmark": True})
+    assert matching.voids_bitwise(H100 | {"cudnn.benchmark": True})
+    assert not matching.voids_bitwise(CPU | {"cudnn.benchmark": True})
 
 
 def test_a_width_names_the_pools_that_lack_it():
     assert (
-        environments.width_of({"a.threads": 8, "numba.threads": 2, "xla.threads": 2})
+        matching.width_of({"a.threads": 8, "numba.threads": 2, "xla.threads": 2})
         == "8 (numba 2, xla 2)"
     )
 

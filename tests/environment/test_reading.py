@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pytest_numgold.compare.environments import differing_fields
-from pytest_numgold.runtime.environment import read_environment
+from pytest_numgold.environment.matching import differing_fields
+from pytest_numgold.environment.reading import read_environment
 
 
 @contextmanager

@@ -4,17 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare import noise
-from pytest_numgold.compare.environments import on_accelerator, usual_width
+from pytest_numgold.calibration import noise
+from pytest_numgold.calibration.spread import threading_bug
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import default_tolerance, resolve, widest
-from pytest_numgold.golden.changes import Version
-from pytest_numgold.golden.observation import Observation
-from pytest_numgold.golden.spread import threading_bug
-from pytest_numgold.store.folder import Folder
+from pytest_numgold.environment.matching import on_accelerator, usual_width
+from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.store.manifest import StoredArray
+from pytest_numgold.store.staged import Observation
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Source
 

@@ -1,0 +1,1 @@
+"""Measuring tolerances: from the spread between widths, and from probe runs."""

@@ -1,0 +1,1 @@
+"""Finding where inside a computation the bits diverge."""

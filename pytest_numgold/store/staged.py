@@ -1,0 +1,15 @@
+"""What a process that ran a test has staged for the controller to commit."""
+
+from msgspec import Struct
+
+from pytest_numgold.environment.record import Environment
+from pytest_numgold.store.manifest import Entry
+
+
+class Observation(Struct):
+    """`entry` has no records yet. `digests` are empty where bits aren't expected to repeat."""
+
+    name: str
+    entry: Entry
+    environment: Environment
+    digests: dict[str, str]
