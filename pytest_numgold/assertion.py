@@ -4,7 +4,7 @@ import sys
 import threading
 
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Check
+from pytest_numgold.compare.records import Check, Reason
 from pytest_numgold.compare.rule import Rule, make_rule, override
 from pytest_numgold.environment.matching import voids_bitwise
 from pytest_numgold.environment.record import Environment
@@ -68,11 +68,12 @@ def _assert(
     name, leaves = test.claim(name), flatten(value)
     environment = test.project.environment({leaf.device for leaf in leaves.values()})
     repeats = next(wish for wish in (bitwise, marked_bitwise, True) if wish is not None)
+    by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
     asserted = Asserted(
         name,
         leaves,
         override(marked_rule, rule),
-        varies=voids_bitwise(environment) if repeats else "bitwise=False",
+        varies=by_environment if repeats else Reason.VARIES,
     )
     _compare_with_earlier_repeat(test, asserted, environment)
     if test.role == "repeat":

@@ -35,7 +35,7 @@ def golden_given(examples: int = 25, **strategies: Any) -> Callable[[Test], Test
         test = require_test("a golden_given test")
         for number, example in enumerate(examples_for(test, strategies, examples, drawn), 1):
             yield _running(test, number, example)
-        if not any(name.startswith("example ") and ": " in name for name in test.names):
+        if not test.prefixes_used:
             raise GoldenError("a golden_given test must call assert_golden or return a value")
 
     def decorate(function: Test) -> Test:

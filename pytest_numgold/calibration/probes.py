@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_numgold.calibration import noise
 from pytest_numgold.calibration.spread import threading_bug
 from pytest_numgold.compare.measure import Pair
-from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.records import Allowance, Note
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import default_tolerance, resolve, widest
 from pytest_numgold.environment.matching import on_accelerator, usual_width
@@ -31,28 +31,34 @@ class Calibration:
 
     def __init__(self, target: Version, staging: Folder, defaults: Defaults) -> None:
         self.target, self.staging, self.defaults = target, staging, defaults
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._references = target.references
 
     def apply(self, runs: Sequence[Observation], probes: Mapping[str, Observation]) -> None:
         if any(on_accelerator(run.environment) for run in runs):
-            self.notes.append("not calibrated: the probe can't reach a GPU's rounding")
+            self._note("not calibrated: the probe can't reach a GPU's rounding")
             return
         structure = self.target.entry.structure
         if any(run.entry.structure != structure for run in runs):
             return  # the check of the spread refuses this
         usable = {kind: x for kind, x in probes.items() if x.entry.structure == structure}
         for kind in sorted(probes.keys() - usable.keys()):
-            self.notes.append(f"discarded the probe '{kind}': it changed a shape, dtype or key")
+            self._note(f"discarded the probe '{kind}': it changed a shape, dtype or key")
         serial = [run for run in runs if usual_width(run.environment) == 1]
         baseline = usable.get(PORTABLE) or next(iter(serial), None)
         if baseline is None or not all(kind in usable for kind in DIRECTED):
-            self.notes.append("not calibrated: too few probes ran")
+            self._note("not calibrated: too few probes ran")
             return
         samples = [self._sample(run) for run in (usable["down"], usable["up"], baseline, *runs)]
         for array in self.target.entry.arrays:
             if float_format(array.dtype) and array.min is not None:
                 self._calibrate(array, samples, ran_serially=bool(serial))
+
+    def _note(self, text: str) -> None:
+        self.notes.append(Note(text))
+
+    def _warn(self, text: str) -> None:
+        self.notes.append(Note(text, is_warning=True))
 
     def _sample(self, run: Observation) -> _Sample:
         references = self.staging.references(self.target.path, run.entry)
@@ -69,19 +75,19 @@ class Calibration:
         )
         limit = noise.explained_spread(found, usual, limits, array.magnitude)
         if found.jumping:
-            self.notes.append(
+            self._note(
                 f"{label} sits on a threshold that directed rounding crossed; that jump is ignored"
             )
         if not (math.isfinite(found.lean) and math.isfinite(found.centred)):
-            self.notes.append(f"{label} not calibrated: a probe gave NaN or infinity")
+            self._note(f"{label} not calibrated: a probe gave NaN or infinity")
         elif not found.spread <= limit:
             # Without a serial run of its own, the serial probe is the only other width.
             self._refuse_spread(
                 array, samples[3], samples[4:] if ran_serially else samples[2:], limit
             )
-            self.notes.append(f"{label} not calibrated: its runs differ by more than rounding")
+            self._note(f"{label} not calibrated: its runs differ by more than rounding")
         elif not found.moving:
-            self.notes.append(f"{label} not calibrated: no probe moved it")
+            self._note(f"{label} not calibrated: no probe moved it")
         else:
             scaled = noise.widened(found, usual)
             tight = noise.tightened(found, scaled, limits, tol)
@@ -105,19 +111,17 @@ class Calibration:
         self, label: str, measured: Allowance, magnitude: float, usual: float, eps: float
     ) -> None:
         if widest(measured) >= magnitude and widest(measured) > 1.2 * usual:
-            self.notes.append(
-                f"warning: the noise of {label} is as large as its values (chaotic, unseeded, or "
+            self._warn(
+                f"the noise of {label} is as large as its values (chaotic, unseeded, or "
                 "zero but for rounding), so its check elsewhere is empty but for a size limit"
             )
         elif widest(measured) > max(math.sqrt(eps) * magnitude, 1.2 * usual):
-            self.notes.append(
-                f"warning: {label} widened to tol={widest(measured) / magnitude:.2g}, which leaves "
+            self._warn(
+                f"{label} widened to tol={widest(measured) / magnitude:.2g}, which leaves "
                 "under half of its digits. If it isn't that ill-conditioned, look for an unseeded "
                 "generator, the order of a set, or a threading bug."
             )
         elif measured.cap is not None:
-            self.notes.append(
-                f"{label} tightened to rtol={measured.rtol:g}, atol={measured.atol:g}"
-            )
+            self._note(f"{label} tightened to rtol={measured.rtol:g}, atol={measured.atol:g}")
         elif measured.atol > 1.2 * usual:
-            self.notes.append(f"{label} widened to tol={measured.atol / magnitude:.2g}")
+            self._note(f"{label} widened to tol={measured.atol / magnitude:.2g}")

@@ -106,7 +106,7 @@ class Comparison(NamedTuple):
             pair.find_signed_zeros(found)
         elif found.changed and is_number(pair.dtype):
             if self.diagnoses:
-                found.diagnosis = diagnose(pair, found, tf32=self.tf32)
+                found.cause, found.diagnosis = diagnose(pair, found, tf32=self.tf32)
             if self.pictures:
                 found.picture = draw(pair)
 

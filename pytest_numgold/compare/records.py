@@ -1,6 +1,8 @@
 """What comparisons return. Plain data, fit for a message, a report or another process."""
 
-from typing import Literal
+from collections.abc import Iterable
+from enum import Enum
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -38,6 +40,23 @@ class Picture(Struct):
     ulps: list[int]
 
 
+class Cause(Enum):
+    """What a diagnosis found."""
+
+    FLIPPED_BITS = "flipped bits"
+    NON_FINITE = "non-finite"
+    UNDERFLOW = "underflow"
+    FLIPPED_SIGNS = "flipped signs"
+    LOST_PRECISION = "lost precision"
+    NOISE = "noise"
+    FACTOR = "factor"
+    OFFSET = "offset"
+    ORDER = "order"
+    CONFINED = "confined"
+    TF32 = "tf32"
+    UNRELATED = "unrelated"
+
+
 class Difference(Struct):
     """How one array differs from its reference."""
 
@@ -55,7 +74,8 @@ class Difference(Struct):
     first: Element | None = None  # where integers fork
     other_bits: bool = False
     sketched: bool = False
-    diagnosis: str | None = None
+    cause: Cause | None = None
+    diagnosis: str | None = None  # the cause in words
     picture: Picture | None = None
 
     @property
@@ -73,6 +93,19 @@ class Difference(Struct):
         return float("inf") if self.largest_error else 0.0
 
 
+class Reason(Enum):
+    """Why a check was bitwise, or by tolerance."""
+
+    NOT_COMPARED = ""
+    RECORDED = "this environment is recorded"
+    UNRECORDED = "this environment isn't recorded"
+    FORCED_BITWISE = "--golden-mode bitwise"
+    FORCED_TOLERANCE = "--golden-mode tolerance"
+    VARIES = "bitwise=False"
+    RECORDED_AS_VARYING = "it was recorded with bitwise=False"
+    CUDNN_BENCHMARK = "cudnn.benchmark is on"
+
+
 class Check(Struct):
     """One call of `assert_golden`."""
 
@@ -80,7 +113,7 @@ class Check(Struct):
     method: Literal["bitwise", "tolerance", "recording", "missing", "repeat"]
     passed: bool
     environment: Environment
-    reason: str = ""
+    reason: Reason = Reason.NOT_COMPARED
     # Fields in which the nearest recorded environment differs: name, recorded, current.
     drift: list[tuple[str, str, str]] = []
     differences: list[Difference] = []
@@ -110,6 +143,11 @@ Action = Literal[
 ]
 
 
+class Note(NamedTuple):
+    text: str
+    is_warning: bool = False
+
+
 class Change(Struct):
     """What became of one golden, in a recording or between two revisions."""
 
@@ -120,6 +158,12 @@ class Change(Struct):
     notes: list[str] = []
     nbytes: int = 0
     traced: bool = False
+    has_warning: bool = False
+
+    def add_notes(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self.notes.append(f"warning: {note.text}" if note.is_warning else note.text)
+            self.has_warning |= note.is_warning
 
 
 class TestResult(Struct):

@@ -59,11 +59,9 @@ def on_accelerator(environment: Environment) -> bool:
     return environment.get("device", "cpu") != "cpu"
 
 
-def voids_bitwise(environment: Environment) -> str | None:
-    """Why bits can't be expected to repeat even in this very environment."""
-    if on_accelerator(environment) and environment.get("cudnn.benchmark"):
-        return "cudnn.benchmark is on"
-    return None
+def voids_bitwise(environment: Environment) -> bool:
+    """Whether bits can't be expected to repeat even in this very environment."""
+    return on_accelerator(environment) and bool(environment.get("cudnn.benchmark"))
 
 
 def tf32_switches(environment: Environment) -> list[str]:

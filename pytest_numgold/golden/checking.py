@@ -1,7 +1,7 @@
 """Choosing between the bitwise and the tolerant comparison, and running it."""
 
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Check
+from pytest_numgold.compare.records import Check, Reason
 from pytest_numgold.environment import matching
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.golden.observation import Asserted
@@ -32,18 +32,18 @@ def check_entry(
         check.drift = min(drifts, key=len)
 
     if policy.mode == "tolerance":
-        check.reason = "--golden-mode tolerance"
+        check.reason = Reason.FORCED_TOLERANCE
     elif asserted.varies:
         check.reason = asserted.varies
     elif own:
-        check.method, check.reason = "bitwise", "this environment is recorded"
+        check.method, check.reason = "bitwise", Reason.RECORDED
     elif policy.mode == "bitwise":
-        check.method, check.reason = "bitwise", "--golden-mode bitwise"
+        check.method, check.reason = "bitwise", Reason.FORCED_BITWISE
         own = [entry.reference_digests, *(bits for bits, _ in recorded if bits)]
     elif check.drift:
-        check.reason = "this environment isn't recorded"
+        check.reason = Reason.UNRECORDED
     else:
-        check.reason = "it was recorded with bitwise=False"
+        check.reason = Reason.RECORDED_AS_VARYING
 
     if check.method == "bitwise":
         _compare_bits(check, asserted, entry, own, folder, path, policy)

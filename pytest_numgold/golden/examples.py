@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from pytest_numgold.compare.records import Reason
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.golden.observation import Asserted, observe
 from pytest_numgold.golden.running import RunningTest
@@ -76,7 +77,7 @@ def begin(test: RunningTest, number: int, example: Example) -> None:
     test.names[name] = None
     test.prefix = f"example {number}: "
     if test.project.staging and test.role == "test":
-        asserted = Asserted(name, example.leaves, {}, varies="inputs")
+        asserted = Asserted(name, example.leaves, {}, varies=Reason.VARIES)
         environment = test.project.environment(set())
         staged = observe(asserted, environment, test.project.staging, test.key, example.layout)
         test.observations.append(staged)
@@ -84,7 +85,7 @@ def begin(test: RunningTest, number: int, example: Example) -> None:
 
 def end(test: RunningTest) -> None:
     """An example that stops asserting, by returning None for one, must not pass for that."""
-    asserted = any(name.startswith(test.prefix) for name in test.names)
+    asserted = test.prefix in test.prefixes_used
     if not asserted and test.project.policy.action != "regen" and test.manifest:
         for name in test.manifest.entries:
             if name.startswith(test.prefix):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_numgold.compare.records import Reason
 from pytest_numgold.compare.rule import Rule
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
@@ -25,7 +26,7 @@ __tracebackhide__ = True
 class Asserted:
     """A value with what its assertion asked for."""
 
-    def __init__(self, name: str, leaves: Leaves, rule: Rule, *, varies: str | None) -> None:
+    def __init__(self, name: str, leaves: Leaves, rule: Rule, *, varies: Reason | None) -> None:
         self.name, self.leaves, self.rule, self.traced = name, leaves, rule, has_trace(leaves)
         self.varies = varies  # why its bits aren't expected to repeat
 

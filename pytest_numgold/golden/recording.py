@@ -7,7 +7,7 @@ from contextlib import suppress
 from pytest_numgold.calibration import spread
 from pytest_numgold.calibration.probes import Calibration
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Change
+from pytest_numgold.compare.records import Change, Note
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.golden import policy
@@ -24,9 +24,10 @@ _SPREAD_ADVICE = (
     "If the result is only ill-conditioned or near zero, add --calibrate-goldens, "
     "or pass tol= or floor= to cover it."
 )
-_LOST_WITH_MANIFEST = (
-    "warning: its manifest was unreadable, so entries and environments that this run didn't "
-    "cover are gone. To keep those, restore it from git instead."
+_LOST_WITH_MANIFEST = Note(
+    "its manifest was unreadable, so entries and environments that this run didn't "
+    "cover are gone. To keep those, restore it from git instead.",
+    is_warning=True,
 )
 
 
@@ -58,7 +59,7 @@ class Recording:
             )
             if unreadable:
                 change.action = "repaired"
-                change.notes.append(_LOST_WITH_MANIFEST)
+                change.add_notes([_LOST_WITH_MANIFEST])
             changes.append(change)
         used = {x.environment for name in by_name for x in manifest.entries[name].records}
         self.writer.commit(manifest, {x: self.known[x] for x in sorted(used)}, self.damaged)
@@ -100,7 +101,7 @@ class Recording:
         change = describe_change(self.key, first.name, old, new, self.comparison)
         if stored and (sound != stored or self.damaged & set(stored.reference_digests.values())):
             change.action = "repaired"
-        change.notes += notes
+        change.add_notes(notes)
         return entry, change
 
     def _version(self, entry: Entry) -> Version:
@@ -140,7 +141,7 @@ class Recording:
         stale_bits = policy.own_bits(old.entry, first, self.known)
         return all(each.tolerated for each in moved) and not stale_bits
 
-    def _vet(self, new: Version, runs: list[Observation], *, may_widen: bool) -> list[str]:
+    def _vet(self, new: Version, runs: list[Observation], *, may_widen: bool) -> list[Note]:
         """Hold each run whose bits aren't recorded yet against the reference."""
         arrays, notes = {array.path: array for array in new.entry.arrays}, []
         for run in runs:
@@ -157,10 +158,11 @@ class Recording:
             for found in filter(spread.is_rounding, moved):
                 spread.widen(arrays[found.path], found, self.asked.defaults)
                 if not found.tolerated and run.entry.asked.keys() - {"floor"}:
-                    notes.append(
-                        f"warning: the widths of {run.name}{found.path} differ by "
+                    text = (
+                        f"the widths of {run.name}{found.path} differ by "
                         f"{found.share:.2g} times the tolerance given, so it may fail elsewhere"
                     )
+                    notes.append(Note(text, is_warning=True))
         return notes
 
     def _refuse_other_inputs(self, entry: Entry, runs: list[Observation]) -> None:

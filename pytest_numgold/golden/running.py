@@ -78,6 +78,7 @@ class RunningTest:
         self.thread = threading.current_thread()
         self.thread_failure: Exception | None = None
         self.prefix = ""
+        self.prefixes_used: set[str] = set()
         self.names: dict[str, None] = {}
         self.checks: list[Check] = []
         self.observations: list[Observation] = []
@@ -110,6 +111,8 @@ class RunningTest:
             if name in self.names:
                 raise GoldenError(f"the name {name!r} is used twice in this test")
             self.names[name] = None
+            if self.prefix:
+                self.prefixes_used.add(self.prefix)
         return name
 
     def _next_number(self) -> str:

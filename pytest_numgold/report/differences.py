@@ -17,21 +17,18 @@ def difference_lines(
     if traced:
         return _trace_lines(failures, other)
     lines: list[str] = []
+    last_diagnosis = None
     for found in failures[:MOST_EXPLAINED]:
-        lines += [x for x in array_lines(name + found.path, found, other) if not _said(x, lines)]
+        is_news = found.diagnosis != last_diagnosis
+        lines += array_lines(name + found.path, found, other, with_cause=is_news)
+        last_diagnosis = found.diagnosis or last_diagnosis
     if rest := [name + found.path for found in failures[MOST_EXPLAINED:]]:
         listed = ", ".join(rest[:_MOST_NAMED]) + (", ..." if len(rest) > _MOST_NAMED else "")
         lines.append(f"  and {len(rest)} more: {listed}")
     return lines
 
 
-def _said(line: str, lines: list[str]) -> bool:
-    return line.startswith("    likely") and line == next(
-        (each for each in reversed(lines) if each.startswith("    likely")), None
-    )
-
-
-def array_lines(label: str, found: Difference, other: str) -> list[str]:
+def array_lines(label: str, found: Difference, other: str, *, with_cause: bool = True) -> list[str]:
     if found.problem:
         lines = [f"  {label} {found.problem}"]
     else:
@@ -41,7 +38,7 @@ def array_lines(label: str, found: Difference, other: str) -> list[str]:
         lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
     if found.worst:
         lines.append(f"    {_worst(found, found.worst, other)}")
-    if found.diagnosis:
+    if found.diagnosis and with_cause:
         lines.append(f"    likely cause: {found.diagnosis}")
     return lines
 

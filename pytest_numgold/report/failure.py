@@ -1,6 +1,6 @@
 """The message of a failed `assert_golden`."""
 
-from pytest_numgold.compare.records import Check, Difference
+from pytest_numgold.compare.records import Cause, Check, Difference
 from pytest_numgold.environment.matching import tf32_switches, width_of
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.report import words
@@ -40,7 +40,7 @@ def headline(check: Check) -> str:
         return f"{check.name!r} varies from run to run ({place})"
     if check.method == "missing":
         return f"there is no golden {check.name!r}"
-    return f"golden {check.name!r} failed the {check.method} check: {check.reason} ({place})"
+    return f"golden {check.name!r} failed the {check.method} check: {check.reason.value} ({place})"
 
 
 def _drift_lines(check: Check) -> list[str]:
@@ -91,7 +91,7 @@ def _looks_like_noise(found: Difference) -> bool:
     limits = float_format(found.dtype)
     if limits is None or found.problem:
         return False
-    if found.diagnosis and not found.diagnosis.startswith(("last-bit", "values unrelated")):
+    if found.cause not in (None, Cause.NOISE, Cause.UNRELATED):
         return False
     slight = found.relative_error <= min(_ILL_CONDITIONED_EPS * limits.eps, 1e-2)
     near_zero = max(found.magnitude, found.largest_error) <= limits.eps ** (2 / 3)

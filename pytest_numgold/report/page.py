@@ -45,7 +45,7 @@ def html_report(
         words=words,
     )
     page = templates.get_template("page.html").render(
-        totals=[line for line in summary.check_lines(results) if line[0].isdigit()],
+        totals=summary.total_lines(results),
         failures=[(x, check) for x in results for check in x.checks if not check.passed],
         refusals=refusals.items(),
         changes=sorted(

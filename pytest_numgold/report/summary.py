@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_numgold.compare.records import Change, Check, TestResult
+from pytest_numgold.compare.records import Change, Check, Reason, TestResult
 from pytest_numgold.report import words
 
 _CLOSEST = 3
@@ -13,6 +13,20 @@ _MOST_CHANGES = 30
 
 def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
     checks = [check for result in results for check in result.checks]
+    yield from _compared_total(checks)
+    reasons = Counter(_reason(check) for check in checks if check.method == "tolerance")
+    for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
+        yield f"  {number:,} by tolerance: {reason}"
+    yield from _closest_lines(results)
+    yield from _other_totals(checks)
+
+
+def total_lines(results: Sequence[TestResult]) -> list[str]:
+    checks = [check for result in results for check in result.checks]
+    return [*_compared_total(checks), *_other_totals(checks)]
+
+
+def _compared_total(checks: Sequence[Check]) -> Iterator[str]:
     methods = Counter(check.method for check in checks)
     if compared := methods["bitwise"] + methods["tolerance"]:
         failed = sum(not x.passed for x in checks if x.method in ("bitwise", "tolerance"))
@@ -20,10 +34,10 @@ def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
         yield f"{words.count(compared, 'check')}: {counts}" + (
             f"; {failed} failed" if failed else ""
         )
-    reasons = Counter(_reason(check) for check in checks if check.method == "tolerance")
-    for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
-        yield f"  {number:,} by tolerance: {reason}"
-    yield from _closest_lines(results)
+
+
+def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
+    methods = Counter(check.method for check in checks)
     if methods["repeat"]:
         yield f"{words.count(methods['repeat'], 'value')} varied from run to run"
     if methods["missing"]:
@@ -31,12 +45,12 @@ def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
 
 
 def _reason(check: Check) -> str:
-    if not check.reason.endswith("isn't recorded"):
-        return check.reason
+    if check.reason is not Reason.UNRECORDED:
+        return check.reason.value
     name, old, new = check.drift[0]
     first = f"{name} {words.clipped(old, 40) or 'unset'} -> {words.clipped(new, 40) or 'unset'}"
     others = words.clipped("".join(f", {name}" for name, _, _ in check.drift[1:]), 80)
-    return f"{check.reason} ({first}{others}); --add-goldens records it"
+    return f"{check.reason.value} ({first}{others}); --add-goldens records it"
 
 
 def _closest_lines(results: Sequence[TestResult]) -> Iterator[str]:
@@ -61,7 +75,7 @@ def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[st
     yield ", ".join(f"{number:,} {action}" for action, number in sorted(totals.items()))
     listed = [change for change in changes if change.action != "unchanged" or change.notes]
     # What a reviewer must see stays when a long list is cut.
-    listed.sort(key=lambda x: not (x.differences or any("warning" in note for note in x.notes)))
+    listed.sort(key=lambda x: not (x.differences or x.has_warning))
     for change in listed if all_of_them else listed[:_MOST_CHANGES]:
         yield f"  {change.action}: {change.test}  {change.name} ({words.size(change.nbytes)})"
         yield from (f"    {line}" for line in change_details(change))

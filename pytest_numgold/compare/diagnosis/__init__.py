@@ -8,29 +8,31 @@ import numpy as np
 from pytest_numgold.compare.diagnosis import causes, patterns
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.measure import Pair
-from pytest_numgold.compare.records import Difference
+from pytest_numgold.compare.records import Cause, Difference
 
 # The most specific first: a flipped bit is also an error confined to one place.
-_CAUSES = (
-    causes.flipped_bits,
-    causes.new_non_finite,
-    causes.underflow,
-    patterns.flipped_signs,
-    causes.lost_precision,
-    causes.last_bit_noise,
-    patterns.constant_factor,
-    patterns.constant_offset,
-    patterns.other_order,
-    patterns.confined,
-    causes.tf32_rounding,
-    patterns.unrelated,
-)
+_TESTS = {
+    Cause.FLIPPED_BITS: causes.flipped_bits,
+    Cause.NON_FINITE: causes.new_non_finite,
+    Cause.UNDERFLOW: causes.underflow,
+    Cause.FLIPPED_SIGNS: patterns.flipped_signs,
+    Cause.LOST_PRECISION: causes.lost_precision,
+    Cause.NOISE: causes.last_bit_noise,
+    Cause.FACTOR: patterns.constant_factor,
+    Cause.OFFSET: patterns.constant_offset,
+    Cause.ORDER: patterns.other_order,
+    Cause.CONFINED: patterns.confined,
+    Cause.TF32: causes.tf32_rounding,
+    Cause.UNRELATED: patterns.unrelated,
+}
 # A sketch's sums keep neither bits nor places.
-_CAUSES_IN_SKETCHES = (causes.new_non_finite, causes.last_bit_noise, patterns.constant_factor)
+_SEEN_IN_SKETCHES = (Cause.NON_FINITE, Cause.NOISE, Cause.FACTOR)
 
 
 @np.errstate(all="ignore")
-def diagnose(pair: Pair, found: Difference, *, tf32: bool) -> str | None:
+def diagnose(pair: Pair, found: Difference, *, tf32: bool) -> tuple[Cause | None, str | None]:
     evidence = Evidence(pair, found, tf32)
-    candidates = _CAUSES_IN_SKETCHES if found.sketched else _CAUSES
-    return next(filter(None, (cause(evidence) for cause in candidates)), None)
+    for cause in _SEEN_IN_SKETCHES if found.sketched else _TESTS:
+        if text := _TESTS[cause](evidence):
+            return cause, text
+    return None, None
