@@ -11,6 +11,7 @@ from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.checking import check_entry
 from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
+from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
 from pytest_numgold.store.names import manifest_path
@@ -95,11 +96,11 @@ def _assert(
 
 def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> Check:
     project = test.project
-    if project.policy.action == "regen" or test.role == "probe":
+    if project.policy.replaces(Standing.CHANGED) or test.role == "probe":
         return Check(asserted.name, "recording", True, environment)
     entry = test.manifest.entries.get(asserted.name) if test.manifest else None
     if entry is None:
-        adding = project.policy.action == "add"
+        adding = project.policy.replaces(Standing.ABSENT)
         return Check(asserted.name, "recording" if adding else "missing", adding, environment)
     path = manifest_path(test.key)
     return check_entry(asserted, environment, entry, project.folder, path, project.policy)

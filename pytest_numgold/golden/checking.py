@@ -5,7 +5,7 @@ from pytest_numgold.compare.records import Check, Reason
 from pytest_numgold.environment import matching
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.golden.observation import Asserted
-from pytest_numgold.golden.running import Policy
+from pytest_numgold.golden.policy import Policy
 from pytest_numgold.store.arrays import Reader
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.manifest import Entry

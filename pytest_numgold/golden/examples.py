@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pytest_numgold.compare.records import Reason
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.golden.observation import Asserted, observe
+from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest
 from pytest_numgold.report.failure import missing_text
 from pytest_numgold.store.names import manifest_path
@@ -49,22 +50,22 @@ def examples_for(
     test: RunningTest, arguments: Collection[str], most: int, drawn: Callable[[], list[Example]]
 ) -> list[Example]:
     """The stored examples. A recording draws those that the golden lacks."""
-    action = test.project.policy.action
+    policy = test.project.policy
     file = partial(test.project.files.show, manifest_path(test.key))
     try:
         stored = _stored(test, most)
     except DamagedGoldenError:
-        if action != "regen":
+        if not policy.replaces(Standing.DAMAGED):
             raise
         stored = []
     if stored and stored[0].layout.keys() != set(arguments):
-        if action != "regen":
+        if not policy.replaces(Standing.CHANGED):
             raise AssertionError(
                 f"{file()} holds inputs for {', '.join(stored[0].layout)}, but the test now takes "
                 f"{', '.join(arguments)}.\nNext: draw new ones with --regen-goldens."
             )
         stored = []
-    if len(stored) < most and (action == "regen" or (action == "add" and not stored)):
+    if len(stored) < most and policy.replaces(Standing.CHANGED if stored else Standing.ABSENT):
         return stored + drawn()[len(stored) :]
     if not stored:
         raise AssertionError(missing_text(_inputs_name(1), file()))
@@ -86,7 +87,7 @@ def begin(test: RunningTest, number: int, example: Example) -> None:
 def end(test: RunningTest) -> None:
     """An example that stops asserting, by returning None for one, must not pass for that."""
     asserted = test.prefix in test.prefixes_used
-    if not asserted and test.project.policy.action != "regen" and test.manifest:
+    if not asserted and not test.project.policy.replaces(Standing.CHANGED) and test.manifest:
         for name in test.manifest.entries:
             if name.startswith(test.prefix):
                 raise AssertionError(f"the golden has {name!r}, but this example asserted nothing")

@@ -1,56 +1,68 @@
-"""The update policy: when a recording keeps a reference, and which records it then holds."""
+"""What a run is asked to do, and what that makes of a stored golden. Imports no NumPy."""
 
-from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
-from pytest_numgold.environment.matching import is_upgrade, matches, width_of
-from pytest_numgold.environment.record import Environment, environment_id
-from pytest_numgold.store.manifest import Entry, Record
-from pytest_numgold.store.staged import Observation
-
-# Room for a CI matrix of library versions on one kind of machine; older records make way.
-MOST_VERSIONS = 4
-
-Environments = Mapping[str, Environment]
+from pytest_numgold.compare.rule import Defaults
 
 
-def regen_keeps(stored: Entry, runs: Sequence[Observation], known: Environments) -> bool:
-    """Whether `--regen-goldens` has nothing to accept but new environments."""
-    first = runs[0]
-    if (stored.structure, stored.trace) != (first.entry.structure, first.entry.trace):
-        return False
-    for run in runs:
-        own = own_bits(stored, run, known)
-        if run.digests and own and run.digests not in own:
-            return False
-    return first.entry.reference_digests == stored.reference_digests or any(
-        first.digests and first.digests == record.digests for record in stored.records
-    )
+class Action(Enum):
+    CHECK = auto()
+    ADD = auto()
+    REGEN = auto()
 
 
-def own_bits(entry: Entry, run: Observation, known: Environments) -> list[dict[str, str]]:
-    """What the entry has recorded for the environment of this run."""
-    return [
-        record.digests
-        for record in entry.records
-        if record.digests and matches(known[record.environment], run.environment)
-    ]
+class Standing(Enum):
+    """How a value relates to its golden."""
+
+    ABSENT = auto()  # there is no golden
+    DAMAGED = auto()
+    KNOWN = auto()  # the golden holds these bits, or they vary and are within tolerance
+    CLOSE = auto()  # new bits within tolerance, in an environment that isn't recorded
+    CHANGED = auto()  # other bits in a recorded environment, or beyond tolerance
 
 
-def with_records(
-    records: Sequence[Record], runs: Sequence[Observation], known: dict[str, Environment]
-) -> list[Record]:
-    """`records`, and one for each run whose environment they lack. New ones join `known`."""
-    records = list(records)
-    for run in runs:
-        own = [x for x in records if matches(known[x.environment], run.environment)]
-        if any(record.digests or not run.digests for record in own):
-            continue
-        versions = [x for x in records if is_upgrade(known[x.environment], run.environment)]
-        superseded = own + versions[: max(0, len(versions) + 1 - MOST_VERSIONS)]
-        records = [record for record in records if record not in superseded]
-        identifier = environment_id(run.environment)
-        known[identifier] = run.environment
-        cuda = run.environment.get("cuda.version")
-        width, device = width_of(run.environment), str(run.environment["device"])
-        records.append(Record(width, device, str(cuda) if cuda else None, identifier, run.digests))
-    return records
+class Update(Enum):
+    FAIL = auto()
+    KEEP = auto()
+    ADD_RECORD = auto()  # keep the reference, and record this environment's bits
+    REPLACE = auto()  # make the value the reference
+
+
+def update_for(action: Action, standing: Standing) -> Update:
+    """The whole update policy."""
+    fail, keep, add, replace = Update.FAIL, Update.KEEP, Update.ADD_RECORD, Update.REPLACE
+    # One column for each action: check, add, regen.
+    table = {
+        Standing.ABSENT: (fail, replace, replace),
+        Standing.DAMAGED: (fail, fail, replace),
+        Standing.KNOWN: (keep, add, add),
+        Standing.CLOSE: (keep, add, replace),
+        Standing.CHANGED: (fail, fail, replace),
+    }
+    return table[standing][action.value - 1]
+
+
+class Policy(NamedTuple):
+    """What the command line and the ini file ask for."""
+
+    action: Action = Action.CHECK
+    mode: Literal["auto", "bitwise", "tolerance"] = "auto"
+    defaults: Defaults = Defaults()
+    packages: tuple[str, ...] = ()
+    calibrate: bool = False
+    report: bool = False
+
+    def update(self, standing: Standing) -> Update:
+        return update_for(self.action, standing)
+
+    def replaces(self, standing: Standing) -> bool:
+        return self.update(standing) is Update.REPLACE
+
+    @property
+    def records(self) -> bool:
+        return self.update(Standing.KNOWN) is not Update.KEEP
+
+    @property
+    def stages(self) -> bool:
+        return self.records or self.calibrate

@@ -10,9 +10,9 @@ from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change, Note
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
-from pytest_numgold.golden import policy
+from pytest_numgold.golden import records
 from pytest_numgold.golden.changes import describe_change, differences
-from pytest_numgold.golden.running import Policy
+from pytest_numgold.golden.policy import Policy, Standing, Update
 from pytest_numgold.store.arrays import Reader
 from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.store.manifest import Entry, Manifest
@@ -69,7 +69,7 @@ class Recording:
         try:
             return self.writer.folder.manifest_of(self.key) or Manifest(self.key, {}), False
         except DamagedGoldenError:
-            if self.asked.action != "regen":
+            if not self.asked.replaces(Standing.DAMAGED):
                 raise
             return Manifest(self.key, {}), True
 
@@ -80,9 +80,14 @@ class Recording:
         spread.refuse_unrepeatable(runs)
         sound = self._sound_part(stored, first) if stored else None
         old = self._version(sound) if sound else None
-        keep = old is not None and (self.asked.action != "regen" or self._regen_keeps(old, runs))
+        standing = Standing.DAMAGED if stored else Standing.ABSENT
+        if old:
+            standing = Standing.KNOWN if self._is_known(old, runs) else Standing.CLOSE
+        update = self.asked.update(standing)
+        keep = old is not None and update is not Update.REPLACE
+        accepts_changes = self.asked.replaces(Standing.CHANGED)
         entry = copy.deepcopy(sound if sound and keep else first.entry)
-        if self.asked.action == "regen":
+        if accepts_changes:
             entry.asked = first.entry.asked
         if sound and not keep:
             _inherit_tolerances(entry, sound, measures_spread=len(runs) > 1)
@@ -95,9 +100,9 @@ class Recording:
                 calibration = Calibration(new, self.staging, self.asked.defaults)
                 calibration.apply(runs, probes)
                 notes += calibration.notes
-            notes += self._vet(new, runs, may_widen=self.asked.action == "regen" or not keep)
-            if self.asked.action != "check":
-                entry.records = policy.with_records(entry.records, runs, self.known)
+            notes += self._vet(new, runs, may_widen=accepts_changes or not keep)
+            if self.asked.records:
+                entry.records = records.with_records(entry.records, runs, self.known)
         change = describe_change(self.key, first.name, old, new, self.comparison)
         if stored and (sound != stored or self.damaged & set(stored.reference_digests.values())):
             change.action = "repaired"
@@ -111,7 +116,7 @@ class Recording:
     def _sound_part(self, stored: Entry, first: Observation) -> Entry | None:
         """The entry without its damage, or None if this run can't make up for that."""
         entry, fresh = copy.deepcopy(stored), {x.path: x for x in first.entry.arrays}
-        forgiven = (DamagedGoldenError,) if self.asked.action == "regen" else ()
+        forgiven = (DamagedGoldenError,) if self.asked.replaces(Standing.DAMAGED) else ()
         entry.records, whole = [], True
         for record in stored.records:
             with suppress(*forgiven):
@@ -129,23 +134,23 @@ class Recording:
                     whole = False
         return entry if whole else None
 
-    def _regen_keeps(self, old: Version, runs: list[Observation]) -> bool:
+    def _is_known(self, old: Version, runs: list[Observation]) -> bool:
         first = runs[0]
         if first.entry.layout is not None or old.entry.layout is not None:
             return old.entry == first.entry
         if first.digests:
-            return policy.regen_keeps(old.entry, runs, self.known)
+            return records.knows_bits(old.entry, runs, self.known)
         # Bits that never repeat would be replaced at every recording.
         comparison = Comparison(first.entry.asked, self.asked.defaults, diagnoses=False)
         moved = differences(self._version(first.entry), old, comparison)
-        stale_bits = policy.own_bits(old.entry, first, self.known)
+        stale_bits = records.own_bits(old.entry, first, self.known)
         return all(each.tolerated for each in moved) and not stale_bits
 
     def _vet(self, new: Version, runs: list[Observation], *, may_widen: bool) -> list[Note]:
         """Hold each run whose bits aren't recorded yet against the reference."""
         arrays, notes = {array.path: array for array in new.entry.arrays}, []
         for run in runs:
-            if run.digests in policy.own_bits(new.entry, run, self.known):
+            if run.digests in records.own_bits(new.entry, run, self.known):
                 continue
             comparison = Comparison(run.entry.asked, self.asked.defaults)
             moved = differences(self._version(run.entry), new, comparison)

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from pytest_numgold.compare.rule import Defaults, Rule
 from pytest_numgold.errors import GoldenError
+from pytest_numgold.golden.policy import Policy
 from pytest_numgold.store.files import Files
 
 if TYPE_CHECKING:
@@ -25,21 +26,6 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _LONGEST_NAME = 200
-
-
-class Policy(NamedTuple):
-    """What the command line and the ini file ask for."""
-
-    action: Literal["check", "add", "regen"]
-    mode: Literal["auto", "bitwise", "tolerance"]
-    defaults: Defaults
-    packages: tuple[str, ...]
-    calibrate: bool
-    report: bool
-
-    @property
-    def stages(self) -> bool:
-        return self.action != "check" or self.calibrate
 
 
 class Project:

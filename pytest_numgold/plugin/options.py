@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import pytest
 
 from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, checked_tolerance
-from pytest_numgold.golden.running import Policy
+from pytest_numgold.golden.policy import Action, Policy
 from pytest_numgold.plugin.internals import ini_text
 from pytest_numgold.runtime.variables import checked_widths
 
@@ -80,8 +80,8 @@ def read_settings(config: pytest.Config) -> Settings:
         raise pytest.UsageError("give --regen-goldens or --add-goldens, not both")
     if option.golden_repeat < 1:
         raise pytest.UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
-    action: Literal["check", "add", "regen"] = (
-        "regen" if option.regen_goldens else "add" if option.add_goldens else "check"
+    action = (
+        Action.REGEN if option.regen_goldens else Action.ADD if option.add_goldens else Action.CHECK
     )
     defaults = Defaults(
         _ini(config, "golden_tolerances", _tolerances, {}),

@@ -41,7 +41,7 @@ class Runner:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if any(item.get_closest_marker("deterministic") for item in session.items):
             startup.reserve_cublas_workspace(self.config)
-        if self.settings.policy.action != "check":
+        if self.settings.policy.records:
             # Hypothesis draws on constants of loaded modules, and now every worker has the same.
             for item in session.items:
                 if draw := getattr(getattr(item, "obj", None), "numgold_draw", None):
@@ -123,7 +123,7 @@ class Runner:
             from pytest_numgold.runtime.width import pools_not_at
 
             attempt.stragglers = pools_not_at(attempt.width)
-        if self.settings.policy.action != "check" and attempt.test.role == "test":
+        if self.settings.policy.records and attempt.test.role == "test":
             environment = self.project.environment(set())
             if environment not in self._environments:
                 self._environments.append(environment)

@@ -46,7 +46,7 @@ def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
 
 def _reason(check: Check) -> str:
     if check.reason is not Reason.UNRECORDED:
-        return check.reason.value
+        return str(check.reason.value)
     name, old, new = check.drift[0]
     first = f"{name} {words.clipped(old, 40) or 'unset'} -> {words.clipped(new, 40) or 'unset'}"
     others = words.clipped("".join(f", {name}" for name, _, _ in check.drift[1:]), 80)

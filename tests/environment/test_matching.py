@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.environment import matching
 from pytest_numgold.golden.checking import check_entry
 from pytest_numgold.golden.observation import Asserted, observe
-from pytest_numgold.golden.policy import MOST_VERSIONS, with_records
-from pytest_numgold.golden.running import Policy
+from pytest_numgold.golden.policy import Policy
+from pytest_numgold.golden.records import MOST_VERSIONS, with_records
 from pytest_numgold.report.failure import failure_text
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder
@@ -36,7 +35,7 @@ def check(recorded, current, value, tmp_path):
     run.entry.records = with_records([], [run], known)
     folder = Folder(files)
     folder.environment = known.get
-    policy = Policy("check", "auto", Defaults(), (), False, False)
+    policy = Policy()
     return check_entry(asserted(value), current, run.entry, folder, "test.json", policy)
 
 
