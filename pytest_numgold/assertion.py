@@ -1,7 +1,6 @@
 """`assert_golden`: from a value to a check, a staged recording, or both."""
 
 import sys
-import threading
 
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Check, Reason
@@ -10,6 +9,7 @@ from pytest_numgold.environment.matching import voids_bitwise
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.checking import check_entry
+from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
 from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest, require_test
@@ -46,9 +46,7 @@ def assert_golden(
         rule = make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)
         _assert(test, value, name, rule, bitwise)
     except Exception as error:
-        # pytest only warns of an exception in another thread.
-        if threading.current_thread() is not test.thread:
-            test.thread_failure = error
+        test.note_failure(error)
         raise
 
 
@@ -67,7 +65,7 @@ def _assert(
         raise TypeError(f"bitwise must be True or False, not {bitwise!r}")
     marked_rule, marked_bitwise = test.marked()
     name, leaves = test.claim(name), flatten(value)
-    environment = test.project.environment({leaf.device for leaf in leaves.values()})
+    environment = test.context.environment({leaf.device for leaf in leaves.values()})
     repeats = next(wish for wish in (bitwise, marked_bitwise, True) if wish is not None)
     by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
     asserted = Asserted(
@@ -77,16 +75,16 @@ def _assert(
         varies=by_environment if repeats else Reason.VARIES,
     )
     _compare_with_earlier_repeat(test, asserted, environment)
-    if test.role == "repeat":
+    if test.is_rehearsal:
         return
     check = _check(test, asserted, environment)
     test.checks.append(check)
     if check.method == "missing":
-        file = test.project.files.show(manifest_path(test.key))
+        file = test.context.files.show(manifest_path(test.key))
         raise AssertionError(missing_text(name, file))
     if not check.passed:
         raise AssertionError(failure_text(check))
-    if staging := test.project.staging:
+    if staging := test.context.staging:
         observation = observe(asserted, environment, staging, test.key)
         test.observations.append(observation)
         if check.method == "recording":
@@ -95,27 +93,27 @@ def _assert(
 
 
 def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> Check:
-    project = test.project
-    if project.policy.replaces(Standing.CHANGED) or test.role == "probe":
+    context = test.context
+    if context.policy.replaces(Standing.CHANGED) or context.role is Role.CHILD:
         return Check(asserted.name, "recording", True, environment)
     entry = test.manifest.entries.get(asserted.name) if test.manifest else None
     if entry is None:
-        adding = project.policy.replaces(Standing.ABSENT)
+        adding = context.policy.replaces(Standing.ABSENT)
         return Check(asserted.name, "recording" if adding else "missing", adding, environment)
     path = manifest_path(test.key)
-    return check_entry(asserted, environment, entry, project.folder, path, project.policy)
+    return check_entry(asserted, environment, entry, context.folder, path, context.policy)
 
 
 def _compare_with_earlier_repeat(
     test: RunningTest, asserted: Asserted, environment: Environment
 ) -> None:
-    if test.earlier_repeat is None:
+    if test.repeat is None:
         return
-    earlier = test.earlier_repeat.get(asserted.name)
+    earlier = test.repeat.values.get(asserted.name)
     if earlier is None:
-        test.earlier_repeat[asserted.name] = snapshot(asserted.leaves)
+        test.repeat.values[asserted.name] = snapshot(asserted.leaves)
         return
-    policy = test.project.policy
+    policy = test.context.policy
     comparison = Comparison(asserted.rule, policy.defaults, pictures=policy.report)
     if failures := comparison.run_live(asserted.leaves, earlier, bitwise=not asserted.varies):
         check = Check(asserted.name, "repeat", False, environment, traced=asserted.traced)

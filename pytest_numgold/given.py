@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_numgold.assertion import assert_golden
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.examples import Example, begin, draw, end, examples_for
+from pytest_numgold.golden.examples import Example, draw, examples_for, running
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report import words
 
@@ -69,10 +69,9 @@ def _check_result(result: object) -> None:
 
 @contextmanager
 def _running(test: RunningTest, number: int, example: Example) -> Iterator[dict[str, Any]]:
-    begin(test, number, example)
     try:
-        yield example.inputs()
-        end(test)
+        with running(test, number, example):
+            yield example.inputs()
     except BaseException as error:
         with np.printoptions(threshold=40, floatmode="unique"):
             shown = (f"{name}={value!r}" for name, value in example.inputs().items())
@@ -81,5 +80,3 @@ def _running(test: RunningTest, number: int, example: Example) -> Iterator[dict[
         # What add_note does from Python 3.11; pytest shows these on 3.10 as well.
         error.__dict__.setdefault("__notes__", []).append(note)
         raise
-    finally:
-        test.prefix = ""

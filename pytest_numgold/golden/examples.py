@@ -1,11 +1,13 @@
 """The inputs of a `golden_given` test: drawn once, then replayed from its golden."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from pytest_numgold.compare.records import Reason
 from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.observation import Asserted, observe
 from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest
@@ -50,8 +52,8 @@ def examples_for(
     test: RunningTest, arguments: Collection[str], most: int, drawn: Callable[[], list[Example]]
 ) -> list[Example]:
     """The stored examples. A recording draws those that the golden lacks."""
-    policy = test.project.policy
-    file = partial(test.project.files.show, manifest_path(test.key))
+    policy = test.context.policy
+    file = partial(test.context.files.show, manifest_path(test.key))
     try:
         stored = _stored(test, most)
     except DamagedGoldenError:
@@ -72,22 +74,25 @@ def examples_for(
     return stored
 
 
-def begin(test: RunningTest, number: int, example: Example) -> None:
-    """Make the assertions that follow belong to this example, and stage its inputs."""
+@contextmanager
+def running(test: RunningTest, number: int, example: Example) -> Iterator[None]:
+    """Make the assertions in the block belong to this example, and stage its inputs."""
     name = _inputs_name(number)
     test.names[name] = None
-    test.prefix = f"example {number}: "
-    if test.project.staging and test.role == "test":
+    if test.context.staging and test.context.role is not Role.CHILD and not test.is_rehearsal:
         asserted = Asserted(name, example.leaves, {}, varies=Reason.VARIES)
-        environment = test.project.environment(set())
-        staged = observe(asserted, environment, test.project.staging, test.key, example.layout)
+        environment = test.context.environment(set())
+        staged = observe(asserted, environment, test.context.staging, test.key, example.layout)
         test.observations.append(staged)
+    with test.prefixed(f"example {number}: "):
+        yield
+        _require_assertion(test)
 
 
-def end(test: RunningTest) -> None:
+def _require_assertion(test: RunningTest) -> None:
     """An example that stops asserting, by returning None for one, must not pass for that."""
     asserted = test.prefix in test.prefixes_used
-    if not asserted and not test.project.policy.replaces(Standing.CHANGED) and test.manifest:
+    if not asserted and not test.context.policy.replaces(Standing.CHANGED) and test.manifest:
         for name in test.manifest.entries:
             if name.startswith(test.prefix):
                 raise AssertionError(f"the golden has {name!r}, but this example asserted nothing")
@@ -104,13 +109,13 @@ def _stored(test: RunningTest, most: int) -> list[Example]:
         entry = entries.get(_inputs_name(number))
         if entry is None:
             break
-        references = test.project.folder.references(path, entry)
+        references = test.context.folder.references(path, entry)
         leaves = {k: Leaf(gather(x.source), x.source.dtype) for k, x in references.items()}
         example = Example(entry.layout, leaves)
         try:
             example.inputs()
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
-            file = test.project.files.show(path)
+            file = test.context.files.show(path)
             raise DamagedGoldenError(file, f"has a broken layout for example {number}") from None
         examples.append(example)
     return examples

@@ -5,20 +5,17 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_numgold.compare.rule import Defaults, Rule
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.policy import Policy
-from pytest_numgold.store.files import Files
+from pytest_numgold.golden.context import Context
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.records import Check
-    from pytest_numgold.environment.record import Environment
-    from pytest_numgold.store.folder import Folder
     from pytest_numgold.store.manifest import Manifest
     from pytest_numgold.store.staged import Observation
     from pytest_numgold.values.leaf import Leaves
@@ -28,41 +25,26 @@ __tracebackhide__ = True
 _LONGEST_NAME = 200
 
 
-class Project:
-    """What all the tests of one process share."""
+class Repeat(NamedTuple):
+    """One of the runs of a test under `--golden-repeat`."""
 
-    def __init__(
-        self, policy: Policy, root: Path, files: Files, own_fields: Callable[[], Environment]
-    ) -> None:
-        self.policy, self.root, self.files = policy, root, files
-        self.staging: Files | None = None
-        self._own_fields = own_fields
-
-    @cached_property
-    def folder(self) -> Folder:
-        from pytest_numgold.store.folder import Folder
-
-        return Folder(self.files)
-
-    def environment(self, devices: set[str]) -> Environment:
-        from pytest_numgold.environment.reading import package_versions, read_environment
-
-        packages = package_versions(self.policy.packages)
-        return read_environment(devices) | packages | self._own_fields()
+    values: dict[str, Leaves]  # of the first run; shared by all
+    is_last: bool  # only the last is checked against the golden
 
 
 class RunningTest:
     def __init__(
-        self, project: Project, key: str, marked: Callable[[], tuple[Rule, bool | None]]
+        self,
+        context: Context,
+        key: str,
+        marked: Callable[[], tuple[Rule, bool | None]],
+        repeat: Repeat | None = None,
     ) -> None:
-        self.project, self.key, self.marked = project, key, marked
-        # A repeat only remembers its values, and a probe only stages them.
-        self.role: Literal["test", "repeat", "probe"] = "test"
-        self.earlier_repeat: dict[str, Leaves] | None = None
+        self.context, self.key, self.marked, self.repeat = context, key, marked, repeat
         self.wide_fixtures: list[str] = []
         self.process = os.getpid()
         self.thread = threading.current_thread()
-        self.thread_failure: Exception | None = None
+        self._thread_failure: Exception | None = None
         self.prefix = ""
         self.prefixes_used: set[str] = set()
         self.names: dict[str, None] = {}
@@ -73,7 +55,30 @@ class RunningTest:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        return self.project.folder.manifest_of(self.key)
+        return self.context.folder.manifest_of(self.key)
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.repeat is not None and not self.repeat.is_last
+
+    @contextmanager
+    def prefixed(self, prefix: str) -> Iterator[None]:
+        """Put `prefix` before the name of each assertion in the block."""
+        self.prefix = prefix
+        try:
+            yield
+        finally:
+            self.prefix = ""
+
+    def note_failure(self, error: Exception) -> None:
+        # pytest only warns of an exception in another thread.
+        if threading.current_thread() is not self.thread:
+            self._thread_failure = error
+
+    def raise_thread_failure(self) -> None:
+        failure, self._thread_failure = self._thread_failure, None
+        if failure:
+            raise failure
 
     def claim(self, name: str | None) -> str:
         """The entry that an assertion of this name uses."""
@@ -124,4 +129,4 @@ def require_test(caller: str) -> RunningTest:
 
 
 def current_defaults() -> Defaults:
-    return current.project.policy.defaults if current else Defaults()
+    return current.context.policy.defaults if current else Defaults()

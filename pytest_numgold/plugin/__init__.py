@@ -1,16 +1,13 @@
 """The pytest entry point. Every run imports it, so what only some runs need is imported late."""
 
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 
 # `internals` acts as it loads, and must come before the bulk of the package.
 from pytest_numgold.plugin import hookspecs, internals, options, startup  # noqa: F401
-from pytest_numgold.plugin.controller import Controller
-from pytest_numgold.plugin.matrix import Matrix
-from pytest_numgold.plugin.runner import Runner
-
-_MATRIX = pytest.StashKey[Matrix]()
+from pytest_numgold.plugin.roles import plugins_for
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -36,28 +33,15 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     options.add_markers(config)
-    settings = options.read_settings(config)
-    runner = Runner(config, settings)
-    config.stash[_MATRIX] = matrix = Matrix(config, settings)
-    plugins: dict[str, object] = {"runner": runner, "census": runner.census, "matrix": matrix}
-    if startup.PROBE_JOB in config.stash:
-        from pytest_numgold.plugin.child.probe import Probe
-
-        plugins["probe"] = Probe(config.stash[startup.PROBE_JOB], runner, matrix)
-    elif hasattr(config, "workerinput"):
-        from pytest_numgold.plugin.remote import Worker
-
-        plugins["worker"] = Worker(config, runner)
-    else:
-        plugins["controller"] = Controller(config, settings, runner)
-    for name, plugin in plugins.items():
+    for name, plugin in plugins_for(config, options.read_settings(config)).items():
         config.pluginmanager.register(plugin, f"numgold-{name}")
 
 
 # As a hook of this module it runs after the conftests', which may add markers, and before
 # pytest's own, so that -k and --deselect see each width.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    items[:] = config.stash[_MATRIX].expand(items)
+    matrix: Any = config.pluginmanager.get_plugin("numgold-matrix")
+    items[:] = matrix.expand(items)
 
 
 # Session-scoped, because Hypothesis refuses function-scoped fixtures.

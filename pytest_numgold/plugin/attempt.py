@@ -56,10 +56,13 @@ class Attempt:
             stack.enter_context(deterministic(seed))
             self.item.addfinalizer(stack.close)
 
-    def raise_thread_failure(self) -> None:
-        failure, self.test.thread_failure = self.test.thread_failure, None
-        if failure:
-            raise failure
+    def look_at_process(self, environment: Environment | None) -> None:
+        """At the end of the test. `environment` is given when it is news to a recording."""
+        self.environment = environment
+        if self.width is not None:
+            from pytest_numgold.runtime.width import pools_not_at
+
+            self.stragglers = pools_not_at(self.width)
 
     def hear(self, report: pytest.TestReport) -> None:
         """Subtests report too, before the call itself does."""
@@ -85,7 +88,7 @@ class Attempt:
             used_all=manifest is not None and manifest.entries.keys() <= test.names.keys(),
             stragglers=self.stragglers,
             environment=self.environment,
-            checks=test.checks if test.project.policy.report else [*map(_slimmed, test.checks)],
+            checks=test.checks if test.context.policy.report else [*map(_slimmed, test.checks)],
             observations=test.observations,
         )
 

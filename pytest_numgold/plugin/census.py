@@ -1,23 +1,27 @@
 """What pytest collected before anything was deselected, to tell which goldens are unused."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 
 import pytest
 
-from pytest_numgold.golden.running import Project
+from pytest_numgold.golden.context import Context
 from pytest_numgold.plugin.keys import key_of, path_from
 
 
 class Census:
-    def __init__(self, project: Project, *, active: bool) -> None:
-        self.project = project
-        self.active = active  # only where there are goldens
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self.keys: set[str] = set()
         self.files: set[str] = set()  # test modules collected without an error or a skip
 
+    def merge(self, keys: Iterable[str], files: Iterable[str]) -> None:
+        """What a worker collected."""
+        self.keys.update(keys)
+        self.files.update(files)
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if self.active:
-            self.keys.add(key_of(item, self.project.root))
+        if self.context.has_goldens:
+            self.keys.add(key_of(item, self.context.root))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -26,10 +30,10 @@ class Census:
         report = yield
         is_doctests = "Doctest" in type(collector).__name__
         if (
-            self.active
+            self.context.has_goldens
             and report.passed
             and isinstance(collector, pytest.Module)
             and not is_doctests
         ):
-            self.files.add(path_from(self.project.root, collector.path))
+            self.files.add(path_from(self.context.root, collector.path))
         return report

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_numgold.golden.context import Context
+from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.outcome import ATTRIBUTE, Ledger, Outcome
-from pytest_numgold.plugin.runner import Runner
 
 if TYPE_CHECKING:
     from pytest_numgold.plugin.committing import Commits
@@ -17,40 +18,40 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, settings: Settings, runner: Runner) -> None:
-        self.config, self.settings, self.runner = config, settings, runner
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        context: Context,
+        census: Census,
+        writer: Writer | None,
+    ) -> None:
+        self.config, self.settings, self.context = config, settings, context
+        self.census, self.writer = census, writer
         self.ledger = Ledger()
-        self.writer: Writer | None = None
         self.commits: Commits | None = None
         self.trouble: str | None = None  # why this run proves no golden unused
         self.closing_lines: list[str] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        settings = self.settings
-        if (settings.policy.stages or settings.prune) and not self.config.option.collectonly:
-            from pytest_numgold.store.writer import Writer
-
-            self.writer = Writer(settings.golden_dir)
+        if self.writer:
             self.config.add_cleanup(self.writer.close)
             try:
                 self.writer.open()
             except OSError as error:
-                raise pytest.UsageError(f"can't write to {settings.golden_dir}: {error}") from None
-            if settings.policy.stages:
-                self.runner.project.staging = self.writer.staging
+                raise pytest.UsageError(f"can't write to {self.writer.root}: {error}") from None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         from pytest_numgold.plugin.remote import brief_worker
 
-        brief_worker(node, self.runner)
+        brief_worker(node, self.context)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if facts := getattr(node, "workeroutput", {}).get(ATTRIBUTE):
-            self.runner.census.keys.update(facts["collected"])
-            self.runner.census.files.update(facts["files"])
+            self.census.merge(*facts)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -86,11 +87,13 @@ class Controller:
             self.commits = Commits(self.config, self.settings, self.writer)
             self.commits.run(tests, self.ledger.environments, may_probe=not cancelled)
             tests = {key: runs for key, runs in tests.items() if key not in self.commits.refusals}
-        if self.runner.census.active:
+        if self.context.has_goldens:
             from pytest_numgold.plugin.pruning import handle_unused
 
             pruner = self.writer if self.settings.prune else None
-            self.closing_lines = handle_unused(session, self.runner, tests, pruner, self.trouble)
+            self.closing_lines = handle_unused(
+                session, self.settings, self.census, tests, pruner, self.trouble
+            )
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if path := self.settings.report:

@@ -15,9 +15,10 @@ SELECTED_WIDTHS = pytest.StashKey[list[int | None]]()
 
 
 class Matrix:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self.config, self.settings = config, settings
-        self.only_width: int | None = None
+    def __init__(
+        self, config: pytest.Config, settings: Settings, only_width: int | None = None
+    ) -> None:
+        self.config, self.settings, self.only_width = config, settings, only_width
         self._selection: Selection | None = None
         self._twins: list[list[pytest.Item]] = []
 

@@ -11,9 +11,10 @@ import pytest
 
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.unused import Facts, Unused, Usage, find_unused
+from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.keys import path_from
+from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.outcome import Outcome, passed_everywhere
-from pytest_numgold.plugin.runner import Runner
 from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
@@ -37,13 +38,13 @@ _MOST_LISTED = 10
 
 def handle_unused(
     session: pytest.Session,
-    runner: Runner,
+    settings: Settings,
+    census: Census,
     tests: dict[str, list[Outcome]],
     pruner: Writer | None,
     trouble: str | None,
 ) -> list[str]:
     """Returns the lines for the summary."""
-    settings = runner.settings
     if obstacle := _narrowing(session.config) or trouble:
         return [f"nothing pruned: this run {obstacle}"] if settings.prune else []
     passed = {
@@ -51,9 +52,7 @@ def handle_unused(
         for key, runs in tests.items()
         if passed_everywhere(runs) and all(run.in_full for run in runs)
     }
-    facts = Facts(
-        _scopes(session.config, settings.root), runner.census.files, runner.census.keys, passed
-    )
+    facts = Facts(_scopes(session.config, settings.root), census.files, census.keys, passed)
     unused = find_unused(settings.root, settings.golden_dir, facts)
     if pruner:
         lines = []

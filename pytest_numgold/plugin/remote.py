@@ -2,30 +2,32 @@
 
 import io
 import threading
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 import pytest
 
-from pytest_numgold.plugin.outcome import ATTRIBUTE, Outcome
-from pytest_numgold.plugin.runner import Runner
+from pytest_numgold.golden.context import Context, Role
+from pytest_numgold.plugin.census import Census
+from pytest_numgold.plugin.outcome import ATTRIBUTE
 from pytest_numgold.store.files import Chunks, Files
 
 _MESSAGE_BYTES = 1 << 20
 
 
-def brief_worker(node: Any, runner: Runner) -> None:
-    project, spec = runner.project, node.gateway.spec
+def brief_worker(node: Any, context: Context) -> None:
+    spec = node.gateway.spec
     brief = {
-        "root": str(project.root),
-        "goldens": str(project.files.root),
-        "staging": project.staging and str(project.staging.root),
-        "has_goldens": runner.census.active,
+        "root": str(context.root),
+        "goldens": str(context.files.root),
+        "staging": context.staging and str(context.staging.root),
+        "has_goldens": context.has_goldens,
         "channel": None,
     }
     if not spec.popen or spec.chdir or spec.via:
         brief["channel"] = channel = node.gateway.newchannel()
-        areas = {"goldens": project.files, "staging": project.staging}
+        areas = {"goldens": context.files, "staging": context.staging}
         channel.setcallback(lambda request: channel.send(_answer(areas, *request)))
     node.workerinput[ATTRIBUTE] = brief
 
@@ -58,31 +60,36 @@ def _answer(areas: dict[str, Any], area: str, verb: str, path: str, *rest: Any) 
     return None, None
 
 
-class Worker:
-    def __init__(self, config: Any, runner: Runner) -> None:
-        self.config, self.runner = config, runner
-        brief, project = config.workerinput[ATTRIBUTE], runner.project
-        runner.package, runner.census.active = Outcome.to_builtins, brief["has_goldens"]
-        staging = brief["staging"]
-        if (channel := brief["channel"]) is None:
-            project.root, project.files = Path(brief["root"]), Files(Path(brief["goldens"]))
-            project.staging = staging and Files(Path(staging))
-            return
-        lock = threading.Lock()
-        project.files = _RemoteFiles(Path(brief["goldens"]), "goldens", channel, lock)
-        project.staging = staging and _RemoteFiles(Path(staging), "staging", channel, lock)
+def worker_context(config: Any, local: Context) -> Context:
+    """`local` is what this process would use on its own."""
+    brief = config.workerinput[ATTRIBUTE]
+    root, channel, lock = Path(brief["root"]), brief["channel"], threading.Lock()
+
+    def files(area: str) -> Files:
+        path = Path(brief[area])
+        return Files(path) if channel is None else _RemoteFiles(path, area, channel, lock)
+
+    if channel is not None:
         # xdist copies a project into a subfolder, and without an ini file pytest can't tell.
-        copied = config.invocation_params.dir / Path(brief["root"]).name
-        if config.inipath is None:
-            project.root = copied if copied.is_dir() else config.rootpath
+        copied = config.invocation_params.dir / root.name
+        root = local.root if config.inipath else copied if copied.is_dir() else config.rootpath
+    return replace(
+        local,
+        role=Role.WORKER,
+        root=root,
+        files=files("goldens"),
+        staging=brief["staging"] and files("staging"),
+        has_goldens=brief["has_goldens"],
+    )
+
+
+class Worker:
+    def __init__(self, config: Any, census: Census) -> None:
+        self.config, self.census = config, census
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        facts = {
-            "collected": list(self.runner.census.keys),
-            "files": list(self.runner.census.files),
-        }
-        self.config.workeroutput[ATTRIBUTE] = facts
+        self.config.workeroutput[ATTRIBUTE] = [list(self.census.keys), list(self.census.files)]
 
 
 class _RemoteFiles(Files):

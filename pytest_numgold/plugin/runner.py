@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_numgold.golden.running import Project, RunningTest
+from pytest_numgold.golden.context import Context, Role
+from pytest_numgold.golden.running import Repeat, RunningTest
 from pytest_numgold.plugin import internals, markers, outcome, startup
 from pytest_numgold.plugin.attempt import Attempt
-from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import WIDTH
 from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.outcome import Outcome
-from pytest_numgold.plugin.own_fields import own_fields
 from pytest_numgold.plugin.repeats import REPEATS, run_repeats
-from pytest_numgold.store.files import Files
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.record import Environment
@@ -28,13 +25,8 @@ __tracebackhide__ = True
 
 
 class Runner:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self.config, self.settings = config, settings
-        fields = cache(partial(own_fields, config))
-        self.project = Project(settings.policy, settings.root, Files(settings.golden_dir), fields)
-        self.census = Census(self.project, active=settings.golden_dir.is_dir())
-        self.probing = False
-        self.package: Callable[[Outcome], object] = lambda outcome: outcome
+    def __init__(self, config: pytest.Config, settings: Settings, context: Context) -> None:
+        self.config, self.settings, self.context = config, settings, context
         self._attempt: Attempt | None = None
         self._environments: list[Environment] = []
 
@@ -55,14 +47,11 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        key = key_of(item, self.project.root)
-        test = RunningTest(self.project, key, partial(markers.golden_defaults, item))
+        key = key_of(item, self.context.root)
         repeats = item.stash.get(REPEATS, None)
-        if self.probing:
-            test.role = "probe"
-        elif repeats:
-            test.earlier_repeat = repeats.values
-            test.role = "test" if item is repeats.item else "repeat"
+        probing = self.context.role is Role.CHILD
+        repeat = Repeat(repeats.values, item is repeats.item) if repeats and not probing else None
+        test = RunningTest(self.context, key, partial(markers.golden_defaults, item), repeat)
         self._attempt = Attempt(item, test)
         self._attempt.begin(always_deterministic=self.settings.deterministic)
         yield
@@ -98,7 +87,7 @@ class Runner:
             return (yield)
         attempt.start_determinism()
         yield
-        attempt.raise_thread_failure()
+        attempt.test.raise_thread_failure()
         if repeats := item.stash.get(REPEATS, None):
             repeats.end_call(item, set(attempt.test.names))
 
@@ -112,22 +101,19 @@ class Runner:
         with attempt.cleanups:
             if nextitem is not None and nextitem.stash.get(WIDTH, None) != attempt.width:
                 attempt.cleanups.callback(internals.tear_down_all_fixtures, item)
-            if attempt.width is not None or self.project.staging:
+            if attempt.width is not None or self.context.staging:
                 attempt.cleanups.callback(self._look_at_process, attempt)
             yield
             if attempt.passed:
-                attempt.raise_thread_failure()
+                attempt.test.raise_thread_failure()
 
     def _look_at_process(self, attempt: Attempt) -> None:
-        if attempt.width is not None:
-            from pytest_numgold.runtime.width import pools_not_at
-
-            attempt.stragglers = pools_not_at(attempt.width)
-        if self.settings.policy.records and attempt.test.role == "test":
-            environment = self.project.environment(set())
+        news = None
+        if self.settings.policy.records and not attempt.test.is_rehearsal:
+            environment = self.context.environment(set())
             if environment not in self._environments:
-                self._environments.append(environment)
-                attempt.environment = environment
+                self._environments.append(news := environment)
+        attempt.look_at_process(news)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -140,8 +126,9 @@ class Runner:
         attempt.hear(report)
         if report.when == "teardown":
             self._attempt, test = None, attempt.test
-            if test.earlier_repeat and test.role == "test" and attempt.passed:
-                test.earlier_repeat.clear()
-            if self.census.active or self.project.staging or test.names or attempt.stragglers:
-                setattr(report, outcome.ATTRIBUTE, self.package(attempt.outcome()))
+            if test.repeat and test.repeat.is_last and attempt.passed:
+                test.repeat.values.clear()
+            if self.context.has_goldens or self.context.staging or test.names or attempt.stragglers:
+                result, travels = attempt.outcome(), self.context.role is Role.WORKER
+                setattr(report, outcome.ATTRIBUTE, result.to_builtins() if travels else result)
         return report

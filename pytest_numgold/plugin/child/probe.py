@@ -13,12 +13,9 @@ from pytest_numgold.calibration.probes import DIRECTED
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.child.probing import Event, Job
 from pytest_numgold.plugin.keys import key_of
-from pytest_numgold.plugin.matrix import Matrix
 from pytest_numgold.plugin.outcome import ATTRIBUTE
-from pytest_numgold.plugin.runner import Runner
 from pytest_numgold.report import words
 from pytest_numgold.runtime.rounding import rounding
-from pytest_numgold.store.files import Files
 
 # The probe gets the user's own arguments, since a conftest may need them. These would make it
 # distribute tests, wait for input, skip tests or overwrite the real run's files.
@@ -47,12 +44,13 @@ def silence_options(config: pytest.Config) -> None:
             setattr(config.option, name, value)
 
 
+def read_job(file: str) -> Job:
+    return msgspec.json.decode(Path(file).read_bytes(), type=Job)
+
+
 class Probe:
-    def __init__(self, job_file: str, runner: Runner, matrix: Matrix) -> None:
-        self.job = msgspec.json.decode(Path(job_file).read_bytes(), type=Job)
-        self.root = runner.project.root = Path(self.job.root)
-        runner.project.staging = Files(Path(self.job.staging))
-        runner.probing, matrix.only_width = True, 1
+    def __init__(self, job: Job) -> None:
+        self.job, self.root = job, Path(job.root)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:

@@ -1,0 +1,46 @@
+"""What all the tests of one process share. Imports no NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_numgold.golden.policy import Policy
+from pytest_numgold.store.files import Files
+
+if TYPE_CHECKING:
+    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.store.folder import Folder
+
+
+class Role(Enum):
+    CONTROLLER = auto()  # the process that the user started
+    WORKER = auto()  # of xdist
+    CHILD = auto()  # one that the controller started, to see what tests compute
+
+
+@dataclass(frozen=True)
+class Context:
+    role: Role
+    policy: Policy
+    root: Path
+    files: Files
+    staging: Files | None
+    has_goldens: bool
+    own_fields: Callable[[], Environment]
+
+    @cached_property
+    def folder(self) -> Folder:
+        from pytest_numgold.store.folder import Folder
+
+        return Folder(self.files)
+
+    def environment(self, devices: set[str]) -> Environment:
+        from pytest_numgold.environment.reading import package_versions, read_environment
+
+        packages = package_versions(self.policy.packages)
+        return read_environment(devices) | packages | self.own_fields()
