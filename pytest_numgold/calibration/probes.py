@@ -51,7 +51,7 @@ class Calibration:
             return
         samples = [self._sample(run) for run in (usable["down"], usable["up"], baseline, *runs)]
         for array in self.target.entry.arrays:
-            if float_format(array.dtype) and array.min is not None:
+            if float_format(array.dtype) and array.min is not None and not array.exact:
                 self._calibrate(array, samples, ran_serially=bool(serial))
 
     def _note(self, text: str) -> None:

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from pytest_numgold.compare.records import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults
-from pytest_numgold.compare.tolerance import resolve, round_up, widest
+from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.report.differences import difference_lines
@@ -32,7 +32,7 @@ def refuse_unrepeatable(runs: Sequence[Observation]) -> None:
 def is_rounding(found: Difference) -> bool:
     """A spread that takes half of the digits is more than another order of summation explains."""
     limits = float_format(found.dtype)
-    if found.problem or limits is None:
+    if found.problem or limits is None or found.allowance == EXACT:
         return False
     return found.largest_error <= math.sqrt(limits.eps) * found.magnitude
 

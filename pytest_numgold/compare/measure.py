@@ -28,6 +28,7 @@ class Pair:
     def __init__(self, actual: Source, expected: Source) -> None:
         self.actual, self.expected = actual, expected
         self.dtype = coarser(actual.dtype, expected.dtype)
+        self.exact = actual.exact or expected.exact
         self.changed_blocks: set[int] = set()
 
     def widen(self, actual: Array, expected: Array) -> tuple[Array, Array]:
@@ -103,7 +104,7 @@ def coarser(first: str, second: str) -> str:
     """The dtype whose tolerance governs a comparison of the two."""
     if first == second:
         return first
-    return max(first, second, key=lambda name: getattr(float_format(name), "eps", 0))
+    return max(first, second, key=lambda x: (getattr(float_format(x), "eps", 0), x != "bool"))
 
 
 def ulp(sizes: Any, dtype: str) -> Any:

@@ -65,7 +65,7 @@ class Comparison(NamedTuple):
             pair = Pair(source, reference.source)
             magnitude = reference.magnitude
             allowance = resolve(pair.dtype, magnitude, self.rule, self.defaults, reference.measured)
-            found = pair.measure(path, allowance, magnitude)
+            found = pair.measure(path, EXACT if pair.exact else allowance, magnitude)
             found.other_bits = other_bits
             found.sketched = reference.whole_shape is not None
             if found.failed and explained < MOST_EXPLAINED:

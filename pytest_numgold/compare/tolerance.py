@@ -23,7 +23,7 @@ def resolve(
 ) -> Allowance:
     """Precedence: the caller's rule, a stored measurement, the project's defaults, ours."""
     limits = float_format(dtype)
-    if not is_number(dtype):
+    if not is_number(dtype) or dtype == "bool":
         return EXACT
     if is_elementwise(rule):
         return Allowance(_describe(rule), rule.get("atol", 0.0), rule.get("rtol", 0.0))

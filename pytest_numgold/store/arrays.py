@@ -31,6 +31,7 @@ def describe(path: str, leaf: Leaf, sketch_of: Shape | None = None) -> StoredArr
         dtype=leaf.dtype,
         shape=leaf.shape,
         sketch_of=sketch_of,
+        exact=leaf.exact,
         min=statistics.min,
         max=statistics.max,
         mean=statistics.mean,
@@ -47,7 +48,7 @@ class Reader:
     """A stored array as a source of blocks. Reading all of them verifies the array."""
 
     def __init__(self, files: Files, manifest: str, array: StoredArray) -> None:
-        self.dtype, self.shape = array.dtype, array.shape
+        self.dtype, self.shape, self.exact = array.dtype, array.shape, array.exact
         self._files, self._manifest, self._array = files, manifest, array
         self._path = array_path(manifest, array.digest)
         self._verified = False

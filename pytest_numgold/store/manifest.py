@@ -24,6 +24,7 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
     dtype: str
     shape: Shape
     sketch_of: Shape | None = None
+    exact: bool = False
     min: float | None = None
     max: float | None = None
     mean: float | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +23,10 @@ class Source(Protocol):
 
     @property
     def shape(self) -> Shape: ...
+
+    @property
+    def exact(self) -> bool:
+        """Whether no tolerance applies, because it says where or what the numbers are."""
 
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
         """Flat contiguous blocks in C order: all, or those that start at the offsets `only`.
@@ -65,6 +69,7 @@ class Leaf:
     dtype: str
     device: str = "cpu"
     is_point: bool = False  # of a trace
+    exact: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -78,10 +83,17 @@ class Leaf:
                 yield np.ascontiguousarray(self.array[index], native).ravel()
 
     def copy(self) -> "Leaf":
-        return Leaf(self.array.copy(), self.dtype, self.device, self.is_point)
+        return replace(self, array=self.array.copy())
 
 
 Leaves = dict[str, Leaf]
+
+
+@dataclass(frozen=True, slots=True)
+class Exact:
+    """Marks a part of a value as its structure: shapes, indices, labels, codes."""
+
+    part: Any
 
 
 def snapshot(leaves: Leaves) -> Leaves:

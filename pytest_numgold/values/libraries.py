@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytest_numgold.values.dtypes import Array, numpy_dtype
+from pytest_numgold.values.leaf import Exact
 
 _TORCH_NUMPY_FLOATS = ("float16", "float32", "float64")
 
@@ -94,7 +95,8 @@ def simplify(value: Any) -> Any:
 
 
 def _sparse(shape: Any, indices: Array, values: Any) -> dict[str, Any]:
-    return {"shape": np.array(shape, np.int64), "indices": indices.astype(np.int64), "data": values}
+    sides, places = np.array(shape, np.int64), indices.astype(np.int64)
+    return {"shape": Exact(sides), "indices": Exact(places), "data": values}
 
 
 def _from_torch(tensor: Any) -> Any:
@@ -124,9 +126,10 @@ def _from_torch(tensor: Any) -> Any:
 def _from_pandas(value: Any) -> Any:
     if is_instance(value, "pandas", "Index"):
         levels = [_column(value.get_level_values(level)) for level in range(value.nlevels)]
-        return {"names": list(value.names), "labels": levels[0] if len(levels) == 1 else levels}
+        labels = levels[0] if len(levels) == 1 else levels
+        return Exact({"names": list(value.names), "labels": labels})
     if is_instance(value, "pandas", "Series"):
-        return {"name": value.name, "index": value.index, "data": _column(value)}
+        return {"name": Exact(value.name), "index": value.index, "data": _column(value)}
     plain = value.columns.is_unique and all(isinstance(label, str) for label in value.columns)
     data = {
         label if plain else position: _column(column)
@@ -142,12 +145,12 @@ def _column(column: Any) -> Any:
     if is_instance(dtype, "pandas", "DatetimeTZDtype"):
         return {"utc": column.to_numpy(f"datetime64[{dtype.unit}]"), "zone": str(dtype.tz)}
     if is_instance(dtype, "pandas", "PeriodDtype"):
-        return {"ordinals": column.array.asi8, "period": dtype.name}
+        return Exact({"ordinals": column.array.asi8, "period": dtype.name})
     if is_instance(dtype, "pandas", "IntervalDtype"):
         spans = column.array
         return {"left": _column(spans.left), "right": _column(spans.right), "closed": spans.closed}
     if is_instance(dtype, "pandas", "CategoricalDtype"):
-        return {"codes": column.array.codes, "categories": _column(dtype.categories)}
+        return Exact({"codes": column.array.codes, "categories": _column(dtype.categories)})
     if dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
         filled = column.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
         return np.ma.masked_array(filled, np.asarray(column.isna()))

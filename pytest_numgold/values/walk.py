@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_numgold.values import libraries
 from pytest_numgold.values.dtypes import Array, dtype_name
-from pytest_numgold.values.leaf import Leaf, Leaves, object_leaf
+from pytest_numgold.values.leaf import Exact, Leaf, Leaves, object_leaf
 from pytest_numgold.values.packing import masked_series, pack, scalar_leaf
 from pytest_numgold.values.traces import Points
 
@@ -34,6 +34,7 @@ class _Walk:
         self.leaves: Leaves = {}
         self.modules = modules
         self.ancestors: list[int] = []
+        self.in_structure = False
 
     def visit(self, value: Any, path: str, device: str) -> None:
         if id(value) in self.ancestors:
@@ -49,8 +50,12 @@ class _Walk:
             self._array(value, path, device)
         elif leaf := scalar_leaf(value):
             self._add(path, leaf)
+        elif isinstance(value, Exact):
+            self._structure(value.part, path, device)
         elif isinstance(value, Points):
             self._trace(value, path, device)
+        elif libraries.is_instance(value, "torch", "Size"):
+            self._structure(tuple(value), path, device)
         elif (fields := self._fields(value)) is not None:
             self._mapping(fields, path, device)
         elif isinstance(value, memoryview):
@@ -69,7 +74,13 @@ class _Walk:
     def _add(self, path: str, leaf: Leaf) -> None:
         if path in self.leaves:
             raise ValueError(f"value{path} stands for two different items")
+        leaf.exact |= self.in_structure
         self.leaves[path] = leaf
+
+    def _structure(self, part: Any, path: str, device: str) -> None:
+        outer, self.in_structure = self.in_structure, True
+        self.visit(part, path, device)
+        self.in_structure = outer
 
     def _fields(self, value: Any) -> Mapping[Any, Any] | None:
         if isinstance(value, Mapping):
