@@ -1,19 +1,21 @@
 """`assert_golden`: from a value to a check, a staged recording, or both."""
 
 import sys
+from contextlib import suppress
 
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Check, Reason
+from pytest_numgold.compare.records import Check, Notice, Reason, Topic
 from pytest_numgold.compare.rule import Rule, make_rule, override
 from pytest_numgold.environment.matching import voids_bitwise
 from pytest_numgold.environment.record import Environment
-from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.checking import check_entry
+from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.golden.checking import Checker
 from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
 from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
+from pytest_numgold.store.folder import Version
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.leaf import snapshot
 from pytest_numgold.values.walk import flatten
@@ -41,18 +43,18 @@ def assert_golden(
         bitwise: False for a value that varies from run to run, so that the tolerance applies in
             recorded environments too.
     """
-    test = require_test("assert_golden")
+    test = require_test("assert_golden", name)
     try:
         rule = make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)
+        _refuse_misuse(bitwise)
+        name = test.claim(name)
         _assert(test, value, name, rule, bitwise)
     except Exception as error:
-        test.note_failure(error)
+        test.note_failure(str(name or "an unnamed call"), error)
         raise
 
 
-def _assert(
-    test: RunningTest, value: object, name: str | None, rule: Rule, bitwise: bool | None
-) -> None:
+def _refuse_misuse(bitwise: object) -> None:
     if (
         "hypothesis.control" in sys.modules
         and sys.modules["hypothesis"].currently_in_test_context()
@@ -63,8 +65,11 @@ def _assert(
         )
     if bitwise not in (None, True, False):
         raise TypeError(f"bitwise must be True or False, not {bitwise!r}")
+
+
+def _assert(test: RunningTest, value: object, name: str, rule: Rule, bitwise: bool | None) -> None:
     marked_rule, marked_bitwise = test.marked()
-    name, leaves = test.claim(name), flatten(value)
+    leaves = flatten(value)
     environment = test.context.environment({leaf.device for leaf in leaves.values()})
     repeats = next(wish for wish in (bitwise, marked_bitwise, True) if wish is not None)
     by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
@@ -86,6 +91,9 @@ def _assert(
         raise AssertionError(failure_text(check))
     if staging := test.context.staging:
         observation = observe(asserted, environment, staging, test.key)
+        with suppress(DamagedGoldenError):  # the recording deals with that
+            if (former := asserted.as_recorded(test.entry(name))) is not asserted:
+                observation.former = observe(former, environment, staging, test.key)
         test.observations.append(observation)
         if check.method == "recording":
             check.digests = observation.digests
@@ -96,12 +104,21 @@ def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> C
     context = test.context
     if context.policy.replaces(Standing.CHANGED) or context.role is Role.CHILD:
         return Check(asserted.name, "recording", True, environment)
-    entry = test.manifest.entries.get(asserted.name) if test.manifest else None
+    entry = test.entry(asserted.name)
     if entry is None:
         adding = context.policy.replaces(Standing.ABSENT)
         return Check(asserted.name, "recording" if adding else "missing", adding, environment)
-    path = manifest_path(test.key)
-    return check_entry(asserted, environment, entry, context.folder, path, context.policy)
+    golden = Version(entry, context.folder, manifest_path(test.key))
+    checker = Checker(asserted, environment, golden, context.policy)
+    check = checker.run()
+    test.notices += checker.notices(check)
+    if not context.owner.has_project_of(entry, test.key):
+        text = (
+            f"{asserted.name!r} was checked against a golden of another project that shares the "
+            "folder. --regen-goldens records this project's own beside it."
+        )
+        test.notices.append(Notice(Topic.RECORD, text))
+    return check
 
 
 def _compare_with_earlier_repeat(

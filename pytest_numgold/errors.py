@@ -15,5 +15,9 @@ class DamagedGoldenError(GoldenError):
         )
 
 
+class GitError(Exception):
+    """git is missing, or refused."""
+
+
 class GoldenWarning(UserWarning):
     """A check runs, but promises less than it seems to."""

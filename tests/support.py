@@ -118,7 +118,7 @@ class Project:
         return json.loads(self.path(test).read_text())["entries"]
 
     def widths(self, test="test_array"):
-        return [record["width"] for record in self.entries(test)["#1"]["records"]]
+        return sorted((x["width"] for x in self.entries(test)["#1"]["records"]), key=str)
 
     def tolerance(self, test="test_array"):
         return self.entries(test)["#1"]["arrays"][0].get("tolerance")

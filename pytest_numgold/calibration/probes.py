@@ -9,6 +9,7 @@ from pytest_numgold.calibration.spread import threading_bug
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Allowance, Note
 from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.statistics import outlier_bound
 from pytest_numgold.compare.tolerance import default_tolerance, resolve, widest
 from pytest_numgold.environment.matching import on_accelerator, usual_width
 from pytest_numgold.store.folder import Folder, Version
@@ -70,9 +71,18 @@ class Calibration:
         down, up, baseline, first, *others = (sample.arrays[array.path] for sample in samples)
         tol = default_tolerance(array.dtype, self.defaults)
         usual = resolve(array.dtype, array.magnitude, {}, self.defaults).atol
+        bound = min(limits.largest, outlier_bound(array.magnitude, array.has_outliers))
         found = noise.measure_noise(
-            first, down, up, [baseline, *others], limits, tol, array.magnitude
+            first,
+            down,
+            up,
+            [baseline, *others],
+            limits._replace(largest=bound),
+            tol,
+            array.magnitude,
         )
+        if array.tolerance and array.tolerance.source == noise.SOURCE:
+            array.tolerance = None
         limit = noise.explained_spread(found, usual, limits, array.magnitude)
         if found.jumping:
             self._note(
@@ -91,16 +101,20 @@ class Calibration:
         else:
             scaled = noise.widened(found, usual)
             tight = noise.tightened(found, scaled, limits, tol)
-            stored = self._references[array.path].source
-            holds = Pair(first, stored).measure(array.path, tight, array.magnitude).tolerated
+            stored = self._references[array.path]._replace(measured=tight)
+            allowance = stored.allowance({}, self.defaults)
+            holds = (
+                Pair(first, stored.source).measure(array.path, allowance, array.magnitude).tolerated
+            )
             array.tolerance = tight if holds else scaled
             self._note_result(label, array.tolerance, array.magnitude, usual, limits.eps)
 
     def _refuse_spread(
         self, array: StoredArray, first: _Sample, others: list[_Sample], limit: float
     ) -> None:
-        allowance = Allowance("what the probe explains", limit)
-        asked = resolve(array.dtype, array.magnitude, self.target.entry.asked, self.defaults)
+        reference = self._references[array.path]._replace(measured=None)
+        asked = reference.allowance(self.target.entry.asked, self.defaults)
+        allowance = Allowance("what the probe explains", limit, outlier_rtol=asked.outlier_rtol)
         for other in others:
             pair = Pair(other.arrays[array.path], first.arrays[array.path])
             found = pair.measure(array.path, allowance, array.magnitude)

@@ -5,23 +5,23 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_numgold.cli import diff, inspect
+from pytest_numgold.cli import diff, inspect, remove
 from pytest_numgold.cli.locate import UsageError
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.errors import GitError, GoldenError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return int(options.run(options))
-    except (UsageError, GoldenError, OSError) as error:
+    except (UsageError, GitError, GoldenError, OSError) as error:
         print(f"numgold: {error}", file=sys.stderr)
         return 1 if isinstance(error, GoldenError) else 2
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "numgold", description="Look at goldens without running tests."
+        "numgold", description="Look at goldens, or delete some, without running tests."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
     default = "default: the project's goldens folder"
@@ -44,4 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--markdown", action="store_true", help="print a table for a pull request")
     compare.add_argument("--html", type=Path, metavar="PATH", help="also write the HTML page")
     compare.set_defaults(run=diff.diff)
+
+    delete = commands.add_parser("rm", help="delete the golden of a test, or some of its entries")
+    delete.add_argument("ids", nargs="+", metavar="ID", help="a test's id, or its manifest")
+    delete.add_argument(
+        "--entry", nargs="+", action="extend", metavar="NAME", help="delete only these assertions"
+    )
+    delete.set_defaults(run=remove.remove)
     return parser

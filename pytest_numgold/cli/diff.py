@@ -1,7 +1,5 @@
 """`numgold diff`."""
 
-import os
-import subprocess
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,6 +9,8 @@ from tempfile import TemporaryDirectory
 from pytest_numgold.cli.locate import UsageError, find_project
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change
+from pytest_numgold.errors import GitError
+from pytest_numgold.git import git
 from pytest_numgold.golden.changes import describe_change
 from pytest_numgold.report.markdown import changes_markdown
 from pytest_numgold.report.page import html_report
@@ -63,36 +63,26 @@ def _versions(root: Path) -> dict[tuple[str, str], Version]:
     }
 
 
-def _git(near: Path, *arguments: str, index: Path | None = None) -> str:
-    folder = next(path for path in (near, *near.parents) if path.is_dir())
-    variables = os.environ | ({"GIT_INDEX_FILE": str(index)} if index else {})
-    command = ["git", "--literal-pathspecs", *arguments]
-    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True)
-    if done.returncode:
-        raise UsageError(f"git {arguments[0]}: {os.fsdecode(done.stderr).strip()}")
-    return os.fsdecode(done.stdout).strip()
-
-
 def _tree(revision: str, near: Path) -> str:
-    return _git(near, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}")
+    return git(near, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}")
 
 
 def _is_revision(name: str, near: Path) -> bool:
     try:
         return bool(_tree(name, near))
-    except (UsageError, FileNotFoundError):
+    except GitError:
         return False
 
 
 def _export(revision: str, golden_dir: Path, scratch: Path) -> Path:
     """Check the folder out through a scratch index, so that filters such as Git LFS apply."""
-    top = Path(_git(golden_dir, "rev-parse", "--show-toplevel"))
+    top = Path(git(golden_dir, "rev-parse", "--show-toplevel"))
     if not _is_revision(revision, top):
         raise UsageError(f"{revision!r} is neither a git revision nor a folder")
     relative, index = golden_dir.relative_to(top.resolve()), scratch / "index"
     tree, target = _tree(revision, top), scratch / "tree"
-    if _git(top, "ls-tree", tree, "--", relative.as_posix()):
+    if git(top, "ls-tree", tree, "--", relative.as_posix()):
         prefix = f"--prefix={relative.as_posix()}/"
-        _git(top, "read-tree", prefix, f"{tree}:{relative.as_posix()}", index=index)
-        _git(top, "checkout-index", "--all", f"--prefix={target.as_posix()}/", index=index)
+        git(top, "read-tree", prefix, f"{tree}:{relative.as_posix()}", index=index)
+        git(top, "checkout-index", "--all", f"--prefix={target.as_posix()}/", index=index)
     return target / relative

@@ -24,7 +24,8 @@ def verify(options: Namespace) -> int:
             continue
         if manifest:
             arrays += sum(len(entry.arrays) for entry in manifest.entries.values())
-            problems |= dict.fromkeys(map(str, survey.damage(folder, path, manifest)))
+            for search in (survey.damage, survey.unusable_records):
+                problems |= dict.fromkeys(map(str, search(folder, path, manifest)))
     for problem in problems:
         print(problem)
     verdict = words.count(len(problems), "problem") if problems else "all sound"
@@ -38,7 +39,7 @@ def show(options: Namespace) -> int:
             for problem in survey.damage(folder, path, manifest):
                 raise problem
             records = (x for entry in manifest.entries.values() for x in entry.records)
-            environments = {x.environment: folder.environment(x.environment) for x in records}
+            environments = {x.environment: folder.environment(x.environment) or {} for x in records}
             print(*manifest_lines(manifest, environments, all_fields=options.verbose), sep="\n")
     return 0
 

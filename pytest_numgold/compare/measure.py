@@ -155,10 +155,12 @@ def _errors_around_non_finite(actual: Array, expected: Array) -> Array:
 def _allowed(allowance: Allowance, expected: Array) -> Any:
     """A finite float64 limit for the block, or one for each element."""
     cap = sys.float_info.max if allowance.cap is None else allowance.cap
-    if not allowance.rtol:
+    if not (allowance.rtol or allowance.outlier_rtol):
         return np.float64(min(allowance.atol, cap))
     sizes = np.abs(expected.astype(np.complex128 if expected.dtype.kind == "c" else np.float64))
-    return np.fmin(allowance.atol + allowance.rtol * sizes, cap)
+    sizes = np.fmin(sizes, sys.float_info.max)
+    limits = np.fmin(allowance.atol + allowance.rtol * sizes, cap)
+    return np.fmax(limits, allowance.outlier_rtol * sizes) if allowance.outlier_rtol else limits
 
 
 def _narrowed(limit: Any, errors: Array) -> Any:

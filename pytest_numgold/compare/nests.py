@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from pytest_numgold.compare.diagnosis import diagnose
 from pytest_numgold.compare.diagnosis.picture import draw
 from pytest_numgold.compare.measure import Pair
-from pytest_numgold.compare.records import Allowance, Difference
-from pytest_numgold.compare.rule import Defaults, Rule
-from pytest_numgold.compare.statistics import summarize
-from pytest_numgold.compare.tolerance import EXACT, resolve
+from pytest_numgold.compare.records import Allowance, Blindness, Difference
+from pytest_numgold.compare.rule import Defaults, Rule, is_elementwise
+from pytest_numgold.compare.statistics import summarize, typical_size
+from pytest_numgold.compare.tolerance import EXACT, blindness, default_tolerance, resolve
 from pytest_numgold.values.dtypes import float_format, is_integer, is_number, largest_value
 from pytest_numgold.values.encoding import identity
-from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Leaves, Shape, Source, gather
+from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Leaves, Source, gather, whole_shape
 
 # A message has room for this many arrays, so no more are diagnosed.
 MOST_EXPLAINED = 5
@@ -24,8 +25,26 @@ MOST_EXPLAINED = 5
 class Reference(NamedTuple):
     source: Source
     magnitude: float
+    has_outliers: bool = False
     measured: Allowance | None = None
-    whole_shape: Shape | None = None  # of the array that `source` is a sketch of
+    typical: float | None = None  # None where it has to be read from the source
+
+    def allowance(self, rule: Rule, defaults: Defaults, dtype: str | None = None) -> Allowance:
+        """`dtype` is the coarser one, where the value's differs."""
+        dtype = dtype or self.source.dtype
+        if self.source.exact:
+            return EXACT
+        allowance = resolve(dtype, self.magnitude, rule, defaults, self.measured)
+        if not self.has_outliers or is_elementwise(rule):
+            return allowance
+        return replace(allowance, outlier_rtol=rule.get("tol", default_tolerance(dtype, defaults)))
+
+    def blindness(self, allowance: Allowance) -> Blindness | None:
+        return blindness(
+            allowance,
+            self.magnitude,
+            lambda: self.typical or typical_size(self.source, self.magnitude),
+        )
 
 
 class Comparison(NamedTuple):
@@ -44,7 +63,6 @@ class Comparison(NamedTuple):
         expected: Mapping[str, Reference],
         *,
         other_bits: bool = False,
-        whole_shapes: Mapping[str, Shape] | None = None,
     ) -> list[Difference]:
         """A record for every path of either value, in the order of `actual`.
 
@@ -53,26 +71,36 @@ class Comparison(NamedTuple):
         differences, explained = [], 0
         for path, source in actual.items():
             reference = expected.get(path)
-            whole_shape = (whole_shapes or {}).get(path, source.shape)
             if reference is None:
-                differences.append(Difference(path, source.dtype, whole_shape, "is new"))
+                differences.append(Difference(path, source.dtype, whole_shape(source), "is new"))
                 continue
-            if problem := self._problem(source, whole_shape, reference):
-                found = Difference(path, source.dtype, whole_shape, problem)
+            if problem := self._problem(source, reference.source):
+                found = Difference(path, source.dtype, whole_shape(source), problem)
                 _find_fork(source, reference.source, found)
                 differences.append(found)
                 continue
             pair = Pair(source, reference.source)
-            magnitude = reference.magnitude
-            allowance = resolve(pair.dtype, magnitude, self.rule, self.defaults, reference.measured)
-            found = pair.measure(path, EXACT if pair.exact else allowance, magnitude)
+            found = self._measure(path, pair, reference)
             found.other_bits = other_bits
-            found.sketched = reference.whole_shape is not None
-            if found.failed and explained < MOST_EXPLAINED:
+            if found.failed and not found.problem and explained < MOST_EXPLAINED:
                 explained += 1
                 self._explain(pair, found)
             differences.append(found)
         return _with_missing(differences, actual, expected)
+
+    def _measure(self, path: str, pair: Pair, reference: Reference) -> Difference:
+        allowance = (
+            EXACT if pair.exact else reference.allowance(self.rule, self.defaults, pair.dtype)
+        )
+        found = pair.measure(path, allowance, reference.magnitude)
+        found.sketched = pair.expected.sketch_of is not None
+        if found.tolerated and pair.actual.sketch_of != pair.expected.sketch_of:
+            found.problem = "has other values, as its sketch shows"
+            if float_format(pair.dtype) and not pair.exact:
+                found.problem = "has NaNs, infinities or masks in other places, as its sketch shows"
+        elif found.tolerated:
+            found.blindness = reference.blindness(allowance)
+        return found
 
     def run_live(self, actual: Leaves, expected: Leaves, *, bitwise: bool) -> list[Difference]:
         """The arrays that fail, of two values in memory."""
@@ -82,7 +110,7 @@ class Comparison(NamedTuple):
             if bitwise and path in expected and identity(leaf) == identity(expected[path])
         }
         references = {
-            path: Reference(leaf, _magnitude(leaf, actual.get(path, leaf)))
+            path: _live_reference(leaf, actual.get(path, leaf))
             for path, leaf in expected.items()
             if path not in same
         }
@@ -90,15 +118,14 @@ class Comparison(NamedTuple):
         differences = self.run(changed, references, other_bits=bitwise)
         return [each for each in differences if each.failed]
 
-    def _problem(self, source: Source, whole_shape: Shape, reference: Reference) -> str | None:
-        dtypes = source.dtype, reference.source.dtype
+    def _problem(self, actual: Source, expected: Source) -> str | None:
+        dtypes = actual.dtype, expected.dtype
         if dtypes[0] != dtypes[1] and not (self.mixed_dtypes and all(map(is_number, dtypes))):
             return f"has dtype {dtypes[0]}, expected {dtypes[1]}"
-        expected_shape = reference.whole_shape or reference.source.shape
-        if whole_shape != expected_shape:
-            return f"has shape {whole_shape}, expected {expected_shape}"
-        if source.shape != reference.source.shape:
-            return "is a point of a trace in only one of the two values"
+        if whole_shape(actual) != whole_shape(expected):
+            return f"has shape {whole_shape(actual)}, expected {whole_shape(expected)}"
+        if actual.shape != expected.shape:
+            return "is a sketch in only one of the two values, or of another kind in each"
         return None
 
     def _explain(self, pair: Pair, found: Difference) -> None:
@@ -117,24 +144,25 @@ def _with_missing(
     """Each missing array goes where it used to be, since a trace's order names the culprit."""
     after: dict[str | None, list[Difference]] = {None: []}
     previous = None
-    for path, (source, _, _, whole) in expected.items():
+    for path, (source, *_) in expected.items():
         if path in actual:
             previous = path
         else:
-            gone = Difference(path, source.dtype, whole or source.shape, "is gone")
+            gone = Difference(path, source.dtype, whole_shape(source), "is gone")
             after.setdefault(previous, []).append(gone)
     return after[None] + [x for found in differences for x in (found, *after.get(found.path, ()))]
 
 
-def _magnitude(expected: Leaf, actual: Leaf) -> float:
-    narrowest = min(expected.dtype, actual.dtype, key=largest_value)
-    return summarize(expected, narrowest).magnitude
+def _live_reference(expected: Leaf, actual: Leaf) -> Reference:
+    statistics = summarize(expected, min(expected.dtype, actual.dtype, key=largest_value))
+    return Reference(expected, statistics.magnitude, statistics.has_outliers)
 
 
 def _find_fork(actual: Source, expected: Source, found: Difference) -> None:
     """Token sequences that fork often end at different lengths, so compare their common start."""
     comparable = (
         is_integer(actual.dtype)
+        and not (actual.sketch_of or expected.sketch_of)
         and actual.dtype == expected.dtype
         and len(actual.shape) == len(expected.shape) > 0
         and actual.shape[:-1] == expected.shape[:-1]

@@ -10,12 +10,20 @@ from pytest_numgold.environment.record import Environment
 
 
 class Allowance(Struct, frozen=True, omit_defaults=True):
-    """An element may be off by `min(cap, atol + rtol * |ref|)`."""
+    """An element may be off by `min(cap, atol + rtol * |ref|)`, or by `outlier_rtol * |ref|`."""
 
     source: str
     atol: float
     rtol: float = 0.0
     cap: float | None = None
+    outlier_rtol: float = 0.0
+
+
+class Blindness(Enum):
+    """Why a tolerance would pass values that have nothing to do with the reference."""
+
+    WIDE = "wide"  # it is of the size of the values
+    OUTLIERS = "outliers"  # it is scaled by a few huge ones
 
 
 class Element(Struct):
@@ -74,6 +82,7 @@ class Difference(Struct):
     first: Element | None = None  # where integers fork
     other_bits: bool = False
     sketched: bool = False
+    blindness: Blindness | None = None
     cause: Cause | None = None
     diagnosis: str | None = None  # the cause in words
     picture: Picture | None = None
@@ -99,11 +108,36 @@ class Reason(Enum):
     NOT_COMPARED = ""
     RECORDED = "this environment is recorded"
     UNRECORDED = "this environment isn't recorded"
+    UNUSABLE_RECORD = "no record of it can be used"
     FORCED_BITWISE = "--golden-mode bitwise"
     FORCED_TOLERANCE = "--golden-mode tolerance"
     VARIES = "bitwise=False"
     RECORDED_AS_VARYING = "it was recorded with bitwise=False"
     CUDNN_BENCHMARK = "cudnn.benchmark is on"
+
+
+class Topic(Enum):
+    """What a notice is about."""
+
+    UNREACHED = "unreached"
+    SWALLOWED = "swallowed"
+    CHILD_PROCESS = "child process"
+    LATE_THREAD = "late thread"
+    EMPTY = "empty"
+    RECORD = "record"  # a check ran, but not against all that it might have
+
+
+class Notice(Struct, frozen=True):
+    """What a test's passing would hide."""
+
+    topic: Topic
+    text: str
+    command: str | None = None  # that the text ends by offering
+
+    @property
+    def is_gap(self) -> bool:
+        """A check that didn't happen, which `--golden-strict` makes a failure."""
+        return self.topic is not Topic.RECORD
 
 
 class Check(Struct):
@@ -173,3 +207,4 @@ class TestResult(Struct):
     width: int | None
     passed: bool
     checks: list[Check]
+    notices: list[Notice] = []

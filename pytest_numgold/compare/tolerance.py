@@ -1,12 +1,16 @@
 """From what the caller, the golden and the project say to one allowance."""
 
+import math
 import sys
+from collections.abc import Callable
 
-from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.records import Allowance, Blindness
 from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, Rule, is_elementwise
 from pytest_numgold.values.dtypes import float_format, is_number
 
 EXACT = Allowance("exact", 0.0)
+
+_SMALL, _LARGE, _HUGE = 1e-3, 100, 1e8
 
 
 def default_tolerance(dtype: str, defaults: Defaults) -> float:
@@ -41,6 +45,27 @@ def resolve(
         return Allowance(terms, atol)
     origin = "ini" if limits and limits.name in defaults.tolerances else "default"
     return Allowance(f"{origin} {terms}", atol)
+
+
+def blindness(
+    allowance: Allowance, magnitude: float, typical_size: Callable[[], float]
+) -> Blindness | None:
+    """Whether zeros, or other values of the array's typical size, would pass."""
+
+    def allowed(size: float) -> float:
+        return min(allowance.atol + allowance.rtol * size, allowance.cap or math.inf)
+
+    if not magnitude or not allowed(magnitude):
+        return None
+    if allowed(magnitude) >= magnitude:
+        return Blindness.WIDE
+    is_wide = 10 * allowed(0) >= magnitude
+    if not (is_wide or magnitude >= _LARGE) or allowed(typical := typical_size()) < typical:
+        return None
+    if is_wide:
+        return Blindness.WIDE
+    # Tiny elements beside moderate ones are usually rounding residue, or a tail that fades out.
+    return Blindness.OUTLIERS if typical >= _SMALL or magnitude >= _HUGE else None
 
 
 def widest(measured: Allowance) -> float:

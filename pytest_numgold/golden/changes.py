@@ -1,7 +1,10 @@
 """What changed between two versions of a golden."""
 
+from collections.abc import Iterator
+
+from pytest_numgold.calibration import noise, spread
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Action, Change, Difference
+from pytest_numgold.compare.records import Action, Change, Difference, Note
 from pytest_numgold.compare.tolerance import widest
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.folder import Version
@@ -11,7 +14,7 @@ from pytest_numgold.store.manifest import Entry, Record
 def differences(new: Version, old: Version, comparison: Comparison) -> list[Difference]:
     """Of the arrays whose bits aren't the same."""
     before, after = (
-        {(x.path, x.dtype, x.shape, x.sketch_of, x.digest) for x in version.entry.arrays}
+        {(x.path, x.dtype, x.shape, x.sketch_of, x.pattern, x.digest) for x in version.entry.arrays}
         for version in (old, new)
     )
     same = {path for path, *_ in before & after}
@@ -19,7 +22,6 @@ def differences(new: Version, old: Version, comparison: Comparison) -> list[Diff
         {path: x.source for path, x in new.references.items() if path not in same},
         {path: x for path, x in old.references.items() if path not in same},
         other_bits=True,
-        whole_shapes={x.path: x.whole_shape for x in new.entry.arrays},
     )
 
 
@@ -33,17 +35,18 @@ def describe_change(
     if old is None or new is None:
         change.action = "removed" if new is None else "added"
         change.notes = _listed("for", latest.entry.records)
+        change.add_notes(_tolerance_notes(name, None, new.entry) if new else ())
         return change
     change.differences = differences(new, old, comparison._replace(rule=new.entry.asked))
     change.action = _action(old.entry, new.entry, change.differences)
     before, after = ({x.environment: x for x in each.entry.records} for each in (old, new))
-    rerecorded = [x for key, x in after.items() if key in before and before[key] != x]
+    rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]
     change.notes = [
         *_listed("added", [x for key, x in after.items() if key not in before]),
         *_listed("dropped", [x for key, x in before.items() if key not in after]),
         *_listed("other bits at", [] if change.differences else rerecorded),
-        *_tolerance_notes(name, old.entry, new.entry),
     ]
+    change.add_notes(_tolerance_notes(name, old.entry, new.entry))
     return change
 
 
@@ -61,13 +64,21 @@ def _listed(verb: str, records: list[Record]) -> list[str]:
     return [f"{verb} {places}"] if records else []
 
 
-def _tolerance_notes(name: str, old: Entry, new: Entry) -> list[str]:
+def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]:
     now = {array.path: array.tolerance for array in new.arrays}
-    lost = {x.tolerance.source for x in old.arrays if x.tolerance and not now.get(x.path)}
-    cure = {"calibration": "; --calibrate-goldens measures it again"}
-    notes = [f"dropped the tolerance from {x}{cure.get(x, '')}" for x in sorted(lost)]
-    before = {array.path: array.tolerance for array in old.arrays}
-    changed = [(path, x) for path, x in now.items() if x and x != before.get(path)]
+    before = {array.path: array.tolerance for array in old.arrays} if old else {}
+    cure = {noise.SOURCE: "; --calibrate-goldens measures it again"}
+    for source in sorted({x.source for path, x in before.items() if x and not now.get(path)}):
+        yield Note(f"dropped the tolerance from {source}{cure.get(source, '')}")
+    # A new golden's calibration speaks for itself.
+    changed = [
+        (path, x)
+        for path, x in now.items()
+        if x and x != before.get(path) and (old or x.source == spread.SOURCE)
+    ]
+    changed.sort(key=lambda pair: pair[1].source != spread.SOURCE)
     for path, measured in changed[:3]:
-        notes.append(f"{name}{path} now allows {widest(measured):.2g}, from the {measured.source}")
-    return notes + ([f"and {len(changed) - 3} more tolerances changed"] if changed[3:] else [])
+        text = f"{name}{path} now allows {widest(measured):.2g}, from the {measured.source}"
+        yield Note(text, is_warning=measured.source == spread.SOURCE)
+    if changed[3:]:
+        yield Note(f"and {len(changed) - 3} more tolerances changed")

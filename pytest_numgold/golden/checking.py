@@ -1,111 +1,162 @@
 """Choosing between the bitwise and the tolerant comparison, and running it."""
 
+from collections.abc import Collection, Iterator
+
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Check, Reason
+from pytest_numgold.compare.records import Check, Notice, Reason, Topic
 from pytest_numgold.environment import matching
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.golden.observation import Asserted
 from pytest_numgold.golden.policy import Policy
+from pytest_numgold.report.blindness import blind_check_texts
 from pytest_numgold.store.arrays import Reader
-from pytest_numgold.store.folder import Folder
-from pytest_numgold.store.manifest import Entry
-from pytest_numgold.values.encoding import digest, digest_expecting
+from pytest_numgold.store.folder import Version
+from pytest_numgold.store.manifest import Record, bits_of
+from pytest_numgold.store.names import environment_path
+from pytest_numgold.values.encoding import digest, raw_digest
 
 __tracebackhide__ = True
 
 
-def check_entry(
-    asserted: Asserted,
-    environment: Environment,
-    entry: Entry,
-    folder: Folder,
-    path: str,
-    policy: Policy,
-) -> Check:
-    """`entry` belongs to the manifest at `path`."""
-    recorded = [(x.digests, folder.environment(x.environment)) for x in entry.records]
-    own = [bits for bits, other in recorded if bits and matching.matches(other, environment)]
-    check = Check(asserted.name, "tolerance", False, environment, traced=asserted.traced)
-    check.recorded_widths = [width for x in entry.records if (width := x.usual_width)]
-    if not own and recorded:
-        drifts = (matching.drift(other, environment) for _, other in recorded)
-        check.drift = min(drifts, key=len)
+class Checker:
+    """Of one value against one entry."""
 
-    if policy.mode == "tolerance":
-        check.reason = Reason.FORCED_TOLERANCE
-    elif asserted.varies:
-        check.reason = asserted.varies
-    elif own:
-        check.method, check.reason = "bitwise", Reason.RECORDED
-    elif policy.mode == "bitwise":
-        check.method, check.reason = "bitwise", Reason.FORCED_BITWISE
-        own = [entry.reference_digests, *(bits for bits, _ in recorded if bits)]
-    elif check.drift:
-        check.reason = Reason.UNRECORDED
-    else:
-        check.reason = Reason.RECORDED_AS_VARYING
+    def __init__(
+        self, asserted: Asserted, environment: Environment, golden: Version, policy: Policy
+    ) -> None:
+        self.asserted, self.environment = asserted.as_recorded(golden.entry), environment
+        self.golden, self.policy = golden, policy
+        entry = golden.entry
+        self._reference = entry.reference
+        self._records = [(x, golden.folder.environment(x.environment)) for x in entry.records]
+        self._usable = [
+            (record, other)
+            for record, other in self._records
+            if other is not None and record.reference == self._reference
+        ]
 
-    if check.method == "bitwise":
-        _compare_bits(check, asserted, entry, own, folder, path, policy)
-    else:
-        references = folder.references(path, entry)
-        check.differences = _comparison(asserted, environment, policy).run(
-            asserted.stored_form, references, whole_shapes=_shapes(asserted)
-        )
+    def run(self) -> Check:
+        own = [
+            x for x, other in self._usable if x.bits and matching.matches(other, self.environment)
+        ]
+        asserted = self.asserted
+        check = Check(asserted.name, "tolerance", False, self.environment, traced=asserted.traced)
+        if not own and self._usable:
+            drifts = (
+                matching.drift(other, self.environment) for _, other in reversed(self._usable)
+            )
+            check.drift = min(drifts, key=len)
+        check.reason = self._reason(own, check)
+        if check.reason in (Reason.RECORDED, Reason.FORCED_BITWISE):
+            self._compare_bits(check, own)
+        else:
+            self._compare_numbers(check)
+        if not check.passed:
+            widths = {matching.usual_width(other) for _, other in self._usable}
+            check.recorded_widths = sorted(filter(None, widths))
+        # An edited dtype or shape is damage, and no fault of the test.
+        for reader in self._readers({found.path for found in check.differences if found.problem}):
+            reader.verify()
+        return check
+
+    def notices(self, check: Check) -> Iterator[Notice]:
+        if check.method == "bitwise":
+            return
+        if check.passed:
+            for text in blind_check_texts(check.name, check.differences):
+                yield Notice(Topic.EMPTY, text)
+        for record, other in self._records if not self.asserted.varies else ():
+            if other is None:
+                file = self.golden.folder.files.show(environment_path(record.environment))
+                text = f"{file} is missing, so a record can't be used. Restore it from git."
+                yield Notice(Topic.RECORD, text)
+            elif record.reference != self._reference and matching.matches(other, self.environment):
+                yield Notice(
+                    Topic.RECORD,
+                    f"this environment's record of {check.name!r} was made for another reference, "
+                    "as after a merge, so the tolerance applied. --add-goldens renews the record.",
+                )
+
+    def _reason(self, own: list[Record], check: Check) -> Reason:
+        if self.policy.mode == "tolerance":
+            return Reason.FORCED_TOLERANCE
+        if self.asserted.varies:
+            return self.asserted.varies
+        if own:
+            return Reason.RECORDED
+        if self.policy.mode == "bitwise":
+            return Reason.FORCED_BITWISE
+        if check.drift:
+            return Reason.UNRECORDED
+        return Reason.RECORDED_AS_VARYING if self._usable else Reason.UNUSABLE_RECORD
+
+    def _compare_numbers(self, check: Check) -> None:
+        check.differences = self._comparison.run(self.asserted.stored_form, self.golden.references)
         check.passed = not check.failures
-        if policy.report:
-            check.digests = {inner: digest(leaf) for inner, leaf in asserted.leaves.items()}
-    # An edited dtype or shape is damage, and no fault of the test.
-    misfits = {found.path for found in check.differences if found.problem}
-    for array in entry.arrays:
-        if array.path in misfits:
-            Reader(folder.files, path, array).verify()
-    return check
+        if self.policy.report:
+            check.digests = {path: digest(leaf) for path, leaf in self.asserted.leaves.items()}
+
+    def _compare_bits(self, check: Check, own: list[Record]) -> None:
+        entry, check.method = self.golden.entry, "bitwise"
+        candidates = own or [record for record, _ in self._usable if record.bits]
+        wanted = {x.bits for x in candidates} | (set() if own else {entry.reference_bits})
+        check.passed, check.digests = _has_bits(self.asserted, wanted)
+        same = check.digests.keys() if check.passed else self._unmoved(check, candidates)
+        for reader in self._readers(same):
+            reader.verify_cheaply()
+        if not check.passed:
+            check.differences = self._comparison.run(
+                {path: x for path, x in self.asserted.stored_form.items() if path not in same},
+                {path: x for path, x in self.golden.references.items() if path not in same},
+                other_bits=True,
+            )
+
+    def _unmoved(self, check: Check, candidates: list[Record]) -> set[str]:
+        """The arrays whose bits are as the nearest record has them."""
+        entry, leaves = self.golden.entry, self.asserted.leaves
+
+        def agreeing(starts: dict[str, str]) -> set[str]:
+            return {
+                x.path
+                for x in entry.arrays
+                if (leaf := leaves.get(x.path))
+                and (leaf.dtype, leaf.shape) == (x.dtype, x.whole_shape)
+                and check.digests[x.path].startswith(starts.get(x.path, "unknown"))
+            }
+
+        of_reference = {array.path: array.digest for array in entry.arrays}
+        starts = max(
+            map(entry.digest_starts, candidates),
+            key=lambda x: len(agreeing(x)),
+            default=of_reference,
+        )
+        same = agreeing(starts)
+        check.reference_is_own = check.traced or all(
+            whole.startswith(starts.get(path, "unknown"))
+            for path, whole in of_reference.items()
+            if path not in same
+        )
+        # The start of a digest may agree by chance, but the value as a whole is known to differ.
+        return set() if same == leaves.keys() == of_reference.keys() else same
+
+    def _readers(self, paths: Collection[str]) -> Iterator[Reader]:
+        entry, folder, manifest = self.golden
+        return (Reader(folder.files, manifest, x) for x in entry.arrays if x.path in paths)
+
+    @property
+    def _comparison(self) -> Comparison:
+        tf32, policy = bool(matching.tf32_switches(self.environment)), self.policy
+        return Comparison(self.asserted.rule, policy.defaults, tf32=tf32, pictures=policy.report)
 
 
-def _compare_bits(
-    check: Check,
-    asserted: Asserted,
-    entry: Entry,
-    candidates: list[dict[str, str]],
-    folder: Folder,
-    path: str,
-    policy: Policy,
-) -> None:
-    check.digests = digests = {
-        inner: digest_expecting(leaf, {bits[inner] for bits in candidates if inner in bits})
-        for inner, leaf in asserted.leaves.items()
-    }
-    expected = max(candidates, key=lambda bits: len(bits.items() & digests.items()))
-    same = {
-        array.path
-        for array in entry.arrays
-        if (leaf := asserted.leaves.get(array.path))
-        and (leaf.dtype, leaf.shape) == (array.dtype, array.whole_shape)
-        and digests[array.path] == expected.get(array.path)
-    }
-    for array in entry.arrays:
-        if array.path in same:
-            Reader(folder.files, path, array).verify_cheaply()
-    check.passed = len(same) == len(entry.arrays) == len(digests)
-    if check.passed:
-        return
-    references = {k: v for k, v in folder.references(path, entry).items() if k not in same}
-    check.differences = _comparison(asserted, check.environment, policy).run(
-        {inner: leaf for inner, leaf in asserted.stored_form.items() if inner not in same},
-        references,
-        other_bits=True,
-        whole_shapes=_shapes(asserted),
-    )
-    check.reference_is_own = asserted.traced or all(
-        expected.get(array.path) == array.digest for array in entry.arrays if array.path not in same
-    )
-
-
-def _comparison(asserted: Asserted, environment: Environment, policy: Policy) -> Comparison:
-    tf32 = bool(matching.tf32_switches(environment))
-    return Comparison(asserted.rule, policy.defaults, tf32=tf32, pictures=policy.report)
-
-
-def _shapes(asserted: Asserted) -> dict[str, tuple[int, ...]]:
-    return {path: leaf.shape for path, leaf in asserted.leaves.items()}
+def _has_bits(asserted: Asserted, wanted: Collection[str | None]) -> tuple[bool, dict[str, str]]:
+    """Whether the value's bits are among `wanted`, and the digests of its arrays."""
+    leaves = asserted.leaves
+    for hashed in (raw_digest, digest):
+        digests = {path: hashed(leaf) for path, leaf in leaves.items()}
+        if (
+            bits_of({path: (x.dtype, x.shape, digests[path]) for path, x in leaves.items()})
+            in wanted
+        ):
+            return True, digests
+    return False, digests

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.store.files import Files
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.owners import Owner
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.record import Environment
@@ -28,9 +30,11 @@ class Context:
     role: Role
     policy: Policy
     root: Path
+    owner: Owner
     files: Files
     staging: Files | None
     has_goldens: bool
+    command_finds_goldens: bool  # `numgold`, run where pytest was, would find the same folder
     own_fields: Callable[[], Environment]
 
     @cached_property
@@ -38,6 +42,10 @@ class Context:
         from pytest_numgold.store.folder import Folder
 
         return Folder(self.files)
+
+    def address(self, key: str) -> str:
+        """How the `numgold` command is told of a test's golden."""
+        return key if self.command_finds_goldens else self.files.show(manifest_path(key))
 
     def environment(self, devices: set[str]) -> Environment:
         from pytest_numgold.environment.reading import package_versions, read_environment

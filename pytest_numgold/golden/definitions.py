@@ -1,7 +1,7 @@
 """What a test file's source shows to be gone. A test that wasn't collected may only be hidden."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -21,22 +21,18 @@ class SourceFile:
             return None
 
     @cached_property
-    def words(self) -> set[str]:
-        """The strings and names that the id of a parameter could come from."""
-        found = set()
-        for node in ast.walk(self._tree) if self._tree else ():
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                found.add(node.value)
-            elif isinstance(node, ast.Attribute):
-                found.add(node.attr)
-            elif isinstance(node, ast.Name) and len(node.id) > 2:
-                found.add(node.id)
-        return found
+    def _binds_dynamically(self) -> bool:
+        """Whether it has code that may define tests by computed names."""
+        return self._tree is not None and any(
+            (isinstance(node, ast.Name) and node.id in _DYNAMIC)
+            or (isinstance(node, ast.alias) and node.name == "*")
+            for node in ast.walk(self._tree)
+        )
 
-    def lacks(self, names: list[str]) -> bool:
+    def lacks(self, names: Sequence[str]) -> bool:
         """Whether no branch of the code binds the last of `names`, inside the classes before it."""
         tree = self._tree
-        if tree is None or not names[-1].isidentifier() or _binds_dynamically(tree):
+        if tree is None or not names[-1].isidentifier() or self._binds_dynamically:
             return False
         scopes: list[ast.AST] = [tree]
         for name in names[:-1]:
@@ -50,15 +46,6 @@ class SourceFile:
                         return False
                     scopes += [node for node in found if node not in scopes]
         return not any(True for scope in scopes for _ in _bindings(scope, names[-1]))
-
-
-def _binds_dynamically(tree: ast.Module) -> bool:
-    """Code that runs on import and may define tests by computed names."""
-    return any(
-        (isinstance(node, ast.Name) and node.id in _DYNAMIC)
-        or (isinstance(node, ast.alias) and node.name == "*")
-        for node in _in_scope(tree)
-    )
 
 
 def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:

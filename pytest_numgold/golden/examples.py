@@ -93,7 +93,7 @@ def _require_assertion(test: RunningTest) -> None:
     """An example that stops asserting, by returning None for one, must not pass for that."""
     asserted = test.prefix in test.prefixes_used
     if not asserted and not test.context.policy.replaces(Standing.CHANGED) and test.manifest:
-        for name in test.manifest.entries:
+        for name in test.context.owner.own_entries(test.manifest):
             if name.startswith(test.prefix):
                 raise AssertionError(f"the golden has {name!r}, but this example asserted nothing")
 
@@ -103,10 +103,10 @@ def _inputs_name(number: int) -> str:
 
 
 def _stored(test: RunningTest, most: int) -> list[Example]:
-    entries, path = test.manifest.entries if test.manifest else {}, manifest_path(test.key)
+    path = manifest_path(test.key)
     examples = []
     for number in range(1, most + 1):
-        entry = entries.get(_inputs_name(number))
+        entry = test.entry(_inputs_name(number))
         if entry is None:
             break
         references = test.context.folder.references(path, entry)

@@ -1,6 +1,7 @@
 """One asserted value, and what a worker stages of it for the controller to commit."""
 
 import warnings
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,31 +9,47 @@ import numpy as np
 
 from pytest_numgold.compare.records import Reason
 from pytest_numgold.compare.rule import Rule
+from pytest_numgold.compare.sketch import sketch
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.store import names
 from pytest_numgold.store.arrays import describe
 from pytest_numgold.store.files import Files
+from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry, StoredArray
 from pytest_numgold.store.staged import Observation
 from pytest_numgold.values import encoding
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Leaves, has_trace
-from pytest_numgold.values.traces import sketch
 
 __tracebackhide__ = True
 
 
+@dataclass(frozen=True)
 class Asserted:
     """A value with what its assertion asked for."""
 
-    def __init__(self, name: str, leaves: Leaves, rule: Rule, *, varies: Reason | None) -> None:
-        self.name, self.leaves, self.rule, self.traced = name, leaves, rule, has_trace(leaves)
-        self.varies = varies  # why its bits aren't expected to repeat
+    name: str
+    leaves: Leaves
+    rule: Rule
+    varies: Reason | None = None  # why its bits aren't expected to repeat
+    format: int = FORMAT_VERSION
+
+    @property
+    def traced(self) -> bool:
+        return has_trace(self.leaves)
 
     @cached_property
     def stored_form(self) -> Leaves:
-        return {path: sketch(x) if x.is_point else x for path, x in self.leaves.items()}
+        return {
+            path: sketch(x, self.format) if x.is_point else x for path, x in self.leaves.items()
+        }
+
+    def as_recorded(self, entry: Entry | None) -> "Asserted":
+        """By the rules of the entry's format; itself, where they give the same arrays."""
+        if entry is None or entry.format == self.format or not self.traced:
+            return self
+        return replace(self, format=entry.format)
 
 
 def observe(
@@ -40,8 +57,7 @@ def observe(
 ) -> Observation:
     arrays, digests = [], {}
     for path, stored in asserted.stored_form.items():
-        whole = asserted.leaves[path]
-        array = describe(path, stored, None if stored is whole else whole.shape)
+        whole, array = asserted.leaves[path], describe(path, stored)
         file = names.array_path(names.manifest_path(key), array.digest)
         try:
             if array.values is None and staging.size(file) is None:

@@ -52,6 +52,7 @@ class Policy(NamedTuple):
     packages: tuple[str, ...] = ()
     calibrate: bool = False
     report: bool = False
+    strict: bool = False
 
     def update(self, standing: Standing) -> Update:
         return update_for(self.action, standing)

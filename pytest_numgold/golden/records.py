@@ -10,6 +10,7 @@ from pytest_numgold.store.staged import Observation
 # Room for a CI matrix of library versions on one kind of machine; older records make way.
 MOST_VERSIONS = 4
 
+# By id. It lacks those whose file is missing.
 Environments = Mapping[str, Environment]
 
 
@@ -20,37 +21,63 @@ def knows_bits(stored: Entry, runs: Sequence[Observation], known: Environments) 
         return False
     for run in runs:
         own = own_bits(stored, run, known)
-        if run.digests and own and run.digests not in own:
+        if run.bits and own and run.bits not in own:
             return False
-    return first.entry.reference_digests == stored.reference_digests or any(
-        first.digests and first.digests == record.digests for record in stored.records
-    )
+    return first.entry.reference_bits == stored.reference_bits or holds_bits(stored, first)
 
 
-def own_bits(entry: Entry, run: Observation, known: Environments) -> list[dict[str, str]]:
+def holds_bits(entry: Entry, run: Observation) -> bool:
+    """Whether any environment has recorded the bits of this run."""
+    return (bits := run.bits) is not None and any(bits == x.bits for x in entry.records)
+
+
+def own_bits(entry: Entry, run: Observation, known: Environments) -> list[str]:
     """What the entry has recorded for the environment of this run."""
+    return [record.bits for record in _own(entry.records, run, known) if record.bits]
+
+
+def _own(records: Sequence[Record], run: Observation, known: Environments) -> list[Record]:
     return [
-        record.digests
-        for record in entry.records
-        if record.digests and matches(known[record.environment], run.environment)
+        x
+        for x in records
+        if x.environment in known and matches(known[x.environment], run.environment)
     ]
 
 
 def with_records(
-    records: Sequence[Record], runs: Sequence[Observation], known: dict[str, Environment]
+    entry: Entry, runs: Sequence[Observation], known: dict[str, Environment]
 ) -> list[Record]:
-    """`records`, and one for each run whose environment they lack. New ones join `known`."""
-    records = list(records)
+    """The entry's records, and one for each run whose environment they lack.
+
+    New environments join `known`.
+    """
+    records = list(entry.records)
+    added: list[Record] = []
     for run in runs:
-        own = [x for x in records if matches(known[x.environment], run.environment)]
-        if any(record.digests or not run.digests for record in own):
+        own = _own(added + records, run, known)
+        if any(record.bits or not run.bits for record in own):
             continue
-        versions = [x for x in records if is_upgrade(known[x.environment], run.environment)]
-        superseded = own + versions[: max(0, len(versions) + 1 - MOST_VERSIONS)]
-        records = [record for record in records if record not in superseded]
-        identifier = environment_id(run.environment)
-        known[identifier] = run.environment
-        cuda = run.environment.get("cuda.version")
-        width, device = width_of(run.environment), str(run.environment["device"])
-        records.append(Record(width, device, str(cuda) if cuda else None, identifier, run.digests))
-    return records
+        new = _record(entry, run)
+        versions = [
+            x
+            for x in records
+            if x.environment in known and is_upgrade(known[x.environment], run.environment)
+        ]
+        superseded = own + versions[MOST_VERSIONS - 1 :]
+        records = [x for x in records if x not in superseded and x.environment != new.environment]
+        added = [*(x for x in added if x not in superseded), new]
+        known[new.environment] = run.environment
+    return added + records
+
+
+def _record(entry: Entry, run: Observation) -> Record:
+    cuda = run.environment.get("cuda.version")
+    return Record(
+        width=width_of(run.environment),
+        device=str(run.environment["device"]),
+        cuda=str(cuda) if cuda else None,
+        environment=environment_id(run.environment),
+        reference=entry.reference,
+        bits=run.bits,
+        parts=entry.parts(run.digests) if run.digests else "",
+    )

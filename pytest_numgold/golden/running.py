@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_numgold.compare.rule import Defaults, Rule
 from pytest_numgold.errors import GoldenError
+from pytest_numgold.golden import strays
 from pytest_numgold.golden.context import Context
+from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
-    from pytest_numgold.compare.records import Check
-    from pytest_numgold.store.manifest import Manifest
+    from pytest_numgold.compare.records import Check, Notice
+    from pytest_numgold.store.manifest import Entry, Manifest
     from pytest_numgold.store.staged import Observation
     from pytest_numgold.values.leaf import Leaves
 
@@ -49,6 +51,8 @@ class RunningTest:
         self.prefixes_used: set[str] = set()
         self.names: dict[str, None] = {}
         self.checks: list[Check] = []
+        self.notices: list[Notice] = []
+        self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names
         self.observations: list[Observation] = []
         self._unnamed: dict[str, int] = {}
         self._lock = threading.Lock()
@@ -56,6 +60,17 @@ class RunningTest:
     @cached_property
     def manifest(self) -> Manifest | None:
         return self.context.folder.manifest_of(self.key)
+
+    def has_manifest(self) -> bool:
+        """Without reading one, since most tests of a project may have none."""
+        if "manifest" in vars(self):
+            return self.manifest is not None
+        files = self.context.files
+        return self.context.has_goldens and files.size(manifest_path(self.key)) is not None
+
+    def entry(self, name: str) -> Entry | None:
+        """What the assertion of this name is checked against."""
+        return self.context.owner.find(name, self.manifest) if self.manifest else None
 
     @property
     def is_rehearsal(self) -> bool:
@@ -70,7 +85,8 @@ class RunningTest:
         finally:
             self.prefix = ""
 
-    def note_failure(self, error: Exception) -> None:
+    def note_failure(self, name: str, error: Exception) -> None:
+        self.errors[name] = error
         # pytest only warns of an exception in another thread.
         if threading.current_thread() is not self.thread:
             self._thread_failure = error
@@ -87,8 +103,6 @@ class RunningTest:
                 f"assert_golden was called in the fixture {self.wide_fixtures[-1]!r}, which "
                 "outlives one test. Call it in the test, or in a function-scoped fixture."
             )
-        if os.getpid() != self.process:
-            raise GoldenError("assert_golden was called in a child process: return the value")
         if name is None:
             name = self._next_number()
         elif not isinstance(name, str):
@@ -119,13 +133,30 @@ class RunningTest:
 current: RunningTest | None = None
 
 
-def require_test(caller: str) -> RunningTest:
-    if current is None:
+def require_test(caller: str, name: object = None) -> RunningTest:
+    test, watcher = current, strays.in_this_process()
+    if test.process != os.getpid() if test else not watcher:
+        strays.tell_parent()
+        if test:
+            raise GoldenError(f"{caller} was called in a child process: return the value")
+    elif watcher and threading.current_thread() is not (
+        test.thread if test else threading.main_thread()
+    ):
+        origin = watcher.origin_of_this_thread()
+        # Format 1 recorded such a call under whichever test was running, and still checks it there.
+        entry = test.entry(name) if test and origin and isinstance(name, str) else None
+        if not test or (origin and not (entry and entry.format == 1)):
+            watcher.note_late(origin)
+            raise GoldenError(
+                f"{caller} was called in a thread that outlived its test. Join the thread in the "
+                "test, or, if it serves many tests, start it in a fixture of a wider scope."
+            )
+    if test is None:
         raise GoldenError(
             f"{caller} was called outside a test, or with the numgold plugin disabled. "
             "To compare two live values anywhere, use assert_agrees."
         )
-    return current
+    return test
 
 
 def current_defaults() -> Defaults:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_numgold.golden import running
+from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.running import RunningTest
+from pytest_numgold.golden.strays import Origin, Strays
 from pytest_numgold.plugin.markers import deterministic_seed
-from pytest_numgold.plugin.matrix import SELECTED_WIDTHS, WIDTH
+from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
 from pytest_numgold.plugin.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -21,8 +23,8 @@ __tracebackhide__ = True
 
 
 class Attempt:
-    def __init__(self, item: pytest.Item, test: RunningTest) -> None:
-        self.item, self.test = item, test
+    def __init__(self, item: pytest.Item, test: RunningTest, strays: Strays) -> None:
+        self.item, self.test, self.strays = item, test, strays
         self.width = item.stash.get(WIDTH, None)
         self.cleanups = ExitStack()  # run after its teardown
         self.passed = True
@@ -30,10 +32,12 @@ class Attempt:
         self.environment: Environment | None = None
         self._seed: int | None = None
         self._called, self._in_full, self._seconds = False, True, 0.0
+        self._call_ended = self._expected_failure = False
 
     def begin(self, *, always_deterministic: bool) -> None:
         # Not back to None, since this pytest may itself be running inside a test.
         self.cleanups.callback(setattr, running, "current", running.current)
+        self.cleanups.callback(self.strays.end_test, Origin(self.test.key, self.item.nodeid))
         running.current = self.test
         self._seed = deterministic_seed(self.item, always_deterministic)
         option = self.item.config.option
@@ -64,32 +68,59 @@ class Attempt:
 
             self.stragglers = pools_not_at(self.width)
 
+    def end_call(self) -> None:
+        self._call_ended = True
+
     def hear(self, report: pytest.TestReport) -> None:
-        """Subtests report too, before the call itself does."""
-        ordinary_pass = report.passed and not hasattr(report, "wasxfail")
+        """Subtests report too, before the call itself does. A gap may fail the report."""
         self.passed &= not report.failed
+        self._expected_failure |= hasattr(report, "wasxfail")
         self._seconds += report.duration
-        self._in_full &= ordinary_pass
+        self._in_full &= report.passed
         if report.when == "call":
-            self._called = ordinary_pass
+            self._called = report.passed and not self._expected_failure
+        if report.when == "teardown" or (report.when == "call" and self._call_ended):
+            self._look_for_gaps(at_end=report.when == "teardown")
+            gaps = [notice for notice in self.test.notices if notice.is_gap]
+            if gaps and self.test.context.policy.strict and self._is_green and report.passed:
+                from pytest_numgold.report.notices import strict_failure_text
+
+                report.outcome, report.longrepr = "failed", strict_failure_text(gaps)
+                self.passed = False
+
+    @property
+    def _is_green(self) -> bool:
+        return self.passed and not self._expected_failure
+
+    def _look_for_gaps(self, *, at_end: bool) -> None:
+        test, in_child = self.test, self.strays.child_asserted()
+        if not self._is_green or test.context.role is Role.CHILD:
+            return
+        # Its fixtures may still assert as they are torn down.
+        complete = at_end and self._called and self._in_full and test.has_manifest()
+        if not (in_child or test.errors or complete):
+            return
+        from pytest_numgold.golden import gaps
+
+        found = [gaps.CHILD_PROCESS] if in_child else []
+        found += [*gaps.swallowed(test), *(gaps.unreached(test, self.width) if complete else ())]
+        test.notices += [notice for notice in found if notice not in test.notices]
 
     def outcome(self) -> Outcome:
         test = self.test
-        manifest = vars(test).get("manifest")  # only if the test has read it
         return Outcome(
             key=test.key,
             nodeid=self.item.nodeid,
             width=self.width,
             selected_widths=self.item.stash.get(SELECTED_WIDTHS, [self.width]),
+            planned_widths=self.item.stash.get(PLANNED_WIDTHS, []),
             passed=self.passed and self._called,
-            in_full=self._in_full,
             seconds=self._seconds,
-            names=list(test.names),
-            used_all=manifest is not None and manifest.entries.keys() <= test.names.keys(),
             stragglers=self.stragglers,
             environment=self.environment,
             checks=test.checks if test.context.policy.report else [*map(_slimmed, test.checks)],
             observations=test.observations,
+            notices=test.notices,
         )
 
 

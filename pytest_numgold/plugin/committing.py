@@ -1,7 +1,7 @@
 """The end of a recording: probe if asked, then commit each test that passed everywhere."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -9,19 +9,20 @@ from pytest_numgold.compare.records import Change
 from pytest_numgold.environment.matching import completed, on_accelerator
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.recording import Recording
+from pytest_numgold.golden.context import Context
+from pytest_numgold.golden.recording import Recording, StagedTest
 from pytest_numgold.plugin.child.probing import Probes
-from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.outcome import Outcome, passed_everywhere
+from pytest_numgold.plugin.outcome import Outcome, left_out_widths, passed_everywhere, report_error
 from pytest_numgold.report.summary import change_lines
+from pytest_numgold.runtime.interrupts import interrupts_deferred
 from pytest_numgold.store.staged import Observation
 from pytest_numgold.store.writer import Writer
 
 
 class Commits:
-    def __init__(self, config: pytest.Config, settings: Settings, writer: Writer) -> None:
-        self.config, self.settings, self.writer = config, settings, writer
-        self.probes = Probes(config, settings.root, writer.staging.root)
+    def __init__(self, config: pytest.Config, context: Context, writer: Writer) -> None:
+        self.config, self.context, self.writer = config, context, writer
+        self.probes = Probes(config, context.root, writer.staging.root)
         self.changes: list[Change] = []
         self.refusals: dict[str, str] = {}
         self.unfinished: list[str] = []
@@ -33,7 +34,7 @@ class Commits:
         staged = {key: runs for key, runs in tests.items() if any(x.observations for x in runs)}
         ready = {key: runs for key, runs in staged.items() if passed_everywhere(runs)}
         self.unfinished = [key for key in staged if key not in ready]
-        if self.settings.policy.calibrate and may_probe:
+        if self.context.policy.calibrate and may_probe:
             self.probes.run(
                 {
                     key: max(run.seconds for run in runs)
@@ -41,19 +42,41 @@ class Commits:
                     if not all(on_accelerator(x.environment) for x in _observations(runs))
                 }
             )
-        for key, runs in ready.items():
-            observations = _observations(runs)
-            for observation in observations:
-                observation.environment = self._complete(observation.environment, seen)
+        with ExitStack() as stack:
             try:
-                with self.writer.locked():
-                    recording = Recording(self.writer, self.settings.policy, key)
-                    self.changes += recording.commit(observations, self.probes.results.get(key, {}))
-            except (GoldenError, OSError) as error:
-                self._refuse(runs[-1], str(error))
-        # Whatever can't be removed now is harmless, and the next recording tries again.
-        with suppress(GoldenError, OSError), self.writer.locked():
-            self.writer.sweep()
+                stack.enter_context(self.writer.locked())
+            except OSError as error:
+                for runs in ready.values():
+                    self._refuse(runs, error)
+                return
+            plans = [plan for runs in ready.values() if (plan := self._plan(runs, seen))]
+            stack.enter_context(interrupts_deferred())
+            for recording, changes in plans:
+                try:
+                    recording.commit()
+                    self.changes += changes
+                except (GoldenError, OSError) as error:
+                    self._refuse(ready[recording.test.key], error)
+            # Whatever can't be removed now is harmless, and the next recording tries again.
+            with suppress(GoldenError, OSError):
+                self.writer.sweep()
+
+    def _plan(
+        self, runs: list[Outcome], seen: list[Environment]
+    ) -> tuple[Recording, list[Change]] | None:
+        for observation in _observations(runs):
+            for each in filter(None, (observation, observation.former)):
+                each.environment = self._complete(each.environment, seen)
+        key, observations = runs[0].key, [run.observations for run in runs]
+        test = StagedTest(
+            key, observations, left_out_widths(runs), self.probes.results.get(key, {})
+        )
+        recording = Recording(self.writer, self.context, test)
+        try:
+            return recording, recording.plan()
+        except (GoldenError, OSError) as error:
+            self._refuse(runs, error)
+            return None
 
     def _complete(self, environment: Environment, seen: list[Environment]) -> Environment:
         fields = tuple(environment.items())
@@ -61,13 +84,10 @@ class Commits:
             self._completed[fields] = completed(environment, seen)
         return self._completed[fields]
 
-    def _refuse(self, run: Outcome, reason: str) -> None:
-        """As an error of that test, so that the counts, the exit code and JUnit XML all show it."""
-        self.refusals[run.key] = reason
-        file, _, name = run.key.partition("::")
-        text = f"golden not recorded: {reason}"
-        report = pytest.TestReport(run.nodeid, (file, None, name), {}, "failed", text, "teardown")
-        self.config.hook.pytest_runtest_logreport(report=report)
+    def _refuse(self, runs: list[Outcome], error: Exception) -> None:
+        last = runs[-1]
+        self.refusals[last.key] = str(error)
+        report_error(self.config, last.key, last.nodeid, f"golden not recorded: {error}")
 
     def summary_lines(self) -> Iterator[str]:
         if self.changes:

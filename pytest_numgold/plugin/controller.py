@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_numgold.golden.context import Context
+from pytest_numgold.golden.strays import Origin
 from pytest_numgold.plugin.census import Census
-from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.outcome import ATTRIBUTE, Ledger, Outcome
+from pytest_numgold.plugin.outcome import ATTRIBUTE, Ledger, Outcome, report_error
+from pytest_numgold.plugin.runner import Runner
 
 if TYPE_CHECKING:
     from pytest_numgold.plugin.committing import Commits
@@ -18,18 +18,13 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    def __init__(
-        self,
-        config: pytest.Config,
-        settings: Settings,
-        context: Context,
-        census: Census,
-        writer: Writer | None,
-    ) -> None:
-        self.config, self.settings, self.context = config, settings, context
-        self.census, self.writer = census, writer
+    def __init__(self, runner: Runner, census: Census, writer: Writer | None) -> None:
+        self.config, self.settings, self.context = runner.config, runner.settings, runner.context
+        self.strays, self.census, self.writer = runner.strays, census, writer
         self.ledger = Ledger()
         self.commits: Commits | None = None
+        self.late: list[Origin] = []  # tests whose threads asserted after they had ended
+        self.interrupted = False
         self.trouble: str | None = None  # why this run proves no golden unused
         self.closing_lines: list[str] = []
 
@@ -50,8 +45,11 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if facts := getattr(node, "workeroutput", {}).get(ATTRIBUTE):
-            self.census.merge(*facts)
+        output = getattr(node, "workeroutput", {})
+        if facts := output.get(ATTRIBUTE):
+            self.census.merge(facts["collected"], facts["files"])
+            self.late += [Origin(*each) for each in facts["late"]]
+            self.interrupted |= facts["interrupted"]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -65,42 +63,53 @@ class Controller:
         if outcome:
             self.ledger.add(getattr(report, "worker_id", ""), outcome)
         elif report.failed and report.when not in ("setup", "call", "teardown"):
-            self.ledger.add_crash(report.nodeid)
+            self.ledger.add_failure(report.nodeid)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        cancelled = False
+        exited = False
         try:
             return (yield)
-        except BaseException:
+        except BaseException as error:
             self.trouble = self.trouble or "stopped early"
-            cancelled = not (session.shouldfail or session.testsfailed)
+            # pytest's own stops, as for -x, are subclasses.
+            self.interrupted |= type(error) is KeyboardInterrupt
+            exited = not (session.shouldfail or session.testsfailed)
             raise
         finally:
-            self._finish(session, cancelled)
+            if not self.interrupted:
+                self._finish(session, may_probe=not exited)
+            elif self.writer:
+                self.closing_lines.append("nothing was written, since the run was interrupted")
 
-    def _finish(self, session: pytest.Session, cancelled: bool) -> None:
+    def _finish(self, session: pytest.Session, *, may_probe: bool) -> None:
+        self.late += self.strays.take_late(at_end=True)
+        for origin in self.late if self.settings.policy.strict else ():
+            from pytest_numgold.golden.gaps import LATE_THREAD
+            from pytest_numgold.report.notices import strict_failure_text
+
+            report_error(self.config, *origin, strict_failure_text([LATE_THREAD]))
+            self.ledger.add_failure(origin.nodeid)
         tests = self.ledger.by_test()
         if self.writer and self.settings.policy.stages:
             from pytest_numgold.plugin.committing import Commits
 
-            self.commits = Commits(self.config, self.settings, self.writer)
-            self.commits.run(tests, self.ledger.environments, may_probe=not cancelled)
-            tests = {key: runs for key, runs in tests.items() if key not in self.commits.refusals}
+            self.commits = Commits(self.config, self.context, self.writer)
+            self.commits.run(tests, self.ledger.environments, may_probe=may_probe)
         if self.context.has_goldens:
             from pytest_numgold.plugin.pruning import handle_unused
 
             pruner = self.writer if self.settings.prune else None
             self.closing_lines = handle_unused(
-                session, self.settings, self.census, tests, pruner, self.trouble
+                session, self.context, self.census, tests, pruner, self.trouble
             )
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if path := self.settings.report:
-            from pytest_numgold.plugin.reporting import write_report
+            from pytest_numgold.plugin.reporting import results_of, write_report
 
             try:
-                write_report(path, self.ledger.by_test(), self.commits)
+                write_report(path, results_of(self.ledger.by_test(), self.late), self.commits)
                 self.closing_lines.append(f"report: {path}")
             except OSError as error:
                 self.closing_lines.append(f"can't write the report: {error}")
@@ -110,11 +119,14 @@ class Controller:
         tests = self.ledger.by_test()
         runs = [run for each in tests.values() for run in each]
         lines: list[str] = []
-        if any(run.checks for run in runs):
+        if self.late or any(run.checks or run.notices for run in runs):
             from pytest_numgold.plugin.reporting import results_of
+            from pytest_numgold.report.notices import notice_lines
             from pytest_numgold.report.summary import check_lines
 
-            lines += check_lines(results_of(tests))
+            results = results_of(tests, self.late)
+            lines += check_lines(results)
+            lines += notice_lines(results, strict=self.settings.policy.strict)
         if self.commits:
             lines += self.commits.summary_lines()
         for width, pools in sorted({(x.width, x.stragglers) for x in runs if x.stragglers}):

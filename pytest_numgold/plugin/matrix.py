@@ -12,6 +12,8 @@ from pytest_numgold.runtime.variables import checked_widths
 WIDTH = pytest.StashKey[int]()
 # The widths of the same test that this run selected, the reference's first.
 SELECTED_WIDTHS = pytest.StashKey[list[int | None]]()
+# Those that the settings or its marker ask for, selected or not.
+PLANNED_WIDTHS = pytest.StashKey[list[int]]()
 
 
 class Matrix:
@@ -71,5 +73,6 @@ class Matrix:
                 widths = checked_widths(marker.args[0] if single_list else marker.args)
             except (TypeError, ValueError) as error:
                 raise pytest.UsageError(f"the widths marker of {item.nodeid}: {error}") from None
+        item.stash[PLANNED_WIDTHS] = list(widths)
         usual: list[int | None] = [*widths] or [None]
         return self._selection.widths_of(item, usual) if self._selection else usual

@@ -17,12 +17,14 @@ T = TypeVar("T")
 _SWITCHES = {
     "--regen-goldens": "accept what the selected tests compute now",
     "--add-goldens": "record missing goldens and this environment's bits; changes no value",
-    "--prune-goldens": "delete goldens that are proven unused",
+    "--prune-goldens": "delete the goldens of test files and functions that are gone",
+    "--golden-strict": "fail a test whose golden check was skipped, swallowed or empty",
     "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
     "--golden-deterministic": "run every test as if it had the deterministic marker",
 }
 _SETTINGS = {
     "golden_dir": "folder of the goldens, from the rootdir (default: goldens)",
+    "golden_strict": "true to run as with --golden-strict",
     "golden_widths": "thread widths to run at when --widths isn't given, such as 1,8",
     "golden_tolerances": "tolerances by dtype, such as float32=1e-4 float64=1e-10",
     "golden_floor": "least magnitude that a tolerance is scaled by (default: 0)",
@@ -89,8 +91,15 @@ def read_settings(config: pytest.Config) -> Settings:
     )
     packages: tuple[str, ...] = _ini(config, "golden_packages", _names, ())
     report = _report_path(config, option.golden_report)
+    strict = _ini(config, "golden_strict", _switch, False) or option.golden_strict
     policy = Policy(
-        action, option.golden_mode, defaults, packages, option.calibrate_goldens, bool(report)
+        action,
+        option.golden_mode,
+        defaults,
+        packages,
+        option.calibrate_goldens,
+        bool(report),
+        strict,
     )
     folder = ini_text(config, "golden_dir").strip().strip("'\"") or "goldens"
     root = _root(config, folder)
@@ -145,6 +154,13 @@ def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"""[^\s,;'"\[\]{}]+""", text)
+
+
+def _switch(text: str) -> bool:
+    word = " ".join(_words(text)).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "on", "1")
 
 
 def _names(text: str) -> tuple[str, ...]:

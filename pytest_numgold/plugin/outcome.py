@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import pytest
+
 if TYPE_CHECKING:
-    from pytest_numgold.compare.records import Check
+    from pytest_numgold.compare.records import Check, Notice
     from pytest_numgold.environment.record import Environment
     from pytest_numgold.store.staged import Observation
 
@@ -21,38 +23,41 @@ class Outcome(NamedTuple):
     nodeid: str
     width: int | None
     selected_widths: list[int | None]
+    planned_widths: list[int]
     passed: bool  # from setup to teardown
-    in_full: bool  # no subtest was skipped
     seconds: float
-    names: list[str]
-    used_all: bool  # its manifest is known to hold no other entry
     stragglers: str  # pools that had another width
     environment: Environment | None  # at its end, when that is news to a recording
     checks: list[Check]
     observations: list[Observation]
+    notices: list[Notice]
 
     def to_builtins(self) -> dict[str, Any]:
         """xdist carries nothing else."""
         data = self._asdict()
-        if self.checks or self.observations:
+        if self.checks or self.observations or self.notices:
             import msgspec
 
-            data |= {name: msgspec.to_builtins(data[name]) for name in ("checks", "observations")}
+            data |= {
+                name: msgspec.to_builtins(data[name])
+                for name in ("checks", "observations", "notices")
+            }
         return data
 
     @staticmethod
     def from_builtins(data: dict[str, Any]) -> Outcome:
         outcome = Outcome(**data)
-        if not (outcome.checks or outcome.observations):
+        if not (outcome.checks or outcome.observations or outcome.notices):
             return outcome
         import msgspec
 
-        from pytest_numgold.compare.records import Check
+        from pytest_numgold.compare.records import Check, Notice
         from pytest_numgold.store.staged import Observation
 
         return outcome._replace(
             checks=msgspec.convert(outcome.checks, list[Check]),
             observations=msgspec.convert(outcome.observations, list[Observation]),
+            notices=msgspec.convert(outcome.notices, list[Notice]),
         )
 
 
@@ -61,7 +66,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self._latest: dict[tuple[str, str], Outcome] = {}
-        self._crashed: set[str] = set()
+        self._failed: set[str] = set()
         self.environments: list[Environment] = []
 
     def add(self, worker: str, outcome: Outcome) -> None:
@@ -70,21 +75,37 @@ class Ledger:
         if outcome.environment and outcome.environment not in self.environments:
             self.environments.append(outcome.environment)
 
-    def add_crash(self, nodeid: str) -> None:
-        self._crashed.add(nodeid)
+    def add_failure(self, nodeid: str) -> None:
+        """One that the test's own outcome doesn't show, such as the crash of its worker."""
+        self._failed.add(nodeid)
 
     def by_test(self) -> dict[str, list[Outcome]]:
         """In an order that no scheduler changes: by key, then the reference's width first."""
         tests: dict[str, list[Outcome]] = {}
         for (nodeid, _), outcome in sorted(self._latest.items(), key=lambda pair: pair[0]):
-            crashed = nodeid in self._crashed
+            failed = nodeid in self._failed
             runs = tests.setdefault(outcome.key, [])
-            runs.append(outcome._replace(passed=False) if crashed else outcome)
+            runs.append(outcome._replace(passed=False) if failed else outcome)
         for runs in tests.values():
             runs.sort(key=lambda run: run.selected_widths.index(run.width))
         return dict(sorted(tests.items()))
 
 
+def left_out_widths(runs: list[Outcome]) -> list[int] | None:
+    """Those that were deselected. None where only a pasted id or `--lf` named any width."""
+    planned, selected = runs[0].planned_widths, runs[0].selected_widths
+    if not planned and selected != [None]:
+        return None
+    return [width for width in planned if width not in selected]
+
+
 def passed_everywhere(runs: list[Outcome]) -> bool:
     ran = {run.width for run in runs}
     return all(run.passed for run in runs) and ran.issuperset(runs[0].selected_widths)
+
+
+def report_error(config: pytest.Config, key: str, nodeid: str, text: str) -> None:
+    """For a test that has ended, so that the counts, the exit code and JUnit XML all show it."""
+    file, _, name = key.partition("::")
+    report = pytest.TestReport(nodeid, (file, None, name), {}, "failed", text, "teardown")
+    config.hook.pytest_runtest_logreport(report=report)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.unused import Facts, Unused, Usage, find_unused
+from pytest_numgold.golden.context import Context
+from pytest_numgold.golden.unused import Facts, Finding, Unused, find_unused
 from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.keys import path_from
-from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.outcome import Outcome, passed_everywhere
-from pytest_numgold.store.names import manifest_path
+from pytest_numgold.plugin.outcome import Outcome
+from pytest_numgold.report.commands import rm_command
 
 if TYPE_CHECKING:
     from pytest_numgold.store.writer import Writer
@@ -38,36 +38,55 @@ _MOST_LISTED = 10
 
 def handle_unused(
     session: pytest.Session,
-    settings: Settings,
+    context: Context,
     census: Census,
     tests: dict[str, list[Outcome]],
     pruner: Writer | None,
     trouble: str | None,
 ) -> list[str]:
     """Returns the lines for the summary."""
-    if obstacle := _narrowing(session.config) or trouble:
-        return [f"nothing pruned: this run {obstacle}"] if settings.prune else []
-    passed = {
-        key: _usage(runs)
-        for key, runs in tests.items()
-        if passed_everywhere(runs) and all(run.in_full for run in runs)
-    }
-    facts = Facts(_scopes(session.config, settings.root), census.files, census.keys, passed)
-    unused = find_unused(settings.root, settings.golden_dir, facts)
+    config = session.config
+    if obstacle := _narrowing(config) or trouble:
+        return [f"nothing pruned: this run {obstacle}"] if config.option.prune_goldens else []
+    checks = (check for runs in tests.values() for run in runs for check in run.checks)
+    devices = {"cpu", *(str(check.environment["device"]) for check in checks)}
+    facts = Facts(_scopes(config, context.root), census.files, census.keys, devices)
+    unused = find_unused(context, facts)
+    certain = [each for each in unused if each.is_certain]
+    lines = []
     if pruner:
-        lines = []
         try:
-            for line in _prune(unused, pruner):
+            for line in _prune(certain, pruner):
                 lines.append(line)
         except (GoldenError, OSError) as error:
             session.testsfailed += 1
             lines.append(f"pruning stopped: {error}")
-        return lines or ["nothing pruned: no golden is proven unused"]
-    if not unused:
-        return []
-    more = [f"  and {len(unused) - _MOST_LISTED} more"] if len(unused) > _MOST_LISTED else []
-    listed = (f"  {_label(each)}" for each in unused[:_MOST_LISTED])
-    return [f"{len(unused)} unused, which --prune-goldens deletes:", *listed, *more]
+        lines = lines or ["nothing pruned: no golden is proven unused"]
+    elif certain:
+        lines.append(f"{len(certain)} unused, which --prune-goldens deletes:")
+        lines += _first([f"  {_label(each)}" for each in certain], "")
+    # A test that is defined under a condition is too common to be worth a line in every run.
+    suspects = [
+        each
+        for each in unused
+        if not each.is_certain and (pruner or each.finding is Finding.NO_SUCH_PARAMETERS)
+    ]
+    if suspects:
+        lines.append(
+            f"{len(suspects)} kept for parameters or tests that this run doesn't have. "
+            "If no other machine or option has them either, delete them:"
+        )
+        commands = [
+            f"  {rm_command(context.address(x.key), () if x.is_whole else x.entries)}"
+            for x in suspects
+        ]
+        lines += commands if pruner else _first(commands, "; --prune-goldens lists them all")
+    return lines
+
+
+def _first(lines: list[str], advice: str) -> list[str]:
+    more = [f"  and {len(lines) - _MOST_LISTED} more{advice}"] if lines[_MOST_LISTED:] else []
+    return lines[:_MOST_LISTED] + more
 
 
 def _narrowing(config: pytest.Config) -> str | None:
@@ -84,28 +103,14 @@ def _scopes(config: pytest.Config, root: Path) -> list[str]:
     return ["" if root.is_relative_to(path) else path_from(root, path) for path in paths]
 
 
-def _usage(runs: list[Outcome]) -> Usage:
-    devices = {str(check.environment["device"]) for run in runs for check in run.checks}
-    return Usage(
-        {name for run in runs for name in run.names},
-        devices or {"cpu"},
-        {run.width for run in runs},
-        any(run.used_all for run in runs),
-    )
-
-
 def _label(unused: Unused) -> str:
-    return f"{unused.key}{f'  {unused.name}' if unused.name else ''} ({unused.reason})"
+    return f"{unused.key} ({unused.finding.value})"
 
 
 def _prune(unused: list[Unused], writer: Writer) -> Iterator[str]:
     with writer.locked():
         for each in unused:
-            manifest = writer.folder.manifest_of(each.key) if each.name else None
-            if manifest and each.name and manifest.entries.keys() - {each.name}:
-                manifest.entries.pop(each.name, None)
-                writer.commit(manifest, {})
-            else:
-                writer.delete(manifest_path(each.key))
-            yield f"deleted {_label(each)}"
+            if manifest := writer.folder.manifest_of(each.key):
+                writer.remove(manifest, set(each.entries))
+                yield f"deleted {_label(each)}"
         yield from (f"deleted {writer.folder.files.show(path)}" for path in writer.sweep())

@@ -9,9 +9,11 @@ from typing import Any, BinaryIO
 import pytest
 
 from pytest_numgold.golden.context import Context, Role
+from pytest_numgold.golden.strays import Strays
 from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.outcome import ATTRIBUTE
 from pytest_numgold.store.files import Chunks, Files
+from pytest_numgold.store.owners import Owner
 
 _MESSAGE_BYTES = 1 << 20
 
@@ -23,6 +25,8 @@ def brief_worker(node: Any, context: Context) -> None:
         "goldens": str(context.files.root),
         "staging": context.staging and str(context.staging.root),
         "has_goldens": context.has_goldens,
+        "rank": context.owner.rank,
+        "command_finds_goldens": context.command_finds_goldens,
         "channel": None,
     }
     if not spec.popen or spec.chdir or spec.via:
@@ -77,6 +81,8 @@ def worker_context(config: Any, local: Context) -> Context:
         local,
         role=Role.WORKER,
         root=root,
+        owner=Owner(Path(brief["root"]), Path(brief["goldens"]), brief["rank"]),
+        command_finds_goldens=brief["command_finds_goldens"],
         files=files("goldens"),
         staging=brief["staging"] and files("staging"),
         has_goldens=brief["has_goldens"],
@@ -84,12 +90,21 @@ def worker_context(config: Any, local: Context) -> Context:
 
 
 class Worker:
-    def __init__(self, config: Any, census: Census) -> None:
-        self.config, self.census = config, census
+    def __init__(self, config: Any, census: Census, strays: Strays) -> None:
+        self.config, self.census, self.strays = config, census, strays
+        self.interrupted = False
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.interrupted = excinfo.type is KeyboardInterrupt
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        self.config.workeroutput[ATTRIBUTE] = [list(self.census.keys), list(self.census.files)]
+        self.config.workeroutput[ATTRIBUTE] = {
+            "collected": list(self.census.keys),
+            "files": list(self.census.files),
+            "interrupted": self.interrupted,
+            "late": [tuple(origin) for origin in self.strays.take_late(at_end=True)],
+        }
 
 
 class _RemoteFiles(Files):

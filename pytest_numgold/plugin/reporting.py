@@ -6,26 +6,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_numgold.compare.records import TestResult
+from pytest_numgold.golden.gaps import LATE_THREAD
+from pytest_numgold.golden.strays import Origin
 from pytest_numgold.plugin.outcome import Outcome
 
 if TYPE_CHECKING:
     from pytest_numgold.plugin.committing import Commits
 
 
-def results_of(tests: dict[str, list[Outcome]]) -> list[TestResult]:
-    runs = (run for each in tests.values() for run in each if run.checks)
-    return [TestResult(run.key, run.width, run.passed, run.checks) for run in runs]
+def results_of(tests: dict[str, list[Outcome]], late: list[Origin]) -> list[TestResult]:
+    """`late` are the tests whose threads asserted after they had ended."""
+    results = [
+        TestResult(run.key, run.width, run.passed, run.checks, [*run.notices])
+        for runs in tests.values()
+        for run in runs
+        if run.checks or run.notices
+    ]
+    by_key = {result.test: result for result in results}
+    for key in dict(late):
+        if key not in by_key:
+            results.append(by_key.setdefault(key, TestResult(key, None, True, [], [])))
+        by_key[key].notices.append(LATE_THREAD)
+    return results
 
 
-def write_report(path: Path, tests: dict[str, list[Outcome]], commits: Commits | None) -> None:
+def write_report(path: Path, results: list[TestResult], commits: Commits | None) -> None:
     changes, refusals = (commits.changes, commits.refusals) if commits else ([], {})
     if path.suffix.lower() == ".json":
         from pytest_numgold.report.jsonreport import json_report
 
-        content = json_report(results_of(tests), changes, refusals)
+        content = json_report(results, changes, refusals)
     else:
         from pytest_numgold.report.page import html_report
 
-        content = html_report(results_of(tests), changes, refusals)
+        content = html_report(results, changes, refusals)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)

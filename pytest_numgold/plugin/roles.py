@@ -15,6 +15,7 @@ from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.own_fields import own_fields
 from pytest_numgold.plugin.runner import Runner
 from pytest_numgold.store.files import Files
+from pytest_numgold.store.owners import Owner, launcher_rank
 
 Plugins = dict[str, object]
 
@@ -24,14 +25,23 @@ def plugins_for(config: pytest.Config, settings: Settings) -> Plugins:
         Role.CONTROLLER,
         settings.policy,
         settings.root,
+        Owner(settings.root, settings.golden_dir, launcher_rank()),
         Files(settings.golden_dir),
         staging=None,
         has_goldens=settings.golden_dir.is_dir(),
+        command_finds_goldens=_runs_plainly(config, settings),
         own_fields=cache(partial(own_fields, config)),
     )
     if startup.PROBE_JOB in config.stash:
         return _child(config, settings, local)
     return (_worker if hasattr(config, "workerinput") else _controller)(config, settings, local)
+
+
+def _runs_plainly(config: pytest.Config, settings: Settings) -> bool:
+    """From the root, and with the settings of the usual file."""
+    overrides = config.option.override_ini or ()
+    moved = config.option.inifilename or any(x.startswith("golden_dir") for x in overrides)
+    return config.invocation_params.dir == settings.root and not moved
 
 
 def _controller(config: pytest.Config, settings: Settings, context: Context) -> Plugins:
@@ -41,12 +51,12 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
 
         writer = Writer(settings.golden_dir)
         context = replace(context, staging=writer.staging if settings.policy.stages else None)
-    census = Census(context)
+    census, runner = Census(context), Runner(config, settings, context)
     return {
-        "runner": Runner(config, settings, context),
+        "runner": runner,
         "census": census,
         "matrix": Matrix(config, settings),
-        "controller": Controller(config, settings, context, census, writer),
+        "controller": Controller(runner, census, writer),
     }
 
 
@@ -54,12 +64,12 @@ def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugin
     from pytest_numgold.plugin.remote import Worker, worker_context
 
     context = worker_context(config, local)
-    census = Census(context)
+    census, runner = Census(context), Runner(config, settings, context)
     return {
-        "runner": Runner(config, settings, context),
+        "runner": runner,
         "census": census,
         "matrix": Matrix(config, settings),
-        "worker": Worker(config, census),
+        "worker": Worker(config, census, runner.strays),
     }
 
 

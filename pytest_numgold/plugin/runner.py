@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,14 @@ import pytest
 
 from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.golden.running import Repeat, RunningTest
+from pytest_numgold.golden.strays import MAILBOX_VARIABLE, Strays, watching
 from pytest_numgold.plugin import internals, markers, outcome, startup
 from pytest_numgold.plugin.attempt import Attempt
 from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import WIDTH
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.repeats import REPEATS, run_repeats
+from pytest_numgold.runtime.variables import variables_set
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.record import Environment
@@ -27,10 +30,18 @@ __tracebackhide__ = True
 class Runner:
     def __init__(self, config: pytest.Config, settings: Settings, context: Context) -> None:
         self.config, self.settings, self.context = config, settings, context
+        self.strays = Strays(context.root)
         self._attempt: Attempt | None = None
         self._environments: list[Environment] = []
 
+    def pytest_sessionstart(self) -> None:
+        stack = ExitStack()
+        self.config.add_cleanup(stack.close)
+        stack.enter_context(watching(self.strays))
+        stack.enter_context(variables_set({MAILBOX_VARIABLE: str(self.strays.mailbox)}))
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.strays.share_threads(before=set())
         if any(item.get_closest_marker("deterministic") for item in session.items):
             startup.reserve_cublas_workspace(self.config)
         if self.settings.policy.records:
@@ -52,7 +63,7 @@ class Runner:
         probing = self.context.role is Role.CHILD
         repeat = Repeat(repeats.values, item is repeats.item) if repeats and not probing else None
         test = RunningTest(self.context, key, partial(markers.golden_defaults, item), repeat)
-        self._attempt = Attempt(item, test)
+        self._attempt = Attempt(item, test, self.strays)
         self._attempt.begin(always_deterministic=self.settings.deterministic)
         yield
 
@@ -65,9 +76,11 @@ class Runner:
                 self._attempt.start_determinism()
             return (yield)
         self._enter_wide_fixture(fixturedef.argname)
+        threads = set(threading.enumerate())
         try:
             return (yield)
         finally:
+            self.strays.share_threads(before=threads)
             self.pytest_fixture_post_finalizer(fixturedef)
             # The last finalizer added runs first, just before the fixture's own teardown.
             request.addfinalizer(partial(self._enter_wide_fixture, fixturedef.argname))
@@ -86,7 +99,10 @@ class Runner:
         if attempt is None:
             return (yield)
         attempt.start_determinism()
-        yield
+        try:
+            yield
+        finally:
+            attempt.end_call()
         attempt.test.raise_thread_failure()
         if repeats := item.stash.get(REPEATS, None):
             repeats.end_call(item, set(attempt.test.names))
@@ -128,7 +144,7 @@ class Runner:
             self._attempt, test = None, attempt.test
             if test.repeat and test.repeat.is_last and attempt.passed:
                 test.repeat.values.clear()
-            if self.context.has_goldens or self.context.staging or test.names or attempt.stragglers:
+            if self.context.staging or test.names or test.notices or attempt.stragglers:
                 result, travels = attempt.outcome(), self.context.role is Role.WORKER
                 setattr(report, outcome.ATTRIBUTE, result.to_builtins() if travels else result)
         return report

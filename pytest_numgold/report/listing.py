@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Defaults
-from pytest_numgold.compare.tolerance import resolve
+from pytest_numgold.compare.tolerance import EXACT, resolve
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.report import words
 from pytest_numgold.store.manifest import Entry, Manifest, StoredArray
@@ -18,8 +18,12 @@ def manifest_lines(
         for array in entry.arrays:
             yield from _array_lines(name, entry, array)
         for record in entry.records:
-            fields = environments[record.environment]
-            check = "bitwise" if record.digests else "tolerance only"
+            fields = environments.get(record.environment, {})
+            check = "bitwise" if record.bits else "tolerance only"
+            if not fields:
+                check = "its environment's file is missing"
+            elif record.reference != entry.reference:
+                check = "made for another reference"
             shown = ("cpu", "gpu", "cuda.version", "numpy.version", "torch.version")
             facts = ", ".join(
                 f"{x.removesuffix('.version')} {fields[x]}" for x in shown if x in fields
@@ -37,9 +41,11 @@ def _array_lines(name: str, entry: Entry, array: StoredArray) -> Iterator[str]:
         yield f"    values: {', '.join(map(ascii, array.values))}"
     elif array.min is not None:
         mean = "" if array.mean is None else f", mean {array.mean:g}"
-        yield f"    from {array.min:g} to {array.max:g}{mean}"
+        apart = ", besides fill values, masks or counts" if array.has_outliers else ""
+        yield f"    from {array.min:g} to {array.max:g}{mean}{apart}"
     if entry.layout is None:
         allowance = resolve(array.dtype, array.magnitude, entry.asked, Defaults(), array.tolerance)
+        allowance = EXACT if array.exact else allowance
         yield f"    tolerance: {_allowance_text(allowance)}"
 
 

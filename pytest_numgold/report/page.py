@@ -9,6 +9,7 @@ from pytest_numgold.compare.records import Change, TestResult
 from pytest_numgold.report import charts, summary, words
 from pytest_numgold.report.differences import array_lines, point_name
 from pytest_numgold.report.failure import headline
+from pytest_numgold.report.notices import notices_by_test
 
 # Beyond this many, failures and changes keep their text but lose their charts.
 _MOST_CHARTED = 100
@@ -48,6 +49,7 @@ def html_report(
         totals=summary.total_lines(results),
         failures=[(x, check) for x in results for check in x.checks if not check.passed],
         refusals=refusals.items(),
+        notices=notices_by_test(results),
         changes=sorted(
             (x for x in changes if x.action != "unchanged"), key=lambda x: not x.differences
         ),
@@ -59,7 +61,7 @@ def html_report(
 
 def _cell(result: TestResult) -> Cell:
     shares = [found.share for check in result.checks if (found := check.closest)]
-    methods = " + ".join(sorted({check.method for check in result.checks}))
+    methods = " + ".join(sorted({check.method for check in result.checks})) or "nothing checked"
     state = "failed" if not result.passed else "tolerance" if "tolerance" in methods else "passed"
     text = methods if result.passed else f"failed: {methods}"
     if not result.passed and all(check.passed for check in result.checks):

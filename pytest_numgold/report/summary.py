@@ -75,12 +75,14 @@ def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[st
     yield ", ".join(f"{number:,} {action}" for action, number in sorted(totals.items()))
     listed = [change for change in changes if change.action != "unchanged" or change.notes]
     # What a reviewer must see stays when a long list is cut.
-    listed.sort(key=lambda x: not (x.differences or x.has_warning))
-    for change in listed if all_of_them else listed[:_MOST_CHANGES]:
+    listed.sort(key=lambda x: (not x.has_warning, not x.differences))
+    warned = sum(change.has_warning for change in listed)
+    shown = listed if all_of_them else listed[: max(warned, _MOST_CHANGES)]
+    for change in shown:
         yield f"  {change.action}: {change.test}  {change.name} ({words.size(change.nbytes)})"
         yield from (f"    {line}" for line in change_details(change))
-    if not all_of_them and len(listed) > _MOST_CHANGES:
-        yield f"  and {len(listed) - _MOST_CHANGES:,} more; -v lists them"
+    if len(listed) > len(shown):
+        yield f"  and {len(listed) - len(shown):,} more; -v lists them"
 
 
 def change_details(change: Change) -> Iterator[str]:

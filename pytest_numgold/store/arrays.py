@@ -8,7 +8,7 @@ from typing import BinaryIO, NoReturn
 import numpy as np
 import xxhash
 
-from pytest_numgold.compare.statistics import ordinary, summarize
+from pytest_numgold.compare.statistics import ordinary, outlier_bound, summarize, typical_size
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store import inline, jsontext
 from pytest_numgold.store.files import Files
@@ -16,7 +16,7 @@ from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.names import array_path
 from pytest_numgold.values import encoding
 from pytest_numgold.values.dtypes import OBJECT_DTYPES, Array, float_format, numpy_dtype
-from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Shape, Source, gather, partition
+from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline, Source, gather, partition
 
 __tracebackhide__ = True
 
@@ -24,19 +24,23 @@ __tracebackhide__ = True
 _ALWAYS_VERIFIED_BYTES = 1 << 20
 
 
-def describe(path: str, leaf: Leaf, sketch_of: Shape | None = None) -> StoredArray:
-    statistics = summarize(leaf)
+def describe(path: str, leaf: Leaf) -> StoredArray:
+    statistics, values = summarize(leaf), inline.to_values(leaf)
+    needs_typical = values is None and statistics.magnitude and not leaf.exact
     return StoredArray(
         path=path,
         dtype=leaf.dtype,
         shape=leaf.shape,
-        sketch_of=sketch_of,
+        sketch_of=leaf.sketch_of and leaf.sketch_of.shape,
+        pattern=leaf.sketch_of and leaf.sketch_of.pattern,
         exact=leaf.exact,
         min=statistics.min,
         max=statistics.max,
         mean=statistics.mean,
+        typical=typical_size(leaf, statistics.magnitude) if needs_typical else None,
+        has_outliers=statistics.has_outliers,
         digest=encoding.digest(leaf),
-        values=inline.to_values(leaf),
+        values=values,
     )
 
 
@@ -49,6 +53,7 @@ class Reader:
 
     def __init__(self, files: Files, manifest: str, array: StoredArray) -> None:
         self.dtype, self.shape, self.exact = array.dtype, array.shape, array.exact
+        self.sketch_of = Outline(array.sketch_of, array.pattern) if array.sketch_of else None
         self._files, self._manifest, self._array = files, manifest, array
         self._path = array_path(manifest, array.digest)
         self._verified = False
@@ -80,10 +85,11 @@ class Reader:
             yield from blocks
             return
         limits, magnitude = float_format(self.dtype), 0.0
+        ceiling = outlier_bound(self._array.magnitude, self._array.has_outliers)
         for block in blocks:
             if limits:
                 with np.errstate(all="ignore"):
-                    _, low, high = ordinary(block, self.dtype)
+                    _, low, high = ordinary(block, self.dtype, ceiling=ceiling)
                 magnitude = max(magnitude, -low, high)
             yield block
         # The statistics scale the tolerance, so an edit of them must not go unseen.

@@ -34,23 +34,25 @@ class Folder:
             raise DamagedGoldenError(self.files.show(path), f"belongs to {manifest.test!r}")
         return manifest
 
-    def environment(self, identifier: str) -> Environment:
+    def environment(self, identifier: str) -> Environment | None:
+        """None if its file is missing, as after a merge or in a sparse checkout."""
         if identifier not in self._environments:
-            self._environments[identifier] = self._read_environment(identifier)
+            path = names.environment_path(identifier)
+            if (size := self.files.size(path)) is None:
+                return None
+            self._environments[identifier] = self._read_environment(identifier, path, size)
         return self._environments[identifier]
 
     def references(self, path: str, entry: Entry) -> dict[str, Reference]:
         """The arrays of an entry of the manifest at `path`."""
         return {
-            x.path: Reference(Reader(self.files, path, x), x.magnitude, x.tolerance, x.sketch_of)
+            x.path: Reference(
+                Reader(self.files, path, x), x.magnitude, x.has_outliers, x.tolerance, x.typical
+            )
             for x in entry.arrays
         }
 
-    def _read_environment(self, identifier: str) -> Environment:
-        path = names.environment_path(identifier)
-        size = self.files.size(path)
-        if size is None:
-            raise DamagedGoldenError(self.files.show(path), "is missing")
+    def _read_environment(self, identifier: str, path: str, size: int) -> Environment:
         try:
             environment: Environment = msgspec.convert(self._json(path, size), Environment)
             if environment_id(environment) == identifier:

@@ -7,7 +7,7 @@ from pytest_numgold.errors import DamagedGoldenError
 
 MAX_BYTES = 32 << 20
 GENERATOR = "pytest-numgold"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _LONGEST_LINE = 100
 _LFS_POINTER = b"version https://git-lfs"
@@ -17,10 +17,14 @@ def dump(data: Any) -> bytes:
     return (_text(data, "") + "\n").encode("ascii")
 
 
-def _text(data: Any, indent: str) -> str:
+def _text(data: Any, indent: str, key: str = "") -> str:
     inner = indent + "  "
+    if key == "records" and isinstance(data, list):
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in data) + f"\n{indent}]"
     if isinstance(data, dict) and data:
-        lines = (f"{inner}{json.dumps(key)}: {_text(item, inner)}" for key, item in data.items())
+        lines = (
+            f"{inner}{json.dumps(name)}: {_text(item, inner, name)}" for name, item in data.items()
+        )
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     line = json.dumps(data, allow_nan=False)
     if isinstance(data, list) and (len(line) > _LONGEST_LINE or "{" in line[:2]):

@@ -1,10 +1,15 @@
 """The manifest of one test: its schema, and its bytes."""
 
+import json
 import sys
+import textwrap
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+import xxhash
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Rule, make_rule
@@ -16,6 +21,9 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 EnvironmentId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Shape = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=64)]
 
+_REFERENCE_LENGTH = 8
+_PART_LENGTH = 4
+
 
 class StoredArray(Struct, kw_only=True, omit_defaults=True):
     """One reference array. Without `values`, it lies in a file named by its digest."""
@@ -24,10 +32,14 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
     dtype: str
     shape: Shape
     sketch_of: Shape | None = None
+    pattern: Digest | None = None  # of what a sketch keeps exactly
     exact: bool = False
     min: float | None = None
     max: float | None = None
     mean: float | None = None
+    typical: float | None = None
+    has_outliers: bool = False
+    # Next to the digest, so that git won't merge a new array with an old array's tolerance.
     tolerance: Allowance | None = None
     digest: Digest
     values: list[Any] | None = None
@@ -47,30 +59,30 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
         return self.sketch_of or self.shape
 
 
-class Record(Struct):
-    """The bits that one environment computed. No digests, where they aren't expected to repeat."""
+class Record(Struct, kw_only=True, omit_defaults=True):
+    """The bits that one environment computed."""
 
     width: int | str
     device: str
-    cuda: str | None
+    cuda: str | None = None
     environment: EnvironmentId
-    digests: dict[str, Digest]
-
-    @property
-    def usual_width(self) -> int | None:
-        """Without the pools that stayed put."""
-        number = str(self.width).partition(" ")[0]
-        return int(number) if number.isdecimal() else None
+    reference: str  # what these bits were checked against
+    bits: Digest | None = None  # None where they aren't expected to repeat
+    parts: str = ""  # the start of each array's digest, to tell which of them moved
 
 
 class Entry(Struct, kw_only=True, omit_defaults=True):
     """One call of `assert_golden`, or the inputs of one example of `golden_given`."""
 
+    format: int = FORMAT_VERSION  # whose rules turned the value into these arrays
+    project: str | None = None
+    rank: int | None = None
+    some_widths: bool = False  # the test passes without it at others
     trace: bool = False
     layout: Any = None  # how to rebuild inputs from the arrays
     asked: Rule = {}  # the caller's tolerance at the recording, for `numgold show` and `diff`
     arrays: Annotated[list[StoredArray], Meta(min_length=1)]
-    records: list[Record] = []
+    records: list[Record] = []  # the newest first, so that adding one adds one line
 
     def __post_init__(self) -> None:
         if self.asked:
@@ -79,12 +91,40 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
             raise ValueError("two arrays have the same path")
 
     @property
-    def reference_digests(self) -> dict[str, str]:
-        return {array.path: array.digest for array in self.arrays}
+    def reference_bits(self) -> str:
+        return bits_of(
+            {x.path: (x.dtype, x.shape, x.digest + (x.pattern or "")) for x in self.arrays}
+        )
+
+    @property
+    def reference(self) -> str:
+        """The name by which records refer to these arrays."""
+        return self.reference_bits[:_REFERENCE_LENGTH]
+
+    def bits(self, digests: Mapping[str, str]) -> str:
+        """Of a value with this structure."""
+        return bits_of({x.path: (x.dtype, x.whole_shape, digests[x.path]) for x in self.arrays})
+
+    def parts(self, digests: Mapping[str, str]) -> str:
+        if len(digests) == 1 or self.bits(digests) == self.reference_bits:
+            return ""
+        return "".join(digests[path][:_PART_LENGTH] for path in sorted(digests))
+
+    def digest_starts(self, record: Record) -> dict[str, str]:
+        """As much of each array's digest as the record tells."""
+        if record.bits == self.reference_bits:
+            return {array.path: array.digest for array in self.arrays}
+        parts = textwrap.wrap(record.parts, _PART_LENGTH)
+        return dict(zip(sorted(array.path for array in self.arrays), parts, strict=False))
 
     @property
     def structure(self) -> dict[str, tuple[str, tuple[int, ...], tuple[int, ...]]]:
         return {x.path: (x.dtype, x.shape, x.whole_shape) for x in self.arrays}
+
+
+def bits_of(identities: Mapping[str, tuple[str, tuple[int, ...], str]]) -> str:
+    """One digest for a whole value, from the dtype, shape and digest of each array."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(sorted(identities.items())).encode())
 
 
 class Manifest(Struct):
@@ -111,9 +151,44 @@ def decode(data: Any, shown: object) -> Manifest:
             f"{shown} has format version {version}, newer than the version {FORMAT_VERSION} "
             "that this release reads. It is left as it is: upgrade pytest-numgold."
         )
-    if version != FORMAT_VERSION or data.get("written_by") != jsontext.GENERATOR:
+    if version not in (1, FORMAT_VERSION) or data.get("written_by") != jsontext.GENERATOR:
         raise DamagedGoldenError(shown, "is not a manifest of pytest-numgold")
     try:
-        return msgspec.convert(data, Manifest, strict=False)  # some tools write 3 as 3.0
+        # Not strict, since some tools write 3 as 3.0.
+        if version == 1:
+            return _from_format_1(msgspec.convert(data, _Manifest1, strict=False))
+        return msgspec.convert(data, Manifest, strict=False)
     except msgspec.ValidationError as error:
         raise DamagedGoldenError(shown, f"doesn't fit the format ({error})") from None
+
+
+class _Record1(Struct):
+    width: int | str
+    device: str
+    cuda: str | None
+    environment: EnvironmentId
+    digests: dict[str, Digest]
+
+
+class _Entry1(Entry, kw_only=True):
+    records: list[_Record1] = []  # type: ignore[assignment]
+
+
+class _Manifest1(Struct):
+    test: str
+    entries: dict[str, _Entry1]
+
+
+def _from_format_1(manifest: _Manifest1) -> Manifest:
+    entries = {}
+    for name, old in manifest.entries.items():
+        entries[name] = entry = replace(Entry(**asdict(old)), format=1, records=[])
+        for fields in map(asdict, reversed(old.records)):
+            digests = fields.pop("digests")
+            record = Record(**fields, reference=entry.reference)
+            if digests.keys() == entry.structure.keys():
+                record.bits, record.parts = entry.bits(digests), entry.parts(digests)
+            elif digests:
+                record.reference = "unknown"
+            entry.records.append(record)
+    return Manifest(manifest.test, entries)

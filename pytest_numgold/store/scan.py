@@ -31,12 +31,3 @@ def read_json(file: Path) -> Any:
 
 def claims_to_be_ours(data: Any) -> bool:
     return isinstance(data, dict) and data.get("written_by") == jsontext.GENERATOR
-
-
-def key_of(data: Any, path: str) -> str | None:
-    """The test of a manifest that is ours to manage: our format, where we would have put it."""
-    if claims_to_be_ours(data) and data.get("format_version") == jsontext.FORMAT_VERSION:
-        key = data.get("test")
-        if isinstance(key, str) and names.manifest_path(key) == path:
-            return key
-    return None

@@ -13,3 +13,9 @@ class Observation(Struct):
     entry: Entry
     environment: Environment
     digests: dict[str, str]
+    # The same value by the rules of its golden's older format, where those make other arrays of it.
+    former: "Observation | None" = None
+
+    @property
+    def bits(self) -> str | None:
+        return self.entry.bits(self.digests) if self.digests else None

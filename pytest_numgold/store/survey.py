@@ -31,7 +31,7 @@ def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
 
 
 def damage(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenError]:
-    """Everything wrong with the arrays and environments that a manifest names."""
+    """Everything wrong with the manifest's place and its arrays."""
     if (proper := names.manifest_path(manifest.test)) != path:
         yield DamagedGoldenError(folder.files.show(path), f"belongs at {proper}", "move it there")
     for entry in manifest.entries.values():
@@ -40,8 +40,22 @@ def damage(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenErro
                 Reader(folder.files, path, array).verify()
             except GoldenError as error:
                 yield error
+
+
+def unusable_records(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenError]:
+    for name, entry in manifest.entries.items():
         for record in entry.records:
+            file = folder.files.show(names.environment_path(record.environment))
             try:
-                folder.environment(record.environment)
+                if folder.environment(record.environment) is None:
+                    yield DamagedGoldenError(file, "is missing, so its records check no bits")
             except GoldenError as error:
                 yield error
+        reference = entry.reference
+        for record in (x for x in entry.records if x.reference != reference):
+            yield DamagedGoldenError(
+                folder.files.show(path),
+                f"has a record of {name!r} at width {record.width} on {record.device} that was "
+                "checked against another reference, as after a merge",
+                "run the test with --add-goldens",
+            )

@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -80,12 +80,17 @@ class Writer:
             if wanted and self.staging.size(array) is not None:
                 self._install(array)
         for identifier, environment in environments.items():
-            try:
-                self.folder.environment(identifier)
-            except DamagedGoldenError:
+            if not self._has_environment(identifier):
                 self._put(names.environment_path(identifier), jsontext.dump(environment))
         if not self._holds(manifest):
             self._put(path, content)
+
+    def remove(self, manifest: Manifest, entries: Collection[str]) -> None:
+        """Remove entries, and the manifest with its last one. `sweep` takes their arrays."""
+        if rest := {key: entry for key, entry in manifest.entries.items() if key not in entries}:
+            self.commit(Manifest(manifest.test, rest), {})
+        else:
+            self.delete(names.manifest_path(manifest.test))
 
     def delete(self, path: str) -> None:
         target = self._inside(path)
@@ -95,11 +100,16 @@ class Writer:
                 (self.root / folder).rmdir()
 
     def sweep(self) -> list[str]:
-        """Delete the arrays and environments that no manifest names."""
+        """Delete the arrays that no manifest names."""
         leftovers = find_leftovers(self.root)
         for path in leftovers:
             self.delete(path)
         return leftovers
+
+    def _has_environment(self, identifier: str) -> bool:
+        with suppress(DamagedGoldenError):
+            return self.folder.environment(identifier) is not None
+        return False
 
     def _holds(self, manifest: Manifest) -> bool:
         """By meaning, so that line ends and layout are no reason to rewrite a file."""

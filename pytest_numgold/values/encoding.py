@@ -78,18 +78,18 @@ def identity(leaf: Leaf) -> tuple[str, Shape, str]:
     return leaf.dtype, leaf.shape, digest(leaf)
 
 
-def digest_expecting(leaf: Leaf, likely: set[str]) -> str:
-    """`digest(leaf)`, in a single pass over memory when it is one of `likely`."""
-    if likely and leaf.dtype not in OBJECT_DTYPES:
-        hasher = xxhash.xxh3_128(header(leaf.dtype, leaf.shape))
-        whole = leaf.array.flags.c_contiguous and leaf.array.dtype.isnative
-        for block in [leaf.array.ravel()] if whole else leaf.blocks():
-            hasher.update(block.view(np.uint8).data)
-        raw = hasher.hexdigest()
-        # Bytes that hash to a canonical digest were canonical already.
-        if raw in likely or all(canonical(x, leaf.dtype) is x for x in leaf.blocks()):
-            return raw
-    return digest(leaf)
+def raw_digest(leaf: Leaf) -> str:
+    """`digest(leaf)` in a single pass over memory, if the bytes are canonical as they are.
+
+    They are whenever the result equals a known digest.
+    """
+    if leaf.dtype in OBJECT_DTYPES:
+        return digest(leaf)
+    hasher = xxhash.xxh3_128(header(leaf.dtype, leaf.shape))
+    whole = leaf.array.flags.c_contiguous and leaf.array.dtype.isnative
+    for block in [leaf.array.ravel()] if whole else leaf.blocks():
+        hasher.update(block.view(np.uint8).data)
+    return hasher.hexdigest()
 
 
 def objects_to_json(leaf: Leaf) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,13 @@ BLOCK_SIZE = 1 << 16
 Shape = tuple[int, ...]
 
 
+class Outline(NamedTuple):
+    """What is kept exactly of an array that is stored as a sketch."""
+
+    shape: Shape
+    pattern: str | None = None  # a digest of all that no tolerance applies to
+
+
 class Source(Protocol):
     """An array in memory or on disk."""
 
@@ -23,6 +30,9 @@ class Source(Protocol):
 
     @property
     def shape(self) -> Shape: ...
+
+    @property
+    def sketch_of(self) -> Outline | None: ...
 
     @property
     def exact(self) -> bool:
@@ -68,6 +78,7 @@ class Leaf:
     array: Array
     dtype: str
     device: str = "cpu"
+    sketch_of: Outline | None = None
     is_point: bool = False  # of a trace
     exact: bool = False
 
@@ -103,6 +114,10 @@ def snapshot(leaves: Leaves) -> Leaves:
 
 def has_trace(leaves: Leaves) -> bool:
     return any(leaf.is_point for leaf in leaves.values())
+
+
+def whole_shape(source: Source) -> Shape:
+    return source.sketch_of.shape if source.sketch_of else source.shape
 
 
 def object_leaf(items: Any, dtype: str) -> Leaf:

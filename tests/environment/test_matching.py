@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from pytest_numgold.environment import matching
-from pytest_numgold.golden.checking import check_entry
+from pytest_numgold.golden.checking import Checker
 from pytest_numgold.golden.observation import Asserted, observe
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.golden.records import MOST_VERSIONS, with_records
 from pytest_numgold.report.failure import failure_text
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.values.walk import flatten
 
 CPU = {"device": "cpu", "torch.threads": 1, "cudnn.conv.fp32_precision": "tf32"}
@@ -32,11 +32,11 @@ def asserted(value):
 def check(recorded, current, value, tmp_path):
     files, known = Files(tmp_path), {}
     run = observe(asserted(VALUE), recorded, files, "a.py::test")
-    run.entry.records = with_records([], [run], known)
+    run.entry.records = with_records(run.entry, [run], known)
     folder = Folder(files)
     folder.environment = known.get
     policy = Policy()
-    return check_entry(asserted(value), current, run.entry, folder, "test.json", policy)
+    return Checker(asserted(value), current, Version(run.entry, folder, "a.json"), policy).run()
 
 
 @pytest.mark.parametrize(
@@ -87,5 +87,9 @@ def test_upgrades_evict_only_their_own_kind(tmp_path):
     known, records = {}, []
     for environment in (CPU, *(H100 | {"cuda.version": f"12.{n}"} for n in range(9))):
         run = observe(asserted(VALUE), environment, Files(tmp_path), "a.py::test")
-        records = with_records(records, [run], known)
-    assert [x.cuda for x in records] == [None, *(f"12.{n}" for n in range(9 - MOST_VERSIONS, 9))]
+        run.entry.records = records
+        records = with_records(run.entry, [run], known)
+    assert [x.cuda for x in reversed(records)] == [
+        None,
+        *(f"12.{n}" for n in range(9 - MOST_VERSIONS, 9)),
+    ]

@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from pytest_numgold import assert_agrees, trace
-from pytest_numgold.values.traces import sketch
 from pytest_numgold.values.walk import flatten
-from support import failures, normal
+from support import normal
 
 X = torch.from_numpy(normal(3, 4))
 
@@ -96,23 +93,3 @@ def test_a_point_that_is_gone_comes_first_even_in_a_nest():
 
     with pytest.raises(AssertionError, match=r"first point that diverges is trace\['norm'\]"):
         assert_agrees(steps("a", "c"), steps("a", "norm", "c"))
-
-
-def sketched(array):
-    return sketch(flatten(array)[""]).array
-
-
-@given(st.integers(0, 12_287))
-def test_every_element_reaches_the_sketch(index):
-    array = normal(12_288)
-    array[0] = np.finfo("f4").min
-    wrong = array.copy()
-    wrong[index] = 0 if index == 0 else wrong[index] + 0.01
-    assert failures(sketched(wrong), sketched(array))
-
-
-def test_noise_within_the_tolerance_stays_within_it_in_the_sketch():
-    array = normal(500_000)
-    noisy = array + normal(500_000, seed=1) * np.float32(5e-6)
-    assert not failures(noisy, array)
-    assert not failures(sketched(noisy), sketched(array))

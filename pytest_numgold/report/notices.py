@@ -1,0 +1,39 @@
+"""What a run says aloud although its tests passed."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_numgold.compare.records import Notice, TestResult
+from pytest_numgold.report import words
+
+_MOST_REMARKS = 10
+
+
+def notices_by_test(results: Sequence[TestResult]) -> list[tuple[str, Notice]]:
+    """Each once, however many widths have it."""
+    return list(dict.fromkeys((x.test, notice) for x in results for notice in x.notices))
+
+
+def notice_lines(results: Sequence[TestResult], *, strict: bool) -> Iterator[str]:
+    notices = notices_by_test(results)
+    if gaps := [(test, notice) for test, notice in notices if notice.is_gap]:
+        tests = words.count(len(dict(gaps)), "test")
+        advice = "" if strict else " (--golden-strict makes this a failure)"
+        yield f"not checked in full, in {tests}{advice}:"
+        for test, notice in gaps:
+            yield from _lines(f"  {test}: ", notice)
+    remarks = [(test, notice) for test, notice in notices if not notice.is_gap]
+    for test, notice in remarks[:_MOST_REMARKS]:
+        yield from _lines(f"notice for {test}: ", notice)
+    if remarks[_MOST_REMARKS:]:
+        yield f"and {len(remarks) - _MOST_REMARKS:,} more notices; --golden-report lists them"
+
+
+def strict_failure_text(gaps: Sequence[Notice]) -> str:
+    lines = (line for notice in gaps for line in _lines("  ", notice))
+    return "\n".join(["golden_strict: this test wasn't checked in full", *lines])
+
+
+def _lines(start: str, notice: Notice) -> Iterator[str]:
+    yield start + notice.text
+    if notice.command:
+        yield f"    {notice.command}"

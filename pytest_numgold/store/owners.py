@@ -1,0 +1,119 @@
+"""Whose an entry is, where projects or the ranks of a distributed run share a manifest.
+
+Each writes only its own entries. One that has none yet is checked against the plain one.
+Imports no NumPy.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_numgold.store.manifest import Entry, Manifest
+
+_LAUNCHERS = {
+    "RANK": "WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+}
+
+
+def launcher_rank() -> int | None:
+    for rank, size in _LAUNCHERS.items():
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(size) != "1":
+            return int(os.environ[rank])
+    return None
+
+
+class Owner(NamedTuple):
+    root: Path
+    golden_dir: Path
+    rank: int | None = None
+
+    @property
+    def project(self) -> str:
+        """Its name: the same in every checkout, as far as that can be had."""
+        return _distribution(self.root) or _place(self.root, self.golden_dir)
+
+    @property
+    def shares_folder(self) -> bool:
+        """One outside the project may serve others too, so its entries name their project."""
+        return _is_outside(self.root, self.golden_dir)
+
+    def has_project_of(self, entry: Entry, test: str) -> bool:
+        if entry.project:
+            return entry.project == self.project
+        file = test.partition("::")[0]
+        return not (self.shares_folder and _neighbour_has(self.root, self.golden_dir, file))
+
+    def key_for(self, name: str, manifest: Manifest) -> str:
+        """Where this owner records the assertion `name`."""
+        plain = self._ranked(name)
+        holder = manifest.entries.get(plain)
+        if holder and self.has_project_of(holder, manifest.test):
+            return plain
+        qualified = self._qualified(plain)
+        return qualified if holder or qualified in manifest.entries else plain
+
+    def find(self, name: str, manifest: Manifest) -> Entry | None:
+        """What the assertion `name` is checked against."""
+        entries = manifest.entries
+        if own := entries.get(self.key_for(name, manifest)) or entries.get(self._ranked(name)):
+            return own
+        serial = entries.get(self._qualified(name)) or entries.get(name)
+        return serial if serial and serial.rank is None else None
+
+    def own_entries(self, manifest: Manifest) -> dict[str, Entry]:
+        """Rank 0 has those of a run without ranks. Format 1 doesn't say which rank recorded."""
+        return {
+            key: entry
+            for key, entry in manifest.entries.items()
+            if self.has_project_of(entry, manifest.test)
+            and (entry.rank or 0) == (self.rank or 0)
+            and (self.rank is None or entry.format > 1)
+        }
+
+    def _ranked(self, name: str) -> str:
+        return f"{name} (rank {self.rank})" if self.rank else name
+
+    def _qualified(self, key: str) -> str:
+        return f"{key} (project {self.project})"
+
+
+@cache
+def _is_outside(root: Path, golden_dir: Path) -> bool:
+    return not golden_dir.resolve().is_relative_to(root.resolve())
+
+
+@cache
+def _distribution(root: Path) -> str | None:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return str(tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["project"]["name"])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+@cache
+def _place(root: Path, golden_dir: Path) -> str:
+    """From the folder that holds both, where `golden_dir` leads there by way of `..`."""
+    steps_up = golden_dir.parts.count("..") if golden_dir.is_relative_to(root) else 0
+    return "/".join(root.parts[-max(1, steps_up) :])
+
+
+@cache
+def _neighbour_has(root: Path, golden_dir: Path, file: str) -> bool:
+    """Whether a project around the folder, or beside it, has a test file of this name too."""
+    folder, own = golden_dir.resolve(), (root / file).resolve()
+    beside = () if file.startswith("..") else folder.parent.glob(f"*/{glob.escape(file)}")
+    around = (parent / file for parent in folder.parents)
+    return any(path.is_file() and path.resolve() != own for path in (*around, *beside))
