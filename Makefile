@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The scenarios start many processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-pytest8 bench bench-tolerances bench-kills
 .PRECIOUS: $(VENV)/.has-%

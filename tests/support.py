@@ -3,7 +3,9 @@
 import contextlib
 import io
 import json
+import shlex
 import shutil
+import subprocess
 import textwrap
 
 import numpy as np
@@ -109,6 +111,34 @@ class Project:
     def stored(self):
         files = (path for path in self.goldens.rglob("*") if path.is_file())
         return {path.relative_to(self.goldens).as_posix(): path.read_bytes() for path in files}
+
+    def stored_values(self):
+        """Without the environments, which are never deleted."""
+        return {k: v for k, v in self.stored().items() if not k.startswith("_environments/")}
+
+    def paste(self, run):
+        """Run the `numgold` lines that a run printed."""
+        lines = {x.strip() for x in run.text.splitlines() if x.strip().startswith("numgold ")}
+        assert lines, run
+        for line in lines:
+            code, output = self.numgold(*shlex.split(line)[1:])
+            assert code == 0, output
+
+    def git(self, *arguments, check=True):
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        done = subprocess.run(
+            ["git", *identity, *arguments], cwd=self.root, capture_output=True, text=True
+        )
+        assert not (check and done.returncode), done.stderr
+        return done
+
+    def commit(self):
+        if not (self.root / ".git").exists():
+            self.git("init", "-b", "main")
+            self.file(".git/info/exclude", ".pytest_cache\n__pycache__\nstd???\nrunpytest*\n")
+        self.git("add", "-A")
+        self.git("commit", "--allow-empty", "-m", "step")
+        return self
 
     def path(self, test="test_array"):
         [path] = self.goldens.glob(f"[!.]*/**/{test}*.json")

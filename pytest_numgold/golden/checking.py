@@ -42,9 +42,7 @@ class Checker:
         asserted = self.asserted
         check = Check(asserted.name, "tolerance", False, self.environment, traced=asserted.traced)
         if not own and self._usable:
-            drifts = (
-                matching.drift(other, self.environment) for _, other in reversed(self._usable)
-            )
+            drifts = (matching.drift(other, self.environment) for _, other in self._usable)
             check.drift = min(drifts, key=len)
         check.reason = self._reason(own, check)
         if check.reason in (Reason.RECORDED, Reason.FORCED_BITWISE):

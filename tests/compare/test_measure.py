@@ -110,7 +110,7 @@ def test_default_tolerances_scale_with_the_largest_element(dtype, tol):
 
 def test_masks_and_infinities_are_no_magnitude():
     values = np.array([np.finfo("f4").min, -np.inf, np.nan, 2, -3], "f4")
-    assert summarize(flatten(values)[""]) == (3, -3, 2, -0.5)
+    assert summarize(flatten(values)[""])[:4] == (3, -3, 2, -0.5)
 
 
 def test_a_zeroed_tiny_gradient_fails_unless_the_caller_gives_a_floor():

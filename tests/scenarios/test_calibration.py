@@ -68,7 +68,9 @@ def test_mask():
     assert_golden(logits + np.where(np.tri(60), 0, -1e9).astype("f4"))
 """
     ).record("--widths", "1")
-    project.run("--widths", "3", BUG=1).expect(passed=3)
+    project.run("--widths", "3", "-rp", BUG=1).expect(
+        "PASSED test_it.py::test_units", passed=2, failed=1
+    )
     project.run("--add-goldens", *CALIBRATE).expect("tightened", passed=3)
     project.run("--widths", "2,3,5").expect(passed=9)
     project.run("--widths", "3", BUG=1).expect(failed=3)

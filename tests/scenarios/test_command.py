@@ -1,5 +1,5 @@
 import shutil
-import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -15,21 +15,12 @@ def test_names(): assert_golden(1, "a|`b` <i>" if NEW else "old")
 """
 
 
-def git(*arguments):
-    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
-
-
 @pytest.fixture
 def changed(project):
-    project.write(VERSIONS).record("--widths", "1")
-    shutil.copytree(project.goldens, project.root / "before")
-    git("init")
-    git("commit", "--allow-empty", "-m", "empty")
-    git("add", "goldens")
-    git("commit", "-m", "goldens")
+    project.commit().write(VERSIONS).record("--widths", "1")
+    shutil.copytree(project.commit().goldens, project.root / "before")
     assert project.numgold("diff") == (0, "no golden changed\n")
-    project.record("--widths", "1,2", "--prune-goldens", NEW=1)
+    project.paste(project.record("--widths", "1,2", NEW=1))
     return project
 
 
@@ -88,3 +79,52 @@ def test_show(project, place):
 def test_finding_nothing_is_no_success(project, arguments):
     code, output = project.numgold(*arguments)
     assert (code, "found no goldens" in output) == (2, True)
+
+
+def test_diff_reads_old_arrays_through_git_lfs(project):
+    project.commit().git("lfs", "install", "--local")
+    project.git("lfs", "track", "goldens/**/*.npy")
+    project.write(ARRAY_TEST).record()
+    [array] = project.commit().goldens.rglob("*.npy")
+    in_git = project.git("show", f"HEAD:{array.relative_to(project.root).as_posix()}").stdout
+    assert in_git.startswith("version https://git-lfs")
+    project.record(SHIFT=0.5)
+    code, output = project.numgold("diff")
+    assert (code, "moved by up to 0.5" in output) == (0, True)
+
+
+THREE = "def test_array():\n    for name in 'abc': assert_golden(np.full(99, ord(name)), name)\n"
+
+
+def test_rm_deletes_entries_or_a_whole_test_with_their_arrays(project):
+    project.write(THREE + "def test_b(): assert_golden(1)").record()
+    assert project.numgold("rm", "test_it.py::test_array", "--entry", "a", "c")[0] == 0
+    assert (list(project.entries()), len(list(project.goldens.rglob("*.npy")))) == (["b"], 1)
+    assert project.numgold("rm", "test_it.py::test_array[width=8]")[0] == 0
+    assert list(project.stored_values()) == ["test_it/test_b.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["test_it.py"], "isn't one test"),
+        (["goldens"], "isn't one test"),
+        (["test_it.py::test_array", "test_it.py::test_typo"], "found no goldens"),
+        (["test_it.py::test_array", "--entry", "a", "typo"], "has no entry 'typo'"),
+    ],
+    ids=str,
+)
+def test_rm_deletes_nothing_unless_it_finds_all(project, arguments, words):
+    project.write(THREE).record()
+    before = project.stored()
+    code, output = project.numgold("rm", *arguments)
+    assert (code, words in output, project.stored()) == (2, True, before)
+
+
+def test_rm_writes_a_manifest_once_however_many_entries_go(project, monkeypatch):
+    project.write("def test_array():\n    for n in range(50): assert_golden(n)").record()
+    written, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda old, new: written.append(new) or replace(old, new))
+    names = [f"#{n}" for n in range(2, 51)]
+    assert project.numgold("rm", "test_it.py::test_array", "--entry", *names)[0] == 0
+    assert (list(project.entries()), written.count(project.path())) == (["#1"], 1)

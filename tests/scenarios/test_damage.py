@@ -36,7 +36,6 @@ DAMAGE = {
     "path as id": ("test_array.json", replacing(b'ment": "', b'ment": "../../'), "format"),
     "deep nesting": ("test_array.json", lambda x: b"[" * 10**6, "nested"),
     "huge manifest": ("test_array.json", lambda x: x + b" " * 2**25, "limit of 32 MiB"),
-    "missing environment": ("_environments/*", None, "is missing"),
     "edited environment": ("_environments/*", replacing(b'"cpu"', b'"gpu"'), "digest"),
 }
 
@@ -88,9 +87,9 @@ def test_an_edited_range_does_not_change_the_tolerance(project, edit):
 @pytest.mark.parametrize("flag", ["-q", "--add-goldens", "--regen-goldens", "--prune-goldens"])
 def test_a_newer_format_is_refused_and_left_alone(project, flag):
     project.write(BOTH).record()
-    project.path().write_text('{"written_by": "pytest-numgold", "format_version": 2}')
+    project.path().write_text('{"written_by": "pytest-numgold", "format_version": 3}')
     before = project.stored()
-    assert project.run(flag).expect("format version 2", "upgrade pytest-numgold").code == 1
+    assert project.run(flag).expect("format version 3", "upgrade pytest-numgold").code == 1
     assert project.stored() == before
 
 

@@ -39,8 +39,8 @@ def the_value(project):
 
 
 def test_death_at_every_step_leaves_old_or_new_and_is_cleared_next_time(project):
-    project.write(TWO_ARRAYS).record("--widths", "1", fresh=True)
-    old, seen = project.stored(), set()
+    project.write(TWO_ARRAYS).record("--widths", "1")
+    old, seen = project.stored_values(), set()
     for step in itertools.count():
         project.file("conftest.py", DIES_AT_STEP)
         run = project.run("--regen-goldens", "--widths", "2", fresh=True, SHIFT=1, STEP=step)
@@ -48,8 +48,8 @@ def test_death_at_every_step_leaves_old_or_new_and_is_cleared_next_time(project)
         if run.code == 0:
             break
         seen.add(the_value(project))
-        project.file("conftest.py", "").record("--widths", "1", fresh=True)
-        assert project.stored() == old
+        project.file("conftest.py", "").record("--widths", "1")
+        assert project.stored_values() == old
     assert seen == {0, 1}
 
 
@@ -102,4 +102,4 @@ def test_recordings_at_once_all_count(project):
     runs = [subprocess.Popen([*command, "1"], env=os.environ | {"SHIFT": n}) for n in "123"]
     assert [run.wait() for run in runs] == [0] * 3
     assert the_value(project) in (1, 2, 3)
-    assert len(project.stored()) == 4
+    assert len(project.stored_values()) == 3

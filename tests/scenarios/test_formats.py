@@ -7,35 +7,82 @@ from pathlib import Path
 import pytest
 
 from pytest_numgold import load_golden
+from pytest_numgold.environment.reading import read_environment
+from pytest_numgold.environment.record import environment_id
+from pytest_numgold.store import jsontext
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.walk import flatten
 
-FORMAT_1 = Path(__file__).parents[1] / "formats" / "1"
+FORMATS = Path(__file__).parents[1] / "formats"
+# How many tests and checks each frozen project has.
+SIZES = {"1": (5, 12), "2": (6, 13)}
+
+
+@pytest.fixture(params=SIZES)
+def version(request):
+    return request.param
 
 
 @pytest.fixture
-def frozen(project):
-    shutil.copytree(FORMAT_1, project.root, dirs_exist_ok=True)
+def frozen(project, version):
+    shutil.copytree(FORMATS / version, project.root, dirs_exist_ok=True)
     return project
 
 
 @pytest.mark.parametrize("mode", ["auto", "bitwise", "tolerance"])
-def test_format_1_checks(frozen, mode):
-    assert "unused" not in frozen.run("--golden-mode", mode).expect("12 checks", passed=5)
+def test_checks(frozen, version, mode):
+    tests, checks = SIZES[version]
+    run = frozen.run("--golden-mode", mode, "--golden-strict")
+    assert "unused" not in run.expect(f"{checks} checks", passed=tests)
 
 
-def test_format_1_loads_whole():
-    values = runpy.run_path(str(FORMAT_1 / "test_frozen.py"))["VALUES"]
-    loaded = load_golden(FORMAT_1 / "goldens" / "test_frozen" / "test_values.json")
+def test_loads_whole(version):
+    values = runpy.run_path(str(FORMATS / version / "test_frozen.py"))["VALUES"]
+    loaded = load_golden(FORMATS / version / "goldens" / "test_frozen" / "test_values.json")
     expected = {n + path: leaf for n, x in values.items() for path, leaf in flatten(x).items()}
     assert loaded.keys() == expected.keys()
     for name in (name for name in loaded if loaded[name].size):
         assert identity(flatten(loaded[name])[""]) == identity(expected[name])
 
 
-def test_format_1_verifies_shows_and_takes_a_new_environment(frozen):
+def test_verifies_shows_and_takes_a_new_environment(frozen, version):
+    def arrays():
+        manifests = sorted(frozen.goldens.glob("test_frozen/*.json"))
+        return [
+            {k: v.tobytes() for k, v in load_golden(x).items() if v.dtype != object}
+            for x in manifests
+        ]
+
     assert frozen.numgold("verify")[0] == 0
-    assert "* |ref|, at most" in frozen.numgold("show")[1]
-    before = load_golden(frozen.path("test_calibrated"))
-    frozen.run("--add-goldens", "--widths", "5").expect("12 environments only", passed=5)
-    assert load_golden(frozen.path("test_calibrated"))["#1"].tolist() == before["#1"].tolist()
+    assert "tolerance: 1.5e-09 (tol=1e-09, floor=1)" in frozen.numgold("show")[1]
+    before = arrays()
+    frozen.run("--add-goldens", "--widths", "5").expect(
+        "environments only", passed=SIZES[version][0]
+    )
+    assert arrays() == before
+    assert frozen.numgold("verify")[0] == 0
+    frozen.run("--widths", "5").expect(passed=SIZES[version][0])
+
+
+@pytest.mark.parametrize("version", ["1"])
+def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
+    """As if this machine had recorded them: the values are exact, so their bits are the same."""
+    here = read_environment(set())
+    identifier = environment_id(here)
+    (frozen.goldens / "_environments" / f"{identifier}.json").write_bytes(jsontext.dump(here))
+
+    def move_here(data):
+        for entry in data["entries"].values():
+            entry["records"][0]["environment"] = identifier
+
+    for manifest in frozen.goldens.glob("test_frozen/*.json"):
+        frozen.edit(move_here, manifest.stem)
+    before = frozen.stored()
+
+    frozen.run().expect("12 checks: 11 bitwise", passed=5)
+    for flag in ("--add-goldens", "--regen-goldens"):
+        frozen.run(flag).expect(passed=5)
+        assert frozen.stored() == before
+    source = (frozen.root / "test_frozen.py").read_text()
+    frozen.file("test_frozen.py", source.replace("(1.5,", "(np.nextafter(1.5, 2),"))
+    frozen.run().expect("failed the bitwise check", passed=4, failed=1)

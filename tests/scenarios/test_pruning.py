@@ -7,11 +7,12 @@ ENTRIES = (
 )
 
 
-def assert_keeps(project, *arguments, **variables):
+def assert_keeps(project, *arguments, code=0, **variables):
     before = project.stored()
     run = project.run("--prune-goldens", *arguments, **variables)
     assert project.stored() == before
     assert "deleted" not in run
+    assert run.code == code, run
     return run
 
 
@@ -38,19 +39,28 @@ def test_a_file_that_is_gone(project):
     assert not (project.goldens / "b").exists()
 
 
-def test_an_entry_that_the_test_passed_without(project):
-    project.write(ENTRIES.format("b")).record(ALL=1)
-    project.run("--prune-goldens").expect("deleted test_it.py::test_array  b")
+def test_an_entry_that_the_test_passed_without_is_left_to_the_user(project):
+    project.write(ENTRIES.format("-b c")).record(ALL=1)
+    project.paste(assert_keeps(project))
     assert list(project.entries()) == ["a"]
     assert not list(project.goldens.rglob("*.npy"))
-    project.write("def test_array(): pass").run("--prune-goldens").expect("deleted")
-    assert project.stored() == {}
+    project.paste(assert_keeps(project.write("def test_array(): pass")))
+    assert project.stored_values() == {}
 
 
-def test_a_parameter_that_is_gone(project):
+def test_a_parameter_that_is_gone_is_left_to_the_user(project):
     source = "@pytest.mark.parametrize('n', {})\ndef test_a(n): assert_golden(n)"
-    project.write(source.format([1, 2])).record()
-    project.write(source.format([1])).run("--prune-goldens").expect("deleted test_it.py::test_a[2]")
+    project.write(source.format([1, "it's $(x)"])).record()
+    project.paste(assert_keeps(project.write(source.format([1]))))
+    assert len(project.stored_values()) == 1
+    assert "numgold rm" not in project.run().expect("1 bitwise", passed=1)
+
+
+def test_a_file_outside_a_sparse_checkout_is_not_gone(project):
+    project.write(KEPT, "a/test_a.py").write(OLD, "b/test_b.py").record()
+    project.commit().git("sparse-checkout", "set", "a", "goldens")
+    assert not (project.root / "b/test_b.py").exists()
+    assert_keeps(project)
 
 
 def test_a_method_that_moved_to_another_class(project):
@@ -82,7 +92,7 @@ def test_a_partial_run_prunes_nothing_and_says_why(stale, arguments):
 @pytest.mark.parametrize("arguments", [[], ["--continue-on-collection-errors"]])
 def test_a_collection_error_prunes_nothing(stale, arguments):
     stale.file("test_broken.py", "import nowhere")
-    assert "collection error" in assert_keeps(stale, *arguments)
+    assert "collection error" in assert_keeps(stale, *arguments, code=1 if arguments else 2)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +109,8 @@ def test_a_collection_error_prunes_nothing(stale, arguments):
 )
 def test_a_test_that_did_not_run_through_keeps_its_golden(project, source):
     project.write(KEPT + OLD).record()
-    assert_keeps(project.write(KEPT + source))
+    code = 1 if "assert 0" in source else 5 if "importorskip" in source else 0
+    assert_keeps(project.write(KEPT + source), code=code)
 
 
 def test_what_a_conftest_hides_is_kept(project):
@@ -148,7 +159,7 @@ def test_what_a_base_class_or_a_conftest_may_bring_back_is_kept(project):
 def test_a_refused_recording_prunes_nothing_of_its_test(project):
     project.write("def test_a(): assert_golden(1, 'old')").record()
     project.write("def test_a(): assert_golden(width(), 'new')")
-    assert_keeps(project, "--regen-goldens", "--widths", "1,2").expect("threading bug")
+    assert_keeps(project, "--regen-goldens", "--widths", "1,2", code=1).expect("threading bug")
 
 
 def test_a_folder_outside_the_root_may_hold_another_projects_goldens(project):

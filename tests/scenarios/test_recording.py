@@ -32,11 +32,11 @@ def test_the_policy(recorded, flag, state, plain, add, regen):
     [new] = recorded.entries().values()
     assert run.code == (expected == "fails")
     if expected == "adds":
-        assert (new["arrays"], new["records"][:-1]) == (old["arrays"], old["records"])
+        assert (new["arrays"], new["records"][1:]) == (old["arrays"], old["records"])
     elif expected == "replaces":
         assert new["arrays"] != old["arrays"]
         assert len(new["records"]) == 1
-        assert len(recorded.stored()) == len(before)
+        assert len(recorded.stored_values()) == 2
     else:
         assert recorded.stored() == before
 
@@ -79,11 +79,11 @@ def test_recording_again_touches_no_file(recorded, flag):
     assert stamps() == before
 
 
-def test_upgrades_do_not_grow_the_folder(recorded):
+def test_upgrades_do_not_grow_the_manifest(recorded):
     sizes = []
     for version in range(8):
         recorded.run("--add-goldens", "--widths", "1", MACHINE=version).expect(passed=1)
-        sizes.append(sum(map(len, recorded.stored().values())))
+        sizes.append(sum(map(len, recorded.stored_values().values())))
     assert sizes[-1] == sizes[-4]
 
 
@@ -95,12 +95,12 @@ def test_upgrades_do_not_grow_the_folder(recorded):
         "def test_array(request): assert_golden(2); request.addfinalizer(lambda: 1 / 0)",
         "@pytest.mark.xfail\ndef test_array(): assert_golden(2)",
         "def test_array(): assert_golden(2); width() == 1 or pytest.exit('stop')",
-        "def test_array():\n    assert_golden(2)\n    if width() == 3: raise KeyboardInterrupt",
     ],
 )
 def test_only_a_test_that_passed_at_every_width_is_written(recorded, source):
     before = recorded.stored()
-    recorded.write(source).run("--regen-goldens", "--widths", "1,3", fresh="Keyboard" in source)
+    run = recorded.write(source).run("--regen-goldens", "--widths", "1,3")
+    assert "not recorded, since it failed, skipped, is xfail or missed a width" in run
     assert recorded.stored() == before
 
 
@@ -149,3 +149,43 @@ def test_a_manifest_is_readable_and_says_nothing_of_this_machine(project):
     assert (array["dtype"], array["shape"]) == ("float32", [3])
     assert json.dumps(array["values"]) == '[0.1, "-0.0", "inf"]'
     assert project.root.name.encode() not in b"".join(project.stored().values())
+
+
+@pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n", "1"]], ids=["serial", "xdist"])
+def test_ctrl_c_writes_not_even_the_tests_that_had_passed(recorded, workers):
+    before = recorded.stored()
+    recorded.write(ARRAY_TEST + "def test_b(): raise KeyboardInterrupt")
+    run = recorded.run("--regen-goldens", "--widths", "1", *workers, fresh=True, SHIFT=1)
+    assert (run.expect("nothing was written").code, recorded.stored()) == (2, before)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--widths", "1,2", "--lf"],
+        ["--lf"],
+        ["--widths", "1,2", "-k", "width2"],
+        ["--widths", "1,2", "--deselect", "test_it.py::test_array[width=1]"],
+        ["--widths", "1,2", "test_it.py::test_array[width=2]"],
+        ["test_it.py::test_array[width=2]"],
+    ],
+    ids=" ".join,
+)
+def test_a_reference_is_not_replaced_while_a_width_is_deselected(project, arguments):
+    project.write("def test_array(): assert_golden(100 / (1 + knob('BUG') * (width() == 2)))")
+    project.record("--widths", "1,2")
+    before = project.stored()
+    project.run("--widths", "1,2", BUG=1).expect(passed=1, failed=1)
+    project.run("--regen-goldens", *arguments, BUG=1).expect("left out width 1", passed=1, errors=1)
+    assert project.stored() == before
+
+
+def test_a_deselected_width_does_not_stop_a_new_golden(project):
+    project.write(ARRAY_TEST).record("--widths", "1,2", "-k", "width2").expect("1 added")
+
+
+def test_add_says_how_far_the_new_bits_lie(recorded):
+    recorded.run("--add-goldens", "--widths", "2", ULPS=3).expect(
+        "the bits at width 2 lie up to 1.33e-15 from the reference, 3 ulps", passed=1
+    )
+    recorded.run("--add-goldens", "--widths", "3").expect("equal the reference", passed=1)

@@ -61,7 +61,7 @@ def test_bitwise_false_repeats_within_tolerance(project):
             runs.append(1)
             assert_golden(1 + len(runs) * knob("STEP"), bitwise=False)
     """).record("--golden-repeat", "3", STEP=1e-15)
-    assert project.entries()["#1"]["records"][0]["digests"] == {}
+    assert "bits" not in project.entries()["#1"]["records"][0]
     project.run("--regen-goldens", "--golden-repeat", "3", STEP=1).expect("varies", failed=1)
 
 

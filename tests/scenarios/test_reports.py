@@ -71,7 +71,7 @@ def test_json_is_proof_that_a_run_repeats(project):
 
     report = json.loads(content)
     assert report["report_version"] == 1
-    [stored] = project.entries()["#1"]["records"]
+    [stored] = project.entries()["#1"]["arrays"]
     for test, (width, method) in zip(
         report["tests"], [(1, "bitwise"), (2, "tolerance")], strict=True
     ):
@@ -79,7 +79,7 @@ def test_json_is_proof_that_a_run_repeats(project):
         assert (test["width"], check["method"], check["digests"]) == (
             width,
             method,
-            stored["digests"],
+            {"": stored["digest"]},
         )
         assert report["environments"][check["environment"]]["device"] == "cpu"
 

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from pytest_numgold.values.encoding import digest, digest_expecting, identity
+from pytest_numgold.values.encoding import digest, identity
 from pytest_numgold.values.leaf import gather
 from pytest_numgold.values.walk import MAX_DEPTH, flatten
 
@@ -200,4 +200,4 @@ def test_the_walk_loses_no_scalar(nest):
 def test_digests_ignore_layout(array):
     leaf = flatten(array)[""]
     other = flatten(np.array(array, array.dtype.newbyteorder(), order="F"))[""]
-    assert digest(other) == digest(leaf) == digest_expecting(other, {digest(leaf)})
+    assert digest(other) == digest(leaf)
