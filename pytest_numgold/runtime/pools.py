@@ -21,6 +21,11 @@ class Pool:
     library: Any = None  # threadpoolctl's controller
 
     @property
+    def identity(self) -> str:
+        """Two libraries outside any wheel may have one name."""
+        return str(self.library.filepath) if self.library else self.name
+
+    @property
     def is_openmp(self) -> bool:
         return self.library is not None and self.library.user_api == "openmp"
 
@@ -39,7 +44,8 @@ def loaded_pools() -> tuple[Pool, ...]:
 @lru_cache(maxsize=1)
 def _scan(module_count: int) -> tuple[Pool, ...]:
     libraries = sorted(ThreadpoolController().lib_controllers, key=lambda each: each.filepath)
-    pools = [_native(library) for library in libraries]
+    # On Windows torch also loads a stub of Intel's OpenMP, which has no threads and reports 1.
+    pools = [_native(x) for x in libraries if "stubs" not in Path(x.filepath).name]
     # threadpoolctl doesn't see the MKL that is linked into torch.
     if hasattr(torch := sys.modules.get("torch"), "set_num_threads") and torch:
         torch.get_num_threads()  # torch's first call sizes OpenMP; get that over with
@@ -80,7 +86,11 @@ def _read_numba(numba: Any) -> int:
 
 def _resize_numba(numba: Any, width: int) -> None:
     if width != _read_numba(numba) and width <= numba.config.NUMBA_NUM_THREADS:
+        # Launching numba's threads sets the width of an OpenMP that it shares with torch.
+        shared = [(pool.library, pool.read()) for pool in loaded_pools() if pool.is_openmp]
         numba.set_num_threads(width)
+        for library, own_width in shared:
+            library.set_num_threads(own_width)
 
 
 @cache

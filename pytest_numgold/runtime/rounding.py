@@ -13,19 +13,18 @@ import numpy as np
 
 _X86 = {"down": 0x400, "up": 0x800}
 _ARM = {"down": 0x800000, "up": 0x400000}
-_MODES = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}
+_WINDOWS = {"down": 0x100, "up": 0x200}
+_MODES = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM, "AMD64": _WINDOWS}
 
 
 @cache
 def _libm() -> ctypes.CDLL:
-    return ctypes.CDLL(find_library("m"))
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else find_library("m"))
 
 
 def can_direct_rounding() -> bool:
     """Whether this platform has the call, and the call has its effect."""
-    if sys.platform == "win32" or platform.machine() not in _MODES:
-        return False
-    if not hasattr(_libm(), "fesetround"):
+    if platform.machine() not in _MODES or not hasattr(_libm(), "fesetround"):
         return False
     with rounding("up"):
         return 1 + sys.float_info.min > 1
@@ -49,6 +48,6 @@ def portable_variables() -> dict[str, str]:
     if "NPY_ENABLE_CPU_FEATURES" not in os.environ:
         already = os.environ.get("NPY_DISABLE_CPU_FEATURES", "")
         variables["NPY_DISABLE_CPU_FEATURES"] = " ".join([already, *dispatched]).strip()
-    if platform.machine() == "x86_64":
+    if platform.machine() in ("x86_64", "AMD64"):
         variables |= {"ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_CBWR": "COMPATIBLE"}
     return variables

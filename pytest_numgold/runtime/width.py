@@ -44,13 +44,13 @@ def pools_not_at(width: int) -> str:
 def pools_at(width: int) -> Iterator[None]:
     # A library that loads inside the block reads our variables, so its own width is unknown.
     usual = width_from_variables("OMP_NUM_THREADS")
-    before = {pool.name: pool.read() for pool in loaded_pools()}
-    resized: dict[str, Pool] = {}
+    before = {pool.identity: pool.read() for pool in loaded_pools()}
+    resized: set[str] = set()
 
     def resize_new_pools() -> None:
         for pool in loaded_pools():
-            if pool.resize and pool.name not in resized:
-                resized[pool.name] = pool
+            if pool.resize and pool.identity not in resized:
+                resized.add(pool.identity)
                 _prepare(pool, width, stack)
                 pool.resize(width)
 
@@ -58,7 +58,7 @@ def pools_at(width: int) -> Iterator[None]:
         # In reverse, since torch also sets OpenMP, whose own width may have differed.
         for pool in reversed(loaded_pools()):
             if pool.resize:
-                pool.resize(before.get(pool.name, usual))
+                pool.resize(before.get(pool.identity, usual))
 
     with ExitStack() as stack:
         stack.callback(restore)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -91,6 +92,17 @@ def test_libraries_imported_inside_are_limited_then_released():
     ]
 
 
+@pytest.mark.skipif(not find_spec("numba"), reason="needs numba")
+def test_launching_numba_leaves_torch_at_the_width():
+    source = """
+        import torch, numba
+        from pytest_numgold import thread_width
+        with thread_width(1):
+            print(torch.get_num_threads(), numba.get_num_threads())
+    """
+    assert python(source, NUMBA_NUM_THREADS="3") == "1 1"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs torch's GNU OpenMP")
 def test_openmp_settings_that_would_fake_a_width():
     source = """
@@ -124,14 +136,15 @@ def test_an_openblas_that_is_already_loaded_stops_spinning():
     assert output == "4"
 
 
+@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
 def test_reading_the_environment_loads_and_starts_nothing():
     output = python("""
-        import getpass, socket, sys
+        import getpass, pathlib, socket, sys
         from pytest_numgold.environment.reading import read_environment
-        read_environment()
+        read_environment(project=pathlib.Path())
         print({"torch", "scipy", "jax"} & set(sys.modules))
         import jax, torch
-        values = list(map(str, read_environment().values()))
+        values = list(map(str, read_environment(project=pathlib.Path()).values()))
         print(torch.cuda.is_initialized(), jax._src.xla_bridge._backends)
         print([x for x in values if "/" in x or x in (socket.gethostname(), getpass.getuser())])
     """)
