@@ -3,15 +3,37 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.record import (
+    BLAS,
+    HELPERS,
+    LIBRARY,
+    LOADED,
+    NOW,
+    PACKAGE,
+    PROJECT,
+    Environment,
+)
 
 _THREADS = ".threads"
 _STUBBORN_POOLS = ("xla", "numba", "accelerate")
-_FIRST = ("device", "gpu", "cuda.version", "cpu")
+_FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
+_FREELY_NAMED = (PROJECT, PACKAGE, LIBRARY, HELPERS)
 
 
 def differing_fields(first: Environment, second: Environment) -> list[str]:
-    return [name for name, value in first.items() if second.get(name, value) != value]
+    return [
+        name
+        for name, value in first.items()
+        if second.get(name, value) != value
+        and not name.startswith(NOW)
+        and not _was_read_late(name, first, second)
+        and not _was_read_late(name, second, first)
+    ]
+
+
+def _was_read_late(name: str, recorded: Environment, current: Environment) -> bool:
+    """Release 0.1, whose records name no BLAS, read variables after a conftest had set them."""
+    return BLAS not in recorded and current.get(NOW + name) == recorded[name]
 
 
 def matches(first: Environment, second: Environment) -> bool:
@@ -33,24 +55,48 @@ def width_of(environment: Environment) -> int | str:
 
 
 def _pool_widths(environment: Environment) -> dict[str, int]:
-    pools = sorted(name for name in environment if name.endswith(_THREADS))
+    pools = sorted(filter(is_pool, environment))
     return {name.removesuffix(_THREADS): int(environment[name]) for name in pools}
+
+
+def is_pool(field: str) -> bool:
+    return field.endswith(_THREADS) and not field.startswith(_FREELY_NAMED)
 
 
 def drift(recorded: Environment, current: Environment) -> list[tuple[str, str, str]]:
     """Name, recorded value and current value of what differs; the pools count as one field."""
-    names = differing_fields(recorded, current)
-    names.sort(key=lambda name: (name not in _FIRST, name))
-    changes = [(x, str(recorded[x]), str(current[x])) for x in names if not x.endswith(_THREADS)]
-    if len(changes) < len(names):
-        changes.insert(0, ("width", str(width_of(recorded)), str(width_of(current))))
-    return changes
+    names = sorted(differing_fields(recorded, current), key=prominence)
+    changes = []
+    if any(map(is_pool, names)):
+        changes.append(("width", str(width_of(recorded)), str(width_of(current))))
+    for name in names:
+        old, new = str(recorded[name]), str(current[name])
+        if name.startswith(HELPERS):
+            changes += _helper_changes(set(old.split()), set(new.split()))
+        elif name.startswith(LIBRARY):
+            # Under the name of its module's version, so that one upgrade is one change.
+            if (version := f"{name.removeprefix(LIBRARY)}.version") not in names:
+                changes.append((version, old, new))
+        elif not is_pool(name):
+            changes.append((name, old, new))
+    return list(dict.fromkeys(changes))
+
+
+def prominence(field: str) -> tuple[bool, str]:
+    """Sorts first the fields that say most about a machine."""
+    return field not in _FIRST, field
+
+
+def _helper_changes(old: set[str], new: set[str]) -> list[tuple[str, str, str]]:
+    state = {True: "installed", False: "not installed"}
+    return [(name, state[name in old], state[name in new]) for name in sorted(old ^ new)]
 
 
 def is_upgrade(old: Environment, new: Environment) -> bool:
-    """Whether two records differ in nothing but the versions of software."""
+    """Whether two records differ in nothing but software. A project's field may name a machine."""
     return all(
-        name.endswith(".version") or name.startswith(("package.", "project."))
+        name.startswith((PACKAGE, LIBRARY, HELPERS))
+        or (name.endswith(".version") and not name.startswith(PROJECT))
         for name in differing_fields(old, new)
     )
 
@@ -72,19 +118,30 @@ def tf32_switches(environment: Environment) -> list[str]:
     return [
         name.removesuffix(".fp32_precision")
         for name, value in environment.items()
-        if value == "tf32" and name.endswith(".fp32_precision") and (gpu or "mkldnn" in name)
+        if value == "tf32"
+        and name.endswith(".fp32_precision")
+        and (gpu or "mkldnn" in name)
+        and not name.startswith(PROJECT)
     ]
 
 
 def completed(environment: Environment, seen: Iterable[Environment]) -> Environment:
-    """With the fields of libraries that the same process setup loaded at other moments.
+    """A reading as it is stored: with the libraries that the same setup loaded at any moment.
 
     Which libraries are loaded at an assertion depends on test order; the stored bytes must not.
     """
+    alike = [other for other in seen if matches(environment, other)]
     candidates: dict[str, set[str | int | bool]] = {}
-    for other in seen:
-        if matches(environment, other):
-            for name in other.keys() - environment.keys():
-                candidates.setdefault(name, set()).add(other[name])
+    for other in alike:
+        for name in other.keys() - environment.keys():
+            candidates.setdefault(name, set()).add(other[name])
     agreed = {name: values.pop() for name, values in candidates.items() if len(values) == 1}
-    return dict(sorted((environment | agreed).items()))
+    fields = environment | agreed
+    if LOADED in environment:
+        loaded = {x for each in (environment, *alike) for x in str(each.get(LOADED, "")).split()}
+        fields = {
+            name: value
+            for name, value in fields.items()
+            if not name.startswith((LIBRARY, HELPERS)) or name.partition(".")[2] in loaded
+        }
+    return {name: fields[name] for name in sorted(fields) if not name.startswith(NOW)}

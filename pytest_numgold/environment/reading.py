@@ -3,7 +3,6 @@
 Reading it imports no library, initialises no CUDA and starts no JAX backend.
 """
 
-import os
 import platform
 import sys
 from collections.abc import Iterable
@@ -14,39 +13,30 @@ from pathlib import Path
 import numpy as np
 
 from pytest_numgold.environment.accelerators import accelerator_fields
-from pytest_numgold.environment.record import Environment
-from pytest_numgold.environment.switches import torch_switches
+from pytest_numgold.environment.blas import linked_blas
+from pytest_numgold.environment.libraries import libraries_of
+from pytest_numgold.environment.record import BLAS, NOW, PACKAGE, VARIABLE, Environment
+from pytest_numgold.environment.switches import library_switches
 from pytest_numgold.runtime.pools import loaded_pools, numpy_blas
+from pytest_numgold.runtime.start import KERNEL_VARIABLES, Start, process_start
 
-_LIBRARIES = ("numpy", "scipy", "torch", "jax", "jaxlib", "numba", "sklearn", "pandas", "cupy")
-_VARIABLES = (
-    "DNNL_DEFAULT_FPMATH_MODE",
-    "DNNL_MAX_CPU_ISA",
-    "GLIBC_TUNABLES",
-    "MKL_CBWR",
-    "MKL_ENABLE_INSTRUCTIONS",
-    "NUMBA_CPU_NAME",
-    "NVIDIA_TF32_OVERRIDE",
-    "ONEDNN_DEFAULT_FPMATH_MODE",
-    "ONEDNN_MAX_CPU_ISA",
-    "OPENBLAS_L2_SIZE",
-    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "XLA_FLAGS",
-)
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "cpu")
 
 
-def read_environment(devices: Iterable[str] = ()) -> Environment:
-    """`devices` are where the asserted arrays live."""
-    fields = _machine() | _libraries(len(sys.modules))
+def read_environment(devices: Iterable[str] = (), project: Path | None = None) -> Environment:
+    """`devices` are where the asserted arrays live.
+
+    The versions of libraries need the root of the `project`, which is none of them.
+    """
+    fields = _software(process_start(), project, len(sys.modules)).copy()
     for pool in loaded_pools():
         fields[f"{pool.name}.threads"] = pool.read()
         if pool.is_openmp:
             fields[f"{pool.name}.dynamic"] = bool(pool.call("omp_get_dynamic"))
     fields["flush_to_zero"] = sys.float_info.min / 2 == 0
-    if hasattr(torch := sys.modules.get("torch"), "backends"):
-        fields |= torch_switches(torch)
-    return fields | accelerator_fields(set(devices) - {"cpu"})
+    fields |= library_switches()
+    fields |= accelerator_fields(set(devices) - {"cpu"})
+    return fields
 
 
 @cache
@@ -54,7 +44,7 @@ def package_versions(names: tuple[str, ...]) -> Environment:
     versions: Environment = {}
     for name in names:
         installed = next(iter(metadata.distributions(name=name)), None)
-        versions[f"package.{name.lower()}"] = installed.version if installed else "not installed"
+        versions[PACKAGE + name.lower()] = installed.version if installed else "not installed"
     return versions
 
 
@@ -69,6 +59,7 @@ def _machine() -> Environment:
         "python.version": f"{sys.version_info.major}.{sys.version_info.minor}",
         "numpy.dispatch": " ".join(sorted(dispatch)),
         "numpy.built_for": numpy_blas(),
+        BLAS: linked_blas(),
     }
 
 
@@ -86,14 +77,13 @@ def _cpu() -> str:
     return " ".join(info[key].strip() for key in _CPUINFO_KEYS if key in info)
 
 
-@lru_cache(maxsize=1)
-def _libraries(module_count: int) -> Environment:
-    fields: Environment = dict(_variables())
-    for name in _LIBRARIES:
-        if version := getattr(sys.modules.get(name), "__version__", None):
-            fields[f"{name}.version"] = str(version)
-    if "torch.version" in fields:
-        fields["torch.dispatch"] = sys.modules["torch"].backends.cpu.get_cpu_capability()
+@lru_cache(maxsize=2)
+def _software(start: Start, project: Path | None, module_count: int) -> Environment:
+    fields = _machine() | _variables(start)
+    if project:
+        fields |= libraries_of(start, project).fields()
+    if hasattr(torch := sys.modules.get("torch"), "backends") and torch:
+        fields["torch.dispatch"] = torch.backends.cpu.get_cpu_capability()
     for pool in loaded_pools():
         if (library := pool.library) and not pool.is_openmp:
             fields[f"{pool.name}.version"] = f"{library.internal_api} {library.version}"
@@ -101,10 +91,12 @@ def _libraries(module_count: int) -> Environment:
     return fields
 
 
-@cache
-def _variables() -> Environment:
-    """Read once, like the libraries do. Words that name a path are left out."""
-    return {
-        f"${name}": " ".join(word for word in os.environ.get(name, "").split() if "/" not in word)
-        for name in _VARIABLES
-    }
+@lru_cache(maxsize=2)
+def _variables(start: Start) -> Environment:
+    values = {VARIABLE + name: start.variables[name] for name in KERNEL_VARIABLES}
+    values |= {NOW + VARIABLE + name: value for name, value in start.changed_variables().items()}
+    return {name: _without_paths(value) for name, value in values.items()}
+
+
+def _without_paths(text: str) -> str:
+    return " ".join(word for word in text.split() if "/" not in word)

@@ -6,6 +6,19 @@ import xxhash
 
 Environment = dict[str, str | int | bool]
 
+# What a field's name begins with, where the rest is not ours to choose.
+VARIABLE = "$"
+LIBRARY = "library."  # a numerical distribution's version
+HELPERS = "helpers."  # which of its optional numerical dependencies are installed
+PACKAGE = "package."  # from golden_packages
+PROJECT = "project."  # from the hook
+
+# What a reading saw that depends on the tests so far. Never compared, and never stored.
+NOW = "now."
+LOADED = f"{NOW}loaded"  # the libraries that have been imported
+
+BLAS = "numpy.blas"
+
 
 def environment_id(environment: Environment) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(environment, sort_keys=True).encode())

@@ -1,7 +1,10 @@
-"""The torch switches that choose kernels or precision."""
+"""The switches of loaded libraries that choose kernels or precision."""
 
+import sys
 from collections.abc import Callable
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -23,22 +26,55 @@ _FLOAT32_OPERATIONS = (
     *("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"),
 )
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+# By the module that holds them, then by field.
+_SETTINGS = {
+    "numba.core.config": {"numba.disable_jit": "DISABLE_JIT"},
+    "torch._dynamo.config": {"torch.compile.disable": "disable"},
+    "jax": {
+        "jax.disable_jit": "config.jax_disable_jit",
+        "jax.matmul_precision": "config.jax_default_matmul_precision",
+        "jax.threefry_partitionable": "config.jax_threefry_partitionable",
+    },
+}
 
 
-def torch_switches(torch: Any) -> Environment:
-    return {name: read() for name, read in _getters(torch).items()}
+def library_switches() -> Environment:
+    return {name: read() for name, read in _loaded_getters(len(sys.modules)).items()}
+
+
+@lru_cache(maxsize=1)
+def _loaded_getters(module_count: int) -> Getters:
+    getters: Getters = {}
+    if hasattr(torch := sys.modules.get("torch"), "backends"):
+        getters |= _torch_getters(torch)
+    for module, settings in _SETTINGS.items():
+        for name, attribute in settings.items():
+            read = partial(_setting, attrgetter(attribute), sys.modules.get(module))
+            with suppress(AttributeError):  # not loaded, or a release without it
+                read()
+                getters[name] = read
+    return getters
+
+
+def _setting(read: Callable[[Any], object], module: Any) -> str | bool:
+    value = read(module)
+    return bool(value) if isinstance(value, int) else str(value or "default")
 
 
 @cache
-def _getters(torch: Any) -> Getters:
+def _torch_getters(torch: Any) -> Getters:
     """Looked up once, since torch's backends resolve their attributes slowly."""
     attention = {x: getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in _ATTENTION_BACKENDS}
-    einsum = torch.backends.opt_einsum
+    einsum = import_module("torch.backends.opt_einsum")  # torch 2.4 loads it at the first einsum
     getters: Getters = {
         "torch.deterministic": torch.are_deterministic_algorithms_enabled,
         "torch.attention": lambda: " ".join([name for name, on in attention.items() if on()]),
         # Merely installing opt_einsum changes the order in which torch.einsum contracts.
         "torch.opt_einsum": lambda: str(einsum.strategy) if einsum.enabled else "off",
+        "torch.mha_fastpath": torch.backends.mha.get_fastpath_enabled,
+        "torch.attention.reduced_precision": getattr(
+            torch.backends.cuda, "fp16_bf16_reduction_math_sdp_allowed", lambda: True
+        ),
         "autocast.cpu": partial(_autocast, torch, "cpu"),
         "autocast.cuda": partial(_autocast, torch, "cuda"),
     }

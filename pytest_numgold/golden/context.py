@@ -51,4 +51,4 @@ class Context:
         from pytest_numgold.environment.reading import package_versions, read_environment
 
         packages = package_versions(self.policy.packages)
-        return read_environment(devices) | packages | self.own_fields()
+        return read_environment(devices, self.root) | packages | self.own_fields()

@@ -11,6 +11,8 @@ __tracebackhide__ = True
 
 
 def own_fields(config: pytest.Config) -> dict[str, str | int | bool]:
+    from pytest_numgold.environment.record import PROJECT
+
     fields: dict[str, str | int | bool] = {}
     for answer in config.hook.pytest_numgold_environment(config=config):
         if not isinstance(answer, Mapping):
@@ -20,5 +22,5 @@ def own_fields(config: pytest.Config) -> dict[str, str | int | bool]:
                 text = str(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
             except TypeError as error:
                 raise GoldenError(f"pytest_numgold_environment's field {name!r}: {error}") from None
-            fields[f"project.{name}"] = text
+            fields[f"{PROJECT}{name}"] = text
     return fields

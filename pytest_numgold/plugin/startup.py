@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from pytest_numgold.plugin.options import read_widths
+from pytest_numgold.runtime.start import process_start, starting_now
 from pytest_numgold.runtime.variables import (
     CUBLAS_WORKSPACE,
     cuda_started,
@@ -27,14 +28,29 @@ def prepare_process(config: pytest.Config) -> None:
         widths = (1,)
     if widths:
         set_until_exit(config, startup_variables(widths))
-    if known.golden_deterministic:
-        reserve_cublas_workspace(config)
+    reserve_cublas_workspace(config)
+    _remember_start(config)
 
 
 def reserve_cublas_workspace(config: pytest.Config) -> None:
-    """Now, because by the time a deterministic test runs another may have started CUDA."""
+    """In every run: it changes bits, so it can't depend on a deterministic test being selected."""
     if CUBLAS_WORKSPACE.keys().isdisjoint(os.environ) and not cuda_started():
         set_until_exit(config, CUBLAS_WORKSPACE)
+
+
+def _remember_start(config: pytest.Config) -> None:
+    stack = ExitStack()
+    stack.enter_context(starting_now())
+    config.add_cleanup(stack.close)
+    config.pluginmanager.register(_StartForWorkers(), "numgold-start")
+
+
+class _StartForWorkers:
+    """xdist's workers inherit what the first conftests have set, and must see through it."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        set_until_exit(session.config, process_start().for_children())
 
 
 def set_until_exit(config: pytest.Config, variables: dict[str, str]) -> None:

@@ -1,0 +1,72 @@
+"""The process as it started. What conftests and tests change later depends on which of them run."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+# Those that choose kernels. Most have no getter, and the rest must count with no library loaded.
+KERNEL_VARIABLES = (
+    "ATEN_CPU_CAPABILITY",
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "DNNL_MAX_CPU_ISA",
+    "GLIBC_TUNABLES",
+    "JAX_DISABLE_JIT",
+    "JAX_THREEFRY_PARTITIONABLE",
+    "MKL_CBWR",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "NUMBA_CPU_NAME",
+    "NUMBA_DISABLE_JIT",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_L2_SIZE",
+    "TORCHDYNAMO_DISABLE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TORCH_COMPILE_DISABLE",
+    "XLA_FLAGS",
+)
+GPU_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE")
+
+# Tells a child process which of its variables were changed in its parent, and from what.
+_CHANGES = "NUMGOLD_CHANGED_VARIABLES"
+
+
+class Start:
+    """Hashed by identity, so that what is read once for each start can be cached."""
+
+    def __init__(self) -> None:
+        variables = {name: os.environ.get(name, "") for name in KERNEL_VARIABLES + GPU_VARIABLES}
+        for name, (original, inherited) in json.loads(os.environ.get(_CHANGES, "{}")).items():
+            if variables.get(name) == inherited:
+                variables[name] = original
+        self.variables: Mapping[str, str] = variables
+        self.import_path = tuple(os.path.abspath(folder) for folder in sys.path)  # noqa: PTH100
+
+    def changed_variables(self) -> dict[str, str]:
+        """The present values of those that have changed since."""
+        now = {name: os.environ.get(name, "") for name in self.variables}
+        return {name: value for name, value in now.items() if value != self.variables[name]}
+
+    def for_children(self) -> dict[str, str]:
+        """The variable under which a child that inherits ours has the same start."""
+        changes = {x: (self.variables[x], now) for x, now in self.changed_variables().items()}
+        return {_CHANGES: json.dumps(changes)} if changes else {}
+
+
+_starts = [Start()]
+
+
+def process_start() -> Start:
+    return _starts[-1]
+
+
+@contextmanager
+def starting_now() -> Iterator[None]:
+    """For one run of pytest, which may lie inside another."""
+    _starts.append(start := Start())
+    try:
+        yield
+    finally:
+        _starts.remove(start)
