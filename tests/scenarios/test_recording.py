@@ -79,12 +79,17 @@ def test_recording_again_touches_no_file(recorded, flag):
     assert stamps() == before
 
 
-def test_upgrades_do_not_grow_the_manifest(recorded):
-    sizes = []
+def test_upgrades_do_not_grow_the_manifest(project):
+    sizes, recorded = [], project.write(ARRAY_TEST)
+    recorded.file("conftest.py", "import solver")
     for version in range(8):
-        recorded.run("--add-goldens", "--widths", "1", MACHINE=version).expect(passed=1)
+        metadata = f"Name: solver\nVersion: {version}\nRequires-Dist: numpy\n"
+        recorded.file(f".{version}/solver-{version}.dist-info/METADATA", metadata)
+        recorded.file(f".{version}/solver.py", "")
+        recorded.pytester.syspathinsert(recorded.root / f".{version}")
+        recorded.run("--add-goldens", "--widths", "1").expect(passed=1)
         sizes.append(sum(map(len, recorded.stored_values().values())))
-    assert sizes[-1] == sizes[-4]
+    assert sizes[-1] == sizes[-4] > sizes[0]
 
 
 @pytest.mark.parametrize(
