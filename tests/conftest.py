@@ -26,8 +26,19 @@ def _loaded_for_good():
 
 
 @pytest.fixture
-def project(pytester, monkeypatch, _loaded_for_good):
+def gpu_project(pytester, monkeypatch, _loaded_for_good):
+    """A scratch project whose runs may use a GPU, where there is one."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("COLUMNS", "200")
     return Project(pytester, monkeypatch)
+
+
+@pytest.fixture
+def project(gpu_project, monkeypatch):
+    """One on a machine with no GPU, also when an earlier test has started one in this process."""
+    fields = "pytest_numgold.environment.reading.accelerator_fields"
+    monkeypatch.setattr(fields, lambda devices: {"device": "cpu"})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    return gpu_project

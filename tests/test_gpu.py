@@ -1,7 +1,14 @@
+"""Everything that needs a real GPU. `make test-gpu` runs it."""
+
+import shutil
+from importlib.util import find_spec
+
 import pytest
 import torch
 
 from pytest_numgold import assert_agrees, assert_gradients, deterministic
+from pytest_numgold.environment.health import gpu_health
+from pytest_numgold.environment.reading import read_environment
 from support import normal
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -16,6 +23,36 @@ def test_array():
     assert_golden((a @ a).cpu() if knob("MOVE") else a @ a)
 """
 
+OTHER_LIBRARIES = {
+    "jax": """
+        import jax, jax.numpy as jnp
+        def test_array():
+            values = np.linspace(1, 2, 4096, dtype=np.float32)
+            device = jax.devices("gpu" if knob("GPU") else "cpu")[0]
+            assert_golden(jnp.exp(jax.device_put(values, device)))
+    """,
+    "cupy": """
+        def test_array():
+            xp = __import__("cupy") if knob("GPU") else np
+            assert_golden(xp.exp(xp.asarray(np.linspace(1, 2, 4096, dtype=np.float32))))
+    """,
+}
+
+ATOMICS = """
+import torch
+
+def test_array():
+    terms = torch.tensor(np.random.default_rng(0).random(2**20, "f4"), device="cuda")
+    bins = torch.arange(len(terms), device="cuda") % 256
+    assert_golden(torch.zeros(256, device="cuda").index_add_(0, bins, terms))
+"""
+
+
+@pytest.fixture
+def project(gpu_project, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return gpu_project
+
 
 @pytest.mark.parametrize("move", [0, 1])
 def test_a_gpu_checks_a_cpu_golden_then_adds_its_own_bits(project, move):
@@ -25,8 +62,48 @@ def test_a_gpu_checks_a_cpu_golden_then_adds_its_own_bits(project, move):
     project.run("--add-goldens", **gpu).expect(passed=1)
     project.run(**gpu).expect("1 bitwise", passed=1)
     project.run(fresh=True).expect("1 bitwise", passed=1)
-    assert project.entries()["#1"]["records"][-1]["cuda"]
     assert torch.cuda.get_device_name() in project.numgold("show")[1]
+
+
+@pytest.mark.parametrize("library", OTHER_LIBRARIES)
+def test_the_values_of_other_libraries(project, library):
+    if not find_spec(library):
+        pytest.skip(f"needs {library}")
+    project.write(OTHER_LIBRARIES[library]).record(fresh=True, JAX_PLATFORMS="cpu")
+    gpu = {"fresh": True, "GPU": 1, "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    project.run("--add-goldens", **gpu).expect("device cpu -> cuda", passed=1)
+    project.run(**gpu).expect("1 bitwise", passed=1)
+    if library == "jax":
+        project.record(fresh=True, GPU=1)
+        project.run(fresh=True, GPU=1).expect("0 bitwise, 1 by tolerance", passed=1)
+
+
+def test_the_examples_pass_against_their_cpu_goldens_then_repeat(project, pytestconfig):
+    for folder in ("tests/examples", "goldens"):
+        shutil.copytree(pytestconfig.rootpath / folder, project.root / folder)
+    options = {"fresh": True, "JAX_PLATFORMS": "cpu"}
+    assert project.run("--add-goldens", **options).expect("device cpu -> cuda").code == 0
+    assert project.run(**options).expect(" bitwise, 0 by tolerance").code == 0
+
+
+def test_atomics_vary_from_run_to_run_until_they_are_steadied(project):
+    run = project.write(ATOMICS).run("--regen-goldens", "--golden-repeat", "5", fresh=True)
+    assert run.expect("varies from run to run").code == 1
+    project.record("--golden-repeat", "5", "--golden-deterministic", fresh=True)
+    project.run("--golden-deterministic", fresh=True).expect("1 bitwise", passed=1)
+
+
+def test_the_cuda_libraries_are_read():
+    fields = read_environment([str((torch.ones(2, 2).cuda() @ torch.ones(2, 2).cuda()).device)])
+    assert fields["cublas.version"].startswith(torch.version.cuda.partition(".")[0] + ".")
+    assert float(fields["cuda.driver.version"]) >= 11
+    assert fields["cudnn.version"].isdecimal()
+    assert {"cuda.blas_library", "cuda.linalg_library"} <= fields.keys()
+
+
+@pytest.mark.skipif(not find_spec("pynvml"), reason="needs nvidia-ml-py")
+def test_nvml_gives_the_temperature():
+    assert any(" C, " in line for line in gpu_health({"device": "cuda"}))
 
 
 def test_tf32_is_named(project):
@@ -42,7 +119,6 @@ def test_calibration_says_that_it_cannot_reach(project):
     assert project.tolerance() is None
 
 
-@pytest.mark.filterwarnings("ignore:too late")
 def test_deterministic_seeds_and_restores_the_gpu():
     state = torch.cuda.get_rng_state()
     with deterministic(1):

@@ -4,12 +4,30 @@ Once a process has started one, any value may have been computed there and moved
 accelerator belongs to the environment of every later assertion.
 """
 
+import ctypes
 import os
+import re
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.record import (
+    HAS_TF32,
+    INDUCTOR_AUTOTUNES,
+    VARIABLE,
+    XLA_AUTOTUNES,
+    XLA_HOLDS_VALUE,
+    Environment,
+)
+from pytest_numgold.runtime.start import GPU_VARIABLES, process_start
 from pytest_numgold.runtime.variables import cuda_started, started_xla_backends
+
+_FIRST_WITH_TF32 = 8
+_STEADY_XLA = re.compile(
+    r"--xla_gpu_(autotune_level=0|(deterministic_ops|exclude_nondeterministic_ops)(=true|=1)?)(\s|$)"
+)
 
 
 def accelerator_fields(devices: set[str]) -> Environment:
@@ -25,10 +43,13 @@ def accelerator_fields(devices: set[str]) -> Environment:
         fields["xpu"] = _names(map(torch.xpu.get_device_name, range(torch.xpu.device_count())))
     if platforms := set(started_xla_backends()) - {"cpu"}:
         kinds = (kinds - {"gpu"}) | platforms
-        fields |= _jax(sys.modules["jax"], platforms)
+        fields |= _jax(sys.modules["jax"], platforms, devices)
     if "cupy" in sys.modules and (cupy_fields := _cupy(sys.modules["cupy"])):
         kinds.add("cuda")
         fields |= cupy_fields
+    if "cuda" in kinds:
+        fields |= {VARIABLE + name: process_start().variables[name] for name in GPU_VARIABLES}
+        fields |= _driver()
     if kinds:
         fields["value_held_on"] = "accelerator" if devices else "cpu"
     return fields | {"device": "+".join(sorted(kinds)) or "cpu"}
@@ -36,21 +57,86 @@ def accelerator_fields(devices: set[str]) -> Environment:
 
 def _cuda(torch: Any, devices: set[str]) -> Environment:
     held = [int(device[5:]) for device in devices if device.startswith("cuda:")]
-    cards = map(torch.cuda.get_device_properties, held or range(torch.cuda.device_count()))
-    return {
+    cards = [*map(torch.cuda.get_device_properties, held or range(torch.cuda.device_count()))]
+    fields: Environment = {
         "gpu": _names(_card(x.name, x.major, x.minor, x.multi_processor_count) for x in cards),
+        HAS_TF32: any(card.major >= _FIRST_WITH_TF32 for card in cards),
         "cuda.version": torch.version.cuda or f"HIP {torch.version.hip}",
-        "cudnn.version": str(torch.backends.cudnn.version()),
-        "$CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""),
+        "cudnn.version": _cudnn_version(torch),
+    }
+    for name, read in _cuda_getters(torch).items():
+        with suppress(AttributeError, RuntimeError):  # a release or a build without it
+            fields[name] = str(read())
+    if torch.version.cuda:
+        fields |= _cublas(torch.version.cuda.partition(".")[0])
+    if triton := getattr(sys.modules.get("triton"), "__version__", None):
+        fields["triton.version"] = str(triton)
+    if "torch._inductor.runtime.triton_heuristics" in sys.modules:
+        settings = sys.modules["torch._inductor.config"]
+        fields[INDUCTOR_AUTOTUNES] = not getattr(settings, "deterministic", False)
+    return fields
+
+
+def _cudnn_version(torch: Any) -> str:
+    with suppress(RuntimeError):
+        return str(torch.backends.cudnn.version())
+    # It raises once on a cuDNN that doesn't suit torch, and gives that one's version thereafter.
+    with suppress(RuntimeError):
+        return str(torch.backends.cudnn.version())
+    return "unusable"
+
+
+def _cuda_getters(torch: Any) -> dict[str, Callable[[], object]]:
+    cuda = torch.backends.cuda
+    split_k = (f"allow_{dtype}_reduced_precision_reduction_split_k" for dtype in ("fp16", "bf16"))
+    return {
+        "cuda.blas_library": lambda: cuda.preferred_blas_library().name,
+        "cuda.linalg_library": lambda: cuda.preferred_linalg_library().name,
+        "cublas.workspace": lambda: cuda.cublas_workspace_size(),
+        "cublaslt.workspace": lambda: cuda.cublaslt_workspace_size(),
+        **{f"cuda.matmul.{name}": partial(getattr, cuda.matmul, name) for name in split_k},
     }
 
 
-def _jax(jax: Any, platforms: set[str]) -> Environment:
+@cache
+def _cublas(toolkit: str) -> Environment:
+    """The one that is loaded, which need not be the one that torch was built with."""
+    name = f"libcublas.so.{toolkit}"
+    parts = [_ask(name, "cublasGetProperty", part) for part in range(3)]
+    return {} if None in parts else {"cublas.version": ".".join(map(str, parts))}
+
+
+@cache
+def _driver() -> Environment:
+    """It compiles the kernels that come as PTX."""
+    version = _ask("libcuda.so.1", "cuDriverGetVersion")
+    return {"cuda.driver.version": f"{version // 1000}.{version % 1000 // 10}"} if version else {}
+
+
+def _ask(library: str, function: str, *arguments: int) -> int | None:
+    """The number that a function of a library writes to its last argument. Loads nothing."""
+    answer = ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        shared = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
+        if getattr(shared, function)(*arguments, ctypes.byref(answer)) == 0:
+            return answer.value
+    return None
+
+
+def _jax(jax: Any, platforms: set[str], holders: set[str]) -> Environment:
     devices = [device for platform in platforms for device in jax.devices(platform)]
-    return {
+    fields: Environment = {
         "jax.device": _names(device.device_kind for device in devices),
         "jax.platform.version": _names(device.client.platform_version for device in devices),
     }
+    if any(device.platform == "gpu" for device in devices):
+        # As they are now, since a conftest is the usual place to set them.
+        fields[XLA_AUTOTUNES] = not _STEADY_XLA.search(os.environ.get("XLA_FLAGS", ""))
+        fields[XLA_HOLDS_VALUE] = "gpu" in holders
+    if "cuda" in platforms:
+        majors = (str(device.compute_capability).partition(".")[0] for device in devices)
+        fields[HAS_TF32] = any(int(major) >= _FIRST_WITH_TF32 for major in majors)
+    return fields
 
 
 def _cupy(cupy: Any) -> Environment:

@@ -5,18 +5,23 @@ from collections.abc import Iterable
 
 from pytest_numgold.environment.record import (
     BLAS,
+    CPU_HAS_TF32,
+    HAS_TF32,
     HELPERS,
     LIBRARY,
     LOADED,
     NOW,
     PACKAGE,
     PROJECT,
+    XLA_AUTOTUNES,
+    XLA_HOLDS_VALUE,
     Environment,
 )
 
 _THREADS = ".threads"
 _STUBBORN_POOLS = ("xla", "numba", "accelerate")
 _FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
+_JAX_TF32 = ("default", "high", "tensorfloat32")
 _FREELY_NAMED = (PROJECT, PACKAGE, LIBRARY, HELPERS)
 
 
@@ -106,23 +111,32 @@ def on_accelerator(environment: Environment) -> bool:
 
 
 def voids_bitwise(environment: Environment) -> bool:
-    """Whether bits can't be expected to repeat even in this very environment."""
-    return on_accelerator(environment) and bool(environment.get("cudnn.benchmark"))
+    """Whether this value may have come from GPU kernels that were chosen by timing.
+
+    That an earlier test has used an autotuner isn't enough, or order would decide the check.
+    """
+    by_xla = environment.get(XLA_AUTOTUNES) and environment.get(XLA_HOLDS_VALUE)
+    return on_accelerator(environment) and bool(by_xla or environment.get("cudnn.benchmark"))
 
 
 def tf32_switches(environment: Environment) -> list[str]:
-    """The switches that let float32 work on this device run in TF32."""
-    gpu = "cuda" in str(environment.get("device")) and (
-        environment.get("$NVIDIA_TF32_OVERRIDE") != "0"
+    """The switches that let float32 work on this hardware run in TF32."""
+    device = str(environment.get("device"))
+    gpu = (
+        "cuda" in device
+        and environment.get(HAS_TF32, True)
+        and environment.get("$NVIDIA_TF32_OVERRIDE") != "0"
     )
-    return [
+    onednn = "xpu" in device or environment.get(CPU_HAS_TF32)
+    acts = {"cuda": gpu, "cudnn": gpu, "mkldnn": onednn}
+    switches = [
         name.removesuffix(".fp32_precision")
         for name, value in environment.items()
-        if value == "tf32"
-        and name.endswith(".fp32_precision")
-        and (gpu or "mkldnn" in name)
-        and not name.startswith(PROJECT)
+        if value == "tf32" and acts.get(name.partition(".")[0])
     ]
+    if gpu and "jax.device" in environment and environment.get("jax.matmul_precision") in _JAX_TF32:
+        switches.append("jax_default_matmul_precision")
+    return switches
 
 
 def completed(environment: Environment, seen: Iterable[Environment]) -> Environment:

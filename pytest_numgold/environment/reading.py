@@ -15,7 +15,14 @@ import numpy as np
 from pytest_numgold.environment.accelerators import accelerator_fields
 from pytest_numgold.environment.blas import linked_blas
 from pytest_numgold.environment.libraries import libraries_of
-from pytest_numgold.environment.record import BLAS, NOW, PACKAGE, VARIABLE, Environment
+from pytest_numgold.environment.record import (
+    BLAS,
+    CPU_HAS_TF32,
+    NOW,
+    PACKAGE,
+    VARIABLE,
+    Environment,
+)
 from pytest_numgold.environment.switches import library_switches
 from pytest_numgold.runtime.pools import loaded_pools, numpy_blas
 from pytest_numgold.runtime.start import KERNEL_VARIABLES, Start, process_start
@@ -84,6 +91,8 @@ def _software(start: Start, project: Path | None, module_count: int) -> Environm
         fields |= libraries_of(start, project).fields()
     if hasattr(torch := sys.modules.get("torch"), "backends") and torch:
         fields["torch.dispatch"] = torch.backends.cpu.get_cpu_capability()
+        # oneDNN computes in TF32 only with this instruction set, and ignores the switch otherwise.
+        fields[CPU_HAS_TF32] = getattr(torch.cpu, "_is_amx_fp16_supported", lambda: False)()
     for pool in loaded_pools():
         if (library := pool.library) and not pool.is_openmp:
             fields[f"{pool.name}.version"] = f"{library.internal_api} {library.version}"

@@ -16,8 +16,13 @@ PROJECT = "project."  # from the hook
 # What a reading saw that depends on the tests so far. Never compared, and never stored.
 NOW = "now."
 LOADED = f"{NOW}loaded"  # the libraries that have been imported
+INDUCTOR_AUTOTUNES = f"{NOW}inductor.autotunes"
+XLA_AUTOTUNES = f"{NOW}xla.autotunes"
+XLA_HOLDS_VALUE = f"{NOW}xla.holds_value"
 
 BLAS = "numpy.blas"
+HAS_TF32 = "gpu.has_tf32"
+CPU_HAS_TF32 = "cpu.has_tf32"
 
 
 def environment_id(environment: Environment) -> str:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +17,8 @@ from pytest_numgold.runtime.imports import on_import
 from pytest_numgold.runtime.variables import CUBLAS_WORKSPACE, cuda_started, variables_set
 
 __tracebackhide__ = True
+
+_TORCH_2_10 = "2.10.0.dev0"  # torch compares its version as one, and not as text
 
 
 @contextmanager
@@ -47,19 +50,24 @@ def _reserve_cublas_workspace(stack: ExitStack) -> None:
     [(name, value)] = CUBLAS_WORKSPACE.items()
     if os.environ.get(name) in (value, ":16:8"):
         return
-    if cuda_started():
+    if not cuda_started():
+        stack.enter_context(variables_set(CUBLAS_WORKSPACE))
+    elif sys.modules["torch"].__version__ < _TORCH_2_10:  # later releases size it themselves
         warnings.warn(
-            f"too late to set {name}: CUDA has started, so cuBLAS may not repeat. "
+            f"too late to set {name}: CUDA has started, so this torch may refuse to multiply. "
             f"Start the process with {name}={value}.",
             GoldenWarning,
             stacklevel=4,
         )
-        return
-    stack.enter_context(variables_set(CUBLAS_WORKSPACE))
 
 
 def _steady_torch(torch: Any, seed: int, stack: ExitStack) -> None:
     cudnn = torch.backends.cudnn
+    if torch.__version__ >= _TORCH_2_10:
+        # Setting torch's mode overwrites this switch, also when the mode is put back.
+        inductor = import_module("torch._inductor.config")
+        if hasattr(inductor, "deterministic"):
+            stack.callback(setattr, inductor, "deterministic", inductor.deterministic)
     stack.callback(
         torch.use_deterministic_algorithms,
         torch.are_deterministic_algorithms_enabled(),

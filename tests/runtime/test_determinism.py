@@ -2,10 +2,12 @@ import os
 import random
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
+from faked_cuda import start_cuda
 
 from pytest_numgold import deterministic
 from pytest_numgold.runtime.rounding import can_direct_rounding, rounding
@@ -54,11 +56,22 @@ def test_switches_are_set_then_restored_after_an_error(monkeypatch):
     assert (switches(), dict(os.environ)) == ((False, False, True), variables)
 
 
-def test_says_when_it_is_too_late_for_cublas(monkeypatch):
-    monkeypatch.setattr("pytest_numgold.runtime.determinism.cuda_started", lambda: True)
+@pytest.mark.parametrize(("version", "late"), [("2.9.1+cu128", True), ("2.10.0+cu128", False)])
+def test_it_is_too_late_for_cublas_only_where_torch_minds(monkeypatch, recwarn, version, late):
+    start_cuda(monkeypatch)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
-    with pytest.warns(UserWarning, match="too late to set CUBLAS_WORKSPACE"), deterministic():
+    with deterministic():
         assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+    assert any("too late to set CUBLAS_WORKSPACE" in str(x.message) for x in recwarn) == late
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="inductor has no such switch")
+def test_inductors_own_switch_is_restored(monkeypatch):
+    inductor = import_module("torch._inductor.config")
+    monkeypatch.setattr(inductor, "deterministic", True)
+    seeded(0)
+    assert (inductor.deterministic, torch.are_deterministic_algorithms_enabled()) == (True, False)
 
 
 def test_torch_imported_inside_is_seeded_outside_pytest_too():

@@ -1,0 +1,171 @@
+"""Reading a GPU's environment and health, with stand-ins for the cards and their driver."""
+
+import sys
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+from faked_cuda import start_cuda
+
+from pytest_numgold.environment.health import gpu_health
+from pytest_numgold.environment.matching import (
+    differing_fields,
+    matches,
+    tf32_switches,
+    voids_bitwise,
+)
+from pytest_numgold.environment.reading import read_environment
+from pytest_numgold.environment.suspects import unseen_cause_advice
+from support import ARRAY_TEST
+
+
+def test_a_started_gpu_is_part_of_every_value(monkeypatch):
+    start_cuda(monkeypatch, "AB")
+    held, moved = read_environment(["cuda:1"]), read_environment(["cpu"])
+    assert (held["device"], held["cuda.version"]) == ("cuda", "12.8")
+    assert held["gpu"] == "B (capability 9.0, 132 multiprocessors)"
+    assert (moved["device"], moved["gpu"].count("multiprocessors")) == ("cuda", 2)
+
+
+def test_the_scenarios_are_isolated_from_a_started_gpu(project, monkeypatch):
+    start_cuda(monkeypatch)
+    project.write(ARRAY_TEST).record("--widths", "1").expect("width 1 on cpu")
+
+
+def test_a_started_gpu_gets_a_record_of_its_own(gpu_project, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    gpu_project.write(ARRAY_TEST).record()
+    start_cuda(monkeypatch)
+    gpu_project.run("--add-goldens", ULPS=1).expect("device cpu -> cuda", passed=1)
+    gpu_project.run(ULPS=1).expect("1 bitwise", passed=1)
+
+
+@pytest.mark.parametrize(("major", "switches"), [(7, []), (8, ["cudnn.conv"])])
+def test_only_newer_cards_have_tf32(monkeypatch, major, switches):
+    start_cuda(monkeypatch, major=major)
+    assert tf32_switches(read_environment())[:1] == switches
+
+
+@pytest.mark.parametrize(("raises", "version"), [(1, "90100"), (99, "unusable")])
+def test_a_cudnn_that_does_not_suit_torch(monkeypatch, raises, version):
+    errors = [RuntimeError("cuDNN version incompatibility")] * raises
+
+    def mismatched():
+        if errors:
+            raise errors.pop()
+        return 90100
+
+    start_cuda(monkeypatch)
+    monkeypatch.setattr(torch.backends.cudnn, "version", mismatched)
+    assert [read_environment()["cudnn.version"] for _ in range(2)] == [version] * 2
+
+
+def test_a_workspace_that_a_test_sets_changes_no_field(monkeypatch):
+    start_cuda(monkeypatch)
+    before = read_environment()
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":1:1")
+    assert read_environment()["$CUBLAS_WORKSPACE_CONFIG"] == before["$CUBLAS_WORKSPACE_CONFIG"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="has no such switch")
+def test_split_k_is_a_field(monkeypatch, request):
+    start_cuda(monkeypatch)
+    switch = "allow_fp16_reduced_precision_reduction"
+    choose = partial(setattr, torch.backends.cuda.matmul, switch)
+    request.addfinalizer(partial(choose, True))
+    choose((False, True))
+    before = read_environment()
+    choose((False, False))
+    assert differing_fields(before, read_environment()) == [f"cuda.matmul.{switch}_split_k"]
+
+
+def test_inductors_autotuner_is_named_but_leaves_other_tests_bitwise(monkeypatch):
+    start_cuda(monkeypatch)
+    settings = pytest.importorskip("torch._inductor.config")
+    tuner = "torch._inductor.runtime.triton_heuristics"
+    monkeypatch.delitem(sys.modules, tuner, raising=False)
+    before = read_environment(["cuda:0"])
+    monkeypatch.setitem(sys.modules, tuner, ModuleType(tuner))
+    after = read_environment(["cuda:0"])
+    assert matches(before, after) and not voids_bitwise(after)
+    advice = [unseen_cause_advice(each, [1])[0] for each in (before, after)]
+    assert ["TORCHINDUCTOR_DETERMINISTIC" in text for text in advice] == [False, True]
+    if hasattr(settings, "deterministic"):
+        monkeypatch.setattr(settings, "deterministic", True)
+        assert unseen_cause_advice(read_environment(["cuda:0"]), [1]) == advice[:1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "holder", "voided"),
+    [
+        ("", "gpu", True),
+        ("", "cpu", False),
+        ("--xla_gpu_autotune_level=0", "gpu", False),
+        ("--xla_gpu_deterministic_ops=true --other", "gpu", False),
+        ("--xla_gpu_deterministic_ops=false", "gpu", True),
+    ],
+)
+def test_xlas_autotuner_voids_the_bits_of_its_own_values(monkeypatch, flags, holder, voided):
+    card = SimpleNamespace(platform="gpu", device_kind="A", compute_capability="9.0")
+    card.client = SimpleNamespace(platform_version="cuda 12080")
+    bridge = SimpleNamespace(_backends={"cuda": card.client})
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(devices=lambda platform: [card]))
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    environment = read_environment([holder])
+    assert (environment["device"], voids_bitwise(environment)) == ("cuda", voided)
+
+
+class Nvml:
+    """Two cards, of which the second has no ECC."""
+
+    NVML_TEMPERATURE_GPU = NVML_VOLATILE_ECC = NVML_MEMORY_ERROR_TYPE_CORRECTED = 0
+    NVML_MEMORY_ERROR_TYPE_UNCORRECTED = 1
+
+    class NVMLError(Exception):
+        pass
+
+    def __init__(self, *, has_driver=True):
+        self.has_driver, self.users = has_driver, 0
+
+    def nvmlInit(self):
+        if not self.has_driver:
+            raise self.NVMLError
+        self.users += 1
+
+    def nvmlShutdown(self):
+        self.users -= 1
+
+    def nvmlDeviceGetCount(self):
+        return 2
+
+    def nvmlDeviceGetHandleByIndex(self, index):
+        return "AB"[index]
+
+    def nvmlDeviceGetName(self, card):
+        return card
+
+    def nvmlDeviceGetTemperature(self, card, sensor):
+        return {"A": 91, "B": 40}[card]
+
+    def nvmlDeviceGetTotalEccErrors(self, card, kind, counter):
+        if card == "B":
+            raise self.NVMLError
+        return (12, 1)[kind]
+
+
+def test_the_health_of_each_card(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", nvml := Nvml())
+    assert gpu_health({"device": "cuda"}) == [
+        "GPU 0 (A): 91 C, 12 corrected and 1 uncorrected ECC errors since its driver loaded",
+        "GPU 1 (B): 40 C, no ECC counts",
+    ]
+    assert nvml.users == 0
+    assert gpu_health({"device": "cpu"}) == []
+
+
+@pytest.mark.parametrize("nvml", [None, Nvml(has_driver=False)])
+def test_no_health_without_nvml(monkeypatch, nvml):
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    assert gpu_health({"device": "cuda"}) == []
