@@ -42,3 +42,32 @@ $(VENV)/.has-project: pyproject.toml
 $(VENV)/.has-%: $(VENV)/.has-project
 	$(BIN)/pip install -q --group $*
 	touch $@
+
+# Other versions and platforms: see docs/platforms.md. Each is built once, in a folder of its own.
+.PHONY: test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
+.PRECIOUS: $(VENV)-%/.built
+
+test-oldest: $(VENV)-oldest/.built test-pytest90
+	platforms/run-core $(VENV)-oldest/bin/python
+
+test-pytest90: $(VENV)/.has-test
+	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/pytest90 "pytest==9.0.*"
+	PYTHONPATH=$(abspath $(VENV))/pytest90 $(BIN)/python -m pytest -n 2 --dist worksteal tests/scenarios
+
+test-arm test-windows: test-%: $(VENV)-%/.built
+	platforms/run-core $(VENV)-$*/bin/python
+
+$(VENV)-%/.built: pyproject.toml platforms/build-% platforms/install-wheels | $(VENV)/.has-project
+	platforms/build-$* $(VENV)-$* $(BIN)/python
+	touch $@
+
+# With the GPU machine's own Python, since its torch is the one that has CUDA.
+test-gpu:
+	platforms/run-gpu $(PYTHON) build/gpu-wheels
+
+GPU_PYTHON ?= 3.12
+gpu-wheels: $(VENV)/.has-project
+	rm -rf build/gpu-wheels
+	$(BIN)/pip wheel -q --no-deps -w build/gpu-wheels .
+	$(BIN)/python platforms/requirements.py --small | $(BIN)/pip download -q -r /dev/stdin --no-deps \
+		--only-binary :all: --python-version $(GPU_PYTHON) -d build/gpu-wheels

@@ -2,8 +2,11 @@
 
 Nobody sets a tolerance by hand. A workload is a false alarm if its correct code fails in any of the
 environments. A bug is missed if it passes: at home, where it was recorded, or elsewhere.
+
+With `--device cuda`, elsewhere is that device, and only torch's workloads run, with no network.
 """
 
+import argparse
 import os
 import re
 import shutil
@@ -32,9 +35,12 @@ UNSEEN = {
 
 def run(folder, variables, *flags):
     """Whether each workload passed at every width, by rule."""
-    plugins = ["-p", "numgold", "-p", "regressions", "-p", "pytest_datadir.plugin"]
+    plugins = ["-p", "numgold"]
+    if "TORCH_ONLY" not in variables:
+        plugins += ["-p", "regressions", "-p", "pytest_datadir.plugin"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "--junitxml=junit.xml", *plugins]
-    variables = variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(HERE)}
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    variables = variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": path}
     done = subprocess.run(
         [*command, *flags], cwd=folder, env=os.environ | variables, capture_output=True, text=True
     )
@@ -44,7 +50,8 @@ def run(folder, variables, *flags):
     passed = defaultdict(dict)
     for test in ElementTree.parse(folder / "junit.xml").iter("testcase"):
         name, rule = re.search(r"\[(\w+)-(.+?)\]", test.get("name")).groups()
-        passed[rule][name] = passed[rule].get(name, True) and not list(test)
+        if test.find("skipped") is None:
+            passed[rule][name] = passed[rule].get(name, True) and not list(test)
     return passed
 
 
@@ -56,22 +63,23 @@ def missed(folder, variables):
     return found
 
 
-def main(folder):
+def main(folder, device):
     shutil.copy(HERE / "tolerances_project.py", folder / "test_rules.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
-    run(folder, {"RECORDING": "1"}, "--widths=1", "--regen-all", "-k", "not default and not calib")
-    run(folder, {}, "--widths=1,8", "--regen-goldens", "-k", "default")
-    run(folder, {}, "--widths=1,8", "--regen-goldens", "--calibrate-goldens", "-k", "calibrated")
-    clean = [
-        run(folder, variables, f"--widths={widths}")
-        for variables, widths in (({}, "1,2,3,8"), (OLDEST, "1,2"), (UNSEEN, "1,3"))
-    ]
-    home, elsewhere = missed(folder, {}), missed(folder, UNSEEN)
+    here = {"TORCH_ONLY": "1"} if device else {}
+    there = here | {"DEVICE": device} if device else UNSEEN
+    by_hand = ["-k", "not default and not calib", *([] if device else ["--regen-all"])]
+    run(folder, here | {"RECORDING": "1"}, "--widths=1", *by_hand)
+    run(folder, here, "--widths=1,8", "--regen-goldens", "-k", "default")
+    run(folder, here, "--widths=1,8", "--regen-goldens", "--calibrate-goldens", "-k", "calibrated")
+    places = [(there, "1")] if device else [(here, "1,2,3,8"), (OLDEST, "1,2"), (there, "1,3")]
+    clean = [run(folder, variables, f"--widths={widths}") for variables, widths in places]
+    home, elsewhere = missed(folder, here), missed(folder, there)
 
-    bugs = sum(len(bugs) for _, bugs in WORKLOADS.values())
-    print(f"{len(WORKLOADS)} workloads, {bugs} bugs\n")
+    names = list(clean[0]["default"])
+    print(f"{len(names)} workloads, {sum(len(WORKLOADS[name][1]) for name in names)} bugs\n")
     print("| Rule | False alarms | Missed at home | Missed elsewhere |\n|---|---:|---:|---:|")
-    alarms = {x: [name for name in WORKLOADS if not all(r[x][name] for r in clean)] for x in home}
+    alarms = {x: [name for name in names if not all(r[x][name] for r in clean)] for x in home}
     for rule in home:
         print(f"| {rule} | {len(alarms[rule])} | {len(home[rule])} | {len(elsewhere[rule])} |")
     for rule in ("default", "calibrated"):
@@ -79,5 +87,7 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="the torch device that stands for another machine")
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), parser.parse_args().device)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from pytest_numgold import assert_golden
 
 BUG = int(os.environ.get("BUG", -1))
 RECORDING = "RECORDING" in os.environ
+TORCH_ONLY = "TORCH_ONLY" in os.environ
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 def widened(tensor):
@@ -28,6 +31,13 @@ BY_HAND = {
     "numpy.assert_allclose": lambda a, b: np.testing.assert_allclose(widened(a), widened(b)),
     "torch.testing": torch.testing.assert_close,
 }
+RULES = ["default", "calibrated", *([] if TORCH_ONLY else ["regressions"]), *BY_HAND]
+
+
+def on_device(function, bug):
+    """The workloads make their tensors with torch's factories, or from NumPy's arrays."""
+    with torch.device(DEVICE), mock.patch("torch.from_numpy", torch.tensor):
+        return function(bug)
 
 
 @pytest.fixture(scope="module", params=WORKLOADS)
@@ -35,14 +45,19 @@ def value(request):
     function, bugs = WORKLOADS[request.param]
     if len(bugs) <= BUG:
         pytest.skip("no such bug")
-    result = function(bugs[BUG] if BUG >= 0 else None)
+    if TORCH_ONLY and request.param == "pretrained_encoder":
+        pytest.skip("needs the network")
+    bug = bugs[BUG] if BUG >= 0 else None
+    result = on_device(function, bug) if TORCH_ONLY else function(bug)
+    if TORCH_ONLY and not any(map(torch.is_tensor, result.values())):
+        pytest.skip("runs on the CPU only")
     return {
-        name: array.detach() if torch.is_tensor(array) else torch.from_numpy(np.array(array))
+        name: array.detach().cpu() if torch.is_tensor(array) else torch.from_numpy(np.array(array))
         for name, array in result.items()
     }
 
 
-@pytest.mark.parametrize("rule", ["default", "calibrated", "regressions", *BY_HAND])
+@pytest.mark.parametrize("rule", RULES)
 def test(value, rule, request):
     file = Path(f"{request.node.name}.pt")
     if rule in ("default", "calibrated"):

@@ -150,8 +150,8 @@ def test_the_project_is_known_by_where_it_was_installed_from(read, root, tmp_pat
     assert upgrade(read, NUMPY, files=origin(tmp_path / "elsewhere"))
 
 
-def test_a_stray_module_does_not_make_a_library_the_project(read, root):
-    write(root, {"tests/__init__.py": ""})
+def test_a_module_of_the_same_name_does_not_make_a_library_the_project(read, root):
+    write(root, dict.fromkeys(["tests/__init__.py", "lib/__init__.py", "lib/it.py"], ""))
     assert upgrade(read, NUMPY, files={"top_level.txt": "it\ntests\n"})
 
 
