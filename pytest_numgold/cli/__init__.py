@@ -1,6 +1,7 @@
 """The `numgold` command. It exits with 1 on damage, and with 2 on bad usage."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from pytest_numgold.errors import GitError, GoldenError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows has an encoding such as cp1252, which can't hold every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     try:
         return int(options.run(options))

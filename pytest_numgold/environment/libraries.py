@@ -35,7 +35,7 @@ class Libraries:
     def __init__(self, start: Start, root: Path) -> None:
         project = Project(root)
         installed = installed_on(start.import_path)
-        installed = {name: x for name, x in sorted(installed.items()) if not x.is_pytest_plugin}
+        installed = {name: x for name, x in sorted(installed.items()) if not _is_test_tool(x)}
         on_arrays = _built_on_arrays(installed)
         numerical = [x for x in installed.values() if x.name in on_arrays or _may_compute(x)]
         own = [each for each in numerical if project.owns(each)]
@@ -74,6 +74,13 @@ class Libraries:
 @lru_cache(maxsize=4)
 def libraries_of(start: Start, root: Path) -> Libraries:
     return Libraries(start, root)
+
+
+def _is_test_tool(distribution: Distribution) -> bool:
+    """A plugin of pytest, unless it is an array library that also ships one, as zarr does."""
+    needs = distribution.requirements[""]
+    made_for_pytest = "pytest" in needs or distribution.name.startswith("pytest")
+    return distribution.is_pytest_plugin and (made_for_pytest or not needs & _ARRAY_LIBRARIES)
 
 
 def _built_on_arrays(installed: dict[str, Distribution]) -> set[str]:

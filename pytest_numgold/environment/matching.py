@@ -18,6 +18,8 @@ from pytest_numgold.environment.record import (
     Environment,
 )
 
+Drift = list[tuple[str, str, str]]
+
 _THREADS = ".threads"
 _STUBBORN_POOLS = ("xla", "numba", "accelerate")
 _FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
@@ -68,7 +70,7 @@ def is_pool(field: str) -> bool:
     return field.endswith(_THREADS) and not field.startswith(_FREELY_NAMED)
 
 
-def drift(recorded: Environment, current: Environment) -> list[tuple[str, str, str]]:
+def drift(recorded: Environment, current: Environment) -> Drift:
     """Name, recorded value and current value of what differs; the pools count as one field."""
     names = sorted(differing_fields(recorded, current), key=prominence)
     changes = []
@@ -92,7 +94,7 @@ def prominence(field: str) -> tuple[bool, str]:
     return field not in _FIRST, field
 
 
-def _helper_changes(old: set[str], new: set[str]) -> list[tuple[str, str, str]]:
+def _helper_changes(old: set[str], new: set[str]) -> Drift:
     state = {True: "installed", False: "not installed"}
     return [(name, state[name in old], state[name in new]) for name in sorted(old ^ new)]
 

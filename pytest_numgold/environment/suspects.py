@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
-from pytest_numgold.environment.matching import tf32_switches
+from pytest_numgold.environment.matching import Drift, tf32_switches
 from pytest_numgold.environment.record import INDUCTOR_AUTOTUNES, XLA_AUTOTUNES, Environment
 
 # Errors of TF32's size, relative to the magnitude: it keeps 10 bits of each factor.
 _TF32_ERRORS = (2.0**-10 / 50, 2.0**-10 * 8)
+_CARD = ("device", "gpu", "jax.device")
+_FLAGS: dict[str, str | bool] = {"True": True, "False": False}  # a drift holds them as text
 _FEW_ULPS = 64
 _AUTOTUNER_CURES = {
     INDUCTOR_AUTOTUNES: ("torch.compile", "TORCHINDUCTOR_DETERMINISTIC=1"),
@@ -14,21 +16,21 @@ _AUTOTUNER_CURES = {
 }
 
 
-def tf32_suspects(
-    environment: Environment, reference: Environment | None, relative_errors: Iterable[float]
-) -> list[str]:
-    """The switches that may explain these errors of float32 arrays.
+def new_tf32_switches(environment: Environment, drift: Drift | None) -> list[str]:
+    """Those that are on here, unless the record had them on too, on the same card.
 
-    `reference` is the environment that computed the expected value, where that is known.
+    `drift` leads from that record to `environment`. It is None where there is no record.
     """
+    switches = tf32_switches(environment)
+    if drift is None or any(name in _CARD for name, _, _ in drift):
+        return switches
+    before = tf32_switches(environment | {name: _FLAGS.get(old, old) for name, old, _ in drift})
+    return [switch for switch in switches if switch not in before]
+
+
+def is_of_tf32_size(relative_error: float) -> bool:
     least, most = _TF32_ERRORS
-    if not any(least <= error <= most for error in relative_errors):
-        return []
-    same_card = reference and all(
-        reference.get(name) == environment.get(name) for name in ("device", "gpu", "jax.device")
-    )
-    unchanged = tf32_switches(reference) if reference and same_card else []
-    return [switch for switch in tf32_switches(environment) if switch not in unchanged]
+    return least <= relative_error <= most
 
 
 def unseen_cause_advice(environment: Environment, errors_in_eps: Iterable[float]) -> list[str]:
@@ -42,7 +44,7 @@ def unseen_cause_advice(environment: Environment, errors_in_eps: Iterable[float]
         if environment.get(field)
     ]
     advice.append(
-        "If your code hasn't changed, the environment may lack what has: name a distribution in "
-        "golden_packages, or return anything else from the hook pytest_numgold_environment."
+        "If your code hasn't changed, the cause may be missing from the environment: add a package "
+        "with golden_packages, or anything else with the hook pytest_numgold_environment."
     )
     return advice

@@ -1,8 +1,16 @@
 """The message of a failed `assert_golden`."""
 
-from pytest_numgold.compare.records import Cause, Check, Difference
-from pytest_numgold.environment.matching import tf32_switches, width_of
+import math
+
+from pytest_numgold.compare.records import Cause, Check, Difference, Reason
+from pytest_numgold.environment.health import gpu_health
+from pytest_numgold.environment.matching import Drift, width_of
 from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.suspects import (
+    is_of_tf32_size,
+    new_tf32_switches,
+    unseen_cause_advice,
+)
 from pytest_numgold.report import words
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.values.dtypes import float_format
@@ -28,7 +36,8 @@ def failure_text(check: Check) -> str:
         headline(check),
         *_drift_lines(check),
         *difference_lines(check.name, failures, other, traced=check.traced),
-        *tf32_lines(check.environment, failures),
+        *health_lines(check.environment, failures),
+        *tf32_lines(check.environment, failures, known_drift(check)),
         *_advice(check, failures),
     ]
     return "\n".join(lines)
@@ -53,9 +62,21 @@ def _drift_lines(check: Check) -> list[str]:
     return [f"  changed: {field}" for field in fields]
 
 
-def tf32_lines(environment: Environment, failures: list[Difference]) -> list[str]:
-    switches = tf32_switches(environment)
-    if not switches or not any(x.beyond and x.dtype in ("float32", "complex64") for x in failures):
+def known_drift(check: Check) -> Drift | None:
+    return None if check.reason is Reason.UNUSABLE_RECORD else check.drift
+
+
+def health_lines(environment: Environment, failures: list[Difference]) -> list[str]:
+    suspected = any(each.cause is Cause.FLIPPED_BITS for each in failures)
+    return [f"  {line}" for line in gpu_health(environment)] if suspected else []
+
+
+def tf32_lines(
+    environment: Environment, failures: list[Difference], drift: Drift | None = None
+) -> list[str]:
+    switches = new_tf32_switches(environment, drift)
+    singles = (x for x in failures if x.beyond and x.dtype in ("float32", "complex64"))
+    if not switches or not any(is_of_tf32_size(each.relative_error) for each in singles):
         return []
     return [
         f"TF32 is on for {', '.join(switches)}, which keeps only 10 bits of each float32 factor. "
@@ -84,7 +105,16 @@ def _advice(check: Check, failures: list[Difference]) -> list[str]:
         verdict += " (Errors are against the reference, which another environment recorded.)"
     if within:
         accept += " If it varies from run to run (--golden-repeat 3 tells), pass bitwise=False."
-    return [verdict, accept]
+    if check.reason is not Reason.RECORDED:
+        return [verdict, accept]
+    return [verdict, *unseen_cause_advice(check.environment, map(_error_in_eps, failures)), accept]
+
+
+def _error_in_eps(found: Difference) -> float:
+    limits = float_format(found.dtype)
+    if limits is None or found.problem or not math.isfinite(found.largest_error):
+        return math.inf
+    return found.relative_error / limits.eps
 
 
 def _looks_like_noise(found: Difference) -> bool:

@@ -165,6 +165,19 @@ def test_the_health_of_each_card(monkeypatch):
     assert gpu_health({"device": "cpu"}) == []
 
 
+def test_a_suspected_corruption_on_a_gpu_comes_with_its_health(gpu_project, monkeypatch):
+    start_cuda(monkeypatch)
+    monkeypatch.setitem(sys.modules, "pynvml", Nvml())
+    gpu_project.write("""
+        def test_array():
+            values = np.random.default_rng(0).random(1000) + knob("SHIFT")
+            values.view("u8")[7] ^= int(knob("FLIP")) << 40
+            assert_golden(values)
+    """).record()
+    gpu_project.run(FLIP=1).expect("silent corruption", "GPU 0 (A): 91 C, 12 corrected", failed=1)
+    assert "GPU 0" not in gpu_project.run(SHIFT=1).expect(failed=1)
+
+
 @pytest.mark.parametrize("nvml", [None, Nvml(has_driver=False)])
 def test_no_health_without_nvml(monkeypatch, nvml):
     monkeypatch.setitem(sys.modules, "pynvml", nvml)

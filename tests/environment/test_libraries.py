@@ -86,11 +86,16 @@ def test_a_library_is_found_by_its_module(read):
     [
         ("Requires-Dist: packaging", {}),
         ('Requires-Dist: numpy; extra == "test-all"', {}),
-        (NUMPY, PLUGIN),
+        (f"{NUMPY}\nRequires-Dist: pytest", PLUGIN),
+        ("Requires-Dist: numpy; extra == 'arrays'", PLUGIN),
     ],
 )
 def test_plugins_and_what_computes_nothing_are_left_out(read, header, files):
     assert upgrade(read, header, files=files) == []
+
+
+def test_a_library_that_also_ships_a_plugin_counts(read):
+    assert upgrade(read, NUMPY, files=PLUGIN) == [("it.version", "1", "2")]
 
 
 def test_a_library_that_the_recording_never_loaded_is_left_out(read):

@@ -1,6 +1,8 @@
 import pytest
 
-from pytest_numgold.environment.suspects import tf32_suspects, unseen_cause_advice
+from pytest_numgold.compare.records import Difference
+from pytest_numgold.environment.matching import drift
+from pytest_numgold.report.failure import tf32_lines
 
 CPU = {"device": "cpu", "cudnn.conv.fp32_precision": "tf32", "mkldnn.matmul.fp32_precision": "tf32"}
 GPU = CPU | {"device": "cuda", "gpu": "A"}
@@ -15,11 +17,12 @@ JAX = {"device": "cuda", "jax.device": "A", "jax.matmul_precision": "default"}
         (GPU, None, 3e-4, ["cudnn.conv"]),
         (GPU, GPU | {"gpu": "B"}, 3e-4, ["cudnn.conv"]),
         (GPU, GPU, 3e-4, []),
-        (GPU | MATMUL, GPU, 3e-4, ["cuda.matmul"]),
+        (GPU | MATMUL, GPU | dict.fromkeys(MATMUL, "ieee"), 3e-4, ["cuda.matmul"]),
         (GPU, CPU, 0.3, []),
         (GPU, CPU, 1e-7, []),
         (CPU, None, 3e-4, []),
         (CPU | {"cpu.has_tf32": True}, None, 3e-4, ["mkldnn.matmul"]),
+        (CPU | {"cpu.has_tf32": True}, CPU | {"cpu.has_tf32": False}, 3e-4, ["mkldnn.matmul"]),
         (JAX, CPU, 3e-4, ["jax_default_matmul_precision"]),
         (JAX | {"jax.matmul_precision": "highest"}, CPU, 3e-4, []),
     ],
@@ -27,10 +30,6 @@ JAX = {"device": "cuda", "jax.device": "A", "jax.matmul_precision": "default"}
 def test_tf32_is_suspected_only_where_it_can_explain_the_error(
     environment, reference, error, switches
 ):
-    assert tf32_suspects(environment, reference, [error]) == switches
-
-
-def test_a_few_ulps_point_to_what_the_environment_may_lack():
-    [advice] = unseen_cause_advice(CPU, [1, 3])
-    assert "golden_packages" in advice and "pytest_numgold_environment" in advice
-    assert unseen_cause_advice(CPU, [1, 5000]) == unseen_cause_advice(CPU, []) == []
+    found = Difference("", "float32", (9,), magnitude=2.0, beyond=9, largest_error=2 * error)
+    lines = tf32_lines(environment, [found], reference and drift(reference, environment))
+    assert [line.partition(",")[0] for line in lines] == [f"TF32 is on for {x}" for x in switches]

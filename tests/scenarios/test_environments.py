@@ -1,10 +1,13 @@
 """Changes that must give the tolerance, and changes that must leave a check as it was."""
 
+import io
 import json
 import os
+import sys
 
 import pytest
 
+from pytest_numgold.cli import main
 from pytest_numgold.environment.record import environment_id
 from support import ARRAY_TEST, MACHINE_HOOK
 
@@ -34,6 +37,26 @@ def test_an_upgraded_library_gives_the_tolerance_under_any_selection(project):
     [fields] = stored_environments(project)
     assert not [name for name in fields if name.startswith("now.") or "torch" in name]
     project.run(**install(project, 2)).expect("2 by tolerance", "solver.version 1 -> 2", passed=2)
+
+
+def test_only_a_bitwise_failure_of_a_few_ulps_points_to_what_the_environment_may_lack(project):
+    project.write(ARRAY_TEST).record("--widths", "1")
+    project.run("--widths", "1", ULPS=3).expect(
+        "golden_packages", "pytest_numgold_environment", failed=1
+    )
+    for run in (
+        project.run("--widths", "1", ULPS=5000),
+        project.run("--widths", "2", "--golden-mode", "bitwise", ULPS=3),
+    ):
+        assert "golden_packages" not in run.expect("failed the bitwise check", failed=1)
+
+
+def test_the_command_prints_any_name_to_a_cp1252_pipe(project, monkeypatch):
+    project.write("def test_a(): assert_golden(1.0, '\N{GREEK SMALL LETTER SIGMA}')").record()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert main(["show"]) == 0
+    assert rb"\u03c3  float64" in pipe.detach().getvalue()
 
 
 def test_numba_without_its_jit_is_another_environment(project):
