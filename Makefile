@@ -43,22 +43,27 @@ $(VENV)/.has-%: $(VENV)/.has-project
 	$(BIN)/pip install -q --group $*
 	touch $@
 
-# Other versions and platforms: see docs/platforms.md. Each is built once, in a folder of its own.
+# Other versions and platforms: see docs/platforms.md. Each is built once, under PLATFORMS.
+PLATFORMS ?= build/platforms
 .PHONY: test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
-.PRECIOUS: $(VENV)-%/.built
+.PRECIOUS: $(PLATFORMS)/%/.built
 
-test-oldest: $(VENV)-oldest/.built test-pytest90
-	platforms/run-core $(VENV)-oldest/bin/python
+CORE_TESTS = tests/runtime tests/environment $(patsubst %,tests/scenarios/test_%.py, \
+	assert_golden calibration command environments formats recording)
+test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/values tests/test_live.py
+test-arm test-windows: TESTS ?= $(CORE_TESTS)
+test-pytest90: TESTS ?= -n 2 --dist worksteal tests/scenarios
+
+test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
+	platforms/run-tests $(abspath $(PLATFORMS))/$*/bin/python $(TESTS)
 
 test-pytest90: $(VENV)/.has-test
-	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/pytest90 "pytest==9.0.*"
-	PYTHONPATH=$(abspath $(VENV))/pytest90 $(BIN)/python -m pytest -n 2 --dist worksteal tests/scenarios
+	$(BIN)/pip install -q --upgrade --no-deps --target $(PLATFORMS)/pytest90 "pytest==9.0.*"
+	PYTHONPATH=$(abspath $(PLATFORMS))/pytest90:$(CURDIR) $(BIN)/python -m pytest $(TESTS)
 
-test-arm test-windows: test-%: $(VENV)-%/.built
-	platforms/run-core $(VENV)-$*/bin/python
-
-$(VENV)-%/.built: pyproject.toml platforms/build-% platforms/install-wheels | $(VENV)/.has-project
-	platforms/build-$* $(VENV)-$* $(BIN)/python
+$(PLATFORMS)/%/.built: pyproject.toml platforms/build-% platforms/install-wheels \
+		platforms/requirements.py | $(VENV)/.has-project
+	platforms/build-$* $(PLATFORMS)/$* $(BIN)/python
 	touch $@
 
 # With the GPU machine's own Python, since its torch is the one that has CUDA.
