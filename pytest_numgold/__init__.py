@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import pytest_numgold.up_to as up_to
     from pytest_numgold.assertion import assert_golden
     from pytest_numgold.explain.tracing import trace
     from pytest_numgold.given import golden_given
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from pytest_numgold.runtime.determinism import deterministic
     from pytest_numgold.runtime.width import thread_width
     from pytest_numgold.store.folder import load_golden
+    from pytest_numgold.values.converters import register_type
 
 __all__ = [
     "assert_agrees",
@@ -22,8 +24,10 @@ __all__ = [
     "deterministic",
     "golden_given",
     "load_golden",
+    "register_type",
     "thread_width",
     "trace",
+    "up_to",
 ]
 
 # pytest imports this package in every run, so NumPy waits until a name is asked for.
@@ -36,6 +40,7 @@ _HOMES = {
     "deterministic": "runtime.determinism",
     "golden_given": "given",
     "load_golden": "store.folder",
+    "register_type": "values.converters",
     "thread_width": "runtime.width",
     "trace": "explain.tracing",
 }
@@ -43,6 +48,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "up_to":
+            return import_module(f"{__name__}.up_to")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

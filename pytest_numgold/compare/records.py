@@ -63,6 +63,14 @@ class Cause(Enum):
     CONFINED = "confined"
     TF32 = "tf32"
     UNRELATED = "unrelated"
+    WRAPPED_ANGLE = "wrapped angle"
+    RENUMBERED_LABELS = "renumbered labels"
+    OFF_BY_ONE = "off by one"
+    COARSER_TYPE = "coarser type"
+    PHASES = "phases"
+    ROW_OFFSETS = "row offsets"
+    NEAR_TIE = "near tie"
+    OTHER_SCORES = "other scores"
 
 
 class Difference(Struct):

@@ -1,16 +1,16 @@
 """Each layer's output, in the order in which it ran."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+from pytest_numgold.values.converters import opened_for_trace
 from pytest_numgold.values.leaf import Leaves, snapshot
 from pytest_numgold.values.libraries import arrays_in, is_instance
-from pytest_numgold.values.traces import Points
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.values.walk import PointsInBothFormats, flatten_in_both_formats
 
 __tracebackhide__ = True
 
@@ -19,25 +19,37 @@ _WHOLE_MODULE = "(output)"
 NameFilter = str | Iterable[str] | Callable[[str], bool]
 
 
-class Trace(Points):
+class Trace(PointsInBothFormats):
     """Give it to `assert_golden` or `assert_agrees`, or return it to `assert_reproducible`."""
 
     def __init__(self) -> None:
         super().__init__()
         self._uses: Counter[str] = Counter()
+        self._format_1_uses: Counter[str] = Counter()
 
     def add(self, name: str, value: object) -> None:
         """Add a copy of `value` as the next point. A name's second use becomes `name#2`."""
-        self._append(str(name), flatten(value))
+        self._append(str(name), *flatten_in_both_formats(value))
 
-    def _append(self, name: str, leaves: Leaves) -> str:
-        unique = name
-        while unique in self.points:
-            self._uses[name] += 1
-            unique = f"{name}#{self._uses[name] + 1}"
+    def _append(self, name: str, leaves: Leaves, format_1_leaves: Leaves) -> str:
+        unique = _unused_name(name, self.points, self._uses)
         # Copied now, before an in-place operation further on can change it.
-        self.points[unique] = snapshot(leaves)
+        self.points[unique] = copies = snapshot(leaves)
+        if format_1_leaves:
+            same = {id(leaf): copies[path] for path, leaf in leaves.items()}
+            older = _unused_name(name, self.format_1_points, self._format_1_uses)
+            self.format_1_points[older] = {
+                path: same.get(id(leaf)) or leaf.copy() for path, leaf in format_1_leaves.items()
+            }
         return unique
+
+
+def _unused_name(name: str, taken: Container[str], uses: Counter[str]) -> str:
+    unique = name
+    while unique in taken:
+        uses[name] += 1
+        unique = f"{name}#{uses[name] + 1}"
+    return unique
 
 
 @contextmanager
@@ -55,26 +67,26 @@ def trace(
     points, wanted = Trace(), _predicate(only)
     with ExitStack() as hooks:
 
-        def watch_gradient(name: str, tensor: Any) -> None:
+        def watch_gradient(name: str, tensor: Any, in_format_1: bool = True) -> None:
             if gradients and getattr(tensor, "requires_grad", False):
-                hooks.enter_context(tensor.register_hook(partial(add_gradient, name)))
+                hooks.enter_context(tensor.register_hook(partial(add_gradient, name, in_format_1)))
 
-        def add_gradient(name: str, gradient: Any) -> None:
+        def add_gradient(name: str, in_format_1: bool, gradient: Any) -> None:
             if gradient is not None:
-                points.add(f"{name}.grad", gradient)
+                leaves, older = flatten_in_both_formats(gradient)
+                points._append(f"{name}.grad", leaves, older if in_format_1 else {})
 
         def add_output(name: str, layer: Any, inputs: Any, output: Any) -> None:
             # Layers also return caches and other objects that are no result.
-            arrays = dict(arrays_in(output))
-            leaves = {
-                path + inner: leaf
-                for path, array in arrays.items()
-                for inner, leaf in flatten(array).items()
-            }
+            arrays, unopened = dict(arrays_in(output, opened_for_trace)), dict(arrays_in(output))
+            both = {id(x): x for x in (*arrays.values(), *unopened.values())}
+            flat = {key: flatten_in_both_formats(array) for key, array in both.items()}
+            leaves = _joined({path: flat[id(array)][0] for path, array in arrays.items()})
+            older = _joined({path: flat[id(array)][1] for path, array in unopened.items()})
             if leaves:
-                unique = points._append(name, leaves)
+                unique = points._append(name, leaves, older)
                 for path, array in arrays.items():
-                    watch_gradient(unique + path, array)
+                    watch_gradient(unique + path, array, path in unopened)
 
         for name, layer in () if module is None else module.named_modules():
             if wanted(name or _WHOLE_MODULE):
@@ -84,6 +96,10 @@ def trace(
             if wanted(name.rpartition(".")[0] or _WHOLE_MODULE):
                 watch_gradient(name, parameter)
         yield points
+
+
+def _joined(parts: dict[str, Leaves]) -> Leaves:
+    return {path + inner: leaf for path, part in parts.items() for inner, leaf in part.items()}
 
 
 def _predicate(only: NameFilter | None) -> Callable[[str], bool]:

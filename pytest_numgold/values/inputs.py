@@ -1,6 +1,9 @@
 """Test inputs taken apart into arrays and a layout, which rebuild them with their types."""
 
 from collections.abc import Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,14 @@ __tracebackhide__ = True
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+# A converter works one way only, so of its types an input may have those that their text restores.
+_FROM_TEXT: dict[str, Any] = {
+    "Decimal": Decimal,
+    "Fraction": Fraction,
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "time": time.fromisoformat,
+}
 
 
 def take_apart(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Leaves]:
@@ -36,7 +47,11 @@ def _node(value: Any, path: str, leaves: Leaves, depth: int) -> list[Any]:
             leaves[path] = flatten(list(items))[""]
             return [kind, path]
         return [kind, [_node(x, f"{path}[{i}]", leaves, depth + 1) for i, x in enumerate(items)]]
-    if type(value) in _SCALARS:
+    if type(value) in (Decimal, Fraction, date, datetime, time) and not getattr(value, "tzinfo", 0):
+        value = str(value)
+    elif type(value) is timedelta:
+        value = value // timedelta.resolution
+    elif type(value) in _SCALARS:
         kind = "python"
     elif isinstance(value, np.generic) or type(value) is np.ndarray:
         kind = "ndarray" if isinstance(value, np.ndarray) else "numpy scalar"
@@ -44,7 +59,8 @@ def _node(value: Any, path: str, leaves: Leaves, depth: int) -> list[Any]:
         kind = "tensor with grad" if value.requires_grad else "tensor"
     else:
         kind = ""
-    parts = flatten(value) if kind else {}
+    # Format 1 leaves an array's unit of time as it was drawn.
+    parts = flatten(value, as_format_1=True) if kind else {}
     if parts.keys() != {""} or getattr(value, "dtype", None) == np.dtype(object):
         raise TypeError(
             f"golden_given can't store the input {path} of type {type(value).__qualname__}. Draw "
@@ -71,6 +87,10 @@ def _value(node: list[Any], leaves: Mapping[str, Leaf]) -> Any:
         array = encoding.canonical(array.ravel(), leaf.dtype).reshape(leaf.shape)
     if kind in _CONTAINERS:
         return _CONTAINERS[kind](array.tolist())
+    if kind in _FROM_TEXT:
+        return _FROM_TEXT[kind](array.item())
+    if kind == "timedelta":
+        return array.item() * timedelta.resolution
     if kind == "python":
         return array.item()
     if leaf.dtype in ("str", "bytes"):

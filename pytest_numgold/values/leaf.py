@@ -81,6 +81,7 @@ class Leaf:
     sketch_of: Outline | None = None
     is_point: bool = False  # of a trace
     exact: bool = False
+    bare_type: str | None = None  # a type of which only the numbers are known
 
     @property
     def shape(self) -> Shape:

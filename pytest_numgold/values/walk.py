@@ -2,15 +2,19 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values import libraries
+from pytest_numgold.values import converters, keys, libraries
+from pytest_numgold.values.converters import format_1, tensors
+from pytest_numgold.values.converters.converter import Bare
+from pytest_numgold.values.converters.tensors import bare_numbers, is_numpys_own
+from pytest_numgold.values.converters.times import in_standard_unit
 from pytest_numgold.values.dtypes import Array, dtype_name
 from pytest_numgold.values.leaf import Exact, Leaf, Leaves, object_leaf
-from pytest_numgold.values.packing import masked_series, pack, scalar_leaf
+from pytest_numgold.values.packing import LONGEST_RECORD, masked_series, pack, scalar_leaf, stack
 from pytest_numgold.values.traces import Points
 
 __tracebackhide__ = True
@@ -18,25 +22,63 @@ __tracebackhide__ = True
 MAX_DEPTH = 64
 
 
-def flatten(value: object, *, modules: bool = False) -> Leaves:
+class PointsInBothFormats(Points):
+    """A trace copies its values as they come, before it is known which format will be asked for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.format_1_points: dict[str, Leaves] = {}
+
+
+def flatten(
+    value: object,
+    *,
+    modules: bool = False,
+    ignore: keys.Key | Iterable[keys.Key] = (),
+    as_format_1: bool = False,
+) -> Leaves:
     """The value's arrays by path, such as `['grads'][0]`. Mapping keys come sorted,
     after the points of any trace.
 
-    With `modules`, a torch module stands for its parameters and buffers.
+    With `modules`, a torch module stands for its parameters and buffers. The parts that the keys
+    in `ignore` match are left out unread. `as_format_1` gives what goldens of that format hold.
     """
-    walk = _Walk(modules)
-    walk.visit(value, "", "cpu")
-    return dict(sorted(walk.leaves.items(), key=lambda item: not item[1].is_point))
+    return _Walk(modules, () if ignore == () else keys.checked_keys(ignore), as_format_1).run(value)
+
+
+def flatten_in_both_formats(value: object) -> tuple[Leaves, Leaves]:
+    """Today's leaves and those of format 1: one object, where the two can't differ."""
+    walk = _Walk(modules=False, ignore=(), as_format_1=False)
+    leaves = walk.run(value)
+    try:
+        return leaves, flatten(value, as_format_1=True) if walk.left_format_1 else leaves
+    except (TypeError, ValueError):
+        return leaves, leaves  # no golden of format 1 can hold it
 
 
 class _Walk:
-    def __init__(self, modules: bool) -> None:
+    def __init__(self, modules: bool, ignore: tuple[keys.Key, ...], as_format_1: bool) -> None:
         self.leaves: Leaves = {}
-        self.modules = modules
+        self.modules, self.ignore, self.as_format_1 = modules, ignore, as_format_1
+        self.find = format_1.find if as_format_1 else converters.find
         self.ancestors: list[int] = []
+        self.ignored: list[str] = []
         self.in_structure = False
+        self.bare_type: str | None = None
+        self.left_format_1 = False
+
+    def run(self, value: object) -> Leaves:
+        self.visit(value, "", "cpu")
+        if self.ignore:
+            keys.require_matches(self.ignore, [*self.ignored, *self.leaves], "ignore")
+            if not self.leaves:
+                raise ValueError("ignore leaves nothing of the value, so nothing would be checked")
+        return dict(sorted(self.leaves.items(), key=lambda item: not item[1].is_point))
 
     def visit(self, value: Any, path: str, device: str) -> None:
+        if self.ignore and self._is_ignored(path):
+            self.ignored.append(path)
+            return
         if id(value) in self.ancestors:
             raise ValueError(f"value{path} contains itself: a cyclic value can't be compared")
         if len(self.ancestors) > MAX_DEPTH:
@@ -45,46 +87,71 @@ class _Walk:
         self._dispatch(value, path, device)
         self.ancestors.pop()
 
+    def _is_ignored(self, path: str) -> bool:
+        return any(keys.match(key, path) is not None for key in self.ignore)
+
     def _dispatch(self, value: Any, path: str, device: str) -> None:
-        if isinstance(value, np.ndarray):
+        if type(value) is np.ndarray:
             self._array(value, path, device)
+        elif type(value) is dict:
+            self._mapping(value, path, device)
+        elif type(value) not in converters.PLAIN_TYPES and (row := self.find(value.__class__)):
+            self.left_format_1 |= row not in tensors.CONVERTERS
+            self._converted(value, row.convert(value), path)
+        elif isinstance(value, np.ndarray):
+            own = is_numpys_own(value)
+            self._bare(value, self.bare_type if own else libraries.type_name(value), path, device)
         elif leaf := scalar_leaf(value):
             self._add(path, leaf)
         elif isinstance(value, Exact):
             self._structure(value.part, path, device)
+        elif isinstance(value, Bare):
+            self._bare(value.array, value.type_name, path, device)
         elif isinstance(value, Points):
-            self._trace(value, path, device)
-        elif libraries.is_instance(value, "torch", "Size"):
-            self._structure(tuple(value), path, device)
+            self._trace(value, path)
         elif (fields := self._fields(value)) is not None:
             self._mapping(fields, path, device)
         elif isinstance(value, memoryview):
             self._array(np.asarray(value), path, device)
         elif isinstance(value, Sequence):
             self._sequence(value, path, device)
-        elif (simpler := libraries.simplify(value)) is not None:
-            self.visit(simpler, path, libraries.device_of(value))
+        elif isinstance(value, Set) and not hasattr(value, "__array__"):
+            self._set(value, path, device)
         else:
-            kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+            self._converted(value, bare_numbers(value), path)
+
+    def _converted(self, value: Any, nest: Any, path: str) -> None:
+        if nest is NotImplemented:
             raise TypeError(
-                f"value{path} has the unsupported type {kind}, or holds no data. "
-                "Pass its numbers as arrays, lists or a dict (for a module, its state_dict())."
+                f"value{path} has the unsupported type {libraries.type_name(value)}, or holds no "
+                "data. Pass its numbers as arrays, lists or a dict (for a module, its "
+                "state_dict()), leave it out with ignore=, or convert it with register_type."
             )
+        self.visit(nest, path, libraries.device_of(value))
 
     def _add(self, path: str, leaf: Leaf) -> None:
         if path in self.leaves:
             raise ValueError(f"value{path} stands for two different items")
+        if leaf.array.dtype.kind in "mM" and not self.as_format_1:
+            leaf.array = in_standard_unit(leaf.array)
+            leaf.dtype, self.left_format_1 = dtype_name(leaf.array.dtype), True
         leaf.exact |= self.in_structure
+        leaf.bare_type = leaf.bare_type or self.bare_type
         self.leaves[path] = leaf
 
     def _structure(self, part: Any, path: str, device: str) -> None:
         outer, self.in_structure = self.in_structure, True
-        self.visit(part, path, device)
+        self._dispatch(part, path, device)
         self.in_structure = outer
+
+    def _bare(self, array: Array, type_name: str | None, path: str, device: str) -> None:
+        outer, self.bare_type = self.bare_type, type_name
+        self._array(array, path, device)
+        self.bare_type = outer
 
     def _fields(self, value: Any) -> Mapping[Any, Any] | None:
         if isinstance(value, Mapping):
-            return None if libraries.is_sparse(value) else value  # SciPy's DOK is a dict
+            return value
         if isinstance(value, tuple):
             # SciPy keeps some fields out of the tuple, and torch returns struct sequences.
             names = getattr(value, "_fields", None) or getattr(value, "__match_args__", ())
@@ -103,22 +170,56 @@ class _Walk:
         for step, item in sorted(steps, key=lambda pair: pair[0]):
             self.visit(item, path + step, device)
 
-    def _trace(self, trace: Points, path: str, device: str) -> None:
+    def _trace(self, trace: Points, path: str) -> None:
         if not trace.points:
             raise ValueError("the trace is empty: run the module inside it, or check its filter")
-        for name, leaves in trace.points.items():
+        points, self.left_format_1 = trace.points, True
+        if self.as_format_1 and isinstance(trace, PointsInBothFormats):
+            points = trace.format_1_points
+        for name, leaves in points.items():
             for inner, leaf in leaves.items():
-                self._add(f"{path}[{name!r}]{inner}", dataclasses.replace(leaf, is_point=True))
+                whole = f"{path}[{name!r}]{inner}"
+                if self._is_ignored(whole):
+                    self.ignored.append(whole)
+                else:
+                    self._add(whole, dataclasses.replace(leaf, is_point=True))
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
-        if leaf := pack(items, MAX_DEPTH - len(self.ancestors)):
-            self._add(path, leaf)
-            return
-        if (with_gaps := masked_series(items)) is not None:
-            self._array(with_gaps, path, device)
+        if not self._loses_an_item(items, path) and self._as_arrays(items, path, device):
             return
         for index, item in enumerate(items):
             self.visit(item, f"{path}[{index}]", device)
+
+    def _loses_an_item(self, items: Sequence[Any], path: str) -> bool:
+        """A short record such as (loss, seconds) stays apart, so that its items can be ignored."""
+        if not self.ignore or len(items) > LONGEST_RECORD:
+            return False
+        return any(self._is_ignored(f"{path}[{index}]") for index in range(len(items)))
+
+    def _as_arrays(self, items: Sequence[Any], path: str, device: str) -> bool:
+        if leaf := pack(items, MAX_DEPTH - len(self.ancestors), self.as_format_1):
+            self._add(path, leaf)
+        elif (with_gaps := masked_series(items, self.as_format_1)) is not None:
+            self._dispatch(with_gaps, path, device)
+        elif not self.as_format_1 and (stacked := stack(items)):
+            self._mapping(stacked, path, device)
+        else:
+            return False
+        self.left_format_1 = True  # perhaps, since its items may have been converted
+        return True
+
+    def _set(self, members: Set[Any], path: str, device: str) -> None:
+        """As a sorted list. The order of iteration depends on hashes, which vary between runs."""
+
+        def contents(member: object) -> list[Any]:
+            walk = _Walk(self.modules, (), self.as_format_1)
+            walk.ancestors = self.ancestors
+            walk.visit(member, path + "[...]", device)
+            return [(inner, *_sortable(leaf)) for inner, leaf in walk.leaves.items()]
+
+        kinds = set(map(type, members))
+        ordered = sorted(members) if kinds in ({int}, {str}) else sorted(members, key=contents)
+        self._dispatch(Exact(ordered) if kinds == {int} else ordered, path, device)
 
     def _array(self, array: Array, path: str, device: str) -> None:
         if array.dtype.names is not None:
@@ -138,6 +239,13 @@ class _Walk:
             self.visit(array.tolist(), path, device)
         else:
             self._add(path, Leaf(np.asarray(array), dtype_name(array.dtype), device))
+
+
+def _sortable(leaf: Leaf) -> tuple[str, list[Any], str]:
+    """By number first, so that rounding noise leaves the order alone."""
+    items = leaf.array.ravel().tolist()
+    numbers = [(x.real, x.imag) for x in items if isinstance(x, int | float | complex) and x == x]
+    return leaf.dtype, numbers, repr(items)
 
 
 def _key_text(key: object, path: str) -> str:

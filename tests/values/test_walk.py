@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from pytest_numgold.values.encoding import digest, identity
+from pytest_numgold.values.encoding import digest, identity, raw_digest
 from pytest_numgold.values.leaf import gather
 from pytest_numgold.values.walk import MAX_DEPTH, flatten
 
@@ -150,7 +150,7 @@ def test_a_long_list_is_one_array_but_a_record_stays_apart():
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        ({"a": [1, {2}]}, r"value\['a'\]\[1\] has the unsupported type set"),
+        ({"a": [1, len]}, r"value\['a'\]\[1\] has the unsupported type builtin_function"),
         (object(), "unsupported type object"),
         (np.float32, "unsupported type type"),
         (torch.nn.Linear(1, 1), "state_dict"),
@@ -201,3 +201,4 @@ def test_digests_ignore_layout(array):
     leaf = flatten(array)[""]
     other = flatten(np.array(array, array.dtype.newbyteorder(), order="F"))[""]
     assert digest(other) == digest(leaf)
+    assert raw_digest(other) == raw_digest(leaf)

@@ -5,23 +5,29 @@ Each test of a cause reads the arrays a block at a time, and stops at the first 
 
 import numpy as np
 
-from pytest_numgold.compare.diagnosis import causes, patterns
+from pytest_numgold.compare.diagnosis import causes, conventions, patterns
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Cause, Difference
 
 # The most specific first: a flipped bit is also an error confined to one place.
 _TESTS = {
+    Cause.WRAPPED_ANGLE: conventions.wrapped_angle,
+    Cause.RENUMBERED_LABELS: conventions.renumbered_labels,
+    Cause.OFF_BY_ONE: causes.off_by_one,
+    Cause.COARSER_TYPE: causes.coarser_type,
     Cause.FLIPPED_BITS: causes.flipped_bits,
     Cause.NON_FINITE: causes.new_non_finite,
     Cause.UNDERFLOW: causes.underflow,
     Cause.FLIPPED_SIGNS: patterns.flipped_signs,
     Cause.LOST_PRECISION: causes.lost_precision,
     Cause.NOISE: causes.last_bit_noise,
+    Cause.PHASES: conventions.turned_phases,
     Cause.FACTOR: patterns.constant_factor,
     Cause.OFFSET: patterns.constant_offset,
-    Cause.ORDER: patterns.other_order,
+    Cause.ORDER: conventions.other_order,
     Cause.CONFINED: patterns.confined,
+    Cause.ROW_OFFSETS: conventions.shifted_rows,
     Cause.TF32: causes.tf32_rounding,
     Cause.UNRELATED: patterns.unrelated,
 }

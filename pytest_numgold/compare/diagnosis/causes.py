@@ -1,10 +1,13 @@
 """Causes that lie in the number format or the hardware."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
+from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.evidence import Evidence
+from pytest_numgold.compare.rule import DEFAULT_TOLERANCES
 from pytest_numgold.values.dtypes import Array, float_format, numpy_dtype, real_parts
 from pytest_numgold.values.encoding import canonical
 
@@ -12,6 +15,7 @@ _MOST_FLIPS = 8
 _LOW_BITS = 4
 _NARROWER_EPS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _TF32_EPS = 2.0**-10
+_FEWEST_LEVELS = 16
 
 
 def flipped_bits(evidence: Evidence) -> str | None:
@@ -116,6 +120,58 @@ def _all_fit(reals: Array, name: str) -> bool:
     return bool((narrowed == reals).all())
 
 
+def off_by_one(evidence: Evidence) -> str | None:
+    found = evidence.found
+    if evidence.pair.dtype not in ("uint8", "int8") or found.largest_error != 1:
+        return None
+    # Among a few levels, as in a mask or a map of classes, one step is another answer.
+    if min(found.magnitude, evidence.size) < _FEWEST_LEVELS or found.changed == evidence.size:
+        return None
+    return (
+        f"8-bit values off by one in {_elements(found.changed)}, as when an image is rounded from "
+        f"floats{cures.by_atol(found, 1)}"
+    )
+
+
+def coarser_type(evidence: Evidence) -> str | None:
+    found = evidence.found
+    if not evidence.limits or not found.relative_error <= max(DEFAULT_TOLERANCES.values()):
+        return None
+    blocks = (block for pair in evidence.finite_blocks() for block in pair)
+    name = coarsest_fit(blocks, evidence.pair.dtype)
+    if name is None or found.relative_error > DEFAULT_TOLERANCES[name]:
+        return None
+    return (
+        f"computed in {name} and widened to {evidence.pair.dtype}: the values and the reference "
+        f"both fit it, and differ by its rounding{cures.by_tol(found, DEFAULT_TOLERANCES[name])}"
+    )
+
+
+def coarsest_fit(blocks: Iterable[Array], dtype: str) -> str | None:
+    """A coarser type than `dtype` that holds every value, and whose last bits they make use of.
+
+    Round numbers such as 700.0 and 0.25 fit any type, which says nothing of how they were made.
+    """
+    limits = float_format(dtype)
+    last_bits = {name: 0 for name, eps in _NARROWER_EPS.items() if limits and limits.eps < eps}
+    fractions = 0
+    for block in blocks:
+        reals = real_parts(block)
+        last_bits = {name: count for name, count in last_bits.items() if _all_fit(reals, name)}
+        if not last_bits:
+            return None
+        mantissas = np.frexp(reals[reals % 1 != 0])[0]
+        fractions += len(mantissas)
+        for name in last_bits:
+            # float32 has so many bits that any of its last eight is proof enough.
+            step = _NARROWER_EPS[name] * (128 if name == "float32" else 1)
+            last_bits[name] += int(np.count_nonzero(mantissas % step))
+    for name, count in last_bits.items():
+        if count >= max(fractions / 4, 1 if name == "float32" else 8):
+            return name
+    return None
+
+
 def last_bit_noise(evidence: Evidence) -> str | None:
     found = evidence.found
     throughout = found.changed * 20 >= evidence.size
@@ -124,7 +180,10 @@ def last_bit_noise(evidence: Evidence) -> str | None:
     # Small elements can be quite wrong and still lie below the noise of the large ones.
     if found.beyond and found.allowance and found.allowance.cap is not None:
         return None
-    return "last-bit noise throughout, as from another summation order"
+    cure = cures.by_tol(
+        found, DEFAULT_TOLERANCES.get(evidence.limits.name, 0) if evidence.limits else 0
+    )
+    return f"last-bit noise throughout, as from another summation order{cure}"
 
 
 def tf32_rounding(evidence: Evidence) -> str | None:
@@ -136,7 +195,8 @@ def tf32_rounding(evidence: Evidence) -> str | None:
         and sized
         and found.changed * 2 > evidence.size
     ):
-        return "precision lost on the way: TF32 is on, and the error is of its size"
+        cure = cures.by_tol(found)
+        return f"precision lost on the way: TF32 is on, and the error is of its size{cure}"
     return None
 
 

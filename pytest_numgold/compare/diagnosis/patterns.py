@@ -1,10 +1,13 @@
-"""Causes that show as a pattern over the array: signs, scale, order and place."""
+"""Causes that show as a pattern over the array: signs, scale and place."""
 
 import math
 
 import numpy as np
 
+from pytest_numgold.compare.diagnosis import cures
+from pytest_numgold.compare.diagnosis.conventions import line_axis
 from pytest_numgold.compare.diagnosis.evidence import Evidence
+from pytest_numgold.compare.equivalences import Offset, Sign
 from pytest_numgold.values.dtypes import Array, real_parts
 
 # Fewer elements than this fit too many patterns by chance.
@@ -38,11 +41,14 @@ def flipped_signs(evidence: Evidence) -> str | None:
     if not any_flipped:
         return None
     if not any_kept:
-        return "a sign flip of the whole array"
+        return f"a sign flip of the whole array{cures.by_rule(evidence.found, Sign(None))}"
     kind, seen = next(iter(lines.items()))
     numbers = np.flatnonzero(seen[0]).tolist()
     listed = ", ".join(map(str, numbers[:6])) + (", ..." if len(numbers) > 6 else "")
-    return f"a sign flip of whole {kind}s ({listed}), as eigenvectors and singular vectors have"
+    return (
+        f"a sign flip of whole {kind}s ({listed}), as eigenvectors and singular vectors have"
+        + cures.by_rule(evidence.found, Sign(line_axis(evidence, kind)))
+    )
 
 
 def _line_numbers(places: Array, shape: tuple[int, ...], kind: str) -> Array:
@@ -80,7 +86,9 @@ def constant_offset(evidence: Evidence) -> str | None:
             return None
     if not offset or evidence.size < _FEWEST:
         return None
-    return f"a constant offset: the values are the reference plus {offset:.4g}"
+    cure = cures.by_rule(evidence.found, Offset(None if evidence.shape[1:] else -1))
+    text = f"a constant offset: the values are the reference plus {offset:.4g}"
+    return text + cure if evidence.limits else text
 
 
 def _fit_limit(evidence: Evidence, growth: float) -> float:
@@ -88,26 +96,6 @@ def _fit_limit(evidence: Evidence, growth: float) -> float:
     rounding = evidence.noise * growth if evidence.limits else 1e-9 * evidence.found.magnitude
     limit = min(rounding, evidence.found.largest_error / 4)
     return limit if math.isfinite(evidence.found.largest_error) else -1.0
-
-
-def other_order(evidence: Evidence) -> str | None:
-    """Compares sums of hashed bits, which ignore order and need no sorted copy."""
-    if not evidence.same_dtype or evidence.found.changed < 2 or evidence.pair.dtype == "bool":
-        return None
-    balance = 0
-    for _, actual, expected in evidence.raw_blocks():
-        if real_parts(actual).itemsize > 8:
-            return None
-        balance += _order_free_hash(actual) - _order_free_hash(expected)
-    return None if balance % 2**64 else "the same values in another order"
-
-
-def _order_free_hash(block: Array) -> int:
-    reals = real_parts(block)
-    mixed = reals.view(f"u{reals.itemsize}") * np.uint64(0x9E3779B97F4A7C15)
-    mixed ^= mixed >> np.uint64(29)
-    mixed *= mixed
-    return int(mixed.sum())
 
 
 def confined(evidence: Evidence) -> str | None:

@@ -1,0 +1,151 @@
+"""Causes that are a choice of convention, which a rule of `up_to` accepts."""
+
+import math
+
+import numpy as np
+
+from pytest_numgold.compare import equivalences as rules
+from pytest_numgold.compare.alignment import align
+from pytest_numgold.compare.diagnosis import cures
+from pytest_numgold.compare.diagnosis.evidence import Evidence
+from pytest_numgold.compare.measure import Pair
+from pytest_numgold.compare.records import Allowance
+from pytest_numgold.values.dtypes import Array, is_integer, real_parts
+from pytest_numgold.values.leaf import gather
+
+# A rule holds several copies of a whole array, so only small ones are tried with it.
+_MOST_ALIGNED = 1 << 18
+_MOST_LABELS = 1 << 12
+_MOST_TURNS = 4
+_PERIODS = {2 * math.pi: "2 pi", 360.0: "360 degrees"}
+
+
+def wrapped_angle(evidence: Evidence) -> str | None:
+    found = evidence.found
+    if not evidence.limits or "complex" in evidence.pair.dtype:
+        return None
+    for period, name in _PERIODS.items():
+        largest = max(found.magnitude, found.largest_error)
+        sized = period * 0.9 < found.largest_error and largest < _MOST_TURNS * period
+        if sized and _differs_by_turns(evidence, period):
+            cure = cures.by_rule(found, rules.Angle(period))
+            return f"a wrapped angle: the values differ by whole turns of {name}{cure}"
+    return None
+
+
+def _differs_by_turns(evidence: Evidence, period: float) -> bool:
+    noise = evidence.noise * max(1, period / (evidence.found.magnitude or period))
+    for _, actual, expected in evidence.changed_blocks():
+        gaps = actual.astype(np.float64) - expected
+        if (np.abs(gaps - period * np.round(gaps / period)) > noise).any():
+            return False
+    return True
+
+
+def renumbered_labels(evidence: Evidence) -> str | None:
+    if not is_integer(evidence.pair.dtype) or not evidence.same_dtype:
+        return None
+    # Any integers that seldom repeat are a renumbering of any others.
+    most = min(evidence.size // 2, _MOST_LABELS)
+    new_of: dict[int, int] = {}
+    for _, actual, expected in evidence.all_blocks():
+        old, first, codes = np.unique(expected, return_index=True, return_inverse=True)
+        if len(old) > most or (actual[first][codes] != actual).any():
+            return None
+        pairs = zip(old.tolist(), actual[first].tolist(), strict=True)
+        if any(new_of.setdefault(was, now) != now for was, now in pairs) or len(new_of) > most:
+            return None
+    moved = sorted((was, now) for was, now in new_of.items() if was != now)
+    if set(new_of.values()) != new_of.keys() or moved[0][0] < 0:
+        return None
+    listed = ", ".join(f"{was} became {now}" for was, now in moved[:3])
+    return (
+        f"renumbered labels: the groups are the same, but {listed}"
+        f"{', ...' if len(moved) > 3 else ''}{cures.by_rule(evidence.found, rules.Labels())}"
+    )
+
+
+def turned_phases(evidence: Evidence) -> str | None:
+    if "complex" not in evidence.pair.dtype or evidence.size < 3:
+        return None
+    axes: dict[int | None, str] = {None: "the whole array"}
+    if len(evidence.shape) >= 2:
+        lines = {line_axis(evidence, kind): f"each {kind}" for kind in ("column", "row")}
+        axes |= {axis: name for axis, name in lines.items() if evidence.shape[axis] > 1}
+    for axis, name in axes.items():
+        if _accepts(evidence, rules.Sign(axis)):
+            cure = cures.by_rule(evidence.found, rules.Sign(axis))
+            return f"another complex phase of {name}, as eigenvectors have{cure}"
+    return None
+
+
+def line_axis(evidence: Evidence, kind: str) -> int:
+    """The axis along which a "column" or a "row" runs, in a matrix or a stack of them."""
+    return ("column", "row").index(kind) - (0 if len(evidence.shape) == 2 else 2)
+
+
+def shifted_rows(evidence: Evidence) -> str | None:
+    shape = evidence.shape
+    if not evidence.limits or len(shape) < 2 or shape[-1] < 3:
+        return None
+    if not _accepts(evidence, rules.Offset(-1)):
+        return None
+    cure = cures.by_rule(evidence.found, rules.Offset(-1))
+    return f"an offset for each row, as logits may have{cure}"
+
+
+def other_order(evidence: Evidence) -> str | None:
+    if not evidence.same_dtype or evidence.found.changed < 2 or evidence.pair.dtype == "bool":
+        return None
+    same_bits = _has_same_bits(evidence)
+    if not same_bits and not _has_same_sizes(evidence):
+        return None
+    axes: list[int | None] = list(range(len(evidence.shape))) if len(evidence.shape) > 1 else []
+    # In 16 bits, any two large samples of one distribution agree once they are sorted.
+    if not same_bits and evidence.eps < 1e-4:
+        axes.append(None)
+    rule = next((rules.Order(x) for x in axes if _accepts(evidence, rules.Order(x))), None)
+    if rule is None and not same_bits:
+        return None
+    cure = cures.by_rule(evidence.found, rule or rules.Order(None))
+    return f"the same values in another order{cure}"
+
+
+def _has_same_bits(evidence: Evidence) -> bool:
+    """Compares sums of hashed bits, which ignore order and need no sorted copy."""
+    balance = 0
+    for _, actual, expected in evidence.raw_blocks():
+        if real_parts(actual).itemsize > 8:
+            return False
+        balance += _order_free_hash(actual) - _order_free_hash(expected)
+    return not balance % 2**64
+
+
+def _order_free_hash(block: Array) -> int:
+    reals = real_parts(block)
+    mixed = reals.view(f"u{reals.itemsize}") * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= mixed
+    return int(mixed.sum())
+
+
+def _has_same_sizes(evidence: Evidence) -> bool:
+    """A quick test that spares most mismatches the search for an order."""
+    if not evidence.limits or not _is_worth_aligning(evidence):
+        return False
+    pair = evidence.pair
+    arrays = pair.widen(gather(pair.actual), gather(pair.expected))
+    return not evidence.clearly_wrong(*(np.sort(np.abs(x), axis=None) for x in arrays)).any()
+
+
+def _is_worth_aligning(evidence: Evidence) -> bool:
+    return evidence.size <= _MOST_ALIGNED and evidence.found.largest_error > 4 * evidence.noise
+
+
+def _accepts(evidence: Evidence, rule: rules.BuiltIn) -> bool:
+    """Whether the rule leaves no more than rounding."""
+    if not _is_worth_aligning(evidence):
+        return False
+    actual, expected = {"": evidence.pair.actual}, {"": evidence.pair.expected}
+    aligned = align(rule, actual, expected, "", lambda _: evidence.noise)
+    return not Pair(*aligned).measure("", Allowance("", evidence.noise), 0.0).beyond

@@ -1,0 +1,32 @@
+"""The argument of `assert_golden` that accepts a mismatch, as the end of its diagnosis."""
+
+import json
+
+from pytest_numgold.compare.equivalences import BuiltIn
+from pytest_numgold.compare.records import Difference
+from pytest_numgold.compare.tolerance import round_up
+from pytest_numgold.values.keys import key_of
+
+
+def by_rule(found: Difference, rule: BuiltIn) -> str:
+    return _cure(found, "compare", repr(rule))
+
+
+def by_tol(found: Difference, usual: float = 0.0) -> str:
+    """`usual` if that is enough, and otherwise twice the error seen."""
+    tol = usual if found.relative_error <= usual else round_up(2 * found.relative_error)
+    return _cure(found, "tol", f"{tol:g}")
+
+
+def by_atol(found: Difference, atol: float) -> str:
+    return _cure(found, "atol", f"{atol:g}")
+
+
+def _cure(found: Difference, argument: str, setting: str) -> str:
+    # None of them softens a bitwise check, which is all that a tolerated array has failed.
+    if found.tolerated:
+        return ""
+    # By key, so that the other parts of the value stay as strict as they are.
+    if found.path:
+        setting = f"{{{json.dumps(key_of(found.path), ensure_ascii=False)}: {setting}}}"
+    return f"; to accept that, pass {argument}={setting}"

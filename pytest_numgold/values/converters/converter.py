@@ -1,0 +1,41 @@
+"""A row of the table of converters, and the marks that a converter may put on its result."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+ClassTest = Callable[[type], bool]
+
+
+class Converter(NamedTuple):
+    """`convert` gives a nest that stands for a value, or NotImplemented if it holds no data."""
+
+    accepts: ClassTest
+    convert: Callable[[Any], Any]
+    stacks: bool = False  # a list of such scalars with equal labels is stored as one array
+    traced: bool = True  # a trace looks inside it when a layer returns it
+
+
+@dataclass(frozen=True, slots=True)
+class Bare:
+    """The numbers of a type whose further meaning isn't known."""
+
+    array: Any
+    type_name: str
+
+
+def subclass_of(module: str, *names: str) -> ClassTest:
+    """A library that isn't loaded can't have made the class, so none is imported."""
+
+    def accepts(cls: type) -> bool:
+        library = sys.modules.get(module)
+        return library is not None and any(
+            issubclass(cls, getattr(library, name, ())) for name in names
+        )
+
+    return accepts
+
+
+def having(attribute: str) -> ClassTest:
+    return lambda cls: hasattr(cls, attribute)

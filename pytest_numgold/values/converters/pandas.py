@@ -1,0 +1,74 @@
+"""pandas' frames, series, indexes, arrays and scalars."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.times import zoned
+from pytest_numgold.values.leaf import Exact
+from pytest_numgold.values.libraries import is_instance
+
+is_labelled = subclass_of("pandas", "DataFrame", "Series", "Index")
+
+
+def labelled(value: Any, convert_column: Callable[[Any], Any]) -> Any:
+    if is_instance(value, "pandas", "Index"):
+        levels = [convert_column(value.get_level_values(n)) for n in range(value.nlevels)]
+        labels = levels[0] if len(levels) == 1 else levels
+        return Exact({"names": list(value.names), "labels": labels})
+    if is_instance(value, "pandas", "Series"):
+        return {"name": Exact(value.name), "index": value.index, "data": convert_column(value)}
+    plain = value.columns.is_unique and all(isinstance(label, str) for label in value.columns)
+    data = {
+        label if plain else position: convert_column(series)
+        for position, (label, series) in enumerate(value.items())
+    }
+    return {"index": value.index, "columns": value.columns, "data": data}
+
+
+def column(values: Any, as_format_1: bool = False) -> Any:
+    """The data of a series, an index or an array."""
+    dtype, array = values.dtype, getattr(values, "array", values)
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return values.to_numpy()
+    if is_instance(dtype, "pandas", "DatetimeTZDtype"):
+        utc = values.to_numpy(f"datetime64[{dtype.unit}]")
+        return zoned(utc, str(dtype.tz) if as_format_1 else dtype.tz)
+    if is_instance(dtype, "pandas", "PeriodDtype"):
+        return Exact({"ordinals": array.asi8, "period": dtype.name})
+    if is_instance(dtype, "pandas", "IntervalDtype"):
+        left, right = (column(side, as_format_1) for side in (array.left, array.right))
+        return {"left": left, "right": right, "closed": array.closed}
+    if is_instance(dtype, "pandas", "CategoricalDtype"):
+        ordered = dtype.ordered and not as_format_1
+        return categorical(array.codes, column(dtype.categories, as_format_1), ordered)
+    if dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
+        filled = values.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
+        return np.ma.masked_array(filled, np.asarray(values.isna()))
+    return values.to_numpy(object, na_value=None)
+
+
+def categorical(codes: Any, categories: Any, ordered: bool) -> Exact:
+    return Exact(
+        {"codes": codes, "categories": categories} | ({"ordered": True} if ordered else {})
+    )
+
+
+def _wrapped(array: Any) -> Any:
+    return column(array) if array.dtype.kind == "O" else array.to_numpy()
+
+
+def _interval(interval: Any) -> dict[str, Any]:
+    return {"left": interval.left, "right": interval.right, "closed": Exact(interval.closed)}
+
+
+CONVERTERS = (
+    Converter(is_labelled, lambda value: labelled(value, column)),
+    Converter(subclass_of("pandas.arrays", "NumpyExtensionArray"), _wrapped),
+    Converter(subclass_of("pandas.api.extensions", "ExtensionArray"), column),
+    Converter(subclass_of("pandas", "Period"), lambda x: f"Period('{x}', '{x.freqstr}')"),
+    Converter(subclass_of("pandas", "Interval"), _interval, stacks=True),
+    Converter(subclass_of("pandas.api.typing", "NAType"), lambda _: None),
+)

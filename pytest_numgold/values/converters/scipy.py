@@ -1,0 +1,39 @@
+"""SciPy's sparse matrices and results."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.dtypes import Array
+from pytest_numgold.values.leaf import Exact
+
+
+def sparse(shape: Any, indices: Array, values: Any) -> dict[str, Any]:
+    sides, places = np.array(shape, np.int64), indices.astype(np.int64)
+    return {"shape": Exact(sides), "indices": Exact(places), "data": values}
+
+
+def _matrix(matrix: Any) -> dict[str, Any]:
+    entries = matrix.tocoo(copy=True)
+    entries.sum_duplicates()
+    return sparse(entries.shape, np.array(entries.coords), entries.data)
+
+
+def _is_result_object(cls: type) -> bool:
+    """Most of SciPy's results are dicts, tuples or dataclasses, which need no converter."""
+    is_nest = issubclass(cls, Mapping | Sequence) or dataclasses.is_dataclass(cls)
+    return cls.__module__.startswith("scipy.") and cls.__name__.endswith("Result") and not is_nest
+
+
+def _public_attributes(result: Any) -> dict[str, Any]:
+    return {name: item for name, item in vars(result).items() if not name.startswith("_")}
+
+
+CONVERTERS = (
+    Converter(subclass_of("scipy.sparse", "sparray", "spmatrix"), _matrix),
+    Converter(subclass_of("scipy.optimize", "LbfgsInvHessProduct"), lambda x: x.todense()),
+    Converter(_is_result_object, _public_attributes),
+)

@@ -1,0 +1,63 @@
+"""torch, CuPy, and any other type that can give its numbers as an array."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.values.converters.converter import Bare, Converter, subclass_of
+from pytest_numgold.values.converters.scipy import sparse
+from pytest_numgold.values.dtypes import numpy_dtype
+from pytest_numgold.values.leaf import Exact
+from pytest_numgold.values.libraries import type_name
+
+_TORCH_NUMPY_FLOATS = ("float16", "float32", "float64")
+
+
+def is_numpys_own(value: object) -> bool:
+    """Another library's subclass of ndarray may mean more than its numbers."""
+    return isinstance(value, np.ndarray) and type(value).__module__.partition(".")[0] == "numpy"
+
+
+def bare_numbers(value: Any) -> Any:
+    """The last resort for a type that no converter accepts."""
+    if isinstance(value, np.generic) or is_numpys_own(value):
+        return np.asarray(value)
+    if isinstance(value, type):
+        return NotImplemented
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return Bare(np.asarray(value), type_name(value))
+    if hasattr(value, "__dlpack__"):
+        return Bare(np.from_dlpack(value), type_name(value))
+    return NotImplemented
+
+
+def _tensor(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.is_meta:
+        return NotImplemented
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.layout != torch.strided:
+        entries = tensor.to_sparse_coo().coalesce()
+        return sparse(tensor.shape, entries.indices().numpy(), entries.values())
+    tensor = tensor.resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name == "complex32":
+        return torch.view_as_real(tensor).numpy()
+    if tensor.is_floating_point() and name not in _TORCH_NUMPY_FLOATS:
+        bits = torch.int16 if tensor.element_size() == 2 else torch.uint8
+        return tensor.view(bits).numpy().view(numpy_dtype(name))
+    return tensor.numpy()
+
+
+CONVERTERS = (
+    Converter(subclass_of("torch", "Tensor"), _tensor),
+    Converter(subclass_of("torch", "Size"), lambda size: Exact(tuple(size))),
+    Converter(subclass_of("cupy", "ndarray"), lambda array: array.get()),
+)

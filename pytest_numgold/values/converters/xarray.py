@@ -1,0 +1,53 @@
+"""xarray's variables, arrays, datasets and trees."""
+
+from typing import Any
+
+from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.leaf import Exact
+from pytest_numgold.values.libraries import is_instance
+
+# Those that say what the numbers are. The others are prose, often with the time of the run.
+_ATTRIBUTES = ("units", "calendar", "scale_factor", "add_offset")
+
+
+def _variable(variable: Any) -> dict[str, Any]:
+    labels = {name: Exact(variable.attrs[name]) for name in _ATTRIBUTES if name in variable.attrs}
+    return {"dims": Exact(list(map(str, variable.dims))), "data": _data(variable), **labels}
+
+
+def _data(variable: Any) -> Any:
+    if is_instance(variable, "xarray", "IndexVariable"):
+        index = variable.to_index()
+        if index.nlevels > 1:
+            return list(map(str, index.names))  # each level is a coordinate of its own
+        if is_instance(index.dtype, "pandas.api.extensions", "ExtensionDtype"):
+            return index.array
+    # What it wraps may have units or a mask. A lazy array only has to be computed.
+    return variable.values if variable.chunks is not None else variable.data
+
+
+def _coordinates(value: Any) -> dict[str, Any]:
+    variables = {name: coordinate.variable for name, coordinate in value.coords.items()}
+    return {"coords": Exact(variables)} if variables else {}
+
+
+def _array(array: Any) -> dict[str, Any]:
+    return {"name": Exact(array.name), **_variable(array.variable), **_coordinates(array)}
+
+
+def _dataset(dataset: Any) -> dict[str, Any]:
+    data = {name: array.variable for name, array in dataset.data_vars.items()}
+    return {"data": data, **_coordinates(dataset)}
+
+
+def _tree(tree: Any) -> dict[str, Any]:
+    children = {"children": dict(tree.children)} if tree.children else {}
+    return _dataset(tree.to_dataset()) | children
+
+
+CONVERTERS = (
+    Converter(subclass_of("xarray", "Variable"), _variable),
+    Converter(subclass_of("xarray", "DataArray"), _array),
+    Converter(subclass_of("xarray", "Dataset"), _dataset),
+    Converter(subclass_of("xarray", "DataTree"), _tree),
+)

@@ -1,0 +1,152 @@
+"""The keys by which a user names parts of a value, and the paths that they match.
+
+A key and a path are both read as a row of names, so `['layers'][0]['bias']`, a state dict's
+`['layers.0.bias']` and the key "layers.0.bias" are all the same three.
+"""
+
+import ast
+import enum
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from functools import lru_cache
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
+
+__tracebackhide__ = True
+
+Key = str | int
+K = TypeVar("K", bound=Key)
+Names = tuple[str, ...]
+
+_STEP = re.compile(r"""\[((?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\]'"])*)\]""")
+_FLOAT = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")
+# Converters put a frame's columns and a quantity's numbers under this name.
+_OPTIONAL_NAME = "data"
+_MOST_LISTED = 20
+
+
+class Specificity(NamedTuple):
+    """The greater is the more specific."""
+
+    depth: int  # in the path, of the last name that the key spells at least in part
+    whole_names: int
+    characters: int
+
+
+def checked_key(key: object) -> Key:
+    if isinstance(key, enum.Enum):
+        return f"{type(key).__name__}.{key.name}"
+    if isinstance(key, bool) or not isinstance(key, str | int):
+        raise TypeError(f"a key must be a string or an index, not {key!r}")
+    return key
+
+
+def checked_keys(keys: object) -> tuple[Key, ...]:
+    """From one key, or several."""
+    if isinstance(keys, Iterable) and not isinstance(keys, str | bytes | enum.Enum):
+        return tuple(map(checked_key, keys))
+    return (checked_key(keys),)
+
+
+def match(key: Key, path: str) -> Specificity | None:
+    """How specifically `key` names the part at `path` or a part above it; None if it doesn't."""
+    names = _names(path)
+    matches = (
+        found
+        for reading in _readings(str(key))
+        for start in range(len(names))
+        for found in _matches(reading, names, start, Specificity(0, 0, 0))
+    )
+    return max(matches, default=None)
+
+
+def most_specific(keys: Iterable[K], path: str) -> K | None:
+    """Of equally specific keys, the first."""
+    matching = [(found, key) for key in keys if (found := match(key, path)) is not None]
+    return max(matching, key=lambda pair: pair[0])[1] if matching else None
+
+
+def require_matches(keys: Iterable[Key], paths: Iterable[str], argument: str) -> None:
+    """`argument` is where the user gave the keys, such as "tol"."""
+    paths = list(paths)
+    for key in keys:
+        if all(match(key, path) is None for path in paths):
+            raise ValueError(
+                f"the key {key!r} of {argument} matches no part of the value. "
+                + _available(key, paths)
+            )
+
+
+def key_of(path: str) -> str:
+    """The dotted key that spells a whole path."""
+    return ".".join(_names(path))
+
+
+def shared_depth(path: str, other: str) -> int:
+    """How many names two paths have in common from their start."""
+    pairs = zip(_names(path), _names(other), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _available(key: Key, paths: list[str]) -> str:
+    known = list(dict.fromkeys(key_of(path) for path in paths if path))
+    if not known:
+        return "The value is a single array, which has no keys."
+    if len(known) > _MOST_LISTED:
+        nearest = get_close_matches(str(key), known, _MOST_LISTED, cutoff=0)
+        return f"Of its {len(known):,} keys, the nearest are {', '.join(map(repr, nearest))}."
+    return f"Its keys are {', '.join(map(repr, known))}."
+
+
+@lru_cache(maxsize=4096)
+def _names(path: str) -> Names:
+    return tuple(name for step in _STEP.findall(path) for name in _step_names(step))
+
+
+@lru_cache(maxsize=4096)
+def _step_names(step: str) -> Names:
+    if _FLOAT.fullmatch(step):
+        return (step,)
+    try:
+        text = ast.literal_eval(step) if step.startswith(("'", '"')) else step
+    except (SyntaxError, ValueError):
+        text = step
+    return tuple(str(text).split("."))
+
+
+@lru_cache(maxsize=1024)
+def _readings(key: str) -> frozenset[Names]:
+    """Brackets may be part of a name, as in "speed [m/s]", or steps, as in "layers[0].bias"."""
+    stepwise: list[str] = []
+    for number, piece in enumerate(_STEP.split(key)):
+        stepwise += _step_names(piece) if number % 2 else filter(None, piece.split("."))
+    return frozenset({tuple(key.split("."))} | ({tuple(stepwise)} if "[" in key else set()))
+
+
+def _matches(key: Names, names: Names, at: int, so_far: Specificity) -> Iterator[Specificity]:
+    """Each way in which the rest of a key matches the names from `at` on."""
+    if not key:
+        yield so_far
+    elif key[0] == "**":
+        for later in range(at, len(names) + 1):
+            yield from _matches(key[1:], names, later, so_far)
+    elif at < len(names):
+        # Only a float keeps its dot, so that the key 5 doesn't match 0.5.
+        used = 2 if "." in names[at] and ".".join(key[:2]) == names[at] else 1
+        pattern = ".".join(key[:used])
+        if _glob(pattern).fullmatch(names[at]):
+            spelled = len(pattern) - pattern.count("*") - pattern.count("?")
+            now = Specificity(
+                at + 1 if spelled else so_far.depth,
+                so_far.whole_names + (pattern == names[at]),
+                so_far.characters + spelled,
+            )
+            yield from _matches(key[used:], names, at + 1, now)
+        if names[at] == _OPTIONAL_NAME:
+            yield from _matches(key, names, at + 1, so_far)
+
+
+@lru_cache(maxsize=1024)
+def _glob(pattern: str) -> re.Pattern[str]:
+    return re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
