@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from pytest_numgold.explain.tracing import trace
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
-    from pytest_numgold.live import assert_agrees, assert_reproducible, assert_unchanged
+    from pytest_numgold.live import assert_agrees, assert_unchanged
+    from pytest_numgold.reproducible import assert_reproducible
     from pytest_numgold.runtime.determinism import deterministic
     from pytest_numgold.runtime.width import thread_width
     from pytest_numgold.store.folder import load_golden
@@ -35,7 +36,7 @@ _HOMES = {
     "assert_agrees": "live",
     "assert_golden": "assertion",
     "assert_gradients": "gradients",
-    "assert_reproducible": "live",
+    "assert_reproducible": "reproducible",
     "assert_unchanged": "live",
     "deterministic": "runtime.determinism",
     "golden_given": "given",

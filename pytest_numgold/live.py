@@ -1,6 +1,6 @@
 """Assertions between live values. They need no golden, and work outside pytest too."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytest_numgold.compare.nests import Comparison
@@ -10,11 +10,9 @@ from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.failure import STEADY_ADVICE, tf32_lines
-from pytest_numgold.runtime.variables import checked_widths
-from pytest_numgold.runtime.width import thread_width
+from pytest_numgold.report.failure import tf32_lines
 from pytest_numgold.values.encoding import identity
-from pytest_numgold.values.leaf import Leaves, has_trace, snapshot
+from pytest_numgold.values.leaf import Leaves, has_trace
 from pytest_numgold.values.walk import flatten
 
 __tracebackhide__ = True
@@ -41,61 +39,6 @@ def assert_agrees(
     if failures := comparison.run_live(left, right, bitwise=False):
         lines = difference_lines("value", failures, "expected", traced=has_trace(left))
         _fail("the two values disagree", *lines, *tf32_lines(environment, failures))
-
-
-def assert_reproducible(
-    fn: Callable[[], object],
-    *,
-    widths: Sequence[int] = (1, 8),
-    repeats: int = 2,
-    bitwise_across_widths: bool = False,
-    tol: float | None = None,
-    floor: float | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-) -> None:
-    """Call `fn` `repeats` times at each width.
-
-    Its results must be bitwise equal at one width, and within tolerance of the first width's at
-    the others; with `bitwise_across_widths`, bitwise equal there too.
-    """
-    comparison = Comparison(
-        make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol), current_defaults()
-    )
-    widths = checked_widths(widths)
-    if not isinstance(repeats, int) or repeats < 1 or repeats * len(widths) < 2:
-        raise ValueError("repeats and widths must come to at least two runs to compare")
-    reference: Leaves | None = None
-    for width in widths:
-        with thread_width(width):
-            first = _repeated(fn, width, repeats, comparison)
-        reference = reference or first
-        if reference is not first and (
-            failures := comparison.run_live(first, reference, bitwise=bitwise_across_widths)
-        ):
-            verdict = "depends on the width" + (", or on the run" if repeats == 1 else "")
-            _fail(
-                f"the result {verdict}: width {width} differs from width {widths[0]}",
-                *difference_lines(
-                    "result", failures, f"at width {widths[0]}", traced=has_trace(first)
-                ),
-            )
-
-
-def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Comparison) -> Leaves:
-    """The result that `fn` gave every time."""
-    result = fn()
-    if result is None:
-        raise TypeError("the function returned None: return the result that should repeat")
-    first = snapshot(flatten(result))
-    for run in range(2, repeats + 1):
-        if failures := comparison.run_live(flatten(fn()), first, bitwise=True):
-            _fail(
-                f"the result varies from run to run: run {run} differs from run 1 at width {width}",
-                *difference_lines("result", failures, "in run 1", traced=has_trace(first)),
-                f"Next: {STEADY_ADVICE}.",
-            )
-    return first
 
 
 @contextmanager
