@@ -1,4 +1,7 @@
-"""Golden-value tests for numerical code: bitwise where possible, within tolerance elsewhere."""
+"""Golden-value tests for numerical code: bitwise where possible, within tolerance elsewhere.
+
+PYTEST_DONT_REWRITE: a child process imports this before pytest starts, which needs no warning.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -9,6 +9,7 @@ from pytest_numgold.compare.rule import Rule, make_rule, override
 from pytest_numgold.environment.matching import voids_bitwise
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.golden.against import check_against
 from pytest_numgold.golden.checking import Checker
 from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
@@ -70,7 +71,7 @@ def _refuse_misuse(bitwise: object) -> None:
 def _assert(test: RunningTest, value: object, name: str, rule: Rule, bitwise: bool | None) -> None:
     marked_rule, marked_bitwise = test.marked()
     leaves = flatten(value)
-    environment = test.context.environment({leaf.device for leaf in leaves.values()})
+    environment = test.environment({leaf.device for leaf in leaves.values()})
     repeats = next(wish for wish in (bitwise, marked_bitwise, True) if wish is not None)
     by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
     asserted = Asserted(
@@ -103,7 +104,11 @@ def _assert(test: RunningTest, value: object, name: str, rule: Rule, bitwise: bo
 def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> Check:
     context = test.context
     if context.policy.replaces(Standing.CHANGED) or context.role is Role.CHILD:
-        return Check(asserted.name, "recording", True, environment)
+        check = Check(asserted.name, "recording", True, environment)
+        with suppress(DamagedGoldenError):
+            if context.role is Role.CHILD and (entry := test.entry(asserted.name)):
+                check.golden = entry.stamp
+        return check
     entry = test.entry(asserted.name)
     if entry is None:
         adding = context.policy.replaces(Standing.ABSENT)
@@ -112,6 +117,10 @@ def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> C
     checker = Checker(asserted, environment, golden, context.policy)
     check = checker.run()
     test.notices += checker.notices(check)
+    if context.policy.report:
+        check.golden = entry.stamp
+    if test.baseline and check.passed:
+        check_against(test.baseline, asserted, golden, check, checker.comparison)
     if not context.owner.has_project_of(entry, test.key):
         text = (
             f"{asserted.name!r} was checked against a golden of another project that shares the "

@@ -1,9 +1,12 @@
 """Asking git."""
 
 import os
+import re
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pytest_numgold.errors import GitError
 
@@ -38,3 +41,23 @@ def left_out_of_checkout(root: Path) -> Callable[[str], bool]:
         elif facts.startswith("S"):
             skipped.add(path)
     return lambda path: path in skipped or path.startswith(tuple(submodules))
+
+
+def export(top: Path, revision: str, target: Path, folder: str = "") -> None:
+    """Check out a revision, or a folder of it, without touching the repository.
+
+    A scratch index lets filters such as Git LFS apply.
+    """
+    target.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory() as scratch:
+        index = Path(scratch, "index")
+        part = [f"--prefix={folder}/", f"{revision}:{folder}"] if folder else [revision]
+        git(top, "read-tree", *part, index=index)
+        git(
+            top, "checkout-index", "--all", "--force", f"--prefix={target.as_posix()}/", index=index
+        )
+        listing = git(top, "ls-files", "--stage", "-z", index=index)
+    for commit, path in re.findall(r"(?:^|\0)160000 (\w+) \d\t([^\0]+)", listing):
+        if (top / path / ".git").exists():
+            with suppress(GitError):  # a submodule without that commit stays empty
+                export(top / path, commit, target / path)

@@ -39,6 +39,9 @@ def project(gpu_project, monkeypatch):
     """One on a machine with no GPU, also when an earlier test has started one in this process."""
     fields = "pytest_numgold.environment.reading.accelerator_fields"
     monkeypatch.setattr(fields, lambda devices: {"device": "cpu"})
+    # Nor do the pools that earlier tests have fixed in this process belong to it.
+    monkeypatch.setattr("pytest_numgold.runtime.fixed._POOLS", ())
+    monkeypatch.delitem(sys.modules, "numba", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     return gpu_project

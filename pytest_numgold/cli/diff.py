@@ -10,7 +10,7 @@ from pytest_numgold.cli.locate import UsageError, find_project
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change
 from pytest_numgold.errors import GitError
-from pytest_numgold.git import git
+from pytest_numgold.git import export, git
 from pytest_numgold.golden.changes import describe_change
 from pytest_numgold.report.markdown import changes_markdown
 from pytest_numgold.report.page import html_report
@@ -75,14 +75,10 @@ def _is_revision(name: str, near: Path) -> bool:
 
 
 def _export(revision: str, golden_dir: Path, scratch: Path) -> Path:
-    """Check the folder out through a scratch index, so that filters such as Git LFS apply."""
     top = Path(git(golden_dir, "rev-parse", "--show-toplevel"))
     if not _is_revision(revision, top):
         raise UsageError(f"{revision!r} is neither a git revision nor a folder")
-    relative, index = golden_dir.relative_to(top.resolve()), scratch / "index"
-    tree, target = _tree(revision, top), scratch / "tree"
-    if git(top, "ls-tree", tree, "--", relative.as_posix()):
-        prefix = f"--prefix={relative.as_posix()}/"
-        git(top, "read-tree", prefix, f"{tree}:{relative.as_posix()}", index=index)
-        git(top, "checkout-index", "--all", f"--prefix={target.as_posix()}/", index=index)
-    return target / relative
+    folder, tree = golden_dir.relative_to(top.resolve()).as_posix(), _tree(revision, top)
+    if git(top, "ls-tree", tree, "--", folder):
+        export(top, tree, scratch, folder)
+    return scratch / folder

@@ -1,7 +1,7 @@
 """Comparing all the arrays of two values, and explaining those that fail."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -62,14 +62,16 @@ class Comparison(NamedTuple):
         actual: Mapping[str, Source],
         expected: Mapping[str, Reference],
         *,
-        other_bits: bool = False,
+        same: Collection[str] | None = None,
     ) -> list[Difference]:
         """A record for every path of either value, in the order of `actual`.
 
-        `other_bits` says that digests have already shown every array to differ.
+        With `same`, digests have shown those arrays to be equal, and all the others to differ.
         """
         differences, explained = [], 0
         for path, source in actual.items():
+            if same and path in same:
+                continue
             reference = expected.get(path)
             if reference is None:
                 differences.append(Difference(path, source.dtype, whole_shape(source), "is new"))
@@ -81,7 +83,7 @@ class Comparison(NamedTuple):
                 continue
             pair = Pair(source, reference.source)
             found = self._measure(path, pair, reference)
-            found.other_bits = other_bits
+            found.other_bits = same is not None
             if found.failed and not found.problem and explained < MOST_EXPLAINED:
                 explained += 1
                 self._explain(pair, found)
@@ -102,6 +104,19 @@ class Comparison(NamedTuple):
             found.blindness = reference.blindness(allowance)
         return found
 
+    def of_equals(self, actual: Leaves, expected: Mapping[str, Reference]) -> list[Difference]:
+        """What `run` would say of the tolerances, without reading the reference's arrays."""
+        differences = []
+        for path, reference in expected.items():
+            source, allowance = reference.source, reference.allowance(self.rule, self.defaults)
+            found = Difference(
+                path, source.dtype, source.shape, None, allowance, reference.magnitude
+            )
+            stand_in = reference if source.sketch_of else reference._replace(source=actual[path])
+            found.blindness = None if actual[path].exact else stand_in.blindness(allowance)
+            differences.append(found)
+        return differences
+
     def run_live(self, actual: Leaves, expected: Leaves, *, bitwise: bool) -> list[Difference]:
         """The arrays that fail, of two values in memory."""
         same = {
@@ -110,12 +125,12 @@ class Comparison(NamedTuple):
             if bitwise and path in expected and identity(leaf) == identity(expected[path])
         }
         references = {
-            path: _live_reference(leaf, actual.get(path, leaf))
+            path: Reference(leaf, 0.0)
+            if path in same
+            else _live_reference(leaf, actual.get(path, leaf))
             for path, leaf in expected.items()
-            if path not in same
         }
-        changed = {path: leaf for path, leaf in actual.items() if path not in same}
-        differences = self.run(changed, references, other_bits=bitwise)
+        differences = self.run(actual, references, same=same if bitwise else None)
         return [each for each in differences if each.failed]
 
     def _problem(self, actual: Source, expected: Source) -> str | None:

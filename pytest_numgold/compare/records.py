@@ -117,6 +117,9 @@ class Reason(Enum):
     RECORDED = "this environment is recorded"
     UNRECORDED = "this environment isn't recorded"
     UNUSABLE_RECORD = "no record of it can be used"
+    BASE = "--golden-against"
+    ACCEPTING = "--accept-goldens"
+    OUTDATED = "a change was accepted since this environment was recorded"
     FORCED_BITWISE = "--golden-mode bitwise"
     FORCED_TOLERANCE = "--golden-mode tolerance"
     VARIES = "bitwise=False"
@@ -148,6 +151,37 @@ class Notice(Struct, frozen=True):
         return self.topic is not Topic.RECORD
 
 
+class Stamp(Struct):
+    """Enough of a golden to tell whether it was changed on purpose."""
+
+    reference: str
+    accepted: str | None
+    bits: dict[str, str]  # the start of each record's
+
+    def was_recorded_since(self, older: "Stamp") -> bool:
+        moved = any(older.bits.get(record, bits) != bits for record, bits in self.bits.items())
+        return moved or self.reference != older.reference
+
+
+class Verdict(Enum):
+    """What `--golden-against` found."""
+
+    SAME = "same bits"
+    MOVED = "the code moved the bits"
+    UNREPEATABLE = "the base doesn't repeat"
+    RERECORDED = "the golden was recorded again"
+    ACCEPTED = "the change was accepted"
+    NEW = "the test or assertion is new"
+    CANT_RUN = "the test can't run there"
+    VARIES = "bitwise=False"
+
+
+class Against(Struct):
+    base: str
+    verdict: Verdict
+    problem: str | None = None  # why the test can't run there
+
+
 class Check(Struct):
     """One call of `assert_golden`."""
 
@@ -163,6 +197,9 @@ class Check(Struct):
     recorded_widths: list[int] = []
     reference_is_own: bool = True  # False where this environment's bits aren't the reference's
     traced: bool = False
+    known_bits: bool = False  # it passed its tolerance by having another environment's bits
+    golden: Stamp | None = None
+    against: Against | None = None
 
     @property
     def failures(self) -> list[Difference]:
@@ -176,6 +213,7 @@ class Check(Struct):
 Action = Literal[
     "added",
     "removed",
+    "accepted",
     "environments only",
     "tolerance only",
     "moved within tolerance",

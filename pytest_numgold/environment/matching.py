@@ -13,15 +13,17 @@ from pytest_numgold.environment.record import (
     NOW,
     PACKAGE,
     PROJECT,
+    VARIABLE,
     XLA_AUTOTUNES,
     XLA_HOLDS_VALUE,
     Environment,
 )
+from pytest_numgold.runtime import fixed, spawning
 
 Drift = list[tuple[str, str, str]]
 
 _THREADS = ".threads"
-_STUBBORN_POOLS = ("xla", "numba", "accelerate")
+_STUBBORN_POOLS = (*fixed.NAMES, "numba", spawning.POOL_NAME)
 _FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
 _JAX_TF32 = ("default", "high", "tensorfloat32")
 _FREELY_NAMED = (PROJECT, PACKAGE, LIBRARY, HELPERS)
@@ -50,15 +52,16 @@ def matches(first: Environment, second: Environment) -> bool:
 def usual_width(environment: Environment) -> int | None:
     """That of most of the pools that can be set."""
     widths = _pool_widths(environment)
-    followers = [width for name, width in widths.items() if name not in _STUBBORN_POOLS]
-    return Counter(followers or widths.values()).most_common(1)[0][0] if widths else None
+    followers = [x for name, x in widths.items() if x and name not in _STUBBORN_POOLS]
+    known = followers or list(filter(None, widths.values()))
+    return Counter(known).most_common(1)[0][0] if known else None
 
 
 def width_of(environment: Environment) -> int | str:
     """The width of every pool, or text that also names the pools with another."""
     usual, widths = usual_width(environment), _pool_widths(environment)
-    others = ", ".join(f"{name} {width}" for name, width in widths.items() if width != usual)
-    return f"{usual} ({others})" if others else usual or "unknown"
+    others = ", ".join(f"{name} {x or 'unknown'}" for name, x in widths.items() if x != usual)
+    return f"{usual} ({others})" if usual and others else usual or "unknown"
 
 
 def _pool_widths(environment: Environment) -> dict[str, int]:
@@ -161,3 +164,13 @@ def completed(environment: Environment, seen: Iterable[Environment]) -> Environm
             if not name.startswith((LIBRARY, HELPERS)) or name.partition(".")[2] in loaded
         }
     return {name: fields[name] for name in sorted(fields) if not name.startswith(NOW)}
+
+
+def lasting_fields(environment: Environment) -> Environment:
+    """Those that hold for a whole run, whichever tests it selects."""
+    prefixes = (VARIABLE, LIBRARY, PACKAGE, PROJECT, "libc.", "python.")
+    return {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(prefixes) or name in ("os", "cpu", "numpy.dispatch", BLAS)
+    }

@@ -12,7 +12,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_BUILD_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
+BUILD_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
 _SETUP_NAME = re.compile(r"""(?:^|setup\()\s*name\s*=\s*["']?([\w.-]+)""", re.MULTILINE)
 
@@ -24,7 +24,7 @@ class Project:
         above = [root := root.resolve(), *root.parents]
         marked = (
             index
-            for marks in ((".git",), _BUILD_FILES)
+            for marks in ((".git",), BUILD_FILES)
             for index, folder in enumerate(above)
             if any((folder / mark).exists() for mark in marks)
         )
@@ -42,6 +42,11 @@ class Project:
             or self.has_source_of(distribution.name.replace("-", "_"))
             or (bool(modules) and modules <= self._modules)
         )
+
+    @property
+    def modules(self) -> frozenset[str]:
+        """The top-level names that its source provides."""
+        return frozenset(self._modules)
 
     def has_source_of(self, module: str) -> bool:
         return module in self._modules

@@ -24,8 +24,10 @@ from pytest_numgold.environment.record import (
     Environment,
 )
 from pytest_numgold.environment.switches import library_switches
-from pytest_numgold.runtime.pools import loaded_pools, numpy_blas
+from pytest_numgold.runtime.fixed import numpy_blas
+from pytest_numgold.runtime.pools import UNKNOWN_WIDTH, loaded_pools
 from pytest_numgold.runtime.start import KERNEL_VARIABLES, Start, process_start
+from pytest_numgold.runtime.variables import usable_cores
 
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "cpu")
 
@@ -37,7 +39,9 @@ def read_environment(devices: Iterable[str] = (), project: Path | None = None) -
     """
     fields = _software(process_start(), project, len(sys.modules)).copy()
     for pool in loaded_pools():
-        fields[f"{pool.name}.threads"] = pool.read()
+        fields[f"{pool.name}.threads"] = width = pool.read()
+        if width == UNKNOWN_WIDTH:
+            fields["cores"] = usable_cores()  # which such a pool is likely to go by
         if pool.is_openmp:
             fields[f"{pool.name}.dynamic"] = bool(pool.call("omp_get_dynamic"))
     fields["flush_to_zero"] = sys.float_info.min / 2 == 0

@@ -18,11 +18,8 @@ def differences(new: Version, old: Version, comparison: Comparison) -> list[Diff
         for version in (old, new)
     )
     same = {path for path, *_ in before & after}
-    return comparison.run(
-        {path: x.source for path, x in new.references.items() if path not in same},
-        {path: x for path, x in old.references.items() if path not in same},
-        other_bits=True,
-    )
+    sources = {path: x.source for path, x in new.references.items()}
+    return comparison.run(sources, old.references, same=same)
 
 
 def describe_change(
@@ -54,6 +51,8 @@ def _action(old: Entry, new: Entry, moved: list[Difference]) -> Action:
     if moved:
         within = all(each.tolerated for each in moved)
         return "moved within tolerance" if within else "moved beyond tolerance"
+    if new.accepted and old.accepted != new.accepted:
+        return "accepted"
     if old.records != new.records:
         return "environments only"
     return "unchanged" if old == new else "tolerance only"

@@ -1,6 +1,6 @@
 """Choosing between the bitwise and the tolerant comparison, and running it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Check, Notice, Reason, Topic
@@ -14,6 +14,7 @@ from pytest_numgold.store.folder import Version
 from pytest_numgold.store.manifest import Record, bits_of
 from pytest_numgold.store.names import environment_path
 from pytest_numgold.values.encoding import digest, raw_digest
+from pytest_numgold.values.leaf import Leaf
 
 __tracebackhide__ = True
 
@@ -47,7 +48,7 @@ class Checker:
         check.reason = self._reason(own, check)
         if check.reason in (Reason.RECORDED, Reason.FORCED_BITWISE):
             self._compare_bits(check, own)
-        else:
+        elif not (check.reason is Reason.UNRECORDED and self._has_known_bits(check)):
             self._compare_numbers(check)
         if not check.passed:
             widths = {matching.usual_width(other) for _, other in self._usable}
@@ -80,6 +81,9 @@ class Checker:
             return Reason.FORCED_TOLERANCE
         if self.asserted.varies:
             return self.asserted.varies
+        may_move = own and (self.policy.accepts_bits or all(record.outdated for record in own))
+        if may_move and not _has_bits(self.asserted, {record.bits for record in own})[0]:
+            return Reason.ACCEPTING if self.policy.accepts_bits else Reason.OUTDATED
         if own:
             return Reason.RECORDED
         if self.policy.mode == "bitwise":
@@ -88,8 +92,23 @@ class Checker:
             return Reason.UNRECORDED
         return Reason.RECORDED_AS_VARYING if self._usable else Reason.UNUSABLE_RECORD
 
+    def _has_known_bits(self, check: Check) -> bool:
+        """Bits that another environment has recorded were within tolerance then."""
+        entry, leaves = self.golden.entry, self.asserted.leaves
+        known = {entry.reference_bits}
+        if self.asserted.rule == entry.asked:
+            known |= {record.bits for record, _ in self._usable if record.bits}
+        found, digests = _has_bits(self.asserted, known, (raw_digest,))
+        if not found:
+            return False
+        check.passed, check.known_bits, check.digests = True, True, digests
+        for reader in self._readers(leaves):
+            reader.verify_cheaply()
+        check.differences = self.comparison.of_equals(leaves, self.golden.references)
+        return True
+
     def _compare_numbers(self, check: Check) -> None:
-        check.differences = self._comparison.run(self.asserted.stored_form, self.golden.references)
+        check.differences = self.comparison.run(self.asserted.stored_form, self.golden.references)
         check.passed = not check.failures
         if self.policy.report:
             check.digests = {path: digest(leaf) for path, leaf in self.asserted.leaves.items()}
@@ -103,11 +122,8 @@ class Checker:
         for reader in self._readers(same):
             reader.verify_cheaply()
         if not check.passed:
-            check.differences = self._comparison.run(
-                {path: x for path, x in self.asserted.stored_form.items() if path not in same},
-                {path: x for path, x in self.golden.references.items() if path not in same},
-                other_bits=True,
-            )
+            stored_form, references = self.asserted.stored_form, self.golden.references
+            check.differences = self.comparison.run(stored_form, references, same=same)
 
     def _unmoved(self, check: Check, candidates: list[Record]) -> set[str]:
         """The arrays whose bits are as the nearest record has them."""
@@ -142,15 +158,19 @@ class Checker:
         return (Reader(folder.files, manifest, x) for x in entry.arrays if x.path in paths)
 
     @property
-    def _comparison(self) -> Comparison:
+    def comparison(self) -> Comparison:
         tf32, policy = bool(matching.tf32_switches(self.environment)), self.policy
         return Comparison(self.asserted.rule, policy.defaults, tf32=tf32, pictures=policy.report)
 
 
-def _has_bits(asserted: Asserted, wanted: Collection[str | None]) -> tuple[bool, dict[str, str]]:
+def _has_bits(
+    asserted: Asserted,
+    wanted: Collection[str | None],
+    hashes: Sequence[Callable[[Leaf], str]] = (raw_digest, digest),
+) -> tuple[bool, dict[str, str]]:
     """Whether the value's bits are among `wanted`, and the digests of its arrays."""
     leaves = asserted.leaves
-    for hashed in (raw_digest, digest):
+    for hashed in hashes:
         digests = {path: hashed(leaf) for path, leaf in leaves.items()}
         if (
             bits_of({path: (x.dtype, x.shape, digests[path]) for path, x in leaves.items()})

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 class Role(Enum):
     CONTROLLER = auto()  # the process that the user started
-    WORKER = auto()  # of xdist
-    CHILD = auto()  # one that the controller started, to see what tests compute
+    WORKER = auto()  # of xdist, or a child that runs tests in its parent's place
+    CHILD = auto()  # one that only shows its parent what tests compute
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def swallowed(test: RunningTest) -> Iterator[Notice]:
         )
 
 
-def unreached(test: RunningTest, width: int | None) -> Iterator[Notice]:
+def unreached(test: RunningTest) -> Iterator[Notice]:
     """For a test that passed in full."""
     try:
         manifest = test.manifest
@@ -50,7 +50,7 @@ def unreached(test: RunningTest, width: int | None) -> Iterator[Notice]:
     own = context.owner.own_entries(manifest)
     environment = context.environment(set())
     devices = {str(x["device"]) for x in (environment, *(x.environment for x in test.checks))}
-    here = width or usual_width(environment)
+    here = test.width or usual_width(environment)
     all_widths = set().union(*(_widths(test, entry) for entry in own.values()))
 
     def belongs_here(entry: Entry) -> bool:

@@ -9,6 +9,7 @@ from pytest_numgold.compare.rule import Defaults
 class Action(Enum):
     CHECK = auto()
     ADD = auto()
+    ACCEPT = auto()
     REGEN = auto()
 
 
@@ -19,26 +20,29 @@ class Standing(Enum):
     DAMAGED = auto()
     KNOWN = auto()  # the golden holds these bits, or they vary and are within tolerance
     CLOSE = auto()  # new bits within tolerance, in an environment that isn't recorded
-    CHANGED = auto()  # other bits in a recorded environment, or beyond tolerance
+    MOVED = auto()  # other bits within tolerance, in a recorded environment
+    CHANGED = auto()  # beyond tolerance
 
 
 class Update(Enum):
     FAIL = auto()
     KEEP = auto()
     ADD_RECORD = auto()  # keep the reference, and record this environment's bits
+    RENEW_RECORD = auto()  # the same, for a change that may have moved other environments' too
     REPLACE = auto()  # make the value the reference
 
 
 def update_for(action: Action, standing: Standing) -> Update:
     """The whole update policy."""
-    fail, keep, add, replace = Update.FAIL, Update.KEEP, Update.ADD_RECORD, Update.REPLACE
-    # One column for each action: check, add, regen.
+    fail, keep, add, renew, replace = Update
+    # One column for each action: check, add, accept, regen.
     table = {
-        Standing.ABSENT: (fail, replace, replace),
-        Standing.DAMAGED: (fail, fail, replace),
-        Standing.KNOWN: (keep, add, add),
-        Standing.CLOSE: (keep, add, replace),
-        Standing.CHANGED: (fail, fail, replace),
+        Standing.ABSENT: (fail, replace, fail, replace),
+        Standing.DAMAGED: (fail, fail, fail, replace),
+        Standing.KNOWN: (keep, add, add, add),
+        Standing.CLOSE: (keep, add, renew, replace),
+        Standing.MOVED: (fail, fail, renew, replace),
+        Standing.CHANGED: (fail, fail, fail, replace),
     }
     return table[standing][action.value - 1]
 
@@ -63,6 +67,10 @@ class Policy(NamedTuple):
     @property
     def records(self) -> bool:
         return self.update(Standing.KNOWN) is not Update.KEEP
+
+    @property
+    def accepts_bits(self) -> bool:
+        return self.update(Standing.MOVED) is Update.RENEW_RECORD
 
     @property
     def stages(self) -> bool:

@@ -1,8 +1,11 @@
 """Merging the staged runs of one test into its manifest."""
 
 import copy
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from pytest_numgold.calibration import noise, spread
@@ -11,7 +14,8 @@ from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change, Note
 from pytest_numgold.environment.matching import usual_width
 from pytest_numgold.environment.record import Environment
-from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.errors import DamagedGoldenError, GitError, GoldenError
+from pytest_numgold.git import git
 from pytest_numgold.golden import records, vetting
 from pytest_numgold.golden.changes import describe_change, differences
 from pytest_numgold.golden.context import Context
@@ -92,6 +96,8 @@ class Recording:
             runs = [run.former or run for run in runs]
             probes = {kind: run.former or run for kind, run in probes.items()}
             entry = self._kept(sound, runs[0].entry)
+            for record in entry.records if update is Update.RENEW_RECORD else ():
+                record.outdated = record.bits is not None
         else:
             if key in entries:
                 self._refuse_partial(entries[key], runs)
@@ -106,6 +112,8 @@ class Recording:
         else:
             notes = []
         # Format 1 is rewritten only for a change.
+        if self.asked.accepts_bits and entry.layout is None:
+            entry.accepted = _acceptance(self.owner.root, self.writer)
         if entry.format > 1 or entry != entries.get(key):
             self._label(entry, runs, is_copy=key not in entries or update is Update.REPLACE)
         old = self._version(sound) if sound and key in entries else None
@@ -162,6 +170,9 @@ class Recording:
             known = records.knows_bits(sound, runs, self.known)
         else:
             known = self._tolerates(sound, first) and not records.own_bits(sound, first, self.known)
+        # At another width, an environment without a record may hide a change too.
+        if known and self.asked.accepts_bits:
+            known = all(records.holds_bits(sound, run) for run in runs if run.bits)
         return Standing.KNOWN if known else Standing.CLOSE
 
     def _tolerates(self, sound: Entry, first: Observation) -> bool:
@@ -192,6 +203,7 @@ class Recording:
     def _replaced(self, sound: Entry | None, fresh: Entry) -> Entry:
         """A measurement still holds for an array that didn't change."""
         entry = copy.deepcopy(fresh)
+        entry.accepted = sound.accepted if sound else None
         measured = {(x.path, x.dtype, x.digest): x.tolerance for x in (sound or fresh).arrays}
         for array in entry.arrays:
             array.tolerance = measured.get((array.path, array.dtype, array.digest))
@@ -246,6 +258,15 @@ class Recording:
         entry.rank = self.owner.rank if is_copy else entry.rank
         if len(runs) < len(self.test.runs) or self._measures_spread:
             entry.some_widths = len(runs) < len(self.test.runs)
+
+
+@lru_cache(maxsize=1)
+def _acceptance(root: Path, run: Writer) -> str:
+    """Differs from what any older commit holds, and is the same if the command is repeated."""
+    try:
+        return git(root, "rev-parse", "HEAD")[:8]
+    except GitError:
+        return secrets.token_hex(4)
 
 
 def _forget_tolerances(entry: Entry, source: str | None) -> bool:

@@ -33,7 +33,7 @@ def holds_bits(entry: Entry, run: Observation) -> bool:
 
 def own_bits(entry: Entry, run: Observation, known: Environments) -> list[str]:
     """What the entry has recorded for the environment of this run."""
-    return [record.bits for record in _own(entry.records, run, known) if record.bits]
+    return [x.bits for x in _own(entry.records, run, known) if x.bits and not x.outdated]
 
 
 def _own(records: Sequence[Record], run: Observation, known: Environments) -> list[Record]:
@@ -55,7 +55,7 @@ def with_records(
     added: list[Record] = []
     for run in runs:
         own = _own(added + records, run, known)
-        if any(record.bits or not run.bits for record in own):
+        if any((x.bits and not x.outdated) or not run.bits for x in own):
             continue
         new = _record(entry, run)
         versions = [

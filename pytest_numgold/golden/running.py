@@ -14,10 +14,13 @@ from pytest_numgold.compare.rule import Defaults, Rule
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden import strays
 from pytest_numgold.golden.context import Context
+from pytest_numgold.runtime.spawning import Spawning
 from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.records import Check, Notice
+    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.golden.against import Baseline
     from pytest_numgold.store.manifest import Entry, Manifest
     from pytest_numgold.store.staged import Observation
     from pytest_numgold.values.leaf import Leaves
@@ -39,10 +42,14 @@ class RunningTest:
         self,
         context: Context,
         key: str,
+        width: int | None,
         marked: Callable[[], tuple[Rule, bool | None]],
-        repeat: Repeat | None = None,
+        repeat: Repeat | None,
+        baseline: Baseline | None,
     ) -> None:
-        self.context, self.key, self.marked, self.repeat = context, key, marked, repeat
+        self.context, self.key, self.width = context, key, width
+        self.marked, self.repeat, self.baseline = marked, repeat, baseline
+        self.spawning = Spawning(width)
         self.wide_fixtures: list[str] = []
         self.process = os.getpid()
         self.thread = threading.current_thread()
@@ -71,6 +78,10 @@ class RunningTest:
     def entry(self, name: str) -> Entry | None:
         """What the assertion of this name is checked against."""
         return self.context.owner.find(name, self.manifest) if self.manifest else None
+
+    def environment(self, devices: set[str]) -> Environment:
+        pools = {f"{name}.threads": width for name, width in self.spawning.widths().items()}
+        return self.context.environment(devices) | pools
 
     @property
     def is_rehearsal(self) -> bool:

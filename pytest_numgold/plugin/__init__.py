@@ -23,14 +23,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     startup.prepare_process(early_config)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_cmdline_main(config: pytest.Config) -> None:
-    if startup.PROBE_JOB in config.stash:
-        from pytest_numgold.plugin.child.probe import silence_options
-
-        silence_options(config)
-
-
 def pytest_configure(config: pytest.Config) -> None:
     options.add_markers(config)
     for name, plugin in plugins_for(config, options.read_settings(config)).items():
@@ -41,7 +33,8 @@ def pytest_configure(config: pytest.Config) -> None:
 # pytest's own, so that -k and --deselect see each width.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     matrix: Any = config.pluginmanager.get_plugin("numgold-matrix")
-    items[:] = matrix.expand(items)
+    if matrix:  # a child is told the width of each test
+        items[:] = matrix.expand(items)
 
 
 # Session-scoped, because Hypothesis refuses function-scoped fixtures.

@@ -12,8 +12,9 @@ from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.running import RunningTest
 from pytest_numgold.golden.strays import Origin, Strays
 from pytest_numgold.plugin.markers import deterministic_seed
-from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
+from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS
 from pytest_numgold.plugin.outcome import Outcome
+from pytest_numgold.runtime.fixed import starting_at
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.records import Check
@@ -25,7 +26,7 @@ __tracebackhide__ = True
 class Attempt:
     def __init__(self, item: pytest.Item, test: RunningTest, strays: Strays) -> None:
         self.item, self.test, self.strays = item, test, strays
-        self.width = item.stash.get(WIDTH, None)
+        self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
         self.passed = True
         self.stragglers = ""
@@ -49,6 +50,7 @@ class Attempt:
             from pytest_numgold.runtime.width import pools_at
 
             self.cleanups.enter_context(pools_at(self.width))
+            self.cleanups.enter_context(starting_at(self.width))
 
     def start_determinism(self) -> None:
         """Called after the wider fixtures, whose draws only the first of their tests would see."""
@@ -66,7 +68,7 @@ class Attempt:
         if self.width is not None:
             from pytest_numgold.runtime.width import pools_not_at
 
-            self.stragglers = pools_not_at(self.width)
+            self.stragglers = pools_not_at(self.width, self.test.spawning.widths())
 
     def end_call(self) -> None:
         self._call_ended = True
@@ -103,7 +105,7 @@ class Attempt:
         from pytest_numgold.golden import gaps
 
         found = [gaps.CHILD_PROCESS] if in_child else []
-        found += [*gaps.swallowed(test), *(gaps.unreached(test, self.width) if complete else ())]
+        found += [*gaps.swallowed(test), *(gaps.unreached(test) if complete else ())]
         test.notices += [notice for notice in found if notice not in test.notices]
 
     def outcome(self) -> Outcome:

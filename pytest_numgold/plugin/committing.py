@@ -11,8 +11,8 @@ from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.recording import Recording, StagedTest
-from pytest_numgold.plugin.child.probing import Probes
 from pytest_numgold.plugin.outcome import Outcome, left_out_widths, passed_everywhere, report_error
+from pytest_numgold.plugin.probing import Probes
 from pytest_numgold.report.summary import change_lines
 from pytest_numgold.runtime.interrupts import interrupts_deferred
 from pytest_numgold.store.staged import Observation
@@ -22,7 +22,7 @@ from pytest_numgold.store.writer import Writer
 class Commits:
     def __init__(self, config: pytest.Config, context: Context, writer: Writer) -> None:
         self.config, self.context, self.writer = config, context, writer
-        self.probes = Probes(config, context.root, writer.staging.root)
+        self.probes = Probes(config, context)
         self.changes: list[Change] = []
         self.refusals: dict[str, str] = {}
         self.unfinished: list[str] = []

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    def __init__(self, runner: Runner, census: Census, writer: Writer | None) -> None:
+    def __init__(self, runner: Runner, census: Census, writer: Writer | None, base: Any) -> None:
+        self.base = base
         self.config, self.settings, self.context = runner.config, runner.settings, runner.context
         self.strays, self.census, self.writer = runner.strays, census, writer
         self.ledger = Ledger()
@@ -41,7 +42,7 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         from pytest_numgold.plugin.remote import brief_worker
 
-        brief_worker(node, self.context)
+        brief_worker(node, self.context, self.base)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -130,7 +131,7 @@ class Controller:
         if self.commits:
             lines += self.commits.summary_lines()
         for width, pools in sorted({(x.width, x.stragglers) for x in runs if x.stragglers}):
-            lines.append(f"at width {width}, these pools stayed put: {pools}")
+            lines.append(f"at width {width}, these pools couldn't follow: {pools}")
         if lines := lines + self.closing_lines:
             terminalreporter.section("goldens")
             for line in lines:

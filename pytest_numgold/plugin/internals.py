@@ -79,8 +79,8 @@ def append_to_id(item: pytest.Item, suffix: str) -> None:
     private.location = path, line, domain + suffix
 
 
-def tear_down_all_fixtures(item: pytest.Item) -> None:
-    item.session._setupstate.teardown_exact(None)
+def tear_down_fixtures(session: pytest.Session, but_for: pytest.Item | None = None) -> None:
+    session._setupstate.teardown_exact(but_for)
 
 
 def run_unreported(item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:

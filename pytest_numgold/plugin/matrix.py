@@ -16,11 +16,17 @@ SELECTED_WIDTHS = pytest.StashKey[list[int | None]]()
 PLANNED_WIDTHS = pytest.StashKey[list[int]]()
 
 
+def give_width(item: pytest.Item, width: int | None) -> pytest.Item:
+    if width is not None:
+        item.stash[WIDTH] = width
+        item.extra_keyword_matches.add(f"width{width}")
+        internals.append_to_id(item, f"[width={width}]")
+    return item
+
+
 class Matrix:
-    def __init__(
-        self, config: pytest.Config, settings: Settings, only_width: int | None = None
-    ) -> None:
-        self.config, self.settings, self.only_width = config, settings, only_width
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self.config, self.settings = config, settings
         self._selection: Selection | None = None
         self._twins: list[list[pytest.Item]] = []
 
@@ -49,10 +55,7 @@ class Matrix:
             widths = self._widths_of(item)
             twins = [item, *(internals.twin_of(item) for _ in widths[1:])][: len(widths)]
             for twin, width in zip(twins, widths, strict=True):
-                if width is not None:
-                    twin.stash[WIDTH] = width
-                    twin.extra_keyword_matches.add(f"width{width}")
-                    internals.append_to_id(twin, f"[width={width}]")
+                give_width(twin, width)
             if widths != [None]:
                 self._twins.append(twins)
             expanded += twins
@@ -64,8 +67,6 @@ class Matrix:
         return sorted(expanded, key=lambda item: order[item.stash.get(WIDTH, None)])
 
     def _widths_of(self, item: pytest.Item) -> list[int | None]:
-        if self.only_width:
-            return [self.only_width]
         widths = self.settings.widths
         if marker := item.get_closest_marker("widths"):
             single_list = len(marker.args) == 1 and isinstance(marker.args[0], list | tuple)

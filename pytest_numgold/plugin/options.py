@@ -17,10 +17,16 @@ T = TypeVar("T")
 _SWITCHES = {
     "--regen-goldens": "accept what the selected tests compute now",
     "--add-goldens": "record missing goldens and this environment's bits; changes no value",
+    "--accept-goldens": "accept new bits that are within tolerance, and keep the reference",
     "--prune-goldens": "delete the goldens of test files and functions that are gone",
     "--golden-strict": "fail a test whose golden check was skipped, swallowed or empty",
     "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
     "--golden-deterministic": "run every test as if it had the deterministic marker",
+}
+_ACTIONS = {
+    "--regen-goldens": Action.REGEN,
+    "--add-goldens": Action.ADD,
+    "--accept-goldens": Action.ACCEPT,
 }
 _SETTINGS = {
     "golden_dir": "folder of the goldens, from the rootdir (default: goldens)",
@@ -46,6 +52,7 @@ class Settings(NamedTuple):
     prune: bool
     deterministic: bool
     report: Path | None
+    against: str | Path | None  # a revision, or a report
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -66,6 +73,11 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="N",
         help="run each test N times at each width; its golden values must repeat bit for bit",
     )
+    group.addoption(
+        "--golden-against",
+        metavar="REV",
+        help="demand the bits that a git revision computes here, or those of a .json report",
+    )
     group.addoption("--golden-report", metavar="PATH", help="write a .html or .json report")
     for name, text in _SETTINGS.items():
         parser.addini(name, text)
@@ -78,13 +90,9 @@ def add_markers(config: pytest.Config) -> None:
 
 def read_settings(config: pytest.Config) -> Settings:
     option = config.option
-    if option.regen_goldens and option.add_goldens:
-        raise pytest.UsageError("give --regen-goldens or --add-goldens, not both")
+    action = _action(config)
     if option.golden_repeat < 1:
         raise pytest.UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
-    action = (
-        Action.REGEN if option.regen_goldens else Action.ADD if option.add_goldens else Action.CHECK
-    )
     defaults = Defaults(
         _ini(config, "golden_tolerances", _tolerances, {}),
         _ini(config, "golden_floor", _floor, 0.0),
@@ -115,7 +123,23 @@ def read_settings(config: pytest.Config) -> Settings:
         option.prune_goldens,
         option.golden_deterministic,
         report,
+        _against(config, option.golden_against),
     )
+
+
+def _action(config: pytest.Config) -> Action:
+    given = [flag for flag in _ACTIONS if config.getoption(flag)]
+    if len(given) > 1:
+        raise pytest.UsageError(f"give {given[0]} or {given[1]}, not both")
+    if config.option.golden_against is not None and given and given != ["--add-goldens"]:
+        raise pytest.UsageError(f"{given[0]} accepts changes, so leave out --golden-against")
+    return _ACTIONS[given[0]] if given else Action.CHECK
+
+
+def _against(config: pytest.Config, text: str | None) -> str | Path | None:
+    if text is None or not text.lower().endswith(".json"):
+        return text
+    return config.invocation_params.dir / Path(text).expanduser()
 
 
 def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:

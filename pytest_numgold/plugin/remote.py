@@ -1,10 +1,12 @@
-"""xdist workers. One that doesn't share the controller's folder uses it through a channel."""
+"""What workers and children are told, and how a remote one reaches the goldens folder."""
 
 import io
+import pickle
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pytest
 
@@ -18,27 +20,75 @@ from pytest_numgold.store.owners import Owner
 _MESSAGE_BYTES = 1 << 20
 
 
-def brief_worker(node: Any, context: Context) -> None:
-    spec = node.gateway.spec
-    brief = {
+Ask = Callable[[tuple[Any, ...]], tuple[Any, Any]]
+
+
+class Brief(NamedTuple):
+    """What a worker or a child takes from the context of its parent."""
+
+    root: Path
+    goldens: Path
+    staging: Path | None
+    owner: Owner
+    has_goldens: bool
+    command_finds_goldens: bool
+    is_remote: bool  # those paths are on another machine
+
+
+def brief_of(context: Context) -> Brief:
+    return Brief(
+        context.root,
+        context.files.root,
+        context.staging.root if context.staging else None,
+        context.owner,
+        context.has_goldens,
+        context.command_finds_goldens,
+        isinstance(context.files, _RemoteFiles),
+    )
+
+
+def briefed(local: Context, role: Role, brief: Brief, ask: Ask) -> Context:
+    """`local` is what this process would use on its own."""
+    lock = threading.Lock()
+
+    def files(area: str, path: Path) -> Files:
+        return _RemoteFiles(path, area, ask, lock) if brief.is_remote else Files(path)
+
+    return replace(
+        local,
+        role=role,
+        root=brief.root,
+        owner=brief.owner,
+        command_finds_goldens=brief.command_finds_goldens,
+        files=files("goldens", brief.goldens),
+        staging=files("staging", brief.staging) if brief.staging else None,
+        has_goldens=brief.has_goldens,
+    )
+
+
+def brief_worker(node: Any, context: Context, base: Any) -> None:
+    """xdist carries only builtin types."""
+    spec, channel = node.gateway.spec, None
+    if not spec.popen or spec.chdir or spec.via:
+        if base:
+            raise pytest.UsageError("--golden-against with a revision needs local workers")
+        channel = node.gateway.newchannel()
+        channel.setcallback(lambda request: channel.send(answer(context, *request)))
+    node.workerinput[ATTRIBUTE] = {
         "root": str(context.root),
         "goldens": str(context.files.root),
         "staging": context.staging and str(context.staging.root),
         "has_goldens": context.has_goldens,
         "rank": context.owner.rank,
         "command_finds_goldens": context.command_finds_goldens,
-        "channel": None,
+        "channel": channel,
+        "base": base and pickle.dumps(base),
     }
-    if not spec.popen or spec.chdir or spec.via:
-        brief["channel"] = channel = node.gateway.newchannel()
-        areas = {"goldens": context.files, "staging": context.staging}
-        channel.setcallback(lambda request: channel.send(_answer(areas, *request)))
-    node.workerinput[ATTRIBUTE] = brief
 
 
-def _answer(areas: dict[str, Any], area: str, verb: str, path: str, *rest: Any) -> tuple[Any, Any]:
+def answer(context: Context, area: str, verb: str, path: str, *rest: Any) -> tuple[Any, Any]:
     """An error's text or None, and the result."""
-    files: Files = areas[area]
+    files = context.staging if area == "staging" and context.staging else context.files
     try:
         for each in (path, *rest) if verb == "rename" else (path,):
             if (
@@ -53,7 +103,7 @@ def _answer(areas: dict[str, Any], area: str, verb: str, path: str, *rest: Any) 
             with files.open(path) as file:
                 file.seek(rest[0])
                 return None, file.read(rest[1])
-        if area != "staging":
+        if files is not context.staging:
             raise PermissionError("a worker may only write to the staging folder")
         if verb == "append":
             files.append(path, rest)
@@ -65,28 +115,26 @@ def _answer(areas: dict[str, Any], area: str, verb: str, path: str, *rest: Any) 
 
 
 def worker_context(config: Any, local: Context) -> Context:
-    """`local` is what this process would use on its own."""
-    brief = config.workerinput[ATTRIBUTE]
-    root, channel, lock = Path(brief["root"]), brief["channel"], threading.Lock()
-
-    def files(area: str) -> Files:
-        path = Path(brief[area])
-        return Files(path) if channel is None else _RemoteFiles(path, area, channel, lock)
-
+    given = config.workerinput[ATTRIBUTE]
+    root, goldens, channel = Path(given["root"]), Path(given["goldens"]), given["channel"]
+    owner = Owner(root, goldens, given["rank"])
     if channel is not None:
         # xdist copies a project into a subfolder, and without an ini file pytest can't tell.
         copied = config.invocation_params.dir / root.name
         root = local.root if config.inipath else copied if copied.is_dir() else config.rootpath
-    return replace(
-        local,
-        role=Role.WORKER,
-        root=root,
-        owner=Owner(Path(brief["root"]), Path(brief["goldens"]), brief["rank"]),
-        command_finds_goldens=brief["command_finds_goldens"],
-        files=files("goldens"),
-        staging=brief["staging"] and files("staging"),
-        has_goldens=brief["has_goldens"],
-    )
+
+    def ask(request: tuple[Any, ...]) -> Any:
+        channel.send(request)
+        return channel.receive()
+
+    staging = Path(given["staging"]) if given["staging"] else None
+    flags = given["has_goldens"], given["command_finds_goldens"], channel is not None
+    return briefed(local, Role.WORKER, Brief(root, goldens, staging, owner, *flags), ask)
+
+
+def worker_base(config: Any) -> Any:
+    base = config.workerinput[ATTRIBUTE]["base"]
+    return base and pickle.loads(base)
 
 
 class Worker:
@@ -108,14 +156,13 @@ class Worker:
 
 
 class _RemoteFiles(Files):
-    def __init__(self, root: Path, area: str, channel: Any, lock: threading.Lock) -> None:
+    def __init__(self, root: Path, area: str, ask: Ask, lock: threading.Lock) -> None:
         super().__init__(root)
-        self._area, self._channel, self._lock = area, channel, lock
+        self._area, self._ask, self._lock = area, ask, lock
 
     def ask(self, *request: object) -> Any:
         with self._lock:
-            self._channel.send((self._area, *request))
-            error, result = self._channel.receive()
+            error, result = self._ask((self._area, *request))
         if error:
             raise OSError(f"on the controller: {error}")
         return result

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -10,6 +10,7 @@ from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.controller import Controller
+from pytest_numgold.plugin.delegation import Delegation
 from pytest_numgold.plugin.matrix import Matrix
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.own_fields import own_fields
@@ -32,7 +33,7 @@ def plugins_for(config: pytest.Config, settings: Settings) -> Plugins:
         command_finds_goldens=_runs_plainly(config, settings),
         own_fields=cache(partial(own_fields, config)),
     )
-    if startup.PROBE_JOB in config.stash:
+    if startup.SERVER in config.stash:
         return _child(config, settings, local)
     return (_worker if hasattr(config, "workerinput") else _controller)(config, settings, local)
 
@@ -51,35 +52,52 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
 
         writer = Writer(settings.golden_dir)
         context = replace(context, staging=writer.staging if settings.policy.stages else None)
+    base = None
+    if isinstance(settings.against, str):
+        from pytest_numgold.plugin.base import find_base
+
+        base = find_base(config, context, settings.against)
     census, runner = Census(context), Runner(config, settings, context)
-    return {
-        "runner": runner,
-        "census": census,
-        "matrix": Matrix(config, settings),
-        "controller": Controller(runner, census, writer),
+    return _running_tests(runner, census, base) | {
+        "controller": Controller(runner, census, writer, base)
     }
 
 
 def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
-    from pytest_numgold.plugin.remote import Worker, worker_context
+    from pytest_numgold.plugin.remote import Worker, worker_base, worker_context
 
     context = worker_context(config, local)
     census, runner = Census(context), Runner(config, settings, context)
-    return {
-        "runner": runner,
-        "census": census,
-        "matrix": Matrix(config, settings),
-        "worker": Worker(config, census, runner.strays),
+    return _running_tests(runner, census, worker_base(config)) | {
+        "worker": Worker(config, census, runner.strays)
     }
 
 
 def _child(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
-    from pytest_numgold.plugin.child.probe import Probe, read_job
+    from pytest_numgold.plugin.remote import briefed
 
-    job = read_job(config.stash[startup.PROBE_JOB])
-    context = replace(local, role=Role.CHILD, root=Path(job.root), staging=Files(Path(job.staging)))
+    server = config.stash[startup.SERVER]
+    job = server.job
+    runner = Runner(
+        config, settings, briefed(local, job.role, job.brief, server.link.ask_for_files)
+    )
+    return {"runner": runner} | (_baseline(runner, job.base) if job.role is Role.WORKER else {})
+
+
+def _running_tests(runner: Runner, census: Census, base: Any) -> Plugins:
+    """Of two hooks of one kind, that of the later plugin runs first."""
     return {
-        "runner": Runner(config, settings, context),
-        "matrix": Matrix(config, settings, only_width=1),
-        "probe": Probe(job),
+        "runner": runner,
+        "census": census,
+        "matrix": Matrix(runner.config, runner.settings),
+        **_baseline(runner, base),
+        "delegation": Delegation(runner, base),
     }
+
+
+def _baseline(runner: Runner, base: Any) -> Plugins:
+    if runner.settings.against is None:
+        return {}
+    from pytest_numgold.plugin.baselines import FromReport, FromRevision
+
+    return {"baseline": FromRevision(runner, base) if base else FromReport(runner)}

@@ -13,7 +13,7 @@ import pytest
 from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.golden.running import Repeat, RunningTest
 from pytest_numgold.golden.strays import MAILBOX_VARIABLE, Strays, watching
-from pytest_numgold.plugin import internals, markers, outcome, startup
+from pytest_numgold.plugin import internals, markers, outcome
 from pytest_numgold.plugin.attempt import Attempt
 from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import WIDTH
@@ -23,8 +23,12 @@ from pytest_numgold.runtime.variables import variables_set
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.record import Environment
+    from pytest_numgold.golden.against import Baseline
 
 __tracebackhide__ = True
+
+
+BASELINE: pytest.StashKey[Baseline] = pytest.StashKey()
 
 
 class Runner:
@@ -42,8 +46,6 @@ class Runner:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.strays.share_threads(before=set())
-        if any(item.get_closest_marker("deterministic") for item in session.items):
-            startup.reserve_cublas_workspace(self.config)
         if self.settings.policy.records:
             # Hypothesis draws on constants of loaded modules, and now every worker has the same.
             for item in session.items:
@@ -53,16 +55,21 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
-        if self.settings.repeat > 1:
+        if self.settings.repeat > 1 and self.context.role is not Role.CHILD:
             run_repeats(item, self.settings.repeat)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         key = key_of(item, self.context.root)
         repeats = item.stash.get(REPEATS, None)
-        probing = self.context.role is Role.CHILD
-        repeat = Repeat(repeats.values, item is repeats.item) if repeats and not probing else None
-        test = RunningTest(self.context, key, partial(markers.golden_defaults, item), repeat)
+        test = RunningTest(
+            self.context,
+            key,
+            item.stash.get(WIDTH, None),
+            partial(markers.golden_defaults, item),
+            Repeat(repeats.values, item is repeats.item) if repeats else None,
+            item.stash.get(BASELINE, None),
+        )
         self._attempt = Attempt(item, test, self.strays)
         self._attempt.begin(always_deterministic=self.settings.deterministic)
         yield
@@ -116,7 +123,7 @@ class Runner:
             return (yield)
         with attempt.cleanups:
             if nextitem is not None and nextitem.stash.get(WIDTH, None) != attempt.width:
-                attempt.cleanups.callback(internals.tear_down_all_fixtures, item)
+                attempt.cleanups.callback(internals.tear_down_fixtures, item.session)
             if attempt.width is not None or self.context.staging:
                 attempt.cleanups.callback(self._look_at_process, attempt)
             yield

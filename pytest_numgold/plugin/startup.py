@@ -2,37 +2,37 @@
 
 import os
 from contextlib import ExitStack
+from typing import Any
 
 import pytest
 
 from pytest_numgold.plugin.options import read_widths
+from pytest_numgold.runtime.fixed import startup_variables
 from pytest_numgold.runtime.start import process_start, starting_now
 from pytest_numgold.runtime.variables import (
     CUBLAS_WORKSPACE,
     cuda_started,
-    startup_variables,
     variables_set,
 )
 
-# In a probe process, the file that describes its job.
-PROBE_VARIABLE = "NUMGOLD_PROBE_JOB"
-PROBE_JOB = pytest.StashKey[str]()
+# In a child process, the plugin that takes the parent's requests.
+SERVER = pytest.StashKey[Any]()
+# Before any conftest has changed them.
+FIRST_VARIABLES = pytest.StashKey[dict[str, str]]()
 
 
 def prepare_process(config: pytest.Config) -> None:
-    known = config.known_args_namespace
-    widths = read_widths(config, known.widths)
-    # Taken out, so that a pytest which a probed test starts is no probe.
-    if job := os.environ.pop(PROBE_VARIABLE, None):
-        config.stash[PROBE_JOB] = job
-        widths = (1,)
+    config.stash[FIRST_VARIABLES] = dict(os.environ)
+    widths = read_widths(config, config.known_args_namespace.widths)
+    if SERVER in config.stash and (first := config.stash[SERVER].job.width):
+        widths = (first, *widths)
     if widths:
         set_until_exit(config, startup_variables(widths))
-    reserve_cublas_workspace(config)
+    _reserve_cublas_workspace(config)
     _remember_start(config)
 
 
-def reserve_cublas_workspace(config: pytest.Config) -> None:
+def _reserve_cublas_workspace(config: pytest.Config) -> None:
     """In every run: it changes bits, so it can't depend on a deterministic test being selected."""
     if CUBLAS_WORKSPACE.keys().isdisjoint(os.environ) and not cuda_started():
         set_until_exit(config, CUBLAS_WORKSPACE)

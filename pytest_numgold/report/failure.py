@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_numgold.compare.records import Cause, Check, Difference, Reason
+from pytest_numgold.compare.records import Cause, Check, Difference, Reason, Verdict
 from pytest_numgold.environment.health import gpu_health
 from pytest_numgold.environment.matching import Drift, width_of
 from pytest_numgold.environment.record import Environment
@@ -31,7 +31,7 @@ def missing_text(name: str, file: str) -> str:
 
 def failure_text(check: Check) -> str:
     failures = check.failures
-    other = "in an earlier run" if check.method == "repeat" else "golden"
+    other = other_value(check)
     lines = [
         headline(check),
         *_drift_lines(check),
@@ -43,12 +43,26 @@ def failure_text(check: Check) -> str:
     return "\n".join(lines)
 
 
+def other_value(check: Check) -> str:
+    """What a message calls the value that this one was compared with."""
+    if check.method == "repeat":
+        return "in an earlier run"
+    return "base" if check.reason is Reason.BASE and check.reference_is_own else "golden"
+
+
 def headline(check: Check) -> str:
     place = f"width {width_of(check.environment)}, {check.environment['device']}"
     if check.method == "repeat":
         return f"{check.name!r} varies from run to run ({place})"
     if check.method == "missing":
         return f"there is no golden {check.name!r}"
+    if check.against and check.against.verdict is Verdict.UNREPEATABLE:
+        return (
+            f"{check.name!r} varies from run to run: {check.against.base} doesn't repeat its own "
+            f"bits, so it says nothing about the code ({place})"
+        )
+    if check.against:
+        return f"the code moved the bits of {check.name!r} since {check.against.base} ({place})"
     return f"golden {check.name!r} failed the {check.method} check: {check.reason.value} ({place})"
 
 
@@ -85,26 +99,38 @@ def tf32_lines(
 
 
 def _advice(check: Check, failures: list[Difference]) -> list[str]:
-    if check.method == "repeat":
+    if check.method == "repeat" or (
+        check.against and check.against.verdict is Verdict.UNREPEATABLE
+    ):
         return [f"Next: {STEADY_ADVICE}; or pass bitwise=False and a tolerance that covers it."]
     widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
-    regen = "--regen-goldens" + (f" --widths {widths}" if "," in widths else "")
-    accept = f"Next: if the change is intended, accept it with {regen}."
+    at_widths = f" --widths {widths}" if "," in widths else ""
+    regen = f"Next: if the change is intended, accept it with --regen-goldens{at_widths}."
     if check.method == "tolerance":
         if any(map(_looks_like_noise, failures)):
-            accept += (
+            regen += (
                 " If it is rounding noise, measure that with --calibrate-goldens where the test "
                 "passes, or pass floor= for a result near zero."
             )
         elif [name for name, _, _ in check.drift] == ["width"]:
-            accept += " If the recorded widths still pass, the result depends on the width."
-        return [accept]
-    within = all(each.tolerated for each in failures)
-    verdict = "It would pass the tolerance." if within else "It would fail the tolerance too."
+            regen += " If the recorded widths still pass, the result depends on the width."
+        return [regen]
+
+    within = check.against or all(each.tolerated for each in failures)
+    verdict = "It would fail the tolerance too."
+    if within:
+        verdict = "It would pass the tolerance, but a real bug can be that small too."
     if not check.reference_is_own:
         verdict += " (Errors are against the reference, which another environment recorded.)"
-    if within:
-        accept += " If it varies from run to run (--golden-repeat 3 tells), pass bitwise=False."
+    if not within:
+        return [verdict, regen]
+    accept = (
+        "Next: if you know why the bits moved, and mean them to, keep the reference and accept "
+        f"them with --accept-goldens{at_widths}; --regen-goldens replaces the reference."
+    )
+    if check.against and check.reference_is_own:
+        return [verdict, accept]
+    accept += " If it varies from run to run (--golden-repeat 3 tells), pass bitwise=False."
     if check.reason is not Reason.RECORDED:
         return [verdict, accept]
     return [verdict, *unseen_cause_advice(check.environment, map(_error_in_eps, failures)), accept]

@@ -1,11 +1,12 @@
 """A run as JSON. docs/reports.md describes the form; additions keep its version."""
 
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from pytest_numgold.compare.records import Change, TestResult
+from pytest_numgold.compare.records import Change, Stamp, TestResult
 from pytest_numgold.environment.record import Environment, environment_id
 
 REPORT_VERSION = 1
@@ -28,3 +29,36 @@ def json_report(
         "environments": dict(sorted(environments.items())),
     }
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
+
+
+class ReportedCheck(msgspec.Struct):
+    name: str
+    environment: Any  # an id in the file, and its fields once it is read
+    digests: dict[str, str]
+    golden: Stamp | None = None
+
+
+class ReportedTest(msgspec.Struct):
+    test: str
+    width: int | None
+    passed: bool
+    checks: list[ReportedCheck]
+
+
+class _Report(msgspec.Struct):
+    report_version: Literal[1]
+    tests: list[ReportedTest]
+    environments: dict[str, Environment]
+
+
+def read_report(content: bytes) -> dict[str, dict[int | None, ReportedTest]]:
+    """By test and width. Raises ValueError for anything but a report."""
+    report = msgspec.convert(json.loads(content), _Report)
+    tests: dict[str, dict[int | None, ReportedTest]] = {}
+    for test in report.tests:
+        for check in test.checks:
+            if check.environment not in report.environments:
+                raise ValueError(f"it lacks the environment {check.environment}")
+            check.environment = report.environments[check.environment]
+        tests.setdefault(test.test, {})[test.width] = test
+    return tests

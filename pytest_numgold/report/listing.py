@@ -24,6 +24,8 @@ def manifest_lines(
                 check = "its environment's file is missing"
             elif record.reference != entry.reference:
                 check = "made for another reference"
+            elif record.outdated:
+                check = "from before an accepted change"
             shown = ("cpu", "gpu", "cuda.version", "numpy.version", "torch.version")
             facts = ", ".join(
                 f"{x.removesuffix('.version')} {fields[x]}" for x in shown if x in fields

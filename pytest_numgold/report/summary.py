@@ -4,19 +4,23 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_numgold.compare.records import Change, Check, Reason, TestResult
+from pytest_numgold.compare.records import Change, Check, Reason, TestResult, Verdict
 from pytest_numgold.report import words
 
 _CLOSEST = 3
 _MOST_CHANGES = 30
+_MOST_PROBLEMS = 3
 
 
 def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
     checks = [check for result in results for check in result.checks]
     yield from _compared_total(checks)
+    yield from _against_lines(results)
     reasons = Counter(_reason(check) for check in checks if check.method == "tolerance")
     for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
         yield f"  {number:,} by tolerance: {reason}"
+    if known := sum(check.known_bits for check in checks):
+        yield f"  {known:,} of those had the same bits as a recorded environment"
     yield from _closest_lines(results)
     yield from _other_totals(checks)
 
@@ -36,6 +40,21 @@ def _compared_total(checks: Sequence[Check]) -> Iterator[str]:
         )
 
 
+def _against_lines(results: Sequence[TestResult]) -> Iterator[str]:
+    found = [(x, check.against) for x in results for check in x.checks if check.against]
+    if not found:
+        return
+    base, verdicts = found[0][1].base, Counter(against.verdict for _, against in found)
+    compared = (Verdict.SAME, Verdict.MOVED, Verdict.UNREPEATABLE)
+    yield f"  {sum(verdicts[each] for each in compared):,} bitwise against {base}"
+    for verdict in (x for x in Verdict if verdicts[x] and x not in compared):
+        yield f"  {verdicts[verdict]:,} not compared with {base}: {verdict.value}"
+        if verdict is Verdict.CANT_RUN:
+            problems = {x.problem: result.test for result, x in found if x.verdict is verdict}
+            for problem, test in list(problems.items())[:_MOST_PROBLEMS]:
+                yield from (f"    {line}" for line in f"{test}: {problem}".splitlines())
+
+
 def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
     methods = Counter(check.method for check in checks)
     if methods["repeat"]:
@@ -45,6 +64,8 @@ def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
 
 
 def _reason(check: Check) -> str:
+    if check.reason is Reason.OUTDATED:
+        return f"{check.reason.value}; --add-goldens records it again"
     if check.reason is not Reason.UNRECORDED:
         return str(check.reason.value)
     name, old, new = check.drift[0]

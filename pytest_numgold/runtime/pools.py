@@ -1,23 +1,24 @@
 """The thread pools loaded in this process, and the width that each really has."""
 
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from pytest_numgold.runtime.variables import started_xla_backends, usable_cores
+from pytest_numgold.runtime import fixed
+
+UNKNOWN_WIDTH = 0
 
 
 @dataclass(frozen=True)
 class Pool:
     name: str
     read: Callable[[], int]
-    resize: Callable[[int], object] | None = None  # None for a pool fixed at its start
+    resize: Callable[[int], object] | None = None  # None for a pool that can't be set
     library: Any = None  # threadpoolctl's controller
 
     @property
@@ -38,7 +39,7 @@ class Pool:
 def loaded_pools() -> tuple[Pool, ...]:
     # A scan takes milliseconds, and new pools arrive with new modules.
     pools = _scan(len(sys.modules))
-    return (*pools, _xla()) if "cpu" in started_xla_backends() else pools
+    return (*pools, *(Pool(name, partial(int, x)) for name, x in fixed.fixed_widths().items()))
 
 
 @lru_cache(maxsize=1)
@@ -52,14 +53,12 @@ def _scan(module_count: int) -> tuple[Pool, ...]:
         pools.append(Pool("torch", torch.get_num_threads, torch.set_num_threads))
     if hasattr(numba := sys.modules.get("numba"), "set_num_threads"):
         pools.append(Pool("numba", partial(_read_numba, numba), partial(_resize_numba, numba)))
-    if "accelerate" in numpy_blas():
-        pools.append(_accelerate())
+    if "onnxruntime" in sys.modules:  # its width is an option of each session
+        pools.append(Pool("onnxruntime", lambda: UNKNOWN_WIDTH))
+    has_blas = any(x.user_api == "blas" for x in libraries) or "accelerate" in fixed.numpy_blas()
+    if "numpy" in sys.modules and not has_blas:
+        pools.append(Pool("numpy.blas", lambda: UNKNOWN_WIDTH))
     return tuple(pools)
-
-
-def numpy_blas() -> str:
-    config = getattr(sys.modules.get("numpy.__config__"), "CONFIG", {})
-    return str(config.get("Build Dependencies", {}).get("blas", {}).get("name", "")).lower()
 
 
 def _native(library: Any) -> Pool:
@@ -91,24 +90,3 @@ def _resize_numba(numba: Any, width: int) -> None:
         numba.set_num_threads(width)
         for library, own_width in shared:
             library.set_num_threads(own_width)
-
-
-@cache
-def _xla() -> Pool:
-    return _fixed("xla", "PJRT_NPROC", "NPROC")
-
-
-@cache
-def _accelerate() -> Pool:
-    return _fixed("accelerate", "VECLIB_MAXIMUM_THREADS")
-
-
-def _fixed(name: str, *variables: str) -> Pool:
-    """A pool with no getter, whose width follows from what it read at its start."""
-    width = width_from_variables(*variables)
-    return Pool(name, lambda: width)
-
-
-def width_from_variables(*names: str) -> int:
-    values = (os.environ.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdecimal()), 0) or usable_cores()

@@ -4,8 +4,6 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes.util import find_library
 from functools import cache
 
@@ -26,19 +24,22 @@ def can_direct_rounding() -> bool:
     """Whether this platform has the call, and the call has its effect."""
     if platform.machine() not in _MODES or not hasattr(_libm(), "fesetround"):
         return False
-    with rounding("up"):
+    with Rounding("up"):
         return 1 + sys.float_info.min > 1
 
 
-@contextmanager
-def rounding(direction: str) -> Iterator[None]:
-    """Round every operation "down" or "up" during the block."""
-    before = _libm().fegetround()
-    _libm().fesetround(_MODES[platform.machine()][direction])
-    try:
-        yield
-    finally:
-        _libm().fesetround(before)
+class Rounding:
+    """A context manager that rounds every operation "down" or "up"."""
+
+    def __init__(self, direction: str) -> None:
+        self.direction = direction
+
+    def __enter__(self) -> None:
+        self._before = _libm().fegetround()
+        _libm().fesetround(_MODES[platform.machine()][self.direction])
+
+    def __exit__(self, *error: object) -> None:
+        _libm().fesetround(self._before)
 
 
 def portable_variables() -> dict[str, str]:

@@ -53,20 +53,9 @@ def started_xla_backends() -> list[str]:
     return list(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ()))
 
 
-def startup_variables(widths: Sequence[int]) -> dict[str, str]:
-    """What to set before any library loads, for a process that will run at these widths."""
-    variables: dict[str, str] = {}
-    if max(widths) > usable_cores():
-        variables |= {name: os.environ.get(name, value) for name, value in SHORT_SPIN.items()}
-    if len(widths) == 1:
-        # Changing one of these after its library has read it would misreport that pool.
-        unread = {
-            "PJRT_NPROC": not started_xla_backends(),
-            "NUMBA_NUM_THREADS": "numba" not in sys.modules,
-            "VECLIB_MAXIMUM_THREADS": "numpy" not in sys.modules,
-        }
-        variables |= {name: str(widths[0]) for name in unread if unread[name]}
-    return variables
+def width_from_variables(*names: str) -> int:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), 0) or usable_cores()
 
 
 @contextmanager

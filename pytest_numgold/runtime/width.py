@@ -2,19 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.runtime.imports import on_import
-from pytest_numgold.runtime.pools import Pool, loaded_pools, width_from_variables
+from pytest_numgold.runtime.pools import Pool, loaded_pools
 from pytest_numgold.runtime.variables import (
     POOL_VARIABLES,
     SHORT_SPIN,
     checked_width,
     usable_cores,
     variables_set,
+    width_from_variables,
 )
 
 __tracebackhide__ = True
@@ -34,10 +35,14 @@ def thread_width(n: int) -> Iterator[None]:
             warnings.warn(f"thread_width({n}) didn't reach {stragglers}", GoldenWarning, 3)
 
 
-def pools_not_at(width: int) -> str:
-    """Names the pools that have another width; empty when there are none."""
-    widths = {pool.name: pool.read() for pool in loaded_pools()}
-    return ", ".join(f"{name} (at {other})" for name, other in widths.items() if other != width)
+def pools_not_at(width: int, others: Mapping[str, int] = {}) -> str:
+    """Names the pools, loaded or among `others`, that have another width; empty if none does."""
+    widths = {**{pool.name: pool.read() for pool in loaded_pools()}, **others}
+    return ", ".join(
+        f"{name} (at {other})" if other else f"{name} (at an unknown width)"
+        for name, other in widths.items()
+        if other != width
+    )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import xxhash
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.records import Allowance, Stamp
 from pytest_numgold.compare.rule import Rule, make_rule
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import jsontext
@@ -62,13 +62,20 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
 class Record(Struct, kw_only=True, omit_defaults=True):
     """The bits that one environment computed."""
 
+    case: str | None = None  # under golden(across=...)
     width: int | str
     device: str
     cuda: str | None = None
     environment: EnvironmentId
     reference: str  # what these bits were checked against
     bits: Digest | None = None  # None where they aren't expected to repeat
+    outdated: bool = False  # a change was accepted since, which may have moved these bits
     parts: str = ""  # the start of each array's digest, to tell which of them moved
+
+    @property
+    def name(self) -> str:
+        """Unique within its entry."""
+        return f"{self.environment} {self.case}" if self.case else self.environment
 
 
 class Entry(Struct, kw_only=True, omit_defaults=True):
@@ -77,6 +84,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     format: int = FORMAT_VERSION  # whose rules turned the value into these arrays
     project: str | None = None
     rank: int | None = None
+    accepted: str | None = None  # changes with each --accept-goldens
     some_widths: bool = False  # the test passes without it at others
     trace: bool = False
     layout: Any = None  # how to rebuild inputs from the arrays
@@ -100,6 +108,13 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     def reference(self) -> str:
         """The name by which records refer to these arrays."""
         return self.reference_bits[:_REFERENCE_LENGTH]
+
+    @property
+    def stamp(self) -> Stamp:
+        bits = {
+            x.name: x.bits[:_REFERENCE_LENGTH] for x in self.records if x.bits and not x.outdated
+        }
+        return Stamp(self.reference, self.accepted, bits)
 
     def bits(self, digests: Mapping[str, str]) -> str:
         """Of a value with this structure."""

@@ -12,10 +12,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.runtime.scratch import LOCK, remove_if_abandoned
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.files import Files, Overlay
 from pytest_numgold.store.folder import Folder
@@ -23,7 +24,6 @@ from pytest_numgold.store.leftovers import find_leftovers
 from pytest_numgold.store.manifest import Manifest, encode
 
 _STAGING_PREFIX = ".numgold-staging-"
-_LOCK = ".numgold-lock"
 
 
 class Writer:
@@ -34,14 +34,14 @@ class Writer:
         self.folder = Folder(Files(root))
         self.staging = Files(root / f"{_STAGING_PREFIX}{secrets.token_hex(4)}")
         self.staged_or_stored = Overlay(root, self.staging)
-        self._alive = FileLock(self.staging.root / _LOCK)
+        self._alive = FileLock(self.staging.root / LOCK)
         self._created: list[Path] = []
 
     def open(self) -> None:
         self._created = [path for path in (self.root, *self.root.parents) if not path.exists()]
         with self.locked():
             for staging in self.root.glob(f"{_STAGING_PREFIX}*"):
-                _remove_if_abandoned(staging)
+                remove_if_abandoned(staging)
             self.staging.write(".gitignore", [b"*\n"])
             self._alive.acquire()
 
@@ -56,13 +56,13 @@ class Writer:
     def locked(self) -> Iterator[None]:
         """Keeps other recordings out. The system frees the lock if this process dies."""
         self.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.root / _LOCK):
+        with FileLock(self.root / LOCK):
             try:
                 yield
             finally:
                 # Safe while held: filelock retries on a file that was unlinked as it waited.
                 with suppress(OSError):
-                    (self.root / _LOCK).unlink()
+                    (self.root / LOCK).unlink()
 
     def commit(
         self,
@@ -142,12 +142,3 @@ def _flush(path: Path, mode: int) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _remove_if_abandoned(staging: Path) -> None:
-    if staging.is_symlink():
-        return
-    with suppress(Timeout, OSError):
-        with FileLock(staging / _LOCK, timeout=0):
-            pass
-        shutil.rmtree(staging)

@@ -10,7 +10,7 @@ import torch
 from faked_cuda import start_cuda
 
 from pytest_numgold import deterministic
-from pytest_numgold.runtime.rounding import can_direct_rounding, rounding
+from pytest_numgold.runtime.rounding import Rounding, can_direct_rounding
 
 
 def draws():
@@ -97,7 +97,7 @@ def test_bad_seeds(seed):
 def test_the_rounding_mode_acts_and_is_restored():
     one, three = np.ones(9), np.full(9, 3.0)
     nearest = one / three
-    with pytest.raises(KeyError), rounding("up"):
+    with pytest.raises(KeyError), Rounding("up"):
         assert (one / three > nearest).all()
         raise KeyError
     assert (one / three == nearest).all()

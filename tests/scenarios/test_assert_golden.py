@@ -192,7 +192,7 @@ def test_a_bitwise_check_sees_dtype_shape_and_keys(project):
     ("body", "words"),
     [
         ("assert_golden(1, 'a'); assert_golden(1, 'a')", "'a' is used twice"),
-        ("assert_golden({'a': {1}})", "value['a'] has the unsupported type set"),
+        ("assert_golden({'a': object()})", "value['a'] has the unsupported type object"),
         ("x = []; x.append(x); assert_golden(x)", "contains itself"),
         ("assert_golden(1.0, tol=-1)", "tol must be finite and not negative"),
         ("assert_golden(1.0, atol=np.nan)", "atol must be finite and not negative"),

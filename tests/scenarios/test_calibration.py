@@ -102,7 +102,7 @@ def test_chaos():
 
 
 def test_bad_probes_are_discarded_and_harm_nothing(project, monkeypatch):
-    monkeypatch.setattr("pytest_numgold.plugin.child.probing._GRACE_SECONDS", 2)
+    monkeypatch.setattr("pytest_numgold.plugin.probing._GRACE_SECONDS", 2)
     project.write(
         ARITHMETIC
         + """
@@ -170,7 +170,7 @@ def test_under_xdist_with_options_of_the_project(project):
 
 
 def test_a_platform_without_the_call(project, monkeypatch):
-    monkeypatch.setattr("pytest_numgold.plugin.child.probing.can_direct_rounding", lambda: False)
+    monkeypatch.setattr("pytest_numgold.plugin.probing.can_direct_rounding", lambda: False)
     project.write(ARRAY_TEST).record(*CALIBRATE).expect("no working fesetround")
     assert project.tolerance() is None
 

@@ -96,7 +96,7 @@ async def test_async(pair):
 @pytest.mark.parametrize(
     ("test", "words"),
     [
-        ("@golden_given(x=st.dates())\ndef test_a(x): return 1", "can't store the input ['x']"),
+        ("@golden_given(x=st.uuids())\ndef test_a(x): return 1", "can't store the input ['x']"),
         ("@golden_given(x=st.none())\ndef test_a(x): pass", "must call assert_golden or return"),
     ],
 )

@@ -91,23 +91,3 @@ def test_the_callers_tolerance_covers_a_spread(project):
     project.write("def test_array(): assert_golden(1 + width() * 1e-6, tol=1e-4)")
     project.record("--widths", "1,8")
     assert (project.widths(), project.tolerance()) == ([1, 8], None)
-
-
-def test_pools_fixed_at_start(project):
-    project.write("""
-        import jax.numpy as jnp, numba
-
-        def test_array():
-            assert_golden(jnp.ones(3).sum())
-            print("started with", os.environ["PJRT_NPROC"], numba.config.NUMBA_NUM_THREADS)
-    """)
-    run = project.record("-s", "--widths", "7", fresh=True, JAX_PLATFORMS="cpu")
-    assert "started with 7 7" in run
-    assert "stayed put" not in run
-    assert project.widths() == [7]
-
-    pinned = {"PJRT_NPROC": 2, "NUMBA_NUM_THREADS": 2, "JAX_PLATFORMS": "cpu"}
-    project.record("--widths", "1,5", fresh=True, **pinned).expect(
-        "at width 5, these pools stayed put: numba (at 2), xla (at 2)"
-    )
-    assert 5 not in project.widths()

@@ -1,0 +1,168 @@
+"""A pytest process that runs the tests which it is given, one at a time, in the order given."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import pytest
+
+from pytest_numgold.golden.context import Context, Role
+from pytest_numgold.golden.strays import Origin
+from pytest_numgold.plugin import remote, startup
+from pytest_numgold.plugin.child import main, measuring
+from pytest_numgold.plugin.child.messages import FileRequest, Job, Result, Task, Trouble
+from pytest_numgold.plugin.child.tree import Tree
+from pytest_numgold.runtime.scratch import scratch_folder
+from pytest_numgold.runtime.start import process_start
+
+_LINES_SHOWN = 30
+
+
+class Child:
+    """It starts at the first task, and again after a crash or for another fixed width.
+
+    It gets the arguments and variables with which this process started, since a conftest may need
+    any of them. With `Role.CHILD` it only stages what the tests assert.
+    """
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        context: Context,
+        role: Role = Role.CHILD,
+        *,
+        variables: Mapping[str, str] = {},
+        tree: Tree | None = None,
+        base: Any = None,
+    ) -> None:
+        self.config, self.context, self.role = config, context, role
+        self.variables, self.tree, self.base = variables, tree, base
+        self.late: list[Origin] = []
+        self._process: subprocess.Popen[bytes] | None = None
+        self._resources = ExitStack()
+        self._refusal: Result | None = None  # the answer to every task from now on
+        self._lock = threading.Lock()
+
+    def run(self, task: Task) -> Result:
+        try:
+            result = self._attempt(task)
+            if result.trouble is Trouble.WRONG_WIDTH:
+                self.finish()
+                result = self._attempt(task)
+        except BaseException:
+            self._end()
+            raise
+        return result
+
+    def new_output(self) -> str:
+        """What it has printed since this was last asked."""
+        return self._output.read() if self._process else ""
+
+    def finish(self) -> None:
+        """Let it tear down its fixtures and exit."""
+        try:
+            if self._process and (result := self._ask(None)).trouble is None:
+                self.late += result.observed
+                measuring.merge(self._job)
+        finally:
+            self._end()
+
+    def kill(self) -> None:
+        """For good. Another thread may be waiting for it."""
+        with self._lock:
+            self._refusal = Result(Trouble.INTERRUPTED)
+            self._stop_process()
+
+    def _attempt(self, task: Task) -> Result:
+        if not self._process and not self._refusal:
+            self._start(task.width)
+        return self._refusal or self._ask(task)
+
+    def _start(self, width: int | None) -> None:
+        config, tree = self.config, self.tree
+        scratch = self._resources.enter_context(scratch_folder())
+        variables = {**config.stash[startup.FIRST_VARIABLES], **self.variables}
+        arguments = list(map(str, config.invocation_params.args))
+        folder = config.invocation_params.dir
+        if tree:
+            arguments, variables = tree.arguments(arguments), tree.variables(variables)
+            (folder := tree.place_of(folder)).mkdir(parents=True, exist_ok=True)
+        self._job = Job(
+            self.role,
+            remote.brief_of(self.context),
+            ["--no-cov", *arguments] if hasattr(config.option, "no_cov") else arguments,
+            _shared_options(config) | {"basetemp": str(scratch / "tmp")},
+            scratch,
+            width,
+            tree,
+            self.base,
+            measuring.settings() if self.role is Role.WORKER else None,
+        )
+        with (scratch / "output").open("ab") as output, self._lock:
+            if self._refusal:
+                return
+            self._process = process = subprocess.Popen(
+                [sys.executable, main.__file__],
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                start_new_session=True,  # so that whatever it starts can be ended with it
+            )
+        self._output = self._resources.enter_context((scratch / "output").open(errors="replace"))
+        assert process.stdout is not None
+        # What comes before the greeting was printed as Python started.
+        next((line for line in process.stdout if line.endswith(main.GREETING)), None)
+        if (result := self._ask(process_start().import_path, self._job)).trouble:
+            self._refusal = self._refusal or result._replace(trouble=Trouble.NO_START)
+        self.new_output()
+
+    def _ask(self, *messages: object) -> Result:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            while True:
+                process.stdin.write(b"".join(map(pickle.dumps, messages)))
+                process.stdin.flush()
+                answer: Result | FileRequest = pickle.load(process.stdout)
+                if isinstance(answer, Result):
+                    return answer
+                messages = (remote.answer(self.context, *answer.request),)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        last_lines = self.new_output().strip().splitlines()[-_LINES_SHOWN:]
+        self._end()
+        ending = f"its process ended with status {process.returncode}"
+        return Result(Trouble.CRASHED, "\n".join([ending, *last_lines]))
+
+    def _stop_process(self) -> None:
+        if process := self._process:
+            with suppress(OSError):
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _end(self) -> None:
+        with self._lock:
+            self._stop_process()
+            process, self._process = self._process, None
+        if process:
+            with suppress(OSError), process:  # closes its pipes
+                pass
+        self._resources.close()
+
+
+def _shared_options(config: pytest.Config) -> dict[str, object]:
+    """pytest-randomly would draw another seed in each process."""
+    seed = getattr(config.option, "randomly_seed", None)
+    seed = getattr(config, "workerinput", {}).get("randomly_seed", seed)
+    return {"randomly_seed": seed} if isinstance(seed, int) else {}

@@ -1,0 +1,258 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from support import MACHINE_HOOK
+
+MODEL = "import numpy as np\n\ndef f():\n    return np.linspace(1, 2, 100)\n"
+MOVED = MODEL.replace("100)", "100) * (1 + 2**-50)")
+TEST = """
+def test_array():
+    from model import f
+    with open(os.environ["LOG"], "a") as log:
+        log.write("x")
+    assert_golden(f())
+"""
+AGAINST = ("--golden-against", "main")
+
+
+@pytest.fixture
+def log(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LOG", str(file := tmp_path_factory.mktemp("log") / "runs"))
+    return file
+
+
+@pytest.fixture
+def branch(project, log, monkeypatch):
+    """Goldens from another machine are on main, and a branch is checked out."""
+
+    def start(test=TEST, model="model.py", *flags, **options):
+        project.file("conftest.py", MACHINE_HOOK).file(model, MODEL).write(test)
+        project.record(*flags, **options)
+        project.commit().git("switch", "-c", "work")
+        monkeypatch.setenv("MACHINE", "b")
+        log.write_text("")
+        return project
+
+    return start
+
+
+def test_bits_below_the_tolerance_fail_on_an_unrecorded_machine(branch, log):
+    project = branch(TEST, "model.py", "--widths=1,2")
+    label = f"main ({project.git('rev-parse', 'main').stdout[:8]})"
+    project.run(*AGAINST, "--widths=1,2").expect(f"2 bitwise against {label}", passed=2)
+    project.run(*AGAINST, "--widths=1,2").expect("2 checks: 2 bitwise", passed=2)
+    assert log.read_text() == "x" * 6  # the base ran once at each width
+
+    project.file("model.py", MOVED).git("add", "model.py")
+    before = project.stored(), project.git("status", "--porcelain").stdout
+    project.run().expect(passed=1)
+    run = project.run(*AGAINST, "--widths=1", "--golden-report=.git/report.html")
+    run.expect(f"the code moved the bits of '#1' since {label}", "ulps", "last-bit noise", failed=1)
+    assert "--accept-goldens" in run
+    assert (project.stored(), project.git("status", "--porcelain").stdout) == before
+
+
+def test_the_base_is_the_merge_base_and_the_stored_golden_still_counts(branch):
+    project = branch().commit()
+    project.git("switch", "main")
+    project.file("model.py", MODEL.replace("1, 2", "1, 3")).commit()
+    project.run(*AGAINST).expect("failed the tolerance check", failed=1)
+    project.git("switch", "work")
+    project.run(*AGAINST, "-p", "xdist", "-n", "2").expect("1 bitwise against", passed=1)
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ("--regen-goldens", "the golden was recorded again"),
+        ("--accept-goldens", "the change was accepted"),
+    ],
+)
+def test_an_intended_change_gets_its_usual_check_until_it_is_merged(branch, flag, reason):
+    project = branch().file("model.py", MOVED)
+    project.run(flag).expect(passed=1)
+    project.run(*AGAINST, MACHINE="c").expect("1 not compared with main", reason, passed=1)
+    project.commit().git("branch", "-f", "main")
+    project.file("model.py", MODEL).run(*AGAINST, MACHINE="c").expect("code moved", failed=1)
+
+
+def test_adding_a_record_is_no_intended_change(branch):
+    project = branch().file("model.py", MOVED)
+    project.run("--add-goldens").expect(passed=1)
+    project.run(*AGAINST).expect("code moved", failed=1)
+
+
+def test_bits_that_moved_only_on_another_machine_can_be_accepted_here(branch):
+    there = "import os\n" + MODEL.replace("100)", "100) + 2**-50 * (os.environ['MACHINE'] == 'b')")
+    project = branch().file("model.py", there)
+    project.run(*AGAINST).expect("code moved", failed=1)
+    project.run("--accept-goldens", MACHINE="a").expect("1 accepted", passed=1)
+    project.run(*AGAINST).expect("the change was accepted", passed=1)
+
+
+def test_what_the_base_cant_answer_is_counted(branch):
+    needs_data = "def test_data(): assert_golden(len(open('data.bin').read()))\n"
+    varying = "def test_varying(): assert_golden(1.0, bitwise=False)\n"
+    project = branch().file(".gitignore", "*.bin").file("data.bin", "abc")
+    project.write(TEST + needs_data + varying).record(MACHINE="a")
+    project.commit().git("branch", "-f", "main")
+    project.write("def test_new(): assert_golden(2.0)", "test_new.py").record("test_new.py")
+    project.run(*AGAINST, "test_new.py::test_new", project.root / "test_it.py").expect(
+        "1 bitwise against",
+        "the test or assertion is new",
+        "the test can't run there",
+        "test_it.py::test_data: FileNotFoundError",
+        "): bitwise=False",
+        passed=4,
+    )
+
+
+def test_a_base_that_cant_start_shows_why(branch):
+    project = branch().file("conftest.py", "import gone_library").commit()
+    project.git("branch", "-f", "main")
+    project.file("conftest.py", MACHINE_HOOK).run(*AGAINST).expect(
+        "0 bitwise against", "No module named 'gone_library'", passed=1
+    )
+
+
+def test_a_value_that_doesnt_repeat_isnt_blamed_on_the_code(branch):
+    project = branch("def test_array(): assert_golden(1 + os.getpid() * 2**-52, tol=1e-6)")
+    assert "code moved" not in project.run(*AGAINST).expect("varies from run to run", failed=1)
+
+
+def test_state_from_an_earlier_test_or_a_stale_cache_is_no_false_alarm(branch):
+    project = branch(
+        "X = [1.0]\ndef test_first(): X[0] += 2**-50\n"
+        "def test_array(): assert_golden(nudged(X[0], knob('ULPS')))"
+    )
+    project.run(*AGAINST).expect("1 bitwise against", passed=2)
+    project.run(*AGAINST, ULPS=3).expect("1 bitwise against", passed=2)
+
+
+FINDER = """
+import importlib.machinery, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name == "model":
+            return importlib.machinery.PathFinder.find_spec(name, [{source!r}])
+sys.meta_path.append(Finder)
+"""
+
+
+@pytest.mark.parametrize("way", ["PYTHONPATH", "ini", "pth", "finder", "absolute"])
+def test_the_base_runs_its_own_source_however_that_is_found(
+    project, branch, way, tmp_path_factory, monkeypatch
+):
+    site, source = tmp_path_factory.mktemp("site"), str(project.root / "src")
+    startup = {
+        "pth": f"import sys; sys.path.append({source!r})",
+        "finder": FINDER.format(source=source),
+    }
+    (site / "sitecustomize.py").write_text(startup.get(way, ""))
+    monkeypatch.setenv("PYTHONPATH", source if way == "PYTHONPATH" else str(site), os.pathsep)
+    project.ini("pythonpath = src" if way == "ini" else "")
+    test = f"import sys; sys.path.insert(0, {source!r})\n" * (way == "absolute") + TEST
+    in_subprocess = """
+def test_subprocess():
+    import subprocess, sys
+    command = [sys.executable, "-c", "import model; print(model.f()[0])"]
+    assert_golden(float(subprocess.check_output(command)))
+"""
+    reaches_subprocesses = way in ("PYTHONPATH", "pth", "finder")
+    branch(test + in_subprocess * reaches_subprocesses, "src/model/__init__.py", fresh=True)
+    project.file("src/model/__init__.py", MOVED)
+    project.run(*AGAINST, fresh=True).expect("code moved", failed=1 + reaches_subprocesses)
+
+
+def test_a_project_in_a_subfolder_with_a_generated_version(project, log, monkeypatch):
+    project.file("a/pytest.ini", "").file("a/model.py", "import _version\n" + MODEL)
+    project.file(".gitignore", "_version.py").file("a/_version.py", "").write(TEST, "a/test_it.py")
+    monkeypatch.chdir(project.root / "a")
+    project.record()
+    project.commit().file("a/model.py", MOVED)
+    project.run(*AGAINST, "--golden-mode=tolerance").expect("code moved", failed=1)
+
+
+def test_an_installed_copy_is_refused(project, branch, tmp_path_factory, monkeypatch):
+    (site := tmp_path_factory.mktemp("site")).joinpath("model.py").write_text(MODEL)
+    monkeypatch.setenv("PYTHONPATH", str(site), os.pathsep)
+    branch(TEST, "src/model.py", fresh=True)
+    project.run(*AGAINST, fresh=True).expect("an installed copy", "--golden-report", failed=1)
+
+
+def test_a_compiled_extension_is_refused(project, branch):
+    import xxhash._xxhash as extension
+
+    project.file(".gitignore", "*.so\n*.pyd").file("fast/__init__.py", "")
+    shutil.copy(extension.__file__, project.root / "fast")
+    branch("import fast._xxhash\n" + TEST, fresh=True)
+    project.run(*AGAINST, fresh=True).expect("a compiled extension", "base.json", failed=1)
+
+
+def test_code_that_is_run_by_its_path_is_refused(project, branch):
+    path = str(project.root / "model.py")
+    branch(f"import runpy\ndef test_array(): assert_golden(runpy.run_path({path!r})['f']())")
+    project.run(*AGAINST).expect("model.py from the working tree", failed=1)
+
+
+def test_a_missing_history_is_named_with_its_cure(project, tmp_path_factory, monkeypatch):
+    project.write(TEST)
+    assert project.run(*AGAINST).expect("needs a git repository", "base.json").code == 4
+    project.commit().git("switch", "-c", "work")
+    assert project.run("--golden-against=mian").expect("no revision 'mian'").code == 4
+    assert project.run(*AGAINST, "--regen-goldens").expect("leave out").code == 4
+    clone = tmp_path_factory.mktemp("clone")
+    project.commit().git("clone", "--depth=1", project.root.as_uri(), clone)
+    monkeypatch.chdir(clone)
+    assert project.run(*AGAINST).expect("git fetch --unshallow").code == 4
+
+
+def test_a_report_stands_in_for_the_base(branch):
+    project, report = branch(), ("--golden-against", "base.json", "--widths=1")
+    project.run("--golden-report=base.json", "--widths=1").expect(passed=1)
+    project.run(*report).expect("1 bitwise against base.json", passed=1)
+    assert project.run(*report, MACHINE="c").expect("project.machine b -> c").code == 4
+    project.run(*report, "--widths=2").expect("another environment (width 1 -> 2)", failed=1)
+    project.file("model.py", MOVED).run(*report).expect("code moved", failed=1)
+    project.run("--accept-goldens", "--widths=1").expect(passed=1)
+    project.run(*report).expect("the change was accepted", passed=1)
+    assert project.file("base.json", "{}").run(*report).expect("can't read").code == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+def test_nothing_is_left_behind(branch, log, tmp_path_factory, stop):
+    branch("""
+        import subprocess, time
+        def test_array():
+            if "HANG" in os.environ:
+                sleeper = subprocess.Popen(["sleep", "100"])
+                open(os.environ["LOG"], "w").write(f"{os.getpid()} {sleeper.pid}")
+                time.sleep(100)
+            assert_golden(1.0)
+    """)
+    scratch = tmp_path_factory.mktemp("scratch")
+    variables = os.environ | {"HANG": "1", "TMPDIR": str(scratch)}
+    command = [sys.executable, "-m", "pytest", "-p", "numgold", *AGAINST]
+
+    def wait_for(condition):
+        assert any(condition() or time.sleep(0.05) for _ in range(1200))
+
+    def is_running(process):
+        status = Path("/proc", process, "stat")
+        return status.exists() and " Z " not in status.read_text()
+
+    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
+        wait_for(log.read_text)
+        assert list(scratch.iterdir())
+        run.send_signal(getattr(signal, stop))
+    assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
+    wait_for(lambda: not any(map(is_running, log.read_text().split())))
+    assert list(scratch.iterdir()) == []
