@@ -2,10 +2,18 @@
 
 import sys
 from contextlib import suppress
+from typing import Literal
 
 from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.compare.options import (
+    Compare,
+    Ignore,
+    Options,
+    Tolerance,
+    ignored_keys,
+    make_options,
+)
 from pytest_numgold.compare.records import Check, Notice, Reason, Topic
-from pytest_numgold.compare.rule import Rule, make_rule, override
 from pytest_numgold.environment.matching import voids_bitwise
 from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
@@ -14,12 +22,13 @@ from pytest_numgold.golden.checking import Checker
 from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
 from pytest_numgold.golden.policy import Standing
+from pytest_numgold.golden.records import may_calibrate
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
 from pytest_numgold.store.folder import Version
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.leaf import snapshot
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.values.walk import flatten_ignoring
 
 __tracebackhide__ = True
 
@@ -28,13 +37,18 @@ def assert_golden(
     value: object,
     name: str | None = None,
     *,
-    tol: float | None = None,
-    floor: float | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
+    tol: Tolerance = None,
+    floor: Tolerance = None,
+    rtol: Tolerance = None,
+    atol: Tolerance = None,
     bitwise: bool | None = None,
+    ignore: Ignore = None,
+    compare: Compare = None,
+    store: Literal["whole", "sketch"] | None = None,
 ) -> None:
     """Compare `value` with its golden: bitwise in a recorded environment, else within tolerance.
+
+    The tolerances and `compare` take one setting for the whole value, or a dict of them by key.
 
     Args:
         value: Any nest of arrays, tensors, numbers and strings, or a trace.
@@ -43,19 +57,32 @@ def assert_golden(
         rtol, atol: Allow `|a - ref| <= atol + rtol * |ref|` instead.
         bitwise: False for a value that varies from run to run, so that the tolerance applies in
             recorded environments too.
+        ignore: Keys of parts that are neither stored nor compared.
+        compare: A rule of `up_to`, or a function of `(actual, reference)` that returns the actual
+            array aligned to the reference. It applies before the comparison within tolerance.
+        store: "sketch" keeps digests and a sketch in place of large arrays.
     """
     test = require_test("assert_golden", name)
     try:
-        rule = make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)
-        _refuse_misuse(bitwise)
+        options = make_options(
+            tol=tol,
+            floor=floor,
+            rtol=rtol,
+            atol=atol,
+            bitwise=bitwise,
+            ignore=ignore,
+            compare=compare,
+            store=store,
+        )
+        _refuse_under_given()
         name = test.claim(name)
-        _assert(test, value, name, rule, bitwise)
+        _assert(test, value, name, options)
     except Exception as error:
         test.note_failure(str(name or "an unnamed call"), error)
         raise
 
 
-def _refuse_misuse(bitwise: object) -> None:
+def _refuse_under_given() -> None:
     if (
         "hypothesis.control" in sys.modules
         and sys.modules["hypothesis"].currently_in_test_context()
@@ -64,22 +91,18 @@ def _refuse_misuse(bitwise: object) -> None:
             "assert_golden can't run under @given, whose inputs change between runs. "
             "Use @golden_given, which stores them."
         )
-    if bitwise not in (None, True, False):
-        raise TypeError(f"bitwise must be True or False, not {bitwise!r}")
 
 
-def _assert(test: RunningTest, value: object, name: str, rule: Rule, bitwise: bool | None) -> None:
-    marked_rule, marked_bitwise = test.marked()
-    leaves = flatten(value)
-    environment = test.environment({leaf.device for leaf in leaves.values()})
-    repeats = next(wish for wish in (bitwise, marked_bitwise, True) if wish is not None)
+def _assert(test: RunningTest, value: object, name: str, options: Options) -> None:
+    layers = [*test.marked(), options]
+    flat = flatten_ignoring(value, ignored_keys(layers))
+    options.require_matches(flat.paths)
+    test.paths.update(flat.paths)
+    environment = test.environment({leaf.device for leaf in flat.leaves.values()})
+    repeats = next((x.bitwise for x in reversed(layers) if x.bitwise is not None), True)
     by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
-    asserted = Asserted(
-        name,
-        leaves,
-        override(marked_rule, rule),
-        varies=by_environment if repeats else Reason.VARIES,
-    )
+    varies = by_environment if repeats else Reason.VARIES
+    asserted = Asserted(name, flat.leaves, layers, varies, test.case, flat.in_format_1)
     _compare_with_earlier_repeat(test, asserted, environment)
     if test.is_rehearsal:
         return
@@ -92,9 +115,12 @@ def _assert(test: RunningTest, value: object, name: str, rule: Rule, bitwise: bo
         raise AssertionError(failure_text(check))
     if staging := test.context.staging:
         observation = observe(asserted, environment, staging, test.key)
+        entry = None
         with suppress(DamagedGoldenError):  # the recording deals with that
-            if (former := asserted.as_recorded(test.entry(name))) is not asserted:
-                observation.former = observe(former, environment, staging, test.key)
+            entry = test.entry(name)
+        if (former := asserted.as_recorded(entry)) is not asserted:
+            observation.former = observe(former, environment, staging, test.key)
+        observation.wants_probes = may_calibrate(test.context.policy, entry, observation)
         test.observations.append(observation)
         if check.method == "recording":
             check.digests = observation.digests
@@ -113,10 +139,18 @@ def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> C
     if entry is None:
         adding = context.policy.replaces(Standing.ABSENT)
         return Check(asserted.name, "recording" if adding else "missing", adding, environment)
-    golden = Version(entry, context.folder, manifest_path(test.key))
+    golden = Version(
+        entry.without(asserted.ignore), context.folder, manifest_path(test.key), test.case
+    )
     checker = Checker(asserted, environment, golden, context.policy)
     check = checker.run()
     test.notices += checker.notices(check)
+    if len(golden.entry.records) < len(entry.records):
+        text = (
+            f"the golden {asserted.name!r} holds parts that are now ignored, so some of its "
+            "records can't be used. --add-goldens deletes those parts and records it again."
+        )
+        test.notices.append(Notice(Topic.RECORD, text))
     if context.policy.report:
         check.golden = entry.stamp
     if test.baseline and check.passed:
@@ -140,7 +174,7 @@ def _compare_with_earlier_repeat(
         test.repeat.values[asserted.name] = snapshot(asserted.leaves)
         return
     policy = test.context.policy
-    comparison = Comparison(asserted.rule, policy.defaults, pictures=policy.report)
+    comparison = Comparison(asserted.rules, policy.defaults, pictures=policy.report)
     if failures := comparison.run_live(asserted.leaves, earlier, bitwise=not asserted.varies):
         check = Check(asserted.name, "repeat", False, environment, traced=asserted.traced)
         check.differences = failures

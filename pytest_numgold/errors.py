@@ -15,6 +15,14 @@ class DamagedGoldenError(GoldenError):
         )
 
 
+class CaseError(GoldenError):
+    """One case of `golden(across=...)` keeps its golden from being recorded."""
+
+    def __init__(self, case: str | None, text: str) -> None:
+        super().__init__(text)
+        self.case = case
+
+
 class GitError(Exception):
     """git is missing, or refused."""
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.compare.options import Compare, Ignore, Tolerance, make_options, rules_for
 from pytest_numgold.compare.records import Difference
-from pytest_numgold.compare.rule import make_rule
 from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.golden.running import current_defaults
@@ -13,7 +13,7 @@ from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.failure import tf32_lines
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.leaf import Leaves, has_trace
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.values.walk import Flattened, flatten, flatten_ignoring
 
 __tracebackhide__ = True
 
@@ -25,20 +25,43 @@ def assert_agrees(
     actual: object,
     expected: object,
     *,
-    tol: float | None = None,
-    floor: float | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
+    tol: Tolerance = None,
+    floor: Tolerance = None,
+    rtol: Tolerance = None,
+    atol: Tolerance = None,
+    bitwise: bool = False,
+    ignore: Ignore = None,
+    compare: Compare = None,
 ) -> None:
-    """Check a redundant computation, by the rule of `assert_golden` at the coarser dtype."""
-    rule = make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)
-    left, right = flatten(actual), flatten(expected)
+    """Check a redundant computation, by the rule of `assert_golden` at the coarser dtype.
+
+    With `bitwise`, the two must have the same dtypes and the same bits.
+    """
+    options = make_options(
+        tol=tol, floor=floor, rtol=rtol, atol=atol, bitwise=bitwise, ignore=ignore, compare=compare
+    )
+    flats = [flatten_ignoring(value, options.ignore) for value in (actual, expected)]
+    options.require_matches([path for flat in flats for path in flat.paths])
+    left, right = _comparable(*flats)
     environment = read_environment(leaf.device for leaf in (*left.values(), *right.values()))
     tf32 = bool(tf32_switches(environment))
-    comparison = Comparison(rule, current_defaults(), mixed_dtypes=True, tf32=tf32)
-    if failures := comparison.run_live(left, right, bitwise=False):
+    rules = rules_for([options], right)
+    comparison = Comparison(rules, current_defaults(), mixed_dtypes=True, tf32=tf32)
+    if failures := comparison.run_live(left, right, bitwise=bitwise):
         lines = difference_lines("value", failures, "expected", traced=has_trace(left))
-        _fail("the two values disagree", *lines, *tf32_lines(environment, failures))
+        headline = (
+            "the two values don't have the same bits" if bitwise else "the two values disagree"
+        )
+        _fail(headline, *lines, *tf32_lines(environment, failures))
+
+
+def _comparable(left: Flattened, right: Flattened) -> tuple[Leaves, Leaves]:
+    """Beside plain arrays, a labelled value stands for its numbers, which is what format 1 held."""
+    if left.leaves.keys() != right.leaves.keys():
+        bare = left.in_format_1(), right.in_format_1()
+        if bare[0].keys() == bare[1].keys() in (left.leaves.keys(), right.leaves.keys()):
+            return bare
+    return left.leaves, right.leaves
 
 
 @contextmanager
@@ -53,7 +76,7 @@ def assert_unchanged(value: object) -> Iterator[None]:
         if path not in now or identity(now[path]) != (dtype, shape, digest)
     ]
     copied = {path: leaf for path, leaf in now.items() if path not in identities}
-    failures += Comparison({}).run_live(copied, copies, bitwise=True)
+    failures += Comparison().run_live(copied, copies, bitwise=True)
     if failures:
         _fail("bits changed inside the block", *difference_lines("value", failures, "before"))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.rule import make_rule
+from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.failure import STEADY_ADVICE
@@ -32,7 +32,7 @@ def assert_reproducible(
     the others; with `bitwise_across_widths`, bitwise equal there too.
     """
     comparison = Comparison(
-        make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol), current_defaults()
+        Rules(make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)), current_defaults()
     )
     widths = checked_widths(widths)
     if not isinstance(repeats, int) or repeats < 1 or repeats * len(widths) < 2:

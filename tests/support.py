@@ -12,6 +12,7 @@ import numpy as np
 
 from pytest_numgold.cli import main
 from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.compare.rule import Rules
 from pytest_numgold.values.walk import flatten
 
 PREAMBLE = """\
@@ -160,7 +161,7 @@ class Project:
 
 
 def failures(actual, expected, *, bitwise=False, rule=None, **options):
-    comparison = Comparison(rule or {}, **options)
+    comparison = Comparison(Rules(rule or {}), **options)
     return comparison.run_live(flatten(actual), flatten(expected), bitwise=bitwise)
 
 

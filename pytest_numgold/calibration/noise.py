@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.measure import in_region
+from pytest_numgold.compare.records import Allowance, Region
 from pytest_numgold.compare.tolerance import round_up
 from pytest_numgold.values.dtypes import Array, FloatFormat, arithmetic_dtype
 from pytest_numgold.values.leaf import Source
@@ -27,8 +28,8 @@ _UNSEEN_STEPS = 16
 class Noise(NamedTuple):
     """Largest movements over the array's ordinary elements."""
 
-    centred: float  # of the mean of the two directed runs
-    lean: float  # of either directed run
+    centred: float  # of the mean of the two directed runs, or of a random one
+    lean: float  # of any probe
     spread: float  # between the runs that rounded to nearest
     relative: float  # any movement, over its element's size
     residue: float  # any movement that the default tolerance, taken elementwise, doesn't cover
@@ -37,31 +38,45 @@ class Noise(NamedTuple):
     jumping: int  # how many were left out, since a branch flipped for them
 
 
+class Runs(NamedTuple):
+    """One array from each run. There is a pair of directed probes, or of random ones, or both."""
+
+    first: Source
+    baseline: Source  # rounded to nearest, and on one thread like the probes if any run was
+    directed: Sequence[Source]
+    random: Sequence[Source]
+    others: Sequence[Source]  # at the other widths, and repeated
+
+
+class Scale(NamedTuple):
+    limits: FloatFormat
+    tol: float
+    magnitude: float
+
+
 @np.errstate(all="ignore")
-def measure_noise(
-    reference: Source,
-    down: Source,
-    up: Source,
-    nearest: Sequence[Source],
-    limits: FloatFormat,
-    tol: float,
-    magnitude: float,
-) -> Noise:
-    """`nearest[0]` ran on one thread like `down` and `up`, so no threading bug parts the three."""
-    wide = np.promote_types(arithmetic_dtype(reference.dtype), np.float64)
-    peaks, smallest, moving, jumping = np.zeros(5), math.inf, 0, 0
+def measure_noise(runs: Runs, scale: Scale, outside: Region | None = None) -> Noise:
+    limits, tol, magnitude = scale
+    wide = np.promote_types(arithmetic_dtype(runs.first.dtype), np.float64)
+    peaks, smallest, moving, jumping, offset = np.zeros(5), math.inf, 0, 0, 0
     # Half of the digits; but a result near zero may be all noise, with no digit to lose.
     far = max(math.sqrt(limits.eps) * magnitude, limits.eps ** (2 / 3))
-    sources = (reference, down, up, *nearest)
+    sources = (runs.first, runs.baseline, *runs.directed, *runs.random, *runs.others)
     for blocks in zip(*(source.blocks() for source in sources), strict=True):
         values = [block.astype(wide) for block in blocks]
         keep = np.abs(values[0]) < limits.largest
-        ref, low, high, serial, *others = (value[keep] for value in values)
+        if outside:
+            keep &= ~in_region(outside, runs.first.shape, offset, len(keep))
+        offset += len(keep)
+        ref, serial, *rest = (value[keep] for value in values)
+        moves = np.array([run - serial for run in rest[: len(runs.directed) + len(runs.random)]])
+        directed, random = moves[: len(runs.directed)], np.abs(moves[len(runs.directed) :])
         # Directed errors all lean one way and add up; their mean leaves what nearest would lose.
-        centred = np.abs((low - serial) / 2 + (high - serial) / 2)
-        lesser, lean = np.sort([np.abs(low - serial), np.abs(high - serial)], axis=0)
-        spread = np.max([np.abs(run - ref) for run in (serial, *others)], axis=0)
-        # Noise moves an element in every run. A far move in one direction alone is a flipped
+        centred = np.maximum(np.abs((directed / 2).sum(axis=0)), random.max(axis=0, initial=0))
+        lean = np.abs(moves).max(axis=0)
+        lesser = np.max([np.abs(x).min(axis=0) for x in (directed, random) if len(x) == 2], axis=0)
+        spread = np.max([np.abs(run - ref) for run in (serial, *rest[len(moves) :])], axis=0)
+        # Noise moves an element in both runs of a pair. A far move in one alone is a flipped
         # branch, such as int(1 / 0.1) rounded down, and no other machine would take it.
         jumps = (far < lean) & (lean < math.inf) & (np.maximum(lesser, spread) <= tol * magnitude)
         centred[jumps] = lean[jumps] = 0

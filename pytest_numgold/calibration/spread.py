@@ -4,28 +4,40 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
-from pytest_numgold.compare.records import Allowance, Difference
+from pytest_numgold.compare.records import Allowance, Cause, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import Observation
 from pytest_numgold.values.dtypes import float_format
 
 SOURCE = "spread between widths"
+EXPECTED_ADVICE = "Next: if the difference is expected, pass tol= or floor= to cover it."
 _MARGIN = 4
+_CONVENTIONS = (
+    Cause.FLIPPED_SIGNS,
+    Cause.PHASES,
+    Cause.MIXED_EIGENVECTORS,
+    Cause.ORDER,
+    Cause.RENUMBERED_LABELS,
+    Cause.WRAPPED_ANGLE,
+    Cause.OFF_BY_ONE,
+)
 
 
 def refuse_unrepeatable(runs: Sequence[Observation]) -> None:
     for first, second in combinations(runs, 2):
         repeats = not (first.digests and second.digests) or first.digests == second.digests
         if not repeats and matches(first.environment, second.environment):
-            raise GoldenError(
+            raise CaseError(
+                first.case,
                 f"{first.name!r} varies from run to run: two runs in one environment (width "
                 f"{width_of(first.environment)}) gave other bits.\n"
-                "Steady it with @pytest.mark.deterministic, or pass bitwise=False."
+                "Next: seed it and choose deterministic kernels, with @pytest.mark.deterministic; "
+                "or pass bitwise=False, if only its last bits vary.",
             )
 
 
@@ -37,19 +49,22 @@ def is_rounding(found: Difference) -> bool:
     return found.largest_error <= math.sqrt(limits.eps) * found.magnitude
 
 
-def threading_bug(run: Observation, failures: list[Difference], advice: str) -> GoldenError:
+def width_error(run: Observation, failures: list[Difference], advice: str) -> GoldenError:
+    verdict = "depends on the width by more than rounding explains: a likely threading bug"
+    if all(found.cause in _CONVENTIONS for found in failures):
+        verdict = "differs between the widths in a way that may be harmless"
+        advice = "Next: if it is harmless here, pass the argument above."
     lines = [
-        f"{run.name!r} depends on the width by more than rounding explains: a likely threading "
-        f"bug. At width {width_of(run.environment)}:",
+        f"{run.name!r} {verdict}. At width {width_of(run.environment)}:",
         *difference_lines(run.name, failures, "reference", traced=run.entry.trace),
         advice,
     ]
-    return GoldenError("\n".join(lines))
+    return CaseError(run.case, "\n".join(lines))
 
 
 def widen(array: StoredArray, found: Difference, defaults: Defaults) -> None:
     """Store four times the spread as the array's tolerance, where that is more than it has."""
-    current = resolve(array.dtype, array.magnitude, {}, defaults, array.tolerance)
+    current = resolve(array.dtype, found.magnitude, {}, defaults, array.tolerance)
     calibrated = array.tolerance is not None and array.tolerance.source != SOURCE
     if calibrated and found.tolerated:
         return

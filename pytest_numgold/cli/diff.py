@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from pytest_numgold.cli.locate import UsageError, find_project
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change
+from pytest_numgold.compare.rule import Rules
 from pytest_numgold.errors import GitError
 from pytest_numgold.git import export, git
 from pytest_numgold.golden.changes import describe_change
@@ -32,7 +33,7 @@ def diff(options: Namespace) -> int:
         old, new = folder_of(options.old), folder_of(options.new) if options.new else golden_dir
         if not (old.is_dir() or new.is_dir()):
             raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
-        changes = list(_changes(old, new, Comparison({}, pictures=bool(options.html))))
+        changes = list(_changes(old, new, Comparison(pictures=bool(options.html))))
     if not changes:
         print("no golden changed")
     elif options.markdown:
@@ -48,7 +49,9 @@ def diff(options: Namespace) -> int:
 def _changes(old: Path, new: Path, comparison: Comparison) -> Iterator[Change]:
     before, after = _versions(old), _versions(new)
     for golden in sorted(before.keys() | after.keys()):
-        change = describe_change(*golden, before.get(golden), after.get(golden), comparison)
+        was, now = before.get(golden), after.get(golden)
+        rules = now.entry.rules if now else Rules()
+        change = describe_change(*golden, was, now, comparison._replace(rules=rules))
         if change.action != "unchanged":
             yield change
 

@@ -38,9 +38,7 @@ def show(options: Namespace) -> int:
         if manifest := folder.manifest_at(path):
             for problem in survey.damage(folder, path, manifest):
                 raise problem
-            records = (x for entry in manifest.entries.values() for x in entry.records)
-            environments = {x.environment: folder.environment(x.environment) or {} for x in records}
-            print(*manifest_lines(manifest, environments, all_fields=options.verbose), sep="\n")
+            print(*manifest_lines(manifest, folder, all_fields=options.verbose), sep="\n")
     return 0
 
 

@@ -4,6 +4,7 @@ Every rule only ever applies a move of its own equivalence. So a poor choice of 
 false alarm, but can't make a wrong value pass.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -59,13 +60,11 @@ def align(
     """The array at `path` aligned, and the reference to compare it with, each in its own dtype.
 
     `allowed(path)` is the absolute allowance of an array. Two arrays that differ in shape or in
-    kind come back as they are, for the comparison to report. Raises TypeError for a dtype that
-    the rule doesn't take, and ValueError for a wrong axis or key.
+    kind come back as they are, for the comparison to report.
     """
     now, was = _whole(actual[path]), _whole(reference[path])
     if now.shape != was.shape or not _are_alike(rule, now.dtype, was.dtype):
         return now, was
-    _check(rule, now, path)
     if not now.array.size:
         return now, was
     if not isinstance(rule, rules.BuiltIn):
@@ -115,9 +114,13 @@ def _are_alike(rule: Equivalence, first: str, second: str) -> bool:
     return first == second or (both_numbers and _needs(rule, first) == _needs(rule, second))
 
 
-def _check(rule: Equivalence, leaf: Leaf, path: str) -> None:
+def check_rule(rule: Equivalence, value: Mapping[str, Source], path: str) -> None:
+    """Raises TypeError for a dtype that it doesn't take, and ValueError for a wrong axis or key."""
+    leaf = value[path]
     if needed := _needs(rule, leaf.dtype):
         raise TypeError(f"{rule!r} takes {needed}, but value{path} has dtype {leaf.dtype}")
+    if isinstance(rule, rules.Eigenspaces):
+        _eigenvalues_path(rule, value, path)
     if not isinstance(rule, rules.Sign | rules.Order | rules.Offset):
         return
     if rule.axis is not None and not -len(leaf.shape) <= rule.axis < len(leaf.shape):
@@ -125,7 +128,7 @@ def _check(rule: Equivalence, leaf: Leaf, path: str) -> None:
             f"{rule!r} needs axis {rule.axis}, but value{path} has shape {leaf.shape}. "
             "Choose another axis, or give the rule only for the keys that it is meant for."
         )
-    length = leaf.array.size if rule.axis is None else leaf.shape[rule.axis]
+    length = math.prod(leaf.shape) if rule.axis is None else leaf.shape[rule.axis]
     if isinstance(rule, rules.Offset) and length == 1:
         raise ValueError(
             f"{rule!r} would accept any value{path}, because each vector of the shape "
@@ -250,7 +253,7 @@ def _by_function(function: Callable[[Any, Any], Any], now: Leaf, was: Leaf, path
             arithmetic_dtype(leaf.dtype) if widened else numpy_dtype(leaf.dtype)
         )
 
-    name = f"the rule {getattr(function, '__name__', repr(function))}"
+    name = f"the rule {rules.name_of(function)}"
     result = function(given(now), given(was))
     is_verdict = isinstance(result, bool | np.bool_) and now.dtype != "bool"
     if result is None or is_verdict:

@@ -74,3 +74,9 @@ def checked_equivalence(rule: object) -> Equivalence:
         name = getattr(rule, "__name__", "")
         raise TypeError(f"compare takes the result of the call up_to.{name}(...), not the function")
     return rule
+
+
+def name_of(rule: Equivalence) -> str:
+    if isinstance(rule, BuiltIn):
+        return repr(rule)
+    return str(getattr(rule, "__name__", type(rule).__name__))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.compare.records import Allowance, Difference, Element
+from pytest_numgold.compare.records import Allowance, Difference, Element, Region
 from pytest_numgold.values.dtypes import (
     Array,
     arithmetic_dtype,
@@ -17,7 +17,7 @@ from pytest_numgold.values.dtypes import (
     real_parts,
 )
 from pytest_numgold.values.encoding import canonical
-from pytest_numgold.values.leaf import Source, paired_blocks
+from pytest_numgold.values.leaf import Shape, Source, paired_blocks
 
 _LONGEST_TEXT = 60
 
@@ -64,6 +64,9 @@ class Pair:
             found.changed += int(np.count_nonzero(changed))
             found.largest_error = max(found.largest_error, float(errors[at]))
             limit = _allowed(allowance, expected)
+            if allowance.region:
+                noisy = in_region(allowance.region, self.actual.shape, offset, len(expected))
+                limit = np.where(noisy, np.maximum(limit, allowance.region_atol), limit)
             if limit.ndim:
                 at = int(np.where(changed, errors / limit, 0).argmax())
             if limit.ndim or errors[at] > limit:
@@ -161,6 +164,16 @@ def _allowed(allowance: Allowance, expected: Array) -> Any:
     sizes = np.fmin(sizes, sys.float_info.max)
     limits = np.fmin(allowance.atol + allowance.rtol * sizes, cap)
     return np.fmax(limits, allowance.outlier_rtol * sizes) if allowance.outlier_rtol else limits
+
+
+def in_region(region: Region, shape: Shape, offset: int, size: int) -> Array:
+    """Which elements of a block lie in it."""
+    inside = np.ones(size, bool)
+    places = np.unravel_index(np.arange(offset, offset + size), shape)
+    for indices, along in zip(region, places, strict=False):
+        if indices is not None:
+            inside &= np.isin(along, indices)
+    return inside
 
 
 def _narrowed(limit: Any, errors: Array) -> Any:

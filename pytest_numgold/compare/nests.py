@@ -7,13 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from pytest_numgold.compare.diagnosis import diagnose
+from pytest_numgold.compare.alignment import align
+from pytest_numgold.compare.diagnosis import diagnose, diagnose_with_neighbours
 from pytest_numgold.compare.diagnosis.picture import draw
-from pytest_numgold.compare.measure import Pair
+from pytest_numgold.compare.equivalences import Offset, name_of
+from pytest_numgold.compare.measure import Pair, coarser
 from pytest_numgold.compare.records import Allowance, Blindness, Difference
-from pytest_numgold.compare.rule import Defaults, Rule, is_elementwise
+from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.statistics import summarize, typical_size
-from pytest_numgold.compare.tolerance import EXACT, blindness, default_tolerance, resolve
+from pytest_numgold.compare.tolerance import (
+    EXACT,
+    allowed_at,
+    blindness,
+    default_tolerance,
+    resolve,
+    widest,
+)
 from pytest_numgold.values.dtypes import float_format, is_integer, is_number, largest_value
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Leaves, Source, gather, whole_shape
@@ -35,6 +44,10 @@ class Reference(NamedTuple):
         if self.source.exact:
             return EXACT
         allowance = resolve(dtype, self.magnitude, rule, defaults, self.measured)
+        if dtype != self.source.dtype and self.measured:
+            # A measurement in a finer dtype may only widen the tolerance of a coarser one.
+            usual = resolve(dtype, self.magnitude, rule, defaults)
+            allowance = max(usual, allowance, key=widest)
         if not self.has_outliers or is_elementwise(rule):
             return allowance
         return replace(allowance, outlier_rtol=rule.get("tol", default_tolerance(dtype, defaults)))
@@ -50,7 +63,7 @@ class Reference(NamedTuple):
 class Comparison(NamedTuple):
     """How to compare two values."""
 
-    rule: Rule
+    rules: Rules = Rules()
     defaults: Defaults = Defaults()
     mixed_dtypes: bool = False
     tf32: bool = False
@@ -69,6 +82,7 @@ class Comparison(NamedTuple):
         With `same`, digests have shown those arrays to be equal, and all the others to differ.
         """
         differences, explained = [], 0
+        sources = {path: reference.source for path, reference in expected.items()}
         for path, source in actual.items():
             if same and path in same:
                 continue
@@ -81,20 +95,45 @@ class Comparison(NamedTuple):
                 _find_fork(source, reference.source, found)
                 differences.append(found)
                 continue
+            source, reference = self.aligned(actual, expected, path)
             pair = Pair(source, reference.source)
             found = self._measure(path, pair, reference)
             found.other_bits = same is not None
             if found.failed and not found.problem and explained < MOST_EXPLAINED:
                 explained += 1
                 self._explain(pair, found)
+                if self.diagnoses and found.beyond and not found.up_to:
+                    diagnose_with_neighbours(actual, sources, found)
             differences.append(found)
+        if self.diagnoses and (fork := next((x for x in differences if x.first), None)):
+            diagnose_with_neighbours(actual, sources, fork)
         return _with_missing(differences, actual, expected)
 
+    def aligned(
+        self, actual: Mapping[str, Source], expected: Mapping[str, Reference], path: str
+    ) -> tuple[Source, Reference]:
+        """One array moved as close to its reference as its rule of `compare=` allows."""
+        reference, rule = expected[path], self.rules.up_to.get(path)
+        if rule is None or reference.source.sketch_of:
+            return actual[path], reference
+
+        def allowed(path: str) -> float:
+            dtype = coarser(actual.get(path, reference.source).dtype, expected[path].source.dtype)
+            allowance = expected[path].allowance(self.rules.of(path), self.defaults, dtype)
+            return allowed_at(allowance, expected[path].magnitude)
+
+        sources = {path: each.source for path, each in expected.items()}
+        now, was = align(rule, actual, sources, path, allowed)
+        if not isinstance(rule, Offset):
+            return now, reference._replace(source=was)
+        return now, _live_reference(was, now)._replace(measured=reference.measured)
+
     def _measure(self, path: str, pair: Pair, reference: Reference) -> Difference:
-        allowance = (
-            EXACT if pair.exact else reference.allowance(self.rule, self.defaults, pair.dtype)
-        )
+        rule = self.rules.of(path)
+        allowance = EXACT if pair.exact else reference.allowance(rule, self.defaults, pair.dtype)
         found = pair.measure(path, allowance, reference.magnitude)
+        if path in self.rules.up_to:
+            found.up_to = name_of(self.rules.up_to[path])
         found.sketched = pair.expected.sketch_of is not None
         if found.tolerated and pair.actual.sketch_of != pair.expected.sketch_of:
             found.problem = "has other values, as its sketch shows"
@@ -108,7 +147,10 @@ class Comparison(NamedTuple):
         """What `run` would say of the tolerances, without reading the reference's arrays."""
         differences = []
         for path, reference in expected.items():
-            source, allowance = reference.source, reference.allowance(self.rule, self.defaults)
+            source, allowance = (
+                reference.source,
+                reference.allowance(self.rules.of(path), self.defaults),
+            )
             found = Difference(
                 path, source.dtype, source.shape, None, allowance, reference.magnitude
             )
@@ -126,7 +168,7 @@ class Comparison(NamedTuple):
         }
         references = {
             path: Reference(leaf, 0.0)
-            if path in same
+            if path in same and not self.rules.up_to
             else _live_reference(leaf, actual.get(path, leaf))
             for path, leaf in expected.items()
         }

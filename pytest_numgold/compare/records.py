@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from pytest_numgold.environment.record import Environment
 
+Region = tuple[tuple[int, ...] | None, ...]
+
 
 class Allowance(Struct, frozen=True, omit_defaults=True):
     """An element may be off by `min(cap, atol + rtol * |ref|)`, or by `outlier_rtol * |ref|`."""
@@ -17,12 +19,17 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     rtol: float = 0.0
     cap: float | None = None
     outlier_rtol: float = 0.0
+    # The indices along each axis of a few noisy elements, which may be off by `region_atol`.
+    region: Region | None = None
+    region_atol: float = 0.0
+    near_zero: bool = False  # the reference is nothing but rounding, so this limits only its size
 
 
 class Blindness(Enum):
     """Why a tolerance would pass values that have nothing to do with the reference."""
 
     WIDE = "wide"  # it is of the size of the values
+    NEAR_ZERO = "near zero"  # and rightly so, since the reference stands for zero
     OUTLIERS = "outliers"  # it is scaled by a few huge ones
 
 
@@ -68,6 +75,7 @@ class Cause(Enum):
     OFF_BY_ONE = "off by one"
     COARSER_TYPE = "coarser type"
     PHASES = "phases"
+    MIXED_EIGENVECTORS = "mixed eigenvectors"
     ROW_OFFSETS = "row offsets"
     NEAR_TIE = "near tie"
     OTHER_SCORES = "other scores"
@@ -90,6 +98,7 @@ class Difference(Struct):
     first: Element | None = None  # where integers fork
     other_bits: bool = False
     sketched: bool = False
+    up_to: str | None = None  # the rule by which it was aligned first
     blindness: Blindness | None = None
     cause: Cause | None = None
     diagnosis: str | None = None  # the cause in words
@@ -98,6 +107,10 @@ class Difference(Struct):
     @property
     def tolerated(self) -> bool:
         return not self.problem and not self.beyond
+
+    @property
+    def is_blind(self) -> bool:
+        return self.blindness not in (None, Blindness.NEAR_ZERO)
 
     @property
     def failed(self) -> bool:
@@ -116,6 +129,7 @@ class Reason(Enum):
     NOT_COMPARED = ""
     RECORDED = "this environment is recorded"
     UNRECORDED = "this environment isn't recorded"
+    UNRECORDED_CASE = "this case isn't recorded"
     UNUSABLE_RECORD = "no record of it can be used"
     BASE = "--golden-against"
     ACCEPTING = "--accept-goldens"

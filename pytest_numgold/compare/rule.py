@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 __tracebackhide__ = True
 
@@ -28,6 +28,17 @@ class Defaults(NamedTuple):
 
     tolerances: Mapping[str, float] = {}
     floor: float = 0.0
+
+
+class Rules(NamedTuple):
+    """What a caller asked for the arrays of one value. Both mappings go by an array's path."""
+
+    whole: Rule = {}  # noqa: RUF012
+    parts: Mapping[str, Rule] = {}
+    up_to: Mapping[str, Any] = {}
+
+    def of(self, path: str) -> Rule:
+        return self.parts.get(path, self.whole)
 
 
 def checked_tolerance(name: str, value: object) -> float:

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 
 from pytest_numgold.compare.records import Allowance, Blindness
 from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, Rule, is_elementwise
@@ -32,14 +33,14 @@ def resolve(
     if is_elementwise(rule):
         return Allowance(_describe(rule), rule.get("atol", 0.0), rule.get("rtol", 0.0))
     if limits is None and "tol" not in rule:
-        return EXACT
+        return measured or EXACT
     if measured and not rule:
         return measured
     tol = rule.get("tol", default_tolerance(dtype, defaults))
     floor = rule.get("floor", defaults.floor)
     atol = min(tol * max(floor, magnitude), sys.float_info.max)
-    if measured and "tol" not in rule and widest(measured) > atol:
-        return Allowance(measured.source, widest(measured))
+    if measured and "tol" not in rule and (widest(measured) > atol or measured.region):
+        return loosest(measured, Allowance(measured.source, atol))
     terms = _describe({"tol": tol} | ({"floor": floor} if floor else {}))
     if "tol" in rule:
         return Allowance(terms, atol)
@@ -47,16 +48,22 @@ def resolve(
     return Allowance(f"{origin} {terms}", atol)
 
 
+def allowed_at(allowance: Allowance, size: float) -> float:
+    """The error that an element of this size may have."""
+    return min(allowance.atol + allowance.rtol * size, allowance.cap or math.inf)
+
+
 def blindness(
     allowance: Allowance, magnitude: float, typical_size: Callable[[], float]
 ) -> Blindness | None:
     """Whether zeros, or other values of the array's typical size, would pass."""
 
-    def allowed(size: float) -> float:
-        return min(allowance.atol + allowance.rtol * size, allowance.cap or math.inf)
+    allowed = partial(allowed_at, allowance)
 
     if not magnitude or not allowed(magnitude):
         return None
+    if allowance.near_zero:
+        return Blindness.NEAR_ZERO
     if allowed(magnitude) >= magnitude:
         return Blindness.WIDE
     is_wide = 10 * allowed(0) >= magnitude
@@ -70,6 +77,21 @@ def blindness(
 
 def widest(measured: Allowance) -> float:
     return measured.atol if measured.cap is None else measured.cap
+
+
+def loosest(first: Allowance, second: Allowance) -> Allowance:
+    """One that passes what either does."""
+    region = first.region or second.region
+    atol, region_atol = (
+        max(map(widest, (first, second))),
+        max(first.region_atol, second.region_atol),
+    )
+    if second.region not in (None, region):
+        atol, region, region_atol = max(atol, region_atol), None, 0.0
+    near_zero = first.near_zero or second.near_zero
+    return Allowance(
+        first.source, atol, region=region, region_atol=region_atol, near_zero=near_zero
+    )
 
 
 def round_up(value: float) -> float:

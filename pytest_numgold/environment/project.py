@@ -68,4 +68,4 @@ def _source_modules(folder: Path) -> list[str]:
     # Inside a package, `torch/` is a subpackage and not torch's source.
     sources = [folder / x for x in _SOURCE_FOLDERS if not (folder / x / "__init__.py").exists()]
     packages = [file.parent.name for source in sources for file in source.glob("*/__init__.py")]
-    return packages + [file.stem for source in sources for file in source.glob("*.py")]
+    return packages + [file.stem for source in sources for file in source.glob("[!.]*.py")]

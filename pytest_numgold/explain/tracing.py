@@ -10,7 +10,7 @@ from typing import Any
 from pytest_numgold.values.converters import opened_for_trace
 from pytest_numgold.values.leaf import Leaves, snapshot
 from pytest_numgold.values.libraries import arrays_in, is_instance
-from pytest_numgold.values.walk import PointsInBothFormats, flatten_in_both_formats
+from pytest_numgold.values.walk import PointsInBothFormats, flatten_ignoring
 
 __tracebackhide__ = True
 
@@ -29,7 +29,7 @@ class Trace(PointsInBothFormats):
 
     def add(self, name: str, value: object) -> None:
         """Add a copy of `value` as the next point. A name's second use becomes `name#2`."""
-        self._append(str(name), *flatten_in_both_formats(value))
+        self._append(str(name), *_in_both_formats(value))
 
     def _append(self, name: str, leaves: Leaves, format_1_leaves: Leaves) -> str:
         unique = _unused_name(name, self.points, self._uses)
@@ -42,6 +42,11 @@ class Trace(PointsInBothFormats):
                 path: same.get(id(leaf)) or leaf.copy() for path, leaf in format_1_leaves.items()
             }
         return unique
+
+
+def _in_both_formats(value: object) -> tuple[Leaves, Leaves]:
+    flat = flatten_ignoring(value)
+    return flat.leaves, flat.in_format_1()
 
 
 def _unused_name(name: str, taken: Container[str], uses: Counter[str]) -> str:
@@ -73,14 +78,14 @@ def trace(
 
         def add_gradient(name: str, in_format_1: bool, gradient: Any) -> None:
             if gradient is not None:
-                leaves, older = flatten_in_both_formats(gradient)
+                leaves, older = _in_both_formats(gradient)
                 points._append(f"{name}.grad", leaves, older if in_format_1 else {})
 
         def add_output(name: str, layer: Any, inputs: Any, output: Any) -> None:
             # Layers also return caches and other objects that are no result.
             arrays, unopened = dict(arrays_in(output, opened_for_trace)), dict(arrays_in(output))
             both = {id(x): x for x in (*arrays.values(), *unopened.values())}
-            flat = {key: flatten_in_both_formats(array) for key, array in both.items()}
+            flat = {key: _in_both_formats(array) for key, array in both.items()}
             leaves = _joined({path: flat[id(array)][0] for path, array in arrays.items()})
             older = _joined({path: flat[id(array)][1] for path, array in unopened.items()})
             if leaves:

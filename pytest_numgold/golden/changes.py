@@ -6,6 +6,7 @@ from pytest_numgold.calibration import noise, spread
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Action, Change, Difference, Note
 from pytest_numgold.compare.tolerance import widest
+from pytest_numgold.report.listing import record_labels
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.folder import Version
 from pytest_numgold.store.manifest import Entry, Record
@@ -18,32 +19,35 @@ def differences(new: Version, old: Version, comparison: Comparison) -> list[Diff
         for version in (old, new)
     )
     same = {path for path, *_ in before & after}
-    sources = {path: x.source for path, x in new.references.items()}
-    return comparison.run(sources, old.references, same=same)
+    return comparison.run(new.sources, old.references, same=same)
 
 
 def describe_change(
     test: str, name: str, old: Version | None, new: Version | None, comparison: Comparison
 ) -> Change:
+    """`comparison` has the rules of the new version."""
     latest = new or old
     assert latest is not None
     size = sum(map(nbytes, latest.entry.arrays))
     change = Change(test, name, "unchanged", nbytes=size, traced=latest.entry.trace)
     if old is None or new is None:
         change.action = "removed" if new is None else "added"
-        change.notes = _listed("for", latest.entry.records)
+        change.notes = _listed("for", latest, latest.entry.records)
         change.add_notes(_tolerance_notes(name, None, new.entry) if new else ())
         return change
-    change.differences = differences(new, old, comparison._replace(rule=new.entry.asked))
+    change.differences = differences(new, old, comparison)
     change.action = _action(old.entry, new.entry, change.differences)
-    before, after = ({x.environment: x for x in each.entry.records} for each in (old, new))
+    before, after = ({x.name: x for x in each.entry.records} for each in (old, new))
     rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]
     change.notes = [
-        *_listed("added", [x for key, x in after.items() if key not in before]),
-        *_listed("dropped", [x for key, x in before.items() if key not in after]),
-        *_listed("other bits at", [] if change.differences else rerecorded),
+        *_listed("added", new, [x for key, x in after.items() if key not in before]),
+        *_listed("dropped", old, [x for key, x in before.items() if key not in after]),
+        *_listed("other bits at", new, [] if change.differences else rerecorded),
     ]
     change.add_notes(_tolerance_notes(name, old.entry, new.entry))
+    moved = {found.path for found in change.differences if not found.up_to}
+    for rule in sorted({str(x.up_to) for x in new.entry.arrays if x.up_to and x.path in moved}):
+        change.notes.append(f"compared without the test's own rule {rule}, which only it can run")
     return change
 
 
@@ -58,9 +62,11 @@ def _action(old: Entry, new: Entry, moved: list[Difference]) -> Action:
     return "unchanged" if old == new else "tolerance only"
 
 
-def _listed(verb: str, records: list[Record]) -> list[str]:
-    places = ", ".join(f"width {record.width} on {record.device}" for record in records)
-    return [f"{verb} {places}"] if records else []
+def _listed(verb: str, version: Version, records: list[Record]) -> list[str]:
+    if not records:
+        return []
+    labels = record_labels(version.entry.records, version.folder)
+    return [f"{verb} {', '.join(labels[record.name] for record in reversed(records))}"]
 
 
 def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]:

@@ -19,6 +19,9 @@ from pytest_numgold.values.leaf import Leaf
 __tracebackhide__ = True
 
 
+_UNRECORDED = (Reason.UNRECORDED, Reason.UNRECORDED_CASE)
+
+
 class Checker:
     """Of one value against one entry."""
 
@@ -26,10 +29,12 @@ class Checker:
         self, asserted: Asserted, environment: Environment, golden: Version, policy: Policy
     ) -> None:
         self.asserted, self.environment = asserted.as_recorded(golden.entry), environment
+        self._lacks_labels = self.asserted.leaves.keys() != asserted.leaves.keys()
         self.golden, self.policy = golden, policy
         entry = golden.entry
         self._reference = entry.reference
-        self._records = [(x, golden.folder.environment(x.environment)) for x in entry.records]
+        records = (record for record in entry.records if record.case == asserted.case)
+        self._records = [(x, golden.folder.environment(x.environment)) for x in records]
         self._usable = [
             (record, other)
             for record, other in self._records
@@ -48,7 +53,7 @@ class Checker:
         check.reason = self._reason(own, check)
         if check.reason in (Reason.RECORDED, Reason.FORCED_BITWISE):
             self._compare_bits(check, own)
-        elif not (check.reason is Reason.UNRECORDED and self._has_known_bits(check)):
+        elif not (check.reason in _UNRECORDED and self._has_known_bits(check)):
             self._compare_numbers(check)
         if not check.passed:
             widths = {matching.usual_width(other) for _, other in self._usable}
@@ -59,11 +64,18 @@ class Checker:
         return check
 
     def notices(self, check: Check) -> Iterator[Notice]:
+        if self._lacks_labels:
+            yield Notice(
+                Topic.RECORD,
+                f"the golden {check.name!r} is from a release that stored less of this type. "
+                "Recording it again with --regen-goldens will check its labels and units too.",
+            )
         if check.method == "bitwise":
             return
         if check.passed:
-            for text in blind_check_texts(check.name, check.differences):
-                yield Notice(Topic.EMPTY, text)
+            for topic, is_blind in ((Topic.EMPTY, True), (Topic.RECORD, False)):
+                arrays = [found for found in check.differences if found.is_blind == is_blind]
+                yield from (Notice(topic, text) for text in blind_check_texts(check.name, arrays))
         for record, other in self._records if not self.asserted.varies else ():
             if other is None:
                 file = self.golden.folder.files.show(environment_path(record.environment))
@@ -90,13 +102,15 @@ class Checker:
             return Reason.FORCED_BITWISE
         if check.drift:
             return Reason.UNRECORDED
+        if self.asserted.case and not self._records:
+            return Reason.UNRECORDED_CASE
         return Reason.RECORDED_AS_VARYING if self._usable else Reason.UNUSABLE_RECORD
 
     def _has_known_bits(self, check: Check) -> bool:
         """Bits that another environment has recorded were within tolerance then."""
         entry, leaves = self.golden.entry, self.asserted.leaves
         known = {entry.reference_bits}
-        if self.asserted.rule == entry.asked:
+        if self.asserted.rules == entry.rules:
             known |= {record.bits for record, _ in self._usable if record.bits}
         found, digests = _has_bits(self.asserted, known, (raw_digest,))
         if not found:
@@ -154,13 +168,23 @@ class Checker:
         return set() if same == leaves.keys() == of_reference.keys() else same
 
     def _readers(self, paths: Collection[str]) -> Iterator[Reader]:
-        entry, folder, manifest = self.golden
+        entry, folder, manifest, _ = self.golden
         return (Reader(folder.files, manifest, x) for x in entry.arrays if x.path in paths)
 
     @property
     def comparison(self) -> Comparison:
         tf32, policy = bool(matching.tf32_switches(self.environment)), self.policy
-        return Comparison(self.asserted.rule, policy.defaults, tf32=tf32, pictures=policy.report)
+        return Comparison(
+            self.asserted.rules, policy.defaults, self._may_mix_dtypes(), tf32, policy.report
+        )
+
+    def _may_mix_dtypes(self) -> bool:
+        """A later case may have other dtypes than the first, but it has to keep its own."""
+        entry, case = self.golden.entry, self.asserted.case
+        if case in (None, entry.first_case):
+            return False
+        dtypes = " ".join(sorted({leaf.dtype for leaf in self.asserted.leaves.values()}))
+        return entry.cases.get(case or "", dtypes) == dtypes
 
 
 def _has_bits(

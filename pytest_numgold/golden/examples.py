@@ -80,7 +80,7 @@ def running(test: RunningTest, number: int, example: Example) -> Iterator[None]:
     name = _inputs_name(number)
     test.names[name] = None
     if test.context.staging and test.context.role is not Role.CHILD and not test.is_rehearsal:
-        asserted = Asserted(name, example.leaves, {}, varies=Reason.VARIES)
+        asserted = Asserted(name, example.leaves, varies=Reason.VARIES)
         environment = test.context.environment(set())
         staged = observe(asserted, environment, test.context.staging, test.key, example.layout)
         test.observations.append(staged)

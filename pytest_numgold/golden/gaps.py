@@ -57,7 +57,8 @@ def unreached(test: RunningTest) -> Iterator[Notice]:
         widths = _widths(test, entry)
         conditional = entry.some_widths or (widths and widths < all_widths)
         on_this_device = not entry.records or any(x.device in devices for x in entry.records)
-        return on_this_device and (not conditional or here in widths)
+        in_this_case = not entry.cases or test.case in entry.cases
+        return in_this_case and on_this_device and (not conditional or here in widths)
 
     if keys := [key for key, entry in own.items() if key not in reached and belongs_here(entry)]:
         listed = ", ".join(map(repr, keys[:_MOST_NAMED]))
@@ -72,7 +73,7 @@ def unreached(test: RunningTest) -> Iterator[Notice]:
 
 def _widths(test: RunningTest, entry: Entry) -> set[int | None]:
     widths: set[int | None] = set()
-    for record in entry.records:
+    for record in (x for x in entry.records if x.case == test.case):
         if isinstance(record.width, int):
             widths.add(record.width)
         else:  # some pool had another

@@ -54,7 +54,8 @@ class Policy(NamedTuple):
     mode: Literal["auto", "bitwise", "tolerance"] = "auto"
     defaults: Defaults = Defaults()
     packages: tuple[str, ...] = ()
-    calibrate: bool = False
+    calibrate: bool = False  # every test that passes
+    calibrate_new: bool = False  # what a recording adds or replaces
     report: bool = False
     strict: bool = False
 
@@ -71,6 +72,10 @@ class Policy(NamedTuple):
     @property
     def accepts_bits(self) -> bool:
         return self.update(Standing.MOVED) is Update.RENEW_RECORD
+
+    @property
+    def probes(self) -> bool:
+        return self.calibrate or (self.calibrate_new and self.replaces(Standing.ABSENT))
 
     @property
     def stages(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_numgold.environment.matching import is_upgrade, matches, width_of
 from pytest_numgold.environment.record import Environment, environment_id
+from pytest_numgold.golden.policy import Policy, Standing
 from pytest_numgold.store.manifest import Entry, Record
 from pytest_numgold.store.staged import Observation
 
@@ -19,16 +20,30 @@ def knows_bits(stored: Entry, runs: Sequence[Observation], known: Environments) 
     first = runs[0]
     if (stored.structure, stored.trace) != (first.entry.structure, first.entry.trace):
         return False
-    for run in runs:
-        own = own_bits(stored, run, known)
-        if run.bits and own and run.bits not in own:
-            return False
+    if any(has_moved(stored, run, known) for run in runs):
+        return False
     return first.entry.reference_bits == stored.reference_bits or holds_bits(stored, first)
 
 
 def holds_bits(entry: Entry, run: Observation) -> bool:
     """Whether any environment has recorded the bits of this run."""
     return (bits := run.bits) is not None and any(bits == x.bits for x in entry.records)
+
+
+def has_moved(entry: Entry, run: Observation, known: Environments) -> bool:
+    """Whether the entry has recorded other bits for the environment of this run."""
+    own = own_bits(entry, run, known)
+    return bool(run.bits and own and run.bits not in own)
+
+
+def may_calibrate(policy: Policy, entry: Entry | None, run: Observation) -> bool:
+    """Whether the recording may want probes of this run. It knows for certain only at its end."""
+    if policy.calibrate or not policy.probes:
+        return policy.calibrate
+    if entry is None or (run.case and run.case not in entry.cases):
+        return True
+    is_known = holds_bits(entry, run) and entry.structure.keys() == run.entry.structure.keys()
+    return policy.replaces(Standing.CHANGED) and not is_known
 
 
 def own_bits(entry: Entry, run: Observation, known: Environments) -> list[str]:
@@ -40,8 +55,15 @@ def _own(records: Sequence[Record], run: Observation, known: Environments) -> li
     return [
         x
         for x in records
-        if x.environment in known and matches(known[x.environment], run.environment)
+        if x.case == run.case
+        and x.environment in known
+        and matches(known[x.environment], run.environment)
     ]
+
+
+def outdate(entry: Entry, case: str | None) -> None:
+    for record in entry.records:
+        record.outdated |= record.case == case and record.bits is not None
 
 
 def with_records(
@@ -61,10 +83,12 @@ def with_records(
         versions = [
             x
             for x in records
-            if x.environment in known and is_upgrade(known[x.environment], run.environment)
+            if x.case == run.case
+            and x.environment in known
+            and is_upgrade(known[x.environment], run.environment)
         ]
         superseded = own + versions[MOST_VERSIONS - 1 :]
-        records = [x for x in records if x not in superseded and x.environment != new.environment]
+        records = [x for x in records if x not in superseded and x.name != new.name]
         added = [*(x for x in added if x not in superseded), new]
         known[new.environment] = run.environment
     return added + records
@@ -73,6 +97,7 @@ def with_records(
 def _record(entry: Entry, run: Observation) -> Record:
     cuda = run.environment.get("cuda.version")
     return Record(
+        case=run.case,
         width=width_of(run.environment),
         device=str(run.environment["device"]),
         cuda=str(cuda) if cuda else None,

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_numgold.compare.rule import Defaults, Rule
+from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden import strays
 from pytest_numgold.golden.context import Context
@@ -18,6 +18,7 @@ from pytest_numgold.runtime.spawning import Spawning
 from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
+    from pytest_numgold.compare.options import Options
     from pytest_numgold.compare.records import Check, Notice
     from pytest_numgold.environment.record import Environment
     from pytest_numgold.golden.against import Baseline
@@ -42,12 +43,14 @@ class RunningTest:
         self,
         context: Context,
         key: str,
+        case: str | None,
         width: int | None,
-        marked: Callable[[], tuple[Rule, bool | None]],
+        marked: Callable[[], list[Options]],
         repeat: Repeat | None,
         baseline: Baseline | None,
     ) -> None:
-        self.context, self.key, self.width = context, key, width
+        """`key` is that of its golden, which the cases of `golden(across=...)` share."""
+        self.context, self.key, self.case, self.width = context, key, case, width
         self.marked, self.repeat, self.baseline = marked, repeat, baseline
         self.spawning = Spawning(width)
         self.wide_fixtures: list[str] = []
@@ -57,6 +60,7 @@ class RunningTest:
         self.prefix = ""
         self.prefixes_used: set[str] = set()
         self.names: dict[str, None] = {}
+        self.paths: set[str] = set()  # of all that it asserted
         self.checks: list[Check] = []
         self.notices: list[Notice] = []
         self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names

@@ -7,39 +7,87 @@ from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Blindness, Difference, Note
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.environment.matching import width_of
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.golden.changes import differences
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.golden.records import holds_bits
 from pytest_numgold.report import words
 from pytest_numgold.report.blindness import blind_check_texts
+from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.store.folder import Version
+from pytest_numgold.store.manifest import Entry
 from pytest_numgold.store.staged import Observation
 
 # Each with its staged arrays.
 Runs = Sequence[tuple[Observation, Version]]
 
-_SPREAD_ADVICE = (
-    "If the result is only ill-conditioned or near zero, add --calibrate-goldens, "
-    "or pass tol= or floor= to cover it."
+_CALIBRATION_ADVICE = (
+    "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens or "
+    "golden_calibrate = true. If the difference is expected, pass tol= or floor= to cover it."
 )
 
 
-def cover_spread(golden: Version, runs: Runs, defaults: Defaults) -> Iterator[Note]:
+def distance(
+    run: Observation, staged: Version, golden: Version, defaults: Defaults
+) -> list[Difference]:
+    """The arrays of a run that don't have the reference's bits."""
+    comparison = Comparison(run.rules, defaults, mixed_dtypes=golden.case is not None)
+    return differences(staged, golden, comparison)
+
+
+def _advice(policy: Policy) -> str:
+    return spread.EXPECTED_ADVICE if policy.probes else _CALIBRATION_ADVICE
+
+
+def cover_spread(golden: Version, runs: Runs, policy: Policy) -> Iterator[Note]:
     """Widen the tolerance for runs that differ by rounding, and refuse the others."""
-    arrays = {array.path: array for array in golden.entry.arrays}
+    arrays, defaults = {array.path: array for array in golden.entry.arrays}, policy.defaults
     for run, staged in runs:
-        moved = differences(staged, golden, Comparison(run.entry.asked, defaults))
+        moved = distance(run, staged, golden, defaults)
         if bugs := [x for x in moved if not x.tolerated and not spread.is_rounding(x)]:
-            raise spread.threading_bug(run, bugs, _SPREAD_ADVICE)
+            raise spread.width_error(run, bugs, _advice(policy))
         for found in filter(spread.is_rounding, moved):
             spread.widen(arrays[found.path], found, defaults)
-            if not found.tolerated and run.entry.asked.keys() - {"floor"}:
+            if not found.tolerated and run.rules.of(found.path).keys() - {"floor"}:
                 text = (
                     f"the widths of {run.name}{found.path} differ by {found.share:.2g} times the "
                     "tolerance given, so it may fail elsewhere"
                 )
                 yield Note(text, is_warning=True)
+
+
+def require_agreement(golden: Version, runs: Runs, policy: Policy, *, has_lead: bool) -> None:
+    """Of a later case with the first."""
+    first, advice = golden.entry.first_case, _advice(policy)
+    if not has_lead:
+        advice = (
+            f"Next: if the change is intended, record the test where the case {first!r} runs too, "
+            "or delete its golden with numgold rm."
+        )
+    for run, staged in runs:
+        moved = distance(run, staged, golden, policy.defaults)
+        if failures := [found for found in moved if not found.tolerated]:
+            lines = [
+                f"{run.name!r} of the case {run.case!r} disagrees with the case {first!r}, which "
+                f"gives the reference. At width {width_of(run.environment)}:",
+                *difference_lines(run.name, failures, "reference", traced=run.entry.trace),
+                advice,
+            ]
+            raise CaseError(run.case, "\n".join(lines))
+
+
+def require_same_inputs(entry: Entry, runs: Sequence[Observation]) -> None:
+    if any(run.entry.arrays != entry.arrays or run.entry.layout != entry.layout for run in runs):
+        raise GoldenError("its runs drew different inputs: record it at one width first")
+
+
+def bare_type_notes(run: Observation) -> Iterator[Note]:
+    for name in run.bare_types:
+        yield Note(
+            f"only the numbers of {name} are stored, so any labels or units of it aren't checked. "
+            "register_type can add them.",
+            is_warning=True,
+        )
 
 
 def hold_to_reference(
@@ -48,7 +96,7 @@ def hold_to_reference(
     """For a recording that may change no value. Returns the runs that no check vouches for."""
     unproven, notes = [], []
     for run, staged in runs:
-        moved = differences(staged, golden, Comparison(run.entry.asked, policy.defaults))
+        moved = distance(run, staged, golden, policy.defaults)
         if not all(each.tolerated for each in moved):
             raise GoldenError(
                 f"{run.name!r} is beyond its tolerance as that stands now, because it was measured "
@@ -56,8 +104,8 @@ def hold_to_reference(
             )
         if not (policy.records and run.bits):
             continue
-        place = f"width {width_of(run.environment)}"
-        blind = [] if holds_bits(golden.entry, run) else [x for x in moved if x.blindness]
+        place = f"width {width_of(run.environment)}" + (f" of {run.case}" if run.case else "")
+        blind = [] if holds_bits(golden.entry, run) else [x for x in moved if x.is_blind]
         why = " ".join(blind_check_texts(run.name, blind))
         if any(each.blindness is Blindness.OUTLIERS for each in blind):
             raise GoldenError(f"nothing shows that its new bits at {place} are right: {why}")
@@ -80,14 +128,14 @@ def _distance(moved: list[Difference]) -> str:
     )
 
 
-def scale_notes(name: str, golden: Version, defaults: Defaults) -> Iterator[Note]:
+def scale_notes(run: Observation, golden: Version, defaults: Defaults) -> Iterator[Note]:
     """What the tolerance will and won't see, said when there is still time to change the test."""
-    found, apart = [], []
+    name, rules, found, apart = run.name, run.rules, [], []
     for path, reference in golden.references.items():
-        source, allowance = reference.source, reference.allowance(golden.entry.asked, defaults)
+        source, allowance = reference.source, reference.allowance(rules.of(path), defaults)
         each = Difference(path, source.dtype, source.shape, None, allowance, reference.magnitude)
         each.blindness = reference.blindness(allowance)
-        found.append(each)
+        found += [each] if each.is_blind else []
         apart += [each] if allowance.outlier_rtol else []
     yield from (Note(text, is_warning=True) for text in blind_check_texts(name, found))
     if apart:

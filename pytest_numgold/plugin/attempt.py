@@ -11,6 +11,7 @@ from pytest_numgold.golden import running
 from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.running import RunningTest
 from pytest_numgold.golden.strays import Origin, Strays
+from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.markers import deterministic_seed
 from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS
 from pytest_numgold.plugin.outcome import Outcome
@@ -24,8 +25,9 @@ __tracebackhide__ = True
 
 
 class Attempt:
-    def __init__(self, item: pytest.Item, test: RunningTest, strays: Strays) -> None:
-        self.item, self.test, self.strays = item, test, strays
+    def __init__(self, item: pytest.Item, test: RunningTest, position: int, strays: Strays) -> None:
+        self.item, self.test, self.position, self.strays = item, test, position, strays
+        self.key = key_of(item, test.context.root) if test.case else test.key
         self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
         self.passed = True
@@ -38,7 +40,7 @@ class Attempt:
     def begin(self, *, always_deterministic: bool) -> None:
         # Not back to None, since this pytest may itself be running inside a test.
         self.cleanups.callback(setattr, running, "current", running.current)
-        self.cleanups.callback(self.strays.end_test, Origin(self.test.key, self.item.nodeid))
+        self.cleanups.callback(self.strays.end_test, Origin(self.key, self.item.nodeid))
         running.current = self.test
         self._seed = deterministic_seed(self.item, always_deterministic)
         option = self.item.config.option
@@ -111,12 +113,15 @@ class Attempt:
     def outcome(self) -> Outcome:
         test = self.test
         return Outcome(
-            key=test.key,
+            key=self.key,
+            golden=test.key,
+            position=self.position,
             nodeid=self.item.nodeid,
             width=self.width,
             selected_widths=self.item.stash.get(SELECTED_WIDTHS, [self.width]),
             planned_widths=self.item.stash.get(PLANNED_WIDTHS, []),
             passed=self.passed and self._called,
+            skipped=self.passed and not self._called,
             seconds=self._seconds,
             stragglers=self.stragglers,
             environment=self.environment,

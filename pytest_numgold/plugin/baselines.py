@@ -15,6 +15,7 @@ from pytest_numgold.environment.record import environment_id
 from pytest_numgold.errors import GitError, GoldenError
 from pytest_numgold.golden.against import Baseline, BaseRun, BaseValue, other_environment_text
 from pytest_numgold.plugin.base import REPORT_FORM, Base
+from pytest_numgold.plugin.cases import case_of
 from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
 from pytest_numgold.plugin.delegation import RESULT, task_for
@@ -77,8 +78,10 @@ class FromRevision:
         if RESULT not in item.stash:
             self._history.append(task := task_for(item, nextitem, self.runner))
             run = cache(lambda number: self._rerun(number) if number else self._first_run(task))
-            if self.runner.context.files.size(manifest_path(task.test)):
-                run(0)
+            context = self.runner.context
+            with suppress(TypeError, ValueError):  # the test's setup will raise it again
+                if context.files.size(manifest_path(case_of(item, context.root).golden)):
+                    run(0)
 
             def runs() -> Iterator[BaseRun]:
                 return (self._usable(run(number)) for number in range(1 + _RERUNS))
@@ -110,7 +113,7 @@ class FromRevision:
         computed = _Computed()
         if outcome := result.outcome:
             stamps = {check.name: check.golden for check in outcome.checks}
-            computed = _Computed(outcome.key, outcome.observations, stamps)
+            computed = _Computed(outcome.golden, outcome.observations, stamps)
         if result.trouble in (None, Trouble.ABSENT):
             self._cache.write(_file(task), [msgspec.json.encode(computed)])
         else:

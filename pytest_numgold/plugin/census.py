@@ -1,11 +1,13 @@
 """What pytest collected before anything was deselected, to tell which goldens are unused."""
 
 from collections.abc import Generator, Iterable
+from contextlib import suppress
 
 import pytest
 
 from pytest_numgold.golden.context import Context
-from pytest_numgold.plugin.keys import key_of, path_from
+from pytest_numgold.plugin.cases import case_of
+from pytest_numgold.plugin.keys import path_from
 
 
 class Census:
@@ -21,7 +23,8 @@ class Census:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self.context.has_goldens:
-            self.keys.add(key_of(item, self.context.root))
+            with suppress(TypeError, ValueError):  # the test's setup will raise it again
+                self.keys.add(case_of(item, self.context.root).golden)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(

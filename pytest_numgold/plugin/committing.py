@@ -1,81 +1,92 @@
-"""The end of a recording: probe if asked, then commit each test that passed everywhere."""
+"""The end of a recording: commit each golden whose tests passed everywhere."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 import pytest
 
+from pytest_numgold.calibration.probes import Probed
 from pytest_numgold.compare.records import Change
-from pytest_numgold.environment.matching import completed, on_accelerator
+from pytest_numgold.environment.matching import completed
 from pytest_numgold.environment.record import Environment
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.golden.context import Context
-from pytest_numgold.golden.recording import Recording, StagedTest
+from pytest_numgold.golden.merging import Staged
+from pytest_numgold.golden.recording import Recording
 from pytest_numgold.plugin.outcome import Outcome, left_out_widths, passed_everywhere, report_error
-from pytest_numgold.plugin.probing import Probes
 from pytest_numgold.report.summary import change_lines
 from pytest_numgold.runtime.interrupts import interrupts_deferred
 from pytest_numgold.store.staged import Observation
 from pytest_numgold.store.writer import Writer
 
+# The tests that share one golden, each at its widths. Without `across` there is one.
+Cases = list[list[Outcome]]
+
 
 class Commits:
-    def __init__(self, config: pytest.Config, context: Context, writer: Writer) -> None:
-        self.config, self.context, self.writer = config, context, writer
-        self.probes = Probes(config, context)
+    def __init__(
+        self, config: pytest.Config, context: Context, writer: Writer, probed: Probed
+    ) -> None:
+        self.config, self.context, self.writer, self.probed = config, context, writer, probed
         self.changes: list[Change] = []
         self.refusals: dict[str, str] = {}
         self.unfinished: list[str] = []
         self._completed: dict[tuple[object, ...], Environment] = {}
 
-    def run(
-        self, tests: dict[str, list[Outcome]], seen: list[Environment], *, may_probe: bool
-    ) -> None:
-        staged = {key: runs for key, runs in tests.items() if any(x.observations for x in runs)}
-        ready = {key: runs for key, runs in staged.items() if passed_everywhere(runs)}
-        self.unfinished = [key for key in staged if key not in ready]
-        if self.context.policy.calibrate and may_probe:
-            self.probes.run(
-                {
-                    key: max(run.seconds for run in runs)
-                    for key, runs in ready.items()
-                    if not all(on_accelerator(x.environment) for x in _observations(runs))
-                }
-            )
+    def run(self, tests: dict[str, list[Outcome]], seen: list[Environment]) -> None:
+        ready = self._ready(tests)
         with ExitStack() as stack:
             try:
                 stack.enter_context(self.writer.locked())
             except OSError as error:
-                for runs in ready.values():
-                    self._refuse(runs, error)
+                for cases in ready.values():
+                    self._refuse(cases, error)
                 return
-            plans = [plan for runs in ready.values() if (plan := self._plan(runs, seen))]
+            plans = [plan for cases in ready.values() if (plan := self._plan(cases, seen))]
             stack.enter_context(interrupts_deferred())
             for recording, changes in plans:
                 try:
                     recording.commit()
                     self.changes += changes
                 except (GoldenError, OSError) as error:
-                    self._refuse(ready[recording.test.key], error)
+                    self._refuse(ready[recording.manifest.test], error)
             # Whatever can't be removed now is harmless, and the next recording tries again.
             with suppress(GoldenError, OSError):
                 self.writer.sweep()
 
-    def _plan(
-        self, runs: list[Outcome], seen: list[Environment]
-    ) -> tuple[Recording, list[Change]] | None:
-        for observation in _observations(runs):
-            for each in filter(None, (observation, observation.former)):
-                each.environment = self._complete(each.environment, seen)
-        key, observations = runs[0].key, [run.observations for run in runs]
-        test = StagedTest(
-            key, observations, left_out_widths(runs), self.probes.results.get(key, {})
-        )
-        recording = Recording(self.writer, self.context, test)
+    def _ready(self, tests: dict[str, list[Outcome]]) -> dict[str, Cases]:
+        """A case that was skipped is left out. One that failed holds back the others too."""
+        goldens: dict[str, Cases] = {}
+        for runs in sorted(tests.values(), key=lambda runs: runs[0].position):
+            goldens.setdefault(runs[0].golden, []).append(runs)
+        ready = {}
+        for key, cases in sorted(goldens.items()):
+            ran = [runs for runs in cases if not all(run.skipped for run in runs)]
+            if ran and all(map(passed_everywhere, ran)):
+                ready[key] = [runs for runs in ran if _observations(runs)]
+            elif any(map(_observations, cases)):
+                self.unfinished.append(key)
+        return {key: cases for key, cases in ready.items() if cases}
+
+    def _plan(self, cases: Cases, seen: list[Environment]) -> tuple[Recording, list[Change]] | None:
+        staged: dict[str, list[Staged]] = {}
+        for runs in cases:
+            by_name: dict[str, list[Observation]] = {}
+            for observation in _observations(runs):
+                by_name.setdefault(observation.name, []).append(observation)
+                for each in filter(None, (observation, observation.former)):
+                    each.environment = self._complete(each.environment, seen)
+            facts = len(runs), left_out_widths(runs), runs[0].position == 0
+            probes = self.probed.by_name(runs[0].key)
+            for name, observations in by_name.items():
+                staged.setdefault(name, []).append(
+                    Staged(observations, probes.get(name, []), *facts)
+                )
+        recording = Recording(self.writer, self.context, cases[0][0].golden)
         try:
-            return recording, recording.plan()
+            return recording, recording.plan(staged)
         except (GoldenError, OSError) as error:
-            self._refuse(runs, error)
+            self._refuse(cases, error)
             return None
 
     def _complete(self, environment: Environment, seen: list[Environment]) -> Environment:
@@ -84,9 +95,10 @@ class Commits:
             self._completed[fields] = completed(environment, seen)
         return self._completed[fields]
 
-    def _refuse(self, runs: list[Outcome], error: Exception) -> None:
-        last = runs[-1]
-        self.refusals[last.key] = str(error)
+    def _refuse(self, cases: Cases, error: Exception) -> None:
+        blamed = error.case if isinstance(error, CaseError) else None
+        last = next((x for x in cases if _observations(x)[0].case == blamed), cases[0])[-1]
+        self.refusals[last.golden] = str(error)
         report_error(self.config, last.key, last.nodeid, f"golden not recorded: {error}")
 
     def summary_lines(self) -> Iterator[str]:
@@ -96,7 +108,7 @@ class Commits:
             )
             yield f"in {self.writer.folder.files.show('')}: {totals}"
             yield from details
-        yield from self.probes.notes
+        yield from self.probed.notes
         for key in self.refusals:
             yield f"not recorded, for the error above: {key}"
         for key in self.unfinished:

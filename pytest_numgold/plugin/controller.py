@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    def __init__(self, runner: Runner, census: Census, writer: Writer | None, base: Any) -> None:
-        self.base = base
+    def __init__(
+        self, runner: Runner, census: Census, writer: Writer | None, base: Any, probing: Any
+    ) -> None:
+        self.base, self.probing = base, probing
         self.config, self.settings, self.context = runner.config, runner.settings, runner.context
         self.strays, self.census, self.writer = runner.strays, census, writer
         self.ledger = Ledger()
@@ -51,6 +53,8 @@ class Controller:
             self.census.merge(facts["collected"], facts["files"])
             self.late += [Origin(*each) for each in facts["late"]]
             self.interrupted |= facts["interrupted"]
+            if facts["probes"]:
+                self.probing.found.merge(facts["probes"])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -68,22 +72,20 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        exited = False
         try:
             return (yield)
         except BaseException as error:
             self.trouble = self.trouble or "stopped early"
             # pytest's own stops, as for -x, are subclasses.
             self.interrupted |= type(error) is KeyboardInterrupt
-            exited = not (session.shouldfail or session.testsfailed)
             raise
         finally:
             if not self.interrupted:
-                self._finish(session, may_probe=not exited)
+                self._finish(session)
             elif self.writer:
                 self.closing_lines.append("nothing was written, since the run was interrupted")
 
-    def _finish(self, session: pytest.Session, *, may_probe: bool) -> None:
+    def _finish(self, session: pytest.Session) -> None:
         self.late += self.strays.take_late(at_end=True)
         for origin in self.late if self.settings.policy.strict else ():
             from pytest_numgold.golden.gaps import LATE_THREAD
@@ -93,10 +95,12 @@ class Controller:
             self.ledger.add_failure(origin.nodeid)
         tests = self.ledger.by_test()
         if self.writer and self.settings.policy.stages:
+            from pytest_numgold.calibration.probes import Probed
             from pytest_numgold.plugin.committing import Commits
 
-            self.commits = Commits(self.config, self.context, self.writer)
-            self.commits.run(tests, self.ledger.environments, may_probe=may_probe)
+            probed = self.probing.found if self.probing else Probed()
+            self.commits = Commits(self.config, self.context, self.writer, probed)
+            self.commits.run(tests, self.ledger.environments)
         if self.context.has_goldens:
             from pytest_numgold.plugin.pruning import handle_unused
 

@@ -79,6 +79,11 @@ def append_to_id(item: pytest.Item, suffix: str) -> None:
     private.location = path, line, domain + suffix
 
 
+def parameter_ids(item: Any) -> list[str]:
+    """One for each time that the test was parametrized."""
+    return list(item.callspec._idlist)
+
+
 def tear_down_fixtures(session: pytest.Session, but_for: pytest.Item | None = None) -> None:
     session._setupstate.teardown_exact(but_for)
 

@@ -31,13 +31,14 @@ _ACTIONS = {
 _SETTINGS = {
     "golden_dir": "folder of the goldens, from the rootdir (default: goldens)",
     "golden_strict": "true to run as with --golden-strict",
+    "golden_calibrate": "true to calibrate each golden that a recording adds or replaces",
     "golden_widths": "thread widths to run at when --widths isn't given, such as 1,8",
     "golden_tolerances": "tolerances by dtype, such as float32=1e-4 float64=1e-10",
     "golden_floor": "least magnitude that a tolerance is scaled by (default: 0)",
     "golden_packages": "more distributions whose version is part of the environment",
 }
 _MARKERS = (
-    "golden(tol=, floor=, rtol=, atol=, bitwise=): defaults of assert_golden",
+    "golden(across=, tol=, ...): defaults of assert_golden, and parameters that share one golden",
     "widths(*widths): run the test at each of these thread widths, whatever --widths says",
     "deterministic(seed=0): run the test and its function fixtures under deterministic(seed)",
 )
@@ -106,6 +107,7 @@ def read_settings(config: pytest.Config) -> Settings:
         defaults,
         packages,
         option.calibrate_goldens,
+        _ini(config, "golden_calibrate", _switch, False),
         bool(report),
         strict,
     )

@@ -20,11 +20,14 @@ class Outcome(NamedTuple):
     """One test at one width."""
 
     key: str
+    golden: str  # the key of its golden, which the cases of `golden(across=...)` share
+    position: int  # among those cases
     nodeid: str
     width: int | None
     selected_widths: list[int | None]
     planned_widths: list[int]
     passed: bool  # from setup to teardown
+    skipped: bool  # or it is xfail
     seconds: float
     stragglers: str  # pools that had another width
     environment: Environment | None  # at its end, when that is news to a recording
@@ -85,7 +88,7 @@ class Ledger:
         for (nodeid, _), outcome in sorted(self._latest.items(), key=lambda pair: pair[0]):
             failed = nodeid in self._failed
             runs = tests.setdefault(outcome.key, [])
-            runs.append(outcome._replace(passed=False) if failed else outcome)
+            runs.append(outcome._replace(passed=False, skipped=False) if failed else outcome)
         for runs in tests.values():
             runs.sort(key=lambda run: run.selected_widths.index(run.width))
         return dict(sorted(tests.items()))

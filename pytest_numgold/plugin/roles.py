@@ -8,6 +8,7 @@ import pytest
 
 from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.plugin import startup
+from pytest_numgold.plugin.cases import Families
 from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.controller import Controller
 from pytest_numgold.plugin.delegation import Delegation
@@ -46,6 +47,12 @@ def _runs_plainly(config: pytest.Config, settings: Settings) -> bool:
 
 
 def _controller(config: pytest.Config, settings: Settings, context: Context) -> Plugins:
+    if settings.policy.probes and context.owner.rank is not None:
+        raise pytest.UsageError(
+            "calibration reruns tests in other processes, which can't take a rank's place. "
+            "Calibrate without the launcher, and here leave out --calibrate-goldens or pass "
+            "-o golden_calibrate=false."
+        )
     writer = None
     if (settings.policy.stages or settings.prune) and not config.option.collectonly:
         from pytest_numgold.store.writer import Writer
@@ -58,9 +65,9 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
 
         base = find_base(config, context, settings.against)
     census, runner = Census(context), Runner(config, settings, context)
-    return _running_tests(runner, census, base) | {
-        "controller": Controller(runner, census, writer, base)
-    }
+    probing = _probing(runner)
+    controller = Controller(runner, census, writer, base, probing.get("probing"))
+    return _running_tests(runner, census, base) | {"controller": controller} | probing
 
 
 def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
@@ -68,9 +75,9 @@ def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugin
 
     context = worker_context(config, local)
     census, runner = Census(context), Runner(config, settings, context)
-    return _running_tests(runner, census, worker_base(config)) | {
-        "worker": Worker(config, census, runner.strays)
-    }
+    probing = _probing(runner)
+    worker = Worker(config, census, runner.strays, probing.get("probing"))
+    return _running_tests(runner, census, worker_base(config)) | {"worker": worker} | probing
 
 
 def _child(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
@@ -81,18 +88,28 @@ def _child(config: pytest.Config, settings: Settings, local: Context) -> Plugins
     runner = Runner(
         config, settings, briefed(local, job.role, job.brief, server.link.ask_for_files)
     )
-    return {"runner": runner} | (_baseline(runner, job.base) if job.role is Role.WORKER else {})
+    baseline = _baseline(runner, job.base) if job.role is Role.WORKER else {}
+    return {"runner": runner, "families": Families(), **baseline}
 
 
 def _running_tests(runner: Runner, census: Census, base: Any) -> Plugins:
     """Of two hooks of one kind, that of the later plugin runs first."""
     return {
         "runner": runner,
+        "families": Families(),
         "census": census,
         "matrix": Matrix(runner.config, runner.settings),
         **_baseline(runner, base),
         "delegation": Delegation(runner, base),
     }
+
+
+def _probing(runner: Runner) -> dict[str, Any]:
+    if not (runner.context.policy.probes and runner.context.staging):
+        return {}
+    from pytest_numgold.plugin.probing import Probing
+
+    return {"probing": Probing(runner.config, runner.context)}
 
 
 def _baseline(runner: Runner, base: Any) -> Plugins:

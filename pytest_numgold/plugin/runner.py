@@ -15,7 +15,7 @@ from pytest_numgold.golden.running import Repeat, RunningTest
 from pytest_numgold.golden.strays import MAILBOX_VARIABLE, Strays, watching
 from pytest_numgold.plugin import internals, markers, outcome
 from pytest_numgold.plugin.attempt import Attempt
-from pytest_numgold.plugin.keys import key_of
+from pytest_numgold.plugin.cases import case_of
 from pytest_numgold.plugin.matrix import WIDTH
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.repeats import REPEATS, run_repeats
@@ -60,17 +60,18 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        key = key_of(item, self.context.root)
+        case = case_of(item, self.context.root)
         repeats = item.stash.get(REPEATS, None)
         test = RunningTest(
             self.context,
-            key,
+            case.golden,
+            case.name,
             item.stash.get(WIDTH, None),
-            partial(markers.golden_defaults, item),
+            partial(markers.golden_options, item),
             Repeat(repeats.values, item is repeats.item) if repeats else None,
             item.stash.get(BASELINE, None),
         )
-        self._attempt = Attempt(item, test, self.strays)
+        self._attempt = Attempt(item, test, case.position, self.strays)
         self._attempt.begin(always_deterministic=self.settings.deterministic)
         yield
 
@@ -111,6 +112,8 @@ class Runner:
         finally:
             attempt.end_call()
         attempt.test.raise_thread_failure()
+        if attempt.test.paths:
+            markers.require_keys_to_match(item, attempt.test.paths)
         if repeats := item.stash.get(REPEATS, None):
             repeats.end_call(item, set(attempt.test.names))
 

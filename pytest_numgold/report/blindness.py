@@ -3,11 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_numgold.compare.records import Allowance, Blindness, Difference
+from pytest_numgold.compare.tolerance import allowed_at
 
 _CURES = {
     Blindness.WIDE: (
         "so zeros or unrelated values of that size would pass. Narrow it; or, if the result should "
         "be zero, test its size with a plain assert."
+    ),
+    Blindness.NEAR_ZERO: (
+        "because calibration found them to be zero but for rounding. So zeros pass, and only "
+        "their size is checked."
     ),
     Blindness.OUTLIERS: (
         "so the largest elements hide the rest, where zeros would pass. Mask them or assert them "
@@ -17,7 +22,7 @@ _CURES = {
 
 
 def blind_text(label: str, blindness: Blindness, allowance: Allowance, magnitude: float) -> str:
-    allowed = min(allowance.atol + allowance.rtol * magnitude, allowance.cap or float("inf"))
+    allowed = allowed_at(allowance, magnitude)
     return (
         f"the tolerance of {label} allows {allowed:.2g} ({allowance.source}) in values of up to "
         f"{magnitude:.2g}, {_CURES[blindness]}"

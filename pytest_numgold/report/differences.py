@@ -18,6 +18,8 @@ def difference_lines(
         return _trace_lines(failures, other)
     lines: list[str] = []
     last_diagnosis = None
+    # Where generated tokens fork, that explains all the other arrays.
+    failures = sorted(failures, key=lambda found: found.first is None or not found.first.index)
     for found in failures[:MOST_EXPLAINED]:
         is_news = found.diagnosis != last_diagnosis
         lines += array_lines(name + found.path, found, other, with_cause=is_news)
@@ -33,7 +35,8 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
         lines = [f"  {label} {found.problem}"]
     else:
         form = f"{found.dtype} sketch" if found.sketched else words.form(found.dtype, found.shape)
-        lines = [f"  {label}  {form}: {_counts(found)}"]
+        aligned = f" under {found.up_to}" if found.up_to else ""
+        lines = [f"  {label}  {form}: {_counts(found)}{aligned}"]
     if found.first and found.first.index and not found.sketched:
         lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
     if found.worst:
@@ -45,9 +48,7 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
 
 def _counts(found: Difference) -> str:
     if not found.changed:
-        return "its bits differ, but it equals the stored " + (
-            "sketch" if found.sketched else "reference"
-        )
+        return f"its bits differ, but it equals the {'stored sketch' if found.sketched else 'reference'}"
     total = math.prod(found.shape)
     return f"{found.changed:,} of {total:,} differ, {found.beyond:,} beyond tolerance"
 

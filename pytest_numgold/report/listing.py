@@ -1,22 +1,45 @@
 """A stored golden, as `numgold show` prints it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve
+from pytest_numgold.environment.labels import labels
 from pytest_numgold.environment.record import Environment
+from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.report import words
-from pytest_numgold.store.manifest import Entry, Manifest, StoredArray
+from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.manifest import Entry, Manifest, Record, StoredArray
 
 
-def manifest_lines(
-    manifest: Manifest, environments: Mapping[str, Environment], *, all_fields: bool
-) -> Iterator[str]:
+def record_labels(records: Sequence[Record], folder: Folder) -> dict[str, str]:
+    """By each record's name: its case, width and device, and what tells it from the others."""
+    fields = {x.environment: _fields(folder, x.environment) for x in records}
+    known = {identifier: each for identifier, each in fields.items() if each}
+    places = dict(zip(known, labels(list(known.values())), strict=True))
+    return {
+        x.name: places.get(x.environment, f"width {x.width} on {x.device}")
+        + (f" for {x.case}" if x.case else "")
+        for x in records
+    }
+
+
+def _fields(folder: Folder, identifier: str) -> Environment | None:
+    with suppress(DamagedGoldenError):
+        return folder.environment(identifier)
+    return None
+
+
+def manifest_lines(manifest: Manifest, folder: Folder, *, all_fields: bool) -> Iterator[str]:
+    records = (x for entry in manifest.entries.values() for x in entry.records)
+    environments = {x.environment: folder.environment(x.environment) or {} for x in records}
     yield manifest.test
     for name, entry in manifest.entries.items():
         for array in entry.arrays:
             yield from _array_lines(name, entry, array)
+        places = record_labels(entry.records, folder)
         for record in entry.records:
             fields = environments.get(record.environment, {})
             check = "bitwise" if record.bits else "tolerance only"
@@ -30,7 +53,7 @@ def manifest_lines(
             facts = ", ".join(
                 f"{x.removesuffix('.version')} {fields[x]}" for x in shown if x in fields
             )
-            yield f"  {name} at width {record.width} on {record.device} ({check}): {facts}"
+            yield f"  {name} at {places[record.name]} ({check}): {facts}"
     for identifier, fields in environments.items() if all_fields else ():
         yield f"  environment {identifier}"
         yield from (f"    {name}: {value}" for name, value in fields.items())
@@ -46,9 +69,14 @@ def _array_lines(name: str, entry: Entry, array: StoredArray) -> Iterator[str]:
         apart = ", besides fill values, masks or counts" if array.has_outliers else ""
         yield f"    from {array.min:g} to {array.max:g}{mean}{apart}"
     if entry.layout is None:
-        allowance = resolve(array.dtype, array.magnitude, entry.asked, Defaults(), array.tolerance)
+        rule = entry.asked if array.asked is None else array.asked
+        allowance = resolve(array.dtype, array.magnitude, rule, Defaults(), array.tolerance)
         allowance = EXACT if array.exact else allowance
         yield f"    tolerance: {_allowance_text(allowance)}"
+        for case, measured in array.case_tolerances.items():
+            yield f"    tolerance for {case}: {_allowance_text(measured)}"
+        if array.up_to:
+            yield f"    compared under {array.up_to}"
 
 
 def _allowance_text(allowance: Allowance) -> str:
@@ -57,4 +85,6 @@ def _allowance_text(allowance: Allowance) -> str:
         text += f" + {allowance.rtol:.3g} * |ref|"
     if allowance.cap is not None:
         text += f", at most {allowance.cap:.3g}"
+    if allowance.region:
+        text += f", and {allowance.region_atol:.3g} in {words.region(allowance.region)}"
     return f"{text} ({allowance.source})"

@@ -66,6 +66,8 @@ def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
 def _reason(check: Check) -> str:
     if check.reason is Reason.OUTDATED:
         return f"{check.reason.value}; --add-goldens records it again"
+    if check.reason is Reason.UNRECORDED_CASE:
+        return f"{check.reason.value}; --add-goldens records it"
     if check.reason is not Reason.UNRECORDED:
         return str(check.reason.value)
     name, old, new = check.drift[0]

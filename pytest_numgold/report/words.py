@@ -1,6 +1,7 @@
 """Numbers as people say them."""
 
 import math
+from collections.abc import Sequence
 
 
 def count(number: int, noun: str) -> str:
@@ -26,6 +27,15 @@ def share(fraction: float) -> str:
 
 def index(place: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, place))}]"
+
+
+def region(axes: Sequence[Sequence[int] | None]) -> str:
+    def side(indices: Sequence[int]) -> str:
+        if indices[-1] - indices[0] == len(indices) - 1:
+            return f"{indices[0]}:{indices[-1] + 1}" if indices[1:] else str(indices[0])
+        return clipped(index(tuple(indices)), 40)
+
+    return f"[{', '.join(side(x) if x else ':' for x in axes)}]"
 
 
 def form(dtype: str, shape: tuple[int, ...]) -> str:

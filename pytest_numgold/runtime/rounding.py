@@ -51,4 +51,7 @@ def portable_variables() -> dict[str, str]:
         variables["NPY_DISABLE_CPU_FEATURES"] = " ".join([already, *dispatched]).strip()
     if platform.machine() in ("x86_64", "AMD64"):
         variables |= {"ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_CBWR": "COMPATIBLE"}
+        variables["XLA_FLAGS"] = (
+            f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=SSE4_2".strip()
+        )
     return variables

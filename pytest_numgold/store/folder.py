@@ -14,14 +14,16 @@ from pytest_numgold.store.arrays import Reader, to_numpy
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.manifest import Entry, Manifest, decode
 from pytest_numgold.values.dtypes import Array
+from pytest_numgold.values.leaf import Source
 
 __tracebackhide__ = True
 
 
 class Folder:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, environments: dict[str, Environment] | None = None) -> None:
+        """`environments` are those that aren't written yet, or were already read."""
         self.files = files
-        self._environments: dict[str, Environment] = {}
+        self._environments = {} if environments is None else environments
 
     def manifest_at(self, path: str) -> Manifest | None:
         size = self.files.size(path)
@@ -43,11 +45,15 @@ class Folder:
             self._environments[identifier] = self._read_environment(identifier, path, size)
         return self._environments[identifier]
 
-    def references(self, path: str, entry: Entry) -> dict[str, Reference]:
-        """The arrays of an entry of the manifest at `path`."""
+    def references(self, path: str, entry: Entry, case: str | None = None) -> dict[str, Reference]:
+        """The arrays of an entry of the manifest at `path`, with the tolerances of one case."""
         return {
             x.path: Reference(
-                Reader(self.files, path, x), x.magnitude, x.has_outliers, x.tolerance, x.typical
+                Reader(self.files, path, x),
+                x.magnitude,
+                x.has_outliers,
+                x.case_tolerances.get(case or "", x.tolerance),
+                x.typical,
             )
             for x in entry.arrays
         }
@@ -72,10 +78,15 @@ class Version(NamedTuple):
     entry: Entry
     folder: Folder
     path: str
+    case: str | None = None  # whose tolerances apply
 
     @property
     def references(self) -> dict[str, Reference]:
-        return self.folder.references(self.path, self.entry)
+        return self.folder.references(self.path, self.entry, self.case)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {x.path: Reader(self.folder.files, self.path, x) for x in self.entry.arrays}
 
 
 class _Shown:

@@ -3,7 +3,7 @@
 import json
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -11,11 +11,13 @@ import xxhash
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from pytest_numgold.compare.equivalences import BuiltIn, name_of
 from pytest_numgold.compare.records import Allowance, Stamp
-from pytest_numgold.compare.rule import Rule, make_rule
+from pytest_numgold.compare.rule import Rule, Rules, make_rule
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import jsontext
 from pytest_numgold.store.jsontext import FORMAT_VERSION
+from pytest_numgold.values.keys import Key, matches_any
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 EnvironmentId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
@@ -39,16 +41,24 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
     mean: float | None = None
     typical: float | None = None
     has_outliers: bool = False
+    asked: Rule | None = None  # where a key gave it another rule than its entry's
+    up_to: BuiltIn | str | None = None  # of a user's own function, only the name
+    case_tolerances: dict[str, Allowance] = {}
     # Next to the digest, so that git won't merge a new array with an old array's tolerance.
     tolerance: Allowance | None = None
     digest: Digest
     values: list[Any] | None = None
 
     def __post_init__(self) -> None:
-        if measured := self.tolerance:
-            limits = (measured.atol, measured.rtol, measured.cap or 0.0)
+        if self.asked:
+            make_rule(**self.asked)
+        for measured in filter(None, (self.tolerance, *self.case_tolerances.values())):
+            limits = (measured.atol, measured.rtol, measured.cap or 0.0, measured.region_atol)
             if not all(0 <= limit <= sys.float_info.max for limit in limits):
                 raise ValueError("a tolerance must be finite and not negative")
+
+    def measured_as(self, other: "StoredArray") -> "StoredArray":
+        return replace(self, tolerance=other.tolerance, case_tolerances={**other.case_tolerances})
 
     @property
     def magnitude(self) -> float:
@@ -85,6 +95,8 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     project: str | None = None
     rank: int | None = None
     accepted: str | None = None  # changes with each --accept-goldens
+    # Under golden(across=...), the dtypes of each case. The first gave the reference.
+    cases: dict[str, str] = {}
     some_widths: bool = False  # the test passes without it at others
     trace: bool = False
     layout: Any = None  # how to rebuild inputs from the arrays
@@ -97,6 +109,47 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
             make_rule(**self.asked)
         if len({array.path for array in self.arrays}) < len(self.arrays):
             raise ValueError("two arrays have the same path")
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            self.asked,
+            {x.path: x.asked for x in self.arrays if x.asked is not None},
+            {x.path: x.up_to for x in self.arrays if isinstance(x.up_to, BuiltIn)},
+        )
+
+    def ask(self, rules: Rules) -> None:
+        self.asked = rules.whole
+        for array in self.arrays:
+            rule = rules.up_to.get(array.path)
+            array.asked = rules.parts.get(array.path)
+            array.up_to = rule if isinstance(rule, BuiltIn | None) else name_of(rule)
+
+    @property
+    def first_case(self) -> str | None:
+        return next(iter(self.cases), None)
+
+    @property
+    def dtypes(self) -> str:
+        return " ".join(sorted({array.dtype for array in self.arrays}))
+
+    def without(self, ignore: Sequence[Key]) -> "Entry":
+        """Only a record of the reference's own bits says what the bits of the rest are."""
+        arrays = [x for x in self.arrays if not matches_any(ignore, x.path)] if ignore else []
+        if len(arrays) in (0, len(self.arrays)):
+            return self
+        rest = replace(self, arrays=arrays)
+        rest.records = [
+            replace(x, reference=rest.reference, bits=x.bits and rest.reference_bits)
+            for x in self.records
+            if x.reference == self.reference and x.bits in (None, self.reference_bits)
+        ]
+        return rest
+
+    def copy(self) -> "Entry":
+        arrays = [array.measured_as(array) for array in self.arrays]
+        records = list(map(replace, self.records))
+        return replace(self, arrays=arrays, records=records, cases={**self.cases})
 
     @property
     def reference_bits(self) -> str:

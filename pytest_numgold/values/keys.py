@@ -61,10 +61,14 @@ def match(key: Key, path: str) -> Specificity | None:
     return max(matches, default=None)
 
 
-def most_specific(keys: Iterable[K], path: str) -> K | None:
-    """Of equally specific keys, the first."""
+def by_specificity(keys: Iterable[K], path: str) -> list[K]:
+    """Those that match, the most specific last. Of equally specific keys, the first given wins."""
     matching = [(found, key) for key in keys if (found := match(key, path)) is not None]
-    return max(matching, key=lambda pair: pair[0])[1] if matching else None
+    return [key for _, key in sorted(matching, key=lambda pair: pair[0], reverse=True)][::-1]
+
+
+def matches_any(keys: Iterable[Key], path: str) -> bool:
+    return any(match(key, path) is not None for key in keys)
 
 
 def require_matches(keys: Iterable[Key], paths: Iterable[str], argument: str) -> None:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,34 +30,42 @@ class PointsInBothFormats(Points):
         self.format_1_points: dict[str, Leaves] = {}
 
 
-def flatten(
-    value: object,
-    *,
-    modules: bool = False,
-    ignore: keys.Key | Iterable[keys.Key] = (),
-    as_format_1: bool = False,
-) -> Leaves:
+class Flattened(NamedTuple):
+    leaves: Leaves
+    ignored: list[str]  # the paths of the parts that were left out
+    in_format_1: Callable[[], Leaves]  # gives `leaves` itself where the two can't differ
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.leaves, *self.ignored]
+
+
+def flatten(value: object, *, modules: bool = False, as_format_1: bool = False) -> Leaves:
     """The value's arrays by path, such as `['grads'][0]`. Mapping keys come sorted,
     after the points of any trace.
 
-    With `modules`, a torch module stands for its parameters and buffers. The parts that the keys
-    in `ignore` match are left out unread. `as_format_1` gives what goldens of that format hold.
+    With `modules`, a torch module stands for its parameters and buffers. `as_format_1` gives what
+    goldens of that format hold.
     """
-    return _Walk(modules, () if ignore == () else keys.checked_keys(ignore), as_format_1).run(value)
+    return _Walk(modules, (), as_format_1).run(value)
 
 
-def flatten_in_both_formats(value: object) -> tuple[Leaves, Leaves]:
-    """Today's leaves and those of format 1: one object, where the two can't differ."""
-    walk = _Walk(modules=False, ignore=(), as_format_1=False)
+def flatten_ignoring(value: object, ignore: Sequence[keys.Key] = ()) -> Flattened:
+    """The parts that the keys match are left out unread."""
+    walk = _Walk(modules=False, ignore=ignore, as_format_1=False)
     leaves = walk.run(value)
-    try:
-        return leaves, flatten(value, as_format_1=True) if walk.left_format_1 else leaves
-    except (TypeError, ValueError):
-        return leaves, leaves  # no golden of format 1 can hold it
+
+    def in_format_1() -> Leaves:
+        try:
+            return _Walk(False, ignore, True).run(value) if walk.left_format_1 else leaves
+        except (TypeError, ValueError):
+            return leaves  # no golden of format 1 can hold it
+
+    return Flattened(leaves, walk.ignored, in_format_1)
 
 
 class _Walk:
-    def __init__(self, modules: bool, ignore: tuple[keys.Key, ...], as_format_1: bool) -> None:
+    def __init__(self, modules: bool, ignore: Sequence[keys.Key], as_format_1: bool) -> None:
         self.leaves: Leaves = {}
         self.modules, self.ignore, self.as_format_1 = modules, ignore, as_format_1
         self.find = format_1.find if as_format_1 else converters.find
@@ -69,10 +77,8 @@ class _Walk:
 
     def run(self, value: object) -> Leaves:
         self.visit(value, "", "cpu")
-        if self.ignore:
-            keys.require_matches(self.ignore, [*self.ignored, *self.leaves], "ignore")
-            if not self.leaves:
-                raise ValueError("ignore leaves nothing of the value, so nothing would be checked")
+        if not self.leaves:
+            raise ValueError("ignore leaves nothing of the value, so nothing would be checked")
         return dict(sorted(self.leaves.items(), key=lambda item: not item[1].is_point))
 
     def visit(self, value: Any, path: str, device: str) -> None:
@@ -88,7 +94,7 @@ class _Walk:
         self.ancestors.pop()
 
     def _is_ignored(self, path: str) -> bool:
-        return any(keys.match(key, path) is not None for key in self.ignore)
+        return keys.matches_any(self.ignore, path)
 
     def _dispatch(self, value: Any, path: str, device: str) -> None:
         if type(value) is np.ndarray:

@@ -3,6 +3,7 @@ import pytest
 
 from pytest_numgold.compare.nests import Comparison, Reference
 from pytest_numgold.compare.records import Blindness
+from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.statistics import summarize
 from pytest_numgold.values.walk import flatten
 from support import failures, normal
@@ -50,5 +51,5 @@ def test_a_computed_peak_still_scales_the_noise_that_it_leaves():
 def test_a_check_that_would_pass_zeros_says_so(value, rule, blindness):
     leaves = flatten(value)
     reference = Reference(leaves[""], summarize(leaves[""]).magnitude)
-    [found] = Comparison(rule).run(leaves, {"": reference})
+    [found] = Comparison(Rules(rule)).run(leaves, {"": reference})
     assert (found.tolerated, found.blindness) == (True, blindness)

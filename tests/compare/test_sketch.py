@@ -20,7 +20,7 @@ SEEDS = st.integers(0, 999)
 def sketch_failures(actual, expected):
     left, right = ({"": sketch(flatten(x)[""])} for x in (actual, expected))
     assert right[""].sketch_of
-    return Comparison({}, diagnoses=False).run_live(left, right, bitwise=False)
+    return Comparison(diagnoses=False).run_live(left, right, bitwise=False)
 
 
 def drawn(shape, dtype, seed):

@@ -15,7 +15,7 @@ from pytest_numgold.values.walk import flatten
 
 FORMATS = Path(__file__).parents[1] / "formats"
 # How many tests and checks each frozen project has.
-SIZES = {"1": (5, 12), "2": (6, 13)}
+SIZES = {"1": (5, 12), "2": (5, 12)}
 
 
 @pytest.fixture(params=SIZES)
@@ -73,7 +73,8 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
 
     def move_here(data):
         for entry in data["entries"].values():
-            entry["records"][0]["environment"] = identifier
+            for record in entry.get("records", [])[:1]:
+                record["environment"] = identifier
 
     for manifest in frozen.goldens.glob("test_frozen/*.json"):
         frozen.edit(move_here, manifest.stem)

@@ -9,8 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_numgold import trace
-from pytest_numgold.values.keys import key_of, match, most_specific, require_matches
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.compare.options import make_options
+from pytest_numgold.values.keys import by_specificity, key_of, match, require_matches
+from pytest_numgold.values.walk import flatten_ignoring
+
+
+def flatten(value, **given):
+    options = make_options(**given)
+    flat = flatten_ignoring(value, options.ignore)
+    options.require_matches(flat.paths)
+    return flat.leaves
+
 
 X = np.ones(2)
 NESTED, FLAT = "['layers'][0]['bias']", "['layers.0.bias']"
@@ -56,8 +65,8 @@ def test_the_most_specific_key_wins(path):
     rising = ["*", "layers", "layers.0", "b*", "bias", "layers.*.bias", "layers.0.bias"]
     for count in range(1, len(rising) + 1):
         keys = ["other", *rising[:count]]
-        assert most_specific(keys, path) == most_specific(keys[::-1], path) == keys[-1]
-    assert most_specific(["other"], path) is None
+        assert by_specificity(keys, path) == by_specificity(keys[::-1], path) == keys[1:]
+    assert by_specificity(["other"], path) == []
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@
 Each test of a cause reads the arrays a block at a time, and stops at the first block against it.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from pytest_numgold.compare.diagnosis import causes, conventions, patterns
+from pytest_numgold.compare.diagnosis import causes, conventions, patterns, tokens
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Cause, Difference
+from pytest_numgold.values.leaf import Source
 
 # The most specific first: a flipped bit is also an error confined to one place.
 _TESTS = {
@@ -42,3 +45,15 @@ def diagnose(pair: Pair, found: Difference, *, tf32: bool) -> tuple[Cause | None
         if text := _TESTS[cause](evidence):
             return cause, text
     return None, None
+
+
+def diagnose_with_neighbours(
+    actual: Mapping[str, Source], reference: Mapping[str, Source], found: Difference
+) -> None:
+    """Amend a diagnosis by the value's other arrays: a token's scores, a vector's eigenvalue."""
+    cause, text = tokens.diagnose_fork(actual, reference, found)
+    if cause is None and found.cause in (None, Cause.CONFINED, Cause.UNRELATED):
+        text = conventions.mixed_eigenvectors(actual, reference, found)
+        cause = Cause.MIXED_EIGENVECTORS
+    if text:
+        found.cause, found.diagnosis = cause, text

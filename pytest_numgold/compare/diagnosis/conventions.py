@@ -1,22 +1,29 @@
 """Causes that are a choice of convention, which a rule of `up_to` accepts."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from pytest_numgold.compare import equivalences as rules
-from pytest_numgold.compare.alignment import align
+from pytest_numgold.compare.alignment import align, suits
 from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.measure import Pair
-from pytest_numgold.compare.records import Allowance
-from pytest_numgold.values.dtypes import Array, is_integer, real_parts
-from pytest_numgold.values.leaf import gather
+from pytest_numgold.compare.records import Allowance, Difference
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.statistics import summarize
+from pytest_numgold.compare.tolerance import default_tolerance
+from pytest_numgold.values.dtypes import Array, float_format, is_integer, real_parts
+from pytest_numgold.values.keys import key_of
+from pytest_numgold.values.leaf import Source, gather
 
 # A rule holds several copies of a whole array, so only small ones are tried with it.
 _MOST_ALIGNED = 1 << 18
 _MOST_LABELS = 1 << 12
 _MOST_TURNS = 4
+_MOST_NEIGHBOURS = 4
 _PERIODS = {2 * math.pi: "2 pi", 360.0: "360 degrees"}
 
 
@@ -149,3 +156,72 @@ def _accepts(evidence: Evidence, rule: rules.BuiltIn) -> bool:
     actual, expected = {"": evidence.pair.actual}, {"": evidence.pair.expected}
     aligned = align(rule, actual, expected, "", lambda _: evidence.noise)
     return not Pair(*aligned).measure("", Allowance("", evidence.noise), 0.0).beyond
+
+
+def mixed_eigenvectors(
+    actual: Mapping[str, Source], reference: Mapping[str, Source], found: Difference
+) -> str | None:
+    for rule in _eigenspace_rules(reference, found.path):
+        if left_unexplained(rule, actual, reference, found) == 0:
+            text = (
+                "eigenvectors of equal eigenvalues mixed with each other, spanning the same space"
+            )
+            return text + cures.by_rule(found, rule)
+    return None
+
+
+def plausible_rules(reference: Mapping[str, Source], path: str) -> list[rules.BuiltIn]:
+    """Those that might be meant for an array, the narrowest first."""
+    source = reference[path]
+    if is_integer(source.dtype):
+        return [rules.Labels()] if _repeats_values(source) else []
+    lines = {0: [], 1: [], 2: [0, 1]}.get(len(source.shape), [-2, -1])
+    lines = [axis for axis in lines if source.shape[axis] > 1]
+    if math.prod(source.shape) < 2:
+        return [rules.Angle(2 * math.pi)]
+    return [
+        *map(rules.Sign, [None, *lines]),
+        *_eigenspace_rules(reference, path),
+        *map(rules.Order, [*lines, None]),
+        rules.Angle(2 * math.pi),
+    ]
+
+
+def _repeats_values(source: Source) -> bool:
+    size = math.prod(source.shape)
+    return size <= _MOST_ALIGNED and len(np.unique(gather(source))) <= size // 2
+
+
+def _eigenspace_rules(reference: Mapping[str, Source], path: str) -> list[rules.Eigenspaces]:
+    shape = reference[path].shape
+    return [
+        rules.Eigenspaces(key_of(other))
+        for other, source in reference.items()
+        if shape[1:] and source.shape == shape[:-2] + shape[-1:] and float_format(source.dtype)
+    ][:_MOST_NEIGHBOURS]
+
+
+def left_unexplained(
+    rule: rules.BuiltIn | None,
+    actual: Mapping[str, Source],
+    reference: Mapping[str, Source],
+    found: Difference,
+) -> int:
+    """How many elements still lack half of their digits under a rule."""
+    limits, path, size = float_format(found.dtype), found.path, math.prod(found.shape)
+    if found.sketched or size > _MOST_ALIGNED or (rule and not suits(rule, reference[path])):
+        return size
+    limit = min(math.sqrt(limits.eps) * found.magnitude, found.largest_error / 10) if limits else 0
+
+    def allowed(other: str) -> float:
+        usual = default_tolerance(reference[other].dtype, Defaults())
+        return limit if other == path else usual * summarize(reference[other]).magnitude
+
+    with suppress(ValueError):  # the key of its eigenvalues is ambiguous
+        pair = (
+            align(rule, actual, reference, path, allowed)
+            if rule
+            else (actual[path], reference[path])
+        )
+        return Pair(*pair).measure(path, Allowance("", limit), 0.0).beyond
+    return size

@@ -26,7 +26,13 @@ def _cure(found: Difference, argument: str, setting: str) -> str:
     # None of them softens a bitwise check, which is all that a tolerated array has failed.
     if found.tolerated:
         return ""
-    # By key, so that the other parts of the value stay as strict as they are.
-    if found.path:
-        setting = f"{{{json.dumps(key_of(found.path), ensure_ascii=False)}: {setting}}}"
-    return f"; to accept that, pass {argument}={setting}"
+    return f"; to accept that, pass {keyword(argument, found.path, setting)}"
+
+
+def keyword(argument: str, path: str, setting: str) -> str:
+    """By key, so that the other parts of the value stay as strict as they are."""
+    return f"{argument}={{{quoted_key(path)}: {setting}}}" if path else f"{argument}={setting}"
+
+
+def quoted_key(path: str) -> str:
+    return json.dumps(key_of(path), ensure_ascii=False)

@@ -1,0 +1,116 @@
+"""The keywords of an assertion or a marker, and the rules that they come to for one value."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pytest_numgold.compare.alignment import check_rule, suits
+from pytest_numgold.compare.equivalences import Equivalence, checked_equivalence
+from pytest_numgold.compare.rule import Rule, Rules, make_rule, override
+from pytest_numgold.values import keys
+from pytest_numgold.values.keys import Key
+from pytest_numgold.values.leaf import Leaves
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+Tolerance = float | Mapping[Any, float] | None
+Compare = Equivalence | Mapping[Any, Equivalence] | None
+Ignore = Key | Collection[Any] | None
+
+
+class Options(NamedTuple):
+    """In the two mappings, the key None stands for the whole value."""
+
+    tolerances: Mapping[Key | None, Rule] = {}
+    equivalences: Mapping[Key | None, Equivalence] = {}
+    ignore: tuple[Key, ...] = ()
+    bitwise: bool | None = None
+    store: str | None = None
+
+    def given_keys(self) -> Iterator[tuple[str, Key]]:
+        """Each with the argument that it was given to."""
+        yield from (("ignore", key) for key in self.ignore)
+        yield from (("compare", key) for key in self.equivalences if key is not None)
+        yield from ((next(iter(x)), key) for key, x in self.tolerances.items() if key is not None)
+
+    def require_matches(self, paths: Collection[str]) -> None:
+        for argument, key in self.given_keys():
+            keys.require_matches([key], paths, argument)
+
+
+def make_options(
+    *,
+    compare: Compare = None,
+    ignore: Ignore = None,
+    bitwise: bool | None = None,
+    store: str | None = None,
+    **tolerances: Tolerance,
+) -> Options:
+    if bitwise not in (None, True, False):
+        raise TypeError(f"bitwise must be True or False, not {bitwise!r}")
+    if store not in (None, "whole", "sketch"):
+        raise ValueError(f'store must be "whole" or "sketch", not {store!r}')
+    numbers: dict[Key | None, dict[str, object]] = {}
+    for name, given in tolerances.items():
+        for key, number in _by_key(given).items():
+            numbers.setdefault(key, {})[name] = number
+    return Options(
+        {key: make_rule(**given) for key, given in numbers.items()},
+        {key: checked_equivalence(rule) for key, rule in _by_key(compare).items()},
+        () if ignore is None else keys.checked_keys(ignore),
+        bitwise,
+        store,
+    )
+
+
+def _by_key(given: Any) -> dict[Key | None, Any]:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        return {keys.checked_key(key): x for key, x in given.items() if x is not None}
+    return {None: given}
+
+
+def ignored_keys(layers: Sequence[Options]) -> tuple[Key, ...]:
+    return tuple(key for layer in layers for key in layer.ignore)
+
+
+def rules_for(layers: Sequence[Options], leaves: Leaves) -> Rules:
+    """Each layer refines those before it, and within one a longer key refines a shorter one."""
+    whole: Rule = {}
+    for layer in layers:
+        whole = override(whole, layer.tolerances.get(None, {}))
+    parts = {}
+    if any(layer.tolerances.keys() - {None} for layer in layers):
+        for path in leaves:
+            rule: Rule = {}
+            for inner in (x for layer in layers for x in _matching(layer.tolerances, path)):
+                rule = override(rule, inner)
+            if rule != whole:
+                parts[path] = rule
+    return Rules(whole, parts, _equivalences_for(layers, leaves))
+
+
+def _matching(by_key: Mapping[Key | None, T], path: str) -> list[T]:
+    """The least specific first."""
+    named = keys.by_specificity([key for key in by_key if key is not None], path)
+    return [by_key[key] for key in (None, *named) if key in by_key]
+
+
+def _equivalences_for(layers: Sequence[Options], leaves: Leaves) -> dict[str, Equivalence]:
+    """A rule passes over the labels and the other kinds of array beside those that it is for."""
+    if not any(layer.equivalences for layer in layers):
+        return {}
+    chosen, unsuited = {}, {}
+    for path, leaf in leaves.items():
+        for rule in (x for layer in layers for x in _matching(layer.equivalences, path)):
+            if suits(rule, leaf):
+                chosen[path] = rule
+            elif not leaf.exact:
+                unsuited[path] = rule
+    for path, rule in unsuited.items():
+        if rule in layers[-1].equivalences.values() and rule not in chosen.values():
+            chosen[path] = rule
+    for path, rule in chosen.items():
+        check_rule(rule, leaves, path)
+    return chosen

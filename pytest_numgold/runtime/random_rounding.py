@@ -1,0 +1,132 @@
+"""A probe for torch on any device: each operator in a wider type, then rounded at random."""
+
+import math
+import re
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from pytest_numgold.runtime.operators import Call, intercepted, is_plain, is_repeatable
+
+# They only move or convert numbers, alike on every machine, and often a model's whole weights.
+_MOVING = re.compile(r"_to_copy|copy_|clone|cat|stack|embedding|index|index_select|gather|fill_|to")
+_ROUNDING = re.compile(
+    r"add|sub|mul|div|mm|mv|dot|sum|prod|mean|var|std|norm|conv|softmax|attention|exp(?!and)|log"
+    r"|sin|cos|tan|pow|sqrt|erf|gelu|silu|sigmoid|linalg|solve|fft"
+)
+_MULTIPLIERS = {64: -0x61C8864680B583EB, 32: -0x61C88647, 16: -0x61C9}
+
+
+class RandomRounding:
+    """A context manager. The choice is a hash of each number and the seed, so that equal numbers
+    stay equal, and no generator is touched.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def __enter__(self) -> None:
+        self._stack = ExitStack()
+        self._stack.enter_context(intercepted(self._run))
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def _run(self, call: Call) -> Any:
+        inputs = call.inputs
+        floats = [x for x in inputs if _is_inexact(x)]
+        rounds = floats and not _MOVING.fullmatch(call.name) and is_repeatable(call)
+        if not rounds or not all(map(is_plain, inputs)):
+            return call.run()
+        precise = _in_wider_type(call, floats)
+        returned = call.run()
+        results, written = call.results(returned), call.written
+        # Other pivots or indices would not fit the numbers of the wider run.
+        if precise and not all(map(_fits, results, precise)):
+            return returned
+        for result, wide in zip(results, precise or [None] * len(results), strict=True):
+            is_input = any(result is x for x in inputs) and not any(result is x for x in written)
+            if _is_inexact(result) and result.numel() and not is_input:
+                self._replace(call, result, wide)
+        return returned
+
+    def _replace(self, call: Call, result: Any, wide: Any) -> None:
+        import torch
+
+        if result.is_complex():
+            if result.is_conj():
+                return
+            result = torch.view_as_real(result)
+            wide = wide if wide is None else torch.view_as_real(wide.resolve_conj())
+        if wide is not None and wide.element_size() > result.element_size():
+            moved = self._rounded(wide.resolve_neg(), result.dtype)
+        elif result.element_size() > 1 and _ROUNDING.search(call.name):
+            moved = self._nudged(result.resolve_neg())
+        else:
+            return
+        with suppress(RuntimeError):  # a result whose elements share memory
+            result.copy_(torch.where(moved.isfinite() & result.isfinite(), moved, result))
+
+    def _rounded(self, wide: Any, dtype: Any) -> Any:
+        """To either neighbour, the nearer the likelier. An exact result stays as it is."""
+        import torch
+
+        dropped = round(math.log2(torch.finfo(dtype).eps / torch.finfo(wide.dtype).eps))
+        bits, mask = _bits(wide), (1 << dropped) - 1
+        return ((bits + (self._hash(bits) & mask)) & ~mask).view(wide.dtype).to(dtype)
+
+    def _nudged(self, result: Any) -> Any:
+        """With no wider type, by one step at most. Round numbers are likely to be exact."""
+        bits = _bits(result)
+        step = (self._hash(bits) & 1) - (self._hash(~bits) & 1)
+        low_bits = (1 << 2 * result.element_size()) - 1
+        return (bits + step * ((bits & low_bits) != 0)).view(result.dtype)
+
+    def _hash(self, bits: Any) -> Any:
+        width = 8 * bits.element_size()
+        mixed = (bits + self.seed) * _MULTIPLIERS[width]
+        mixed = (mixed ^ (mixed >> width // 2)) * _MULTIPLIERS[width]
+        return mixed ^ (mixed >> width // 2)
+
+
+def _is_inexact(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def _bits(tensor: Any) -> Any:
+    import torch
+
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def _fits(result: Any, wide: Any) -> bool:
+    return result.shape == wide.shape and (_is_inexact(result) or bool(result.equal(wide)))
+
+
+def _in_wider_type(call: Call, floats: list[Any]) -> list[Any] | None:
+    """Its results on copies of its arguments; None where there is no such type or kernel."""
+    import torch
+
+    bits = max(
+        torch.finfo(x.dtype).bits for x in floats if x.dim() or not any(y.dim() for y in floats)
+    )
+    if bits == 64:
+        return None
+    real, pair = (
+        (torch.float64, torch.complex128) if bits == 32 else (torch.float32, torch.complex64)
+    )
+    written = call.written
+
+    def widened(item: Any) -> Any:
+        if isinstance(item, torch.dtype):
+            return pair if item.is_complex else real if item.is_floating_point else item
+        if not isinstance(item, torch.Tensor):
+            return item
+        if _is_inexact(item):
+            return item.to(pair if item.is_complex() else real, copy=True)
+        return item.clone() if any(item is x for x in written) else item
+
+    try:
+        wide = call.mapped(widened)
+        return wide.results(wide.run())
+    except (RuntimeError, TypeError):
+        return None
