@@ -139,3 +139,21 @@ def test_masks_of_two_dtypes_agree_and_hide_nothing(mask):
 def test_a_gradient_check_of_nothing_is_refused():
     with pytest.raises(ValueError, match="no floating-point input"):
         assert_gradients(lambda x: x * 1.0, torch.arange(3))
+
+
+def test_agreeing_bit_for_bit_and_by_key():
+    x = {"a": np.ones(3), "t": 1.0}
+    assert_agrees(x | {"t": 2.0}, x, bitwise=True, ignore="t")
+    assert_agrees(x | {"t": 1.5}, x, atol={"t": 1})
+    for other in (np.nextafter(np.ones(3), 2), np.ones(3, "f4")):
+        with pytest.raises(AssertionError, match="don't have the same bits"):
+            assert_agrees(x | {"a": other}, x, bitwise=True)
+
+
+def test_labels_count_unless_the_other_value_has_none():
+    xr = pytest.importorskip("xarray")
+    north = xr.DataArray([1.0, 2.0], {"lat": [10, 20]})
+    assert_agrees(north, np.array([1.0, 2.0]))
+    for other in (north.assign_coords(lat=[-10, -20]), north.drop_vars("lat"), [1.0, 3.0]):
+        with pytest.raises(AssertionError, match="disagree"):
+            assert_agrees(north, other)

@@ -250,8 +250,8 @@ def _result_notes(
         )
     elif is_wider and most > math.sqrt(eps) * magnitude:
         yield _warning(
-            f"{label} widened to tol={most / magnitude:.2g}, which leaves under half of its digits. "
-            "If it isn't that ill-conditioned, look for the order of a set, or a threading bug."
+            f"{label} widened to tol={most / magnitude:.2g}, which leaves under half of its "
+            "digits. If it isn't that ill-conditioned, look for a set's order or a threading bug."
         )
     elif is_wider:
         small = f", with rtol={measured.rtol:g} for small elements" if measured.rtol else ""

@@ -78,7 +78,7 @@ class Probing:
                 )
 
     def _needs(self) -> Needs:
-        """Of a width that isn't the first, only whether it repeats, and only if it has other bits."""
+        """A later width is only repeated, and only if it has other bits than those before."""
         failed = {run.key for run in self._history if not run.passed}
         needs, bits = {}, dict[str, list[list[str]]]()
         for place, run in enumerate(self._history):

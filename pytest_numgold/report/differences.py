@@ -36,7 +36,7 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
     else:
         form = f"{found.dtype} sketch" if found.sketched else words.form(found.dtype, found.shape)
         aligned = f" under {found.up_to}" if found.up_to else ""
-        lines = [f"  {label}  {form}: {_counts(found)}{aligned}"]
+        lines = [f"  {label}  {form}: {_counts(found, other)}{aligned}"]
     if found.first and found.first.index and not found.sketched:
         lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
     if found.worst:
@@ -46,9 +46,10 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
     return lines
 
 
-def _counts(found: Difference) -> str:
+def _counts(found: Difference, other: str) -> str:
     if not found.changed:
-        return f"its bits differ, but it equals the {'stored sketch' if found.sketched else 'reference'}"
+        stored = "the stored sketch" if found.sketched else "the stored reference"
+        return f"its bits differ, but it equals {stored if other == 'golden' else 'the other'}"
     total = math.prod(found.shape)
     return f"{found.changed:,} of {total:,} differ, {found.beyond:,} beyond tolerance"
 

@@ -126,7 +126,8 @@ def _advice(check: Check, failures: list[Difference]) -> list[str]:
         return [verdict, regen]
     accept = (
         "Next: if you know why the bits moved, and mean them to, keep the reference and accept "
-        f"them with --accept-goldens{at_widths}; --regen-goldens replaces the reference."
+        f"them with --accept-goldens{at_widths}; or replace the reference with "
+        f"--regen-goldens{at_widths}."
     )
     if check.against and check.reference_is_own:
         return [verdict, accept]

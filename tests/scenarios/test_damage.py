@@ -5,7 +5,10 @@ import pytest
 
 from pytest_numgold import load_golden
 
-BOTH = "def test_array(): assert_golden({'file': np.linspace(1, 2, 100), 'inline': 1.25})"
+BOTH = """
+def test_array():
+    assert_golden({"file": nudged(np.linspace(1, 2, 100), knob("ULPS")), "inline": 1.25})
+"""
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 928\n"
 
 
@@ -68,11 +71,14 @@ def test_a_repair_keeps_other_environments(project):
 
 
 def test_a_large_array_is_read_only_when_it_is_needed(project):
-    project.write("def test_array(): assert_golden(np.ones(10**6))").record("--widths", "1")
+    project.write("def test_array(): assert_golden(np.ones(10**6) + knob('BY'))").record(
+        "--widths", "1"
+    )
     [file] = project.goldens.rglob("*.npy")
     file.write_bytes(flipping(4 * 10**6)(file.read_bytes()))
     project.run("--widths", "1").expect("1 bitwise", passed=1)
-    project.run("--widths", "2").expect("doesn't fit its digest", failed=1)
+    project.run("--widths", "2").expect("1 of those had the same bits", passed=1)
+    project.run("--widths", "2", BY=1e-15).expect("doesn't fit its digest", failed=1)
     with pytest.raises(RuntimeError, match="doesn't fit its digest"):
         load_golden(project.path())
 
@@ -81,7 +87,7 @@ def test_a_large_array_is_read_only_when_it_is_needed(project):
 def test_an_edited_range_does_not_change_the_tolerance(project, edit):
     project.write(BOTH).record("--widths", "1")
     project.edit(lambda data: data["entries"]["#1"]["arrays"][0].update(max=edit))
-    project.run("--widths", "2").expect("a range that its values don't have", failed=1)
+    project.run("--widths", "2", ULPS=1).expect("a range that its values don't have", failed=1)
 
 
 @pytest.mark.parametrize("flag", ["-q", "--add-goldens", "--regen-goldens", "--prune-goldens"])

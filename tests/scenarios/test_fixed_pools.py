@@ -1,6 +1,7 @@
 """Widths that a pool of pytest's own process can't follow."""
 
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -80,6 +81,8 @@ def test_a_remote_worker_and_the_base_have_every_width_too(project):
     project.write(POLARS).file(".gitignore", "built")
     run(project, "--regen-goldens", "-p", "xdist", "-d", "--tx", f"popen//chdir={project.root}")
     assert project.widths() == [1, 3]
+    for copied in ("pytest", "_pytest"):  # by xdist, and no source of the project
+        shutil.rmtree(project.root / copied, ignore_errors=True)
     run(project.commit(), "--golden-against=main").expect("2 bitwise against", passed=4, skipped=2)
 
 

@@ -15,7 +15,7 @@ from pytest_numgold.values.walk import flatten
 
 FORMATS = Path(__file__).parents[1] / "formats"
 # How many tests and checks each frozen project has.
-SIZES = {"1": (5, 12), "2": (5, 12)}
+SIZES = {"1": (5, 12), "2": (6, 12)}
 
 
 @pytest.fixture(params=SIZES)
@@ -87,3 +87,18 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
     source = (frozen.root / "test_frozen.py").read_text()
     frozen.file("test_frozen.py", source.replace("(1.5,", "(np.nextafter(1.5, 2),"))
     frozen.run().expect("failed the bitwise check", passed=4, failed=1)
+
+
+@pytest.mark.parametrize("version", ["1"])
+def test_a_labelled_type_keeps_passing_until_it_is_recorded_again(frozen):
+    """Format 1 stored a labelled array as its numbers, just as it stored a plain one."""
+    pytest.importorskip("xarray")
+    source = (frozen.root / "test_frozen.py").read_text()
+    labelled = "import os, xarray\n" + source.replace(
+        "(1.5,", "(xarray.DataArray(1.5, {'lat': int(os.environ.get('LAT', 0))}),"
+    )
+    frozen.file("test_frozen.py", labelled)
+    frozen.run("--golden-strict", fresh=True, LAT=1).expect("will check its labels", passed=5)
+    frozen.run("--add-goldens", fresh=True).expect("will check its labels", passed=5)
+    frozen.record(fresh=True)
+    frozen.run(fresh=True, LAT=1).expect("['lat']", passed=4, failed=1)

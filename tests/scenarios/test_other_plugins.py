@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import execnet
 import pytest
@@ -88,12 +89,12 @@ def test_a_socket_worker(project, serial, far_away):
 
 
 def test_a_worker_is_kept_inside_the_folder(tmp_path):
-    from pytest_numgold.plugin.remote import _answer
+    from pytest_numgold.plugin.remote import answer
     from pytest_numgold.store.files import Files
 
-    areas = dict.fromkeys(["goldens", "staging"], Files(tmp_path / "inside"))
-    assert "outside" in _answer(areas, "staging", "append", "../escaped", b"x")[0]
-    assert "only write to the staging" in _answer(areas, "goldens", "append", "a", b"x")[0]
+    areas = SimpleNamespace(files=Files(tmp_path / "inside"), staging=Files(tmp_path / "inside"))
+    assert "outside" in answer(areas, "staging", "append", "../escaped", b"x")[0]
+    assert "only write to the staging" in answer(areas, "goldens", "append", "a", b"x")[0]
     assert not list(tmp_path.iterdir())
 
 

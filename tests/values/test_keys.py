@@ -110,7 +110,7 @@ def test_points_of_a_trace_can_be_ignored():
 @pytest.mark.parametrize(
     ("ignore", "error", "words"),
     [
-        (["x", "nfevs"], ValueError, "'nfevs' of ignore matches no part.* are 'x', 'fit.nfev'"),
+        (["x", "nfevs"], ValueError, "'nfevs' of ignore matches no part.* are 'fit.nfev', 'x'"),
         (["x", "fit"], ValueError, "leaves nothing"),
         ([None], TypeError, "a string or an index"),
     ],
