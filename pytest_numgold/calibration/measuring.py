@@ -16,7 +16,7 @@ from pytest_numgold.compare.nests import Comparison, Reference
 from pytest_numgold.compare.records import Allowance, Difference, Note
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import outlier_bound
-from pytest_numgold.compare.tolerance import default_tolerance, resolve, widest
+from pytest_numgold.compare.tolerance import EXACT, default_tolerance, resolve, widest
 from pytest_numgold.environment.matching import matches, tf32_switches, usual_width, width_of
 from pytest_numgold.errors import CaseError
 from pytest_numgold.report import words
@@ -29,6 +29,8 @@ from pytest_numgold.values.leaf import Source, whole_shape
 
 # An allowance counts as wider than the default from this factor on.
 _WIDER = 1.2
+# No kernel's order of summation varies a result by this share of its magnitude.
+_UNSEEDED_SHARE = 0.05
 
 
 class _Sample(NamedTuple):
@@ -159,6 +161,9 @@ class _Measurement:
         usual = resolve(self.array.dtype, magnitude, {}, self.defaults).atol
         bound = min(limits.largest, outlier_bound(magnitude, self.reference.has_outliers))
         scale = noise.Scale(limits._replace(largest=bound), tol, magnitude)
+        is_residue = magnitude <= min(math.sqrt(limits.eps), 1e-3)
+        self._refuse_variation(math.inf if is_residue else _UNSEEDED_SHARE * magnitude)
+        yield from self._variation_notes()
         found = noise.measure_noise(runs, scale)
         limit = noise.explained_spread(found, usual, limits, magnitude)
         if found.jumping:
@@ -177,7 +182,6 @@ class _Measurement:
             measured = regions.confined(runs, scale, scaled, usual) or self._tightest(
                 noise.tightened(found, scaled, limits, tol), scaled
             )
-            is_residue = magnitude <= min(math.sqrt(limits.eps), 1e-3)
             near_zero = is_residue and 10 * widest(measured) >= magnitude
             self.array.tolerance = replace(measured, near_zero=near_zero)
             yield from _result_notes(self.label, self.array.tolerance, magnitude, usual, limits.eps)
@@ -191,26 +195,38 @@ class _Measurement:
     def _difference(self, actual: Source, expected: Source, allowance: Allowance) -> Difference:
         return Pair(actual, expected).measure(self.path, allowance, self.reference.magnitude)
 
-    def _refuse_spread(self, limit: float, *, ran_serially: bool) -> None:
+    def _unexplained(self, actual: Source, expected: Source, limit: float) -> list[Difference]:
+        """Beyond both `limit` and the tolerance that the test asks for."""
         asked = self.reference.allowance(self.rules.of(self.path), self.defaults)
-        explained = Allowance("what the probes explain", limit, outlier_rtol=asked.outlier_rtol)
+        explained = Allowance("what rounding explains", limit, outlier_rtol=asked.outlier_rtol)
+        found = self._difference(actual, expected, explained)
+        return [found] if found.beyond and self._difference(actual, expected, asked).beyond else []
 
-        def unexplained(actual: Source, expected: Source) -> list[Difference]:
-            found = self._difference(actual, expected, explained)
-            return (
-                [found] if found.beyond and self._difference(actual, expected, asked).beyond else []
-            )
-
+    def _repeats(self) -> Iterator[tuple[Observation, Source, Source]]:
+        """Each run of the recording that was repeated, with its two values."""
         samples = list(zip(self.values, self.samples, strict=True))
         for again, repeat in (x for x in samples if x[1].probe is Probe.REPEAT):
             for value, own in (x for x in samples if not x[1].probe):
-                same_place = matches(own.run.environment, repeat.run.environment)
-                if same_place and (found := unexplained(again, value)):
-                    raise _varies(own.run, found)
+                if matches(own.run.environment, repeat.run.environment):
+                    yield own.run, again, value
+
+    def _refuse_variation(self, limit: float) -> None:
+        for run, again, value in self._repeats():
+            if found := self._unexplained(again, value, limit):
+                raise _varies(run, found)
+
+    def _variation_notes(self) -> Iterator[Note]:
+        for run, again, value in self._repeats():
+            if error := self._difference(again, value, EXACT).largest_error:
+                width = width_of(run.environment)
+                yield Note(f"{self.label} varies from run to run at width {width}, by {error:.2g}")
+
+    def _refuse_spread(self, limit: float, *, ran_serially: bool) -> None:
+        self._refuse_variation(limit)
         # Without a serial run of its own, the serial probe is the only other width.
         kinds = (None,) if ran_serially else (None, Probe.PORTABLE)
-        for value, other in (x for x in samples[1:] if x[1].probe in kinds):
-            if found := unexplained(value, self.values[0]):
+        for value, other in zip(self.values[1:], self.samples[1:], strict=True):
+            if other.probe in kinds and (found := self._unexplained(value, self.values[0], limit)):
                 raise spread.width_error(other.run, found, spread.EXPECTED_ADVICE)
 
 

@@ -36,6 +36,7 @@ class Runner:
         self.config, self.settings, self.context = config, settings, context
         self.strays = Strays(context.root)
         self._attempt: Attempt | None = None
+        self._setup_error: Exception | None = None
         self._environments: list[Environment] = []
 
     def pytest_sessionstart(self) -> None:
@@ -60,6 +61,20 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        try:
+            self._begin(item)
+        except Exception as error:  # noqa: BLE001
+            self._setup_error = error
+        yield
+
+    # Raised inside the other plugins' wrappers, whose teardown needs their setup to have begun.
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_raise_setup_error(self) -> None:
+        error, self._setup_error = self._setup_error, None
+        if error:
+            raise error
+
+    def _begin(self, item: pytest.Item) -> None:
         case = case_of(item, self.context.root)
         repeats = item.stash.get(REPEATS, None)
         test = RunningTest(
@@ -73,7 +88,6 @@ class Runner:
         )
         self._attempt = Attempt(item, test, case.position, self.strays)
         self._attempt.begin(always_deterministic=self.settings.deterministic)
-        yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(

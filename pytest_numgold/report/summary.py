@@ -20,7 +20,7 @@ def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
     for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
         yield f"  {number:,} by tolerance: {reason}"
     if known := sum(check.known_bits for check in checks):
-        yield f"  {known:,} of those had the same bits as a recorded environment"
+        yield f"  in all, {known:,} of those had the same bits as a recorded environment"
     yield from _closest_lines(results)
     yield from _other_totals(checks)
 

@@ -45,7 +45,10 @@ def test_each_case_has_the_coarser_tolerance_and_keeps_its_dtype(recorded):
 def test_a_case_that_disagrees_is_not_recorded(project, workers):
     run = project.write(CASES).run("--regen-goldens", *workers, SHIFT_fused=1e-6)
     run.expect(
-        "teardown of test_array[100]", "'fused' disagrees with the case 'plain'", passed=3, errors=1
+        "teardown of test_array[fused-100]",
+        "'fused' disagrees with the case 'plain'",
+        passed=3,
+        errors=1,
     )
     assert not project.stored()
 

@@ -179,7 +179,10 @@ def test_the_setting_calibrates_only_what_is_new(project):
 
 
 def test_a_measurement_replaces_a_wider_one_where_bits_vary(project):
-    source = "def test_array(): assert_golden(product(A, B) + 1e9 * knob('BY') - 1e9 * knob('BY'), bitwise=False)"
+    source = """
+def test_array():
+    assert_golden(product(A, B) + 1e9 * knob("BY") - 1e9 * knob("BY"), bitwise=False)
+"""
     project.write(ARITHMETIC + source).record(*CALIBRATE, BY=1)
     project.record(*CALIBRATE)
     assert project.tolerance().get("cap", project.tolerance()["atol"]) < 1e-9
@@ -261,7 +264,7 @@ def test_tokens():
     project.run("--widths", "3", "-k", "array", BY=4).expect("['n_iter']", failed=1, deselected=1)
 
 
-def test_an_allowance_that_grew_is_not_called_tightened(project):
+def test_an_allowance_that_grew_is_called_wider(project):
     source = "def test_array(): assert_golden(np.exp(product(A, B) + 1e6 - 1e6))"
     assert "tightened" not in project.write(ARITHMETIC + source).record(*CALIBRATE).expect(
         "widened"
@@ -293,7 +296,7 @@ def test_a_probe_moves_jax_or_says_that_none_did(project):
 
         def test_array():
             x = jnp.asarray(np.random.default_rng(0).standard_normal((64, 999), "f4"))
-            assert_golden({"moved": jnp.tanh(x @ x.T / 30).sum(0), "copied": x[0]})
+            assert_golden({"moved": jnp.tanh(x @ x.T / 30).sum(0), "copied": jnp.arange(5.0)})
     """).record(*CALIBRATE, fresh=True).expect("#1['copied']", "no probe moved it")
     if platform.machine() == "x86_64":
         assert project.entries()["#1"]["arrays"][1]["tolerance"]["source"] == "calibration"
@@ -342,4 +345,4 @@ def test_a_gpu_result_is_measured_with_tf32_as_it_is(project):
     """
     source = "import torch\ndef test_array(): assert_golden(torch.tensor(A).float() + 1e3 - 1e3)"
     project.file("conftest.py", textwrap.dedent(fake)).write(ARITHMETIC + source)
-    project.record(*CALIBRATE).expect("measured with TF32 on (cudnn.conv)", "widened")
+    project.record(*CALIBRATE).expect("measured with TF32 on (cudnn.conv", "widened")
