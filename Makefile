@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Each other platform is built once, under this folder.
+PLATFORMS ?= build/platforms
+UPGRADES = 2024 mkl arm
 # The scenarios start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-pytest8 bench bench-tolerances bench-kills
+.PHONY: demo test lint test-pytest8 bench bench-tolerances bench-upgrades bench-kills
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -30,6 +33,9 @@ bench: $(VENV)/.has-test $(VENV)/.has-bench
 bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/tolerances.py
 
+bench-upgrades: $(VENV)/.has-test $(VENV)/.has-bench $(UPGRADES:%=$(PLATFORMS)/%/.built)
+	$(BIN)/python benchmarks/upgrades.py $(UPGRADES:%=$(abspath $(PLATFORMS))/%/bin/python)
+
 bench-kills: $(VENV)/.has-project
 	$(BIN)/python benchmarks/kills.py
 
@@ -43,8 +49,7 @@ $(VENV)/.has-%: $(VENV)/.has-project
 	$(BIN)/pip install -q --group $*
 	touch $@
 
-# Other versions and platforms: see docs/platforms.md. Each is built once, under PLATFORMS.
-PLATFORMS ?= build/platforms
+# Other versions and platforms: see docs/platforms.md.
 .PHONY: test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
 .PRECIOUS: $(PLATFORMS)/%/.built
 

@@ -1,27 +1,23 @@
 """False alarms and missed bugs of several tolerance rules on the same work. Needs x86-64 Linux.
 
 Nobody sets a tolerance by hand. A workload is a false alarm if its correct code fails in any of the
-environments. A bug is missed if it passes: at home, where it was recorded, or elsewhere.
+environments. A bug is missed if it passes: where it was recorded, or on other kernels.
 
-With `--device cuda`, elsewhere is that device, and only torch's workloads run, with no network.
+With `--device cuda`, that device stands for those, and only torch's workloads run, with no network.
 """
 
 import argparse
-import os
-import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from xml.etree import ElementTree
 
+import scoring
 from workloads import WORKLOADS
 
 from pytest_numgold.runtime.rounding import portable_variables
 
-HERE = Path(__file__).resolve().parent
 OLDEST = portable_variables()
 # No calibration probe sees these kernels.
 UNSEEN = {
@@ -33,38 +29,37 @@ UNSEEN = {
 }
 
 
-def run(folder, variables, *flags):
-    """Whether each workload passed at every width, by rule."""
-    plugins = ["-p", "numgold"]
+def run(folder, variables, *flags, bug=-1):
+    """The bug is in a file, so that the base of --golden-against doesn't have it."""
+    (folder / "bug.txt").write_text(str(bug))
+    peers = ["-p", "regressions", "-p", "pytest_datadir.plugin"] * ("TORCH_ONLY" not in variables)
+    return scoring.run(folder, variables, *peers, *flags)
+
+
+def check(folder, variables, widths, bug=-1):
+    passed = run(folder, variables, f"--widths={widths}", bug=bug)
     if "TORCH_ONLY" not in variables:
-        plugins += ["-p", "regressions", "-p", "pytest_datadir.plugin"]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "--junitxml=junit.xml", *plugins]
-    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    variables = variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": path}
-    done = subprocess.run(
-        [*command, *flags], cwd=folder, env=os.environ | variables, capture_output=True, text=True
-    )
-    # A workload that crashes would count as a false alarm of every rule.
-    if done.returncode not in (0, 1) or "failed on setup" in (folder / "junit.xml").read_text():
-        sys.exit(done.stdout + done.stderr)
-    passed = defaultdict(dict)
-    for test in ElementTree.parse(folder / "junit.xml").iter("testcase"):
-        name, rule = re.search(r"\[(\w+)-(.+?)\]", test.get("name")).groups()
-        if test.find("skipped") is None:
-            passed[rule][name] = passed[rule].get(name, True) and not list(test)
+        against = [f"--widths={widths}", "--golden-against=HEAD", "-k", "calibrated"]
+        passed["against"] = run(folder, variables, *against, bug=bug)["calibrated"]
     return passed
 
 
 def missed(folder, variables):
     found = defaultdict(list)
     for index in range(max(len(bugs) for _, bugs in WORKLOADS.values())):
-        for rule, passed in run(folder, variables | {"BUG": str(index)}, "--widths=1").items():
+        for rule, passed in check(folder, variables, "1", index).items():
             found[rule] += [f"{x}:{WORKLOADS[x][1][index]}" for x in passed if passed[x]]
     return found
 
 
+def commit(folder):
+    identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "Record"]):
+        subprocess.run(["git", *arguments], cwd=folder, check=True)
+
+
 def main(folder, device):
-    shutil.copy(HERE / "tolerances_project.py", folder / "test_rules.py")
+    shutil.copy(scoring.HERE / "tolerances_project.py", folder / "test_rules.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
     here = {"TORCH_ONLY": "1"} if device else {}
     there = here | {"DEVICE": device} if device else UNSEEN
@@ -72,17 +67,21 @@ def main(folder, device):
     run(folder, here | {"RECORDING": "1"}, "--widths=1", *by_hand)
     run(folder, here, "--widths=1,8", "--regen-goldens", "-k", "default")
     run(folder, here, "--widths=1,8", "--regen-goldens", "--calibrate-goldens", "-k", "calibrated")
+    if not device:
+        commit(folder)
     places = [(there, "1")] if device else [(here, "1,2,3,8"), (OLDEST, "1,2"), (there, "1,3")]
-    clean = [run(folder, variables, f"--widths={widths}") for variables, widths in places]
+    clean = [check(folder, *place) for place in places]
     home, elsewhere = missed(folder, here), missed(folder, there)
 
     names = list(clean[0]["default"])
     print(f"{len(names)} workloads, {sum(len(WORKLOADS[name][1]) for name in names)} bugs\n")
-    print("| Rule | False alarms | Missed at home | Missed elsewhere |\n|---|---:|---:|---:|")
+    print(
+        "| Rule | False alarms | Missed where recorded | Missed on other kernels |\n|---|---:|---:|---:|"
+    )
     alarms = {x: [name for name in names if not all(r[x][name] for r in clean)] for x in home}
     for rule in home:
         print(f"| {rule} | {len(alarms[rule])} | {len(home[rule])} | {len(elsewhere[rule])} |")
-    for rule in ("default", "calibrated"):
+    for rule in home.keys() & {"default", "calibrated", "against"}:
         print(f"\n{rule}\n  false alarms: {alarms[rule]}\n  missed: {home[rule] + elsewhere[rule]}")
 
 

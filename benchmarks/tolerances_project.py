@@ -11,7 +11,7 @@ from workloads import WORKLOADS
 
 from pytest_numgold import assert_golden
 
-BUG = int(os.environ.get("BUG", -1))
+BUG = int(Path(__file__).with_name("bug.txt").read_text())
 RECORDING = "RECORDING" in os.environ
 TORCH_ONLY = "TORCH_ONLY" in os.environ
 DEVICE = os.environ.get("DEVICE", "cpu")
@@ -45,7 +45,7 @@ def value(request):
     function, bugs = WORKLOADS[request.param]
     if len(bugs) <= BUG:
         pytest.skip("no such bug")
-    if TORCH_ONLY and request.param == "pretrained_encoder":
+    if TORCH_ONLY and request.param.startswith("pretrained"):
         pytest.skip("needs the network")
     bug = bugs[BUG] if BUG >= 0 else None
     result = on_device(function, bug) if TORCH_ONLY else function(bug)

@@ -149,3 +149,14 @@ def pretrained_encoder(bug):
     biases = [attention.query.bias, attention.key.bias]
     query, key = torch.autograd.grad(hidden[..., :8].square().mean(), biases)
     return {"hidden": hidden, "query_bias": query, "key_bias": key}
+
+
+@workload("dead_head")
+def pretrained_decoder_bf16(bug):
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    if bug:
+        model.transformer.h[3].attn.c_proj.weight.data[64:128] = 0
+    tokens = torch.tensor([[464, 2068, 7586, 21831, 18045, 625, 262, 16931]])
+    with torch.no_grad():
+        return {"logits": model(tokens).logits[0, -1]}
