@@ -76,7 +76,9 @@ def main(folder, device):
     names = list(clean[0]["default"])
     print(f"{len(names)} workloads, {sum(len(WORKLOADS[name][1]) for name in names)} bugs\n")
     print(
-        "| Rule | False alarms | Missed where recorded | Missed on other kernels |\n|---|---:|---:|---:|"
+        "| Rule | False alarms | Missed where recorded | Missed on other kernels |",
+        "|---|--:|--:|--:|",
+        sep="\n",
     )
     alarms = {x: [name for name in names if not all(r[x][name] for r in clean)] for x in home}
     for rule in home:

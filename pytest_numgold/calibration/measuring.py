@@ -50,9 +50,11 @@ class Calibration:
         if any(run.entry.structure != runs[0].entry.structure for run in runs):
             return  # the check of the spread refuses this
         kinds = {probe for probe, _ in probes}
-        if not (kinds >= {*DIRECTED} or kinds >= {*RANDOM}):
+        if kinds.isdisjoint(DIRECTED) and not kinds >= {*RANDOM}:
             yield Note("not calibrated: too few probes ran")
             return
+        if len(kinds & {*DIRECTED}) == 1:
+            yield Note("measured with one direction of rounding, which overstates the noise")
         samples = [
             _Sample(probe, run, self.target._replace(entry=run.entry).sources)
             for probe, run in (*((None, run) for run in runs), *probes)
@@ -149,7 +151,7 @@ class _Measurement:
         runs = noise.Runs(
             self.values[0],
             baseline,
-            directed if len(directed) == 2 else [],
+            directed if len(directed) == 2 else directed * 2,
             self._of(*RANDOM),
             self._of(None, Probe.REPEAT)[1:],
         )
