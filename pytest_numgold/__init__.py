@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pytest_numgold.up_to as up_to
     from pytest_numgold.assertion import assert_golden
+    from pytest_numgold.batches import assert_batch_invariant
     from pytest_numgold.explain.tracing import trace
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "assert_agrees",
+    "assert_batch_invariant",
     "assert_golden",
     "assert_gradients",
     "assert_reproducible",
@@ -37,6 +39,7 @@ __all__ = [
 # pytest imports this package in every run, so NumPy waits until a name is asked for.
 _HOMES = {
     "assert_agrees": "live",
+    "assert_batch_invariant": "batches",
     "assert_golden": "assertion",
     "assert_gradients": "gradients",
     "assert_reproducible": "reproducible",

@@ -1,18 +1,27 @@
 """Checking that one call gives one result, run after run and width after width."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.rule import Rules, make_rule
+from pytest_numgold.explain.search import explain
+from pytest_numgold.explain.watching import Seen, Watch
+from pytest_numgold.golden.explaining import fail_explained
 from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.failure import STEADY_ADVICE
+from pytest_numgold.runtime.determinism import deterministic, generator_states
 from pytest_numgold.runtime.variables import checked_widths
-from pytest_numgold.runtime.width import thread_width
+from pytest_numgold.runtime.width import pools_at, thread_width
 from pytest_numgold.values.leaf import Leaves, has_trace, snapshot
 from pytest_numgold.values.walk import flatten
 
 __tracebackhide__ = True
+
+# A rare variation may take this many times as long to show again.
+_SPARE_RUNS = 3
 
 
 def assert_reproducible(
@@ -29,7 +38,8 @@ def assert_reproducible(
     """Call `fn` `repeats` times at each width.
 
     Its results must be bitwise equal at one width, and within tolerance of the first width's at
-    the others; with `bitwise_across_widths`, bitwise equal there too.
+    the others; with `bitwise_across_widths`, bitwise equal there too. A failure calls `fn` a few
+    more times, to name the operators or the line to blame.
     """
     comparison = Comparison(
         Rules(make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)), current_defaults()
@@ -46,7 +56,8 @@ def assert_reproducible(
             failures := comparison.run_live(first, reference, bitwise=bitwise_across_widths)
         ):
             verdict = "depends on the width" + (", or on the run" if repeats == 1 else "")
-            _fail(
+            fail_explained(
+                partial(explain, partial(_watched, fn), (widths[0], width)),
                 f"the result {verdict}: width {width} differs from width {widths[0]}",
                 *difference_lines(
                     "result", failures, f"at width {widths[0]}", traced=has_trace(first)
@@ -62,13 +73,36 @@ def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Co
     first = snapshot(flatten(result))
     for run in range(2, repeats + 1):
         if failures := comparison.run_live(flatten(fn()), first, bitwise=True):
-            _fail(
+            fail_explained(
+                partial(_explain_variation, fn, width, _SPARE_RUNS * run),
                 f"the result varies from run to run: run {run} differs from run 1 at width {width}",
                 *difference_lines("result", failures, "in run 1", traced=has_trace(first)),
-                f"Next: {STEADY_ADVICE}.",
             )
     return first
 
 
-def _fail(*lines: str) -> None:
-    raise AssertionError("\n".join(lines))
+def _watched(fn: Callable[[], object], watch: Watch, width: int | None, number: int) -> Seen:
+    assert width is not None
+    with pools_at(width):
+        return watch.run(fn)
+
+
+def _explain_variation(fn: Callable[[], object], width: int, runs: int) -> Explanation:
+    before = generator_states()
+    explanation = explain(partial(_watched, fn), [width], repeats=runs)
+    if generator_states() != before and not any(x.cure for x in explanation.findings):
+        with suppress(RuntimeError):  # an operator has no deterministic form
+            if _repeats_when_seeded(fn, runs):
+                explanation.notes.append(
+                    "Cure, which was tried and worked: enter deterministic() inside the function, "
+                    "so that each run draws the same random numbers."
+                )
+    return explanation
+
+
+def _repeats_when_seeded(fn: Callable[[], object], runs: int) -> bool:
+    seeded = deterministic()(fn)
+    first = snapshot(flatten(seeded()))
+    return not any(
+        Comparison().run_live(flatten(seeded()), first, bitwise=True) for _ in range(runs)
+    )

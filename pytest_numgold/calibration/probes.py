@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
 
 import msgspec
 
@@ -53,13 +52,3 @@ class Probed(msgspec.Struct):
         for probe, observation in self.runs.get(test, ()):
             runs.setdefault(observation.name, []).append((probe, observation))
         return runs
-
-    def to_builtins(self) -> Any:
-        return msgspec.to_builtins(self)
-
-    def merge(self, data: Any) -> None:
-        """What a worker found."""
-        other = msgspec.convert(data, Probed)
-        self.notes += other.notes
-        for test, runs in other.runs.items():
-            self.runs.setdefault(test, []).extend(runs)

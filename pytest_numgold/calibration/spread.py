@@ -10,6 +10,7 @@ from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report.findings import EXPLAIN_ADVICE
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import Observation
 from pytest_numgold.values.dtypes import float_format
@@ -36,8 +37,8 @@ def refuse_unrepeatable(runs: Sequence[Observation]) -> None:
                 first.case,
                 f"{first.name!r} varies from run to run: two runs in one environment (width "
                 f"{width_of(first.environment)}) gave other bits.\n"
-                "Next: seed it and choose deterministic kernels, with @pytest.mark.deterministic; "
-                "or pass bitwise=False, if only its last bits vary.",
+                f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as the marker "
+                "deterministic does. If only its last bits vary, pass bitwise=False.",
             )
 
 
@@ -51,6 +52,7 @@ def is_rounding(found: Difference) -> bool:
 
 def width_error(run: Observation, failures: list[Difference], advice: str) -> GoldenError:
     verdict = "depends on the width by more than rounding explains: a likely threading bug"
+    advice += f" {EXPLAIN_ADVICE}"
     if all(found.cause in _CONVENTIONS for found in failures):
         verdict = "differs between the widths in a way that may be harmless"
         advice = "Next: if it is harmless here, pass the argument above."

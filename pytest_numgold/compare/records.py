@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.record import Environment
 
 Region = tuple[tuple[int, ...] | None, ...]
@@ -268,3 +269,4 @@ class TestResult(Struct):
     passed: bool
     checks: list[Check]
     notices: list[Notice] = []
+    explanations: list[Explanation] = []

@@ -1,5 +1,8 @@
 """Each layer's output, in the order in which it ran."""
 
+import sys
+import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +10,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+from pytest_numgold.errors import GoldenError, GoldenWarning
+from pytest_numgold.runtime.operators import can_run_uncompiled, enters_compiled_code, uncompiled
 from pytest_numgold.values.converters import opened_for_trace
 from pytest_numgold.values.leaf import Leaves, snapshot
 from pytest_numgold.values.libraries import arrays_in, is_instance
@@ -69,19 +74,29 @@ def trace(
     """
     if module is not None and not is_instance(module, "torch.nn", "Module"):
         raise TypeError(f"trace takes a torch module or nothing, not {type(module).__name__}")
+    layers = () if module is None or can_run_uncompiled() else module.modules()
+    if any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in layers):
+        raise GoldenError("tracing a compiled model needs torch 2.6: trace the model uncompiled")
     points, wanted = Trace(), _predicate(only)
+    gradient_count, saw_compiled_code = 0, False
     with ExitStack() as hooks:
+        if module is not None:
+            hooks.enter_context(uncompiled())
 
         def watch_gradient(name: str, tensor: Any, in_format_1: bool = True) -> None:
             if gradients and getattr(tensor, "requires_grad", False):
                 hooks.enter_context(tensor.register_hook(partial(add_gradient, name, in_format_1)))
 
         def add_gradient(name: str, in_format_1: bool, gradient: Any) -> None:
+            nonlocal gradient_count
             if gradient is not None:
+                gradient_count += 1
                 leaves, older = _in_both_formats(gradient)
                 points._append(f"{name}.grad", leaves, older if in_format_1 else {})
 
         def add_output(name: str, layer: Any, inputs: Any, output: Any) -> None:
+            nonlocal saw_compiled_code
+            saw_compiled_code = saw_compiled_code or _is_in_compiled_code()
             # Layers also return caches and other objects that are no result.
             arrays, unopened = dict(arrays_in(output, opened_for_trace)), dict(arrays_in(output))
             both = {id(x): x for x in (*arrays.values(), *unopened.values())}
@@ -101,6 +116,19 @@ def trace(
             if wanted(name.rpartition(".")[0] or _WHOLE_MODULE):
                 watch_gradient(name, parameter)
         yield points
+    if gradients and module is not None and not gradient_count:
+        raise GoldenError(
+            "trace(gradients=True) got no gradient. Call backward() inside the block, and check "
+            "that its filter keeps a layer whose output or parameters require one."
+        )
+    if saw_compiled_code:
+        message = "trace ran a model without torch.compile, since a compiled graph has no layers"
+        warnings.warn(message, GoldenWarning, stacklevel=3)
+
+
+def _is_in_compiled_code() -> bool:
+    stack = traceback.walk_stack(None) if "torch._dynamo" in sys.modules else ()
+    return any(enters_compiled_code(frame.f_code) for frame, _ in stack)
 
 
 def _joined(parts: dict[str, Leaves]) -> Leaves:

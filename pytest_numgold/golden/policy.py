@@ -58,6 +58,7 @@ class Policy(NamedTuple):
     calibrate_new: bool = False  # what a recording adds or replaces
     report: bool = False
     strict: bool = False
+    explain: bool = False
 
     def update(self, standing: Standing) -> Update:
         return update_for(self.action, standing)

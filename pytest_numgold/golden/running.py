@@ -18,6 +18,7 @@ from pytest_numgold.runtime.spawning import Spawning
 from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
+    from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.compare.options import Options
     from pytest_numgold.compare.records import Check, Notice
     from pytest_numgold.environment.record import Environment
@@ -63,6 +64,7 @@ class RunningTest:
         self.paths: set[str] = set()  # of all that it asserted
         self.checks: list[Check] = []
         self.notices: list[Notice] = []
+        self.explanations: list[Explanation] = []
         self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names
         self.observations: list[Observation] = []
         self._unnamed: dict[str, int] = {}

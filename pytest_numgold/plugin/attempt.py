@@ -128,6 +128,7 @@ class Attempt:
             checks=test.checks if test.context.policy.report else [*map(_slimmed, test.checks)],
             observations=test.observations,
             notices=test.notices,
+            explanations=test.explanations,
         )
 
 

@@ -19,9 +19,15 @@ if TYPE_CHECKING:
 
 class Controller:
     def __init__(
-        self, runner: Runner, census: Census, writer: Writer | None, base: Any, probing: Any
+        self,
+        runner: Runner,
+        census: Census,
+        writer: Writer | None,
+        base: Any,
+        afterwards: dict[str, Any],
     ) -> None:
-        self.base, self.probing = base, probing
+        self.base = base
+        self.probing, self.explaining = afterwards.get("probing"), afterwards.get("explaining")
         self.config, self.settings, self.context = runner.config, runner.settings, runner.context
         self.strays, self.census, self.writer = runner.strays, census, writer
         self.ledger = Ledger()
@@ -53,8 +59,6 @@ class Controller:
             self.census.merge(facts["collected"], facts["files"])
             self.late += [Origin(*each) for each in facts["late"]]
             self.interrupted |= facts["interrupted"]
-            if facts["probes"]:
-                self.probing.found.merge(facts["probes"])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -109,12 +113,20 @@ class Controller:
                 session, self.context, self.census, tests, pruner, self.trouble
             )
 
+    @property
+    def _explained(self) -> dict[str, Any]:
+        return self.explaining.found if self.explaining else {}
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if path := self.settings.report:
             from pytest_numgold.plugin.reporting import results_of, write_report
 
             try:
-                write_report(path, results_of(self.ledger.by_test(), self.late), self.commits)
+                write_report(
+                    path,
+                    results_of(self.ledger.by_test(), self.late, self._explained),
+                    self.commits,
+                )
                 self.closing_lines.append(f"report: {path}")
             except OSError as error:
                 self.closing_lines.append(f"can't write the report: {error}")
@@ -129,9 +141,11 @@ class Controller:
             from pytest_numgold.report.notices import notice_lines
             from pytest_numgold.report.summary import check_lines
 
-            results = results_of(tests, self.late)
+            results = results_of(tests, self.late, {})
             lines += check_lines(results)
             lines += notice_lines(results, strict=self.settings.policy.strict)
+        if self.explaining:
+            lines += self.explaining.summary_lines()
         if self.commits:
             lines += self.commits.summary_lines()
         for width, pools in sorted({(x.width, x.stragglers) for x in runs if x.stragglers}):

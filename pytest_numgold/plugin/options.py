@@ -21,6 +21,7 @@ _SWITCHES = {
     "--prune-goldens": "delete the goldens of test files and functions that are gone",
     "--golden-strict": "fail a test whose golden check was skipped, swallowed or empty",
     "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
+    "--golden-explain": "name the operators and lines that make the selected tests' bits differ",
     "--golden-deterministic": "run every test as if it had the deterministic marker",
 }
 _ACTIONS = {
@@ -110,6 +111,7 @@ def read_settings(config: pytest.Config) -> Settings:
         _ini(config, "golden_calibrate", _switch, False),
         bool(report),
         strict,
+        option.golden_explain,
     )
     folder = ini_text(config, "golden_dir").strip().strip("'\"") or "goldens"
     root = _root(config, folder)

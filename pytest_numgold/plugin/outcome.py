@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.compare.records import Check, Notice
     from pytest_numgold.environment.record import Environment
     from pytest_numgold.store.staged import Observation
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 # The attribute of a teardown report that carries an Outcome. Unlike user_properties, it stays
 # out of JUnit XML.
 ATTRIBUTE = "numgold"
+_RECORDS = ("checks", "observations", "notices", "explanations")
 
 
 class Outcome(NamedTuple):
@@ -34,34 +36,30 @@ class Outcome(NamedTuple):
     checks: list[Check]
     observations: list[Observation]
     notices: list[Notice]
+    explanations: list[Explanation]
 
     def to_builtins(self) -> dict[str, Any]:
         """xdist carries nothing else."""
         data = self._asdict()
-        if self.checks or self.observations or self.notices:
+        for name in filter(data.get, _RECORDS):
             import msgspec
 
-            data |= {
-                name: msgspec.to_builtins(data[name])
-                for name in ("checks", "observations", "notices")
-            }
+            data[name] = msgspec.to_builtins(data[name])
         return data
 
     @staticmethod
     def from_builtins(data: dict[str, Any]) -> Outcome:
-        outcome = Outcome(**data)
-        if not (outcome.checks or outcome.observations or outcome.notices):
-            return outcome
+        if not any(map(data.get, _RECORDS)):
+            return Outcome(**data)
         import msgspec
 
+        from pytest_numgold.compare.findings import Explanation
         from pytest_numgold.compare.records import Check, Notice
         from pytest_numgold.store.staged import Observation
 
-        return outcome._replace(
-            checks=msgspec.convert(outcome.checks, list[Check]),
-            observations=msgspec.convert(outcome.observations, list[Observation]),
-            notices=msgspec.convert(outcome.notices, list[Notice]),
-        )
+        kinds = list[Check], list[Observation], list[Notice], list[Explanation]
+        records = zip(_RECORDS, kinds, strict=True)
+        return Outcome(**data | {name: msgspec.convert(data[name], kind) for name, kind in records})
 
 
 class Ledger:

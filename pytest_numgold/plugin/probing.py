@@ -4,17 +4,19 @@ Each kind of probe runs in a pytest process of its own. A crash, a hang or a cac
 another rounding mode therefore can't reach this one, and every fixture is built under the probe.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.golden.context import Context
+from pytest_numgold.plugin.afterwards import Afterwards
 from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
-from pytest_numgold.plugin.outcome import ATTRIBUTE, Outcome
+from pytest_numgold.plugin.outcome import Outcome
 from pytest_numgold.runtime.random_rounding import RandomRounding
 from pytest_numgold.runtime.rounding import Rounding, portable_variables
 from pytest_numgold.runtime.variables import usable_cores
@@ -29,46 +31,33 @@ Needs = dict[int, set[Probe]]
 Results = dict[tuple[int, Probe], Result]
 
 
-class Probing:
+class Probing(Afterwards):
     def __init__(self, config: pytest.Config, context: Context) -> None:
-        self.config, self.context = config, context
-        self.found = Probed()
-        self._history: list[Outcome] = []
+        super().__init__(config, context)
+        self.found: Probed = Probed()
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        outcome = getattr(report, ATTRIBUTE, None)
-        # xdist's controller hears of tests that its workers probe.
-        if outcome and not hasattr(report, "node"):
-            is_plain = isinstance(outcome, dict)
-            self._history.append(Outcome.from_builtins(outcome) if is_plain else outcome)
+    def merge(self, found: object) -> None:
+        other = msgspec.convert(found, Probed)
+        self.found.notes += other.notes
+        for test, runs in other.runs.items():
+            self.found.runs.setdefault(test, []).extend(runs)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        try:
-            result = yield
-        except session.Failed:
-            self._probe()
-            raise
-        self._probe()
-        return result
-
-    def _probe(self) -> None:
+    def work(self) -> None:
         """A test that doesn't repeat alone may need what earlier ones left, so those run too."""
         needs = self._needs()
         results = self._run(needs, with_history=False)
         odd = {
             place: probes
             for place, probes in needs.items()
-            if not _repeats(self._history[place], results[place, Probe.REPEAT])
+            if not _repeats(self.history[place], results[place, Probe.REPEAT])
             and any(
-                x not in needs and self._history[x].key != self._history[place].key
+                x not in needs and self.history[x].key != self.history[place].key
                 for x in range(place)
             )
         }
         results |= self._run(odd, with_history=True)
         for (place, probe), result in results.items():
-            key = self._history[place].key
+            key = self.history[place].key
             if result.outcome and not result.trouble:
                 runs = self.found.runs.setdefault(key, [])
                 runs += [(probe, observation) for observation in result.outcome.observations]
@@ -79,9 +68,9 @@ class Probing:
 
     def _needs(self) -> Needs:
         """A later width is only repeated, and only if it has other bits than those before."""
-        failed = {run.key for run in self._history if not run.passed}
+        failed = {run.key for run in self.history if not run.passed}
         needs, bits = {}, dict[str, list[list[str]]]()
-        for place, run in enumerate(self._history):
+        for place, run in enumerate(self.history):
             if run.key in failed or not any(x.wants_probes for x in run.observations):
                 continue
             own = [observation.entry.reference_bits for observation in run.observations]
@@ -111,7 +100,7 @@ class Probing:
 
     def _side_by_side(self, needs: Needs) -> int:
         """A GPU's memory may not hold the model twice."""
-        observations = (x for place in needs for x in self._history[place].observations)
+        observations = (x for place in needs for x in self.history[place].observations)
         if any(on_accelerator(observation.environment) for observation in observations):
             return 1
         workers: int = getattr(self.config, "workerinput", {}).get("workercount", 1)
@@ -124,9 +113,9 @@ class Probing:
         return Child(self.config, self.context, variables=variables)
 
     def _run_in(self, child: Child, probe: Probe, order: Sequence[int]) -> list[Result]:
-        runs, results = [self._history[place] for place in order], []
+        runs, results = [self.history[place] for place in order], []
         # Any test may be the one that pays for a shared fixture in the probe.
-        slowest = max(run.seconds for run in self._history[: order[-1] + 1])
+        slowest = max(run.seconds for run in self.history[: order[-1] + 1])
         slowdown = _RANDOM_SLOWDOWN if probe in RANDOM else _SLOWDOWN
         for run, following in zip(runs, [*runs[1:], None], strict=True):
             width = run.width if probe is Probe.REPEAT else 1

@@ -138,8 +138,8 @@ def worker_base(config: Any) -> Any:
 
 
 class Worker:
-    def __init__(self, config: Any, census: Census, strays: Strays, probing: Any) -> None:
-        self.config, self.census, self.strays, self.probing = config, census, strays, probing
+    def __init__(self, config: Any, census: Census, strays: Strays) -> None:
+        self.config, self.census, self.strays = config, census, strays
         self.interrupted = False
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
@@ -150,7 +150,6 @@ class Worker:
         self.config.workeroutput[ATTRIBUTE] = {
             "collected": list(self.census.keys),
             "files": list(self.census.files),
-            "probes": self.probing and self.probing.found.to_builtins(),
             "interrupted": self.interrupted,
             "late": [tuple(origin) for origin in self.strays.take_late(at_end=True)],
         }

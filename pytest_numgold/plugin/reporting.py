@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.records import TestResult
 from pytest_numgold.golden.gaps import LATE_THREAD
 from pytest_numgold.golden.strays import Origin
@@ -14,14 +16,19 @@ if TYPE_CHECKING:
     from pytest_numgold.plugin.committing import Commits
 
 
-def results_of(tests: dict[str, list[Outcome]], late: list[Origin]) -> list[TestResult]:
+def results_of(
+    tests: dict[str, list[Outcome]], late: list[Origin], explained: Mapping[str, Explanation]
+) -> list[TestResult]:
     """`late` are the tests whose threads asserted after they had ended."""
-    results = [
-        TestResult(run.key, run.width, run.passed, run.checks, [*run.notices])
-        for runs in tests.values()
-        for run in runs
-        if run.checks or run.notices
-    ]
+    results = []
+    for key, runs in tests.items():
+        for run in runs:
+            found = [*run.explanations]
+            found += [explained[key]] if key in explained and run is runs[0] else []
+            if run.checks or run.notices or found:
+                results.append(
+                    TestResult(key, run.width, run.passed, run.checks, [*run.notices], found)
+                )
     by_key = {result.test: result for result in results}
     for key in dict(late):
         if key not in by_key:

@@ -53,6 +53,11 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
             "Calibrate without the launcher, and here leave out --calibrate-goldens or pass "
             "-o golden_calibrate=false."
         )
+    if settings.policy.explain and context.owner.rank is not None:
+        raise pytest.UsageError(
+            "--golden-explain reruns tests in other processes, which can't take a rank's place. "
+            "Run it without the launcher."
+        )
     writer = None
     if (settings.policy.stages or settings.prune) and not config.option.collectonly:
         from pytest_numgold.store.writer import Writer
@@ -65,9 +70,9 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
 
         base = find_base(config, context, settings.against)
     census, runner = Census(context), Runner(config, settings, context)
-    probing = _probing(runner)
-    controller = Controller(runner, census, writer, base, probing.get("probing"))
-    return _running_tests(runner, census, base) | {"controller": controller} | probing
+    afterwards = _afterwards(runner)
+    controller = Controller(runner, census, writer, base, afterwards)
+    return _running_tests(runner, census, base) | {"controller": controller} | afterwards
 
 
 def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
@@ -75,9 +80,8 @@ def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugin
 
     context = worker_context(config, local)
     census, runner = Census(context), Runner(config, settings, context)
-    probing = _probing(runner)
-    worker = Worker(config, census, runner.strays, probing.get("probing"))
-    return _running_tests(runner, census, worker_base(config)) | {"worker": worker} | probing
+    worker = {"worker": Worker(config, census, runner.strays)}
+    return _running_tests(runner, census, worker_base(config)) | worker | _afterwards(runner)
 
 
 def _child(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
@@ -104,12 +108,17 @@ def _running_tests(runner: Runner, census: Census, base: Any) -> Plugins:
     }
 
 
-def _probing(runner: Runner) -> dict[str, Any]:
-    if not (runner.context.policy.probes and runner.context.staging):
-        return {}
-    from pytest_numgold.plugin.probing import Probing
+def _afterwards(runner: Runner) -> Plugins:
+    plugins: Plugins = {}
+    if runner.context.policy.probes and runner.context.staging:
+        from pytest_numgold.plugin.probing import Probing
 
-    return {"probing": Probing(runner.config, runner.context)}
+        plugins["probing"] = Probing(runner.config, runner.context)
+    if runner.context.policy.explain:
+        from pytest_numgold.plugin.explaining import Explaining
+
+        plugins["explaining"] = Explaining(runner.config, runner.context)
+    return plugins
 
 
 def _baseline(runner: Runner, base: Any) -> Plugins:

@@ -168,7 +168,8 @@ class Runner:
             self._attempt, test = None, attempt.test
             if test.repeat and test.repeat.is_last and attempt.passed:
                 test.repeat.values.clear()
-            if self.context.staging or test.names or test.notices or attempt.stragglers:
+            is_wanted = self.context.staging or self.context.policy.explain
+            if is_wanted or test.names or test.notices or test.explanations or attempt.stragglers:
                 result, travels = attempt.outcome(), self.context.role is Role.WORKER
                 setattr(report, outcome.ATTRIBUTE, result.to_builtins() if travels else result)
         return report

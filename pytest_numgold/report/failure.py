@@ -13,9 +13,8 @@ from pytest_numgold.environment.suspects import (
 )
 from pytest_numgold.report import words
 from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report.findings import EXPLAIN_ADVICE
 from pytest_numgold.values.dtypes import float_format
-
-STEADY_ADVICE = "seed it and choose deterministic kernels, with deterministic() or its marker"
 
 _MOST_FIELDS = 4
 # An ill-conditioned result moves by up to about this many eps of its magnitude.
@@ -102,7 +101,10 @@ def _advice(check: Check, failures: list[Difference]) -> list[str]:
     if check.method == "repeat" or (
         check.against and check.against.verdict is Verdict.UNREPEATABLE
     ):
-        return [f"Next: {STEADY_ADVICE}; or pass bitwise=False and a tolerance that covers it."]
+        return [
+            f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as deterministic() "
+            "does. If the variation is harmless, pass bitwise=False and a tolerance that covers it."
+        ]
     widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
     at_widths = f" --widths {widths}" if "," in widths else ""
     regen = f"Next: if the change is intended, accept it with --regen-goldens{at_widths}."
@@ -114,6 +116,7 @@ def _advice(check: Check, failures: list[Difference]) -> list[str]:
             )
         elif [name for name, _, _ in check.drift] == ["width"]:
             regen += " If the recorded widths still pass, the result depends on the width."
+            regen += f" Then {EXPLAIN_ADVICE}"
         return [regen]
 
     within = check.against or all(each.tolerated for each in failures)
@@ -131,7 +134,7 @@ def _advice(check: Check, failures: list[Difference]) -> list[str]:
     )
     if check.against and check.reference_is_own:
         return [verdict, accept]
-    accept += " If it varies from run to run (--golden-repeat 3 tells), pass bitwise=False."
+    accept += f" If it varies from run to run, pass bitwise=False; {EXPLAIN_ADVICE}"
     if check.reason is not Reason.RECORDED:
         return [verdict, accept]
     return [verdict, *unseen_cause_advice(check.environment, map(_error_in_eps, failures)), accept]

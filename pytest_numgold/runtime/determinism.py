@@ -1,6 +1,7 @@
 """Seeds and determinism switches, set for a block and then put back."""
 
 import os
+import pickle
 import random
 import sys
 import warnings
@@ -31,8 +32,7 @@ def deterministic(seed: int = 0) -> Iterator[None]:
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise ValueError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        _keep_plain_generators(stack)
         random.seed(int(seed))
         np.random.seed(seed)
         _reserve_cublas_workspace(stack)
@@ -44,6 +44,30 @@ def deterministic(seed: int = 0) -> Iterator[None]:
         steady_torch()
         stack.enter_context(on_import(["torch"], steady_torch))
         yield
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """The block leaves the global generators of Python, NumPy and torch as they were."""
+    with ExitStack() as stack:
+        _keep_plain_generators(stack)
+        if torch := sys.modules.get("torch"):
+            gpus = range(torch.cuda.device_count()) if cuda_started() else ()
+            stack.enter_context(torch.random.fork_rng(gpus))
+        yield
+
+
+def generator_states() -> bytes:
+    torch = sys.modules.get("torch")
+    states = [torch.get_rng_state()] if torch else []
+    states += torch.cuda.get_rng_state_all() if torch and cuda_started() else []
+    plain = random.getstate(), np.random.get_state(legacy=False)
+    return pickle.dumps((plain, [state.tolist() for state in states]))
+
+
+def _keep_plain_generators(stack: ExitStack) -> None:
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state(legacy=False))
 
 
 def _reserve_cublas_workspace(stack: ExitStack) -> None:

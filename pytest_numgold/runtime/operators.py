@@ -1,14 +1,25 @@
 """Seeing each operator that torch runs, forward and backward. Imports torch only when used."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import CodeType
 from typing import Any, NamedTuple
+
+from pytest_numgold.runtime.imports import on_import
 
 # They give no numbers, or none that depend on their arguments.
 _WITHOUT_RESULT = ("empty", "new_empty", "resize", "set_", "record_stream", "_assert", "lift_")
 # Batch norm updates its running statistics without its schema saying so.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
+
+
+# They only move numbers, alike on every machine, and often a model's whole weights.
+MOVING = frozenset(
+    {"cat", "clone", "embedding", "fill_", "gather", "index", "index_select", "stack", "zeros"}
+)
+CASTS = frozenset({"_to_copy", "copy_", "to"})
 
 
 class Call(NamedTuple):
@@ -81,6 +92,32 @@ def is_plain(tensor: Any) -> bool:
     return own_type and tensor.layout == torch.strided and not unusual
 
 
+def is_inexact(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def in_wider_type(call: Call, bits: int) -> list[Any] | None:
+    """Its results on copies of its arguments, in floats of that size; None with no such kernel."""
+    import torch
+
+    real, pair = getattr(torch, f"float{bits}"), getattr(torch, f"complex{2 * bits}")
+    written = call.written
+
+    def widened(item: Any) -> Any:
+        if isinstance(item, torch.dtype):
+            return pair if item.is_complex else real if item.is_floating_point else item
+        if not isinstance(item, torch.Tensor):
+            return item
+        dtype = widened(item.dtype)
+        return item.to(dtype, copy=any(item is x for x in written))
+
+    try:
+        wide = call.mapped(widened)
+        return wide.results(wide.run())
+    except (RuntimeError, TypeError):
+        return None
+
+
 @cache
 def gives_numbers(operator: Any) -> bool:
     """False for views, allocations and the like."""
@@ -95,7 +132,7 @@ def is_repeatable(call: Call) -> bool:
     """Whether running it again draws from no generator, and talks to no other process."""
     import torch
 
-    if call.operator.namespace != "aten":
+    if "c10d" in call.operator.namespace or call.operator.namespace == "profiler":
         return False
     if torch.Tag.nondeterministic_seeded not in call.operator.tags:
         return True
@@ -120,8 +157,31 @@ def intercepted(handle: Callable[[Call], Any]) -> Iterator[None]:
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            call = Call(operator, args, kwargs or {})
-            return handle(call) if gives_numbers(operator) else call.run()
+            return handle(Call(operator, args, kwargs or {}))
 
     with Mode():
         yield
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run what `torch.compile` wraps as it is written, and leave its cached graphs alone."""
+    with ExitStack() as stack:
+
+        def force_eager() -> None:
+            if "torch._dynamo" in sys.modules and can_run_uncompiled():
+                stack.enter_context(sys.modules["torch"].compiler.set_stance("force_eager"))
+
+        force_eager()
+        stack.enter_context(on_import(["torch._dynamo"], force_eager))
+        yield
+
+
+def can_run_uncompiled() -> bool:
+    """From torch 2.6."""
+    return hasattr(sys.modules["torch"].compiler, "set_stance")
+
+
+def enters_compiled_code(code: CodeType) -> bool:
+    is_wrapper = code.co_name in ("compile_wrapper", "_fn") and "callback" in code.co_freevars
+    return is_wrapper and code.co_filename.endswith("eval_frame.py")

@@ -5,10 +5,18 @@ import re
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from pytest_numgold.runtime.operators import Call, intercepted, is_plain, is_repeatable
+from pytest_numgold.runtime.operators import (
+    CASTS,
+    MOVING,
+    Call,
+    gives_numbers,
+    in_wider_type,
+    intercepted,
+    is_inexact,
+    is_plain,
+    is_repeatable,
+)
 
-# They only move or convert numbers, alike on every machine, and often a model's whole weights.
-_MOVING = re.compile(r"_to_copy|copy_|clone|cat|stack|embedding|index|index_select|gather|fill_|to")
 _ROUNDING = re.compile(
     r"add|sub|mul|div|mm|mv|dot|sum|prod|mean|var|std|norm|conv|softmax|attention|exp(?!and)|log"
     r"|sin|cos|tan|pow|sqrt|erf|gelu|silu|sigmoid|linalg|solve|fft"
@@ -33,11 +41,12 @@ class RandomRounding:
 
     def _run(self, call: Call) -> Any:
         inputs = call.inputs
-        floats = [x for x in inputs if _is_inexact(x)]
-        rounds = floats and not _MOVING.fullmatch(call.name) and is_repeatable(call)
-        if not rounds or not all(map(is_plain, inputs)):
+        floats = [x for x in inputs if is_inexact(x)]
+        if not (floats and _computes(call) and all(map(is_plain, inputs))):
             return call.run()
-        precise = _in_wider_type(call, floats)
+        # A scalar doesn't decide the type of a result.
+        bits = max(map(_float_bits, [x for x in floats if x.dim()] or floats))
+        precise = in_wider_type(call, max(32, 2 * bits)) if bits < 64 else None
         returned = call.run()
         results, written = call.results(returned), call.written
         # Other pivots or indices would not fit the numbers of the wider run.
@@ -45,7 +54,7 @@ class RandomRounding:
             return returned
         for result, wide in zip(results, precise or [None] * len(results), strict=True):
             is_input = any(result is x for x in inputs) and not any(result is x for x in written)
-            if _is_inexact(result) and result.numel() and not is_input:
+            if is_inexact(result) and result.numel() and not is_input:
                 self._replace(call, result, wide)
         return returned
 
@@ -88,8 +97,14 @@ class RandomRounding:
         return mixed ^ (mixed >> width // 2)
 
 
-def _is_inexact(tensor: Any) -> bool:
-    return bool(tensor.is_floating_point() or tensor.is_complex())
+def _computes(call: Call) -> bool:
+    if not gives_numbers(call.operator) or call.operator.namespace != "aten":
+        return False
+    return call.name not in MOVING | CASTS and is_repeatable(call)
+
+
+def _float_bits(tensor: Any) -> int:
+    return int(tensor.element_size()) * (4 if tensor.is_complex() else 8)
 
 
 def _bits(tensor: Any) -> Any:
@@ -99,34 +114,4 @@ def _bits(tensor: Any) -> Any:
 
 
 def _fits(result: Any, wide: Any) -> bool:
-    return result.shape == wide.shape and (_is_inexact(result) or bool(result.equal(wide)))
-
-
-def _in_wider_type(call: Call, floats: list[Any]) -> list[Any] | None:
-    """Its results on copies of its arguments; None where there is no such type or kernel."""
-    import torch
-
-    bits = max(
-        torch.finfo(x.dtype).bits for x in floats if x.dim() or not any(y.dim() for y in floats)
-    )
-    if bits == 64:
-        return None
-    real, pair = (
-        (torch.float64, torch.complex128) if bits == 32 else (torch.float32, torch.complex64)
-    )
-    written = call.written
-
-    def widened(item: Any) -> Any:
-        if isinstance(item, torch.dtype):
-            return pair if item.is_complex else real if item.is_floating_point else item
-        if not isinstance(item, torch.Tensor):
-            return item
-        if _is_inexact(item):
-            return item.to(pair if item.is_complex() else real, copy=True)
-        return item.clone() if any(item is x for x in written) else item
-
-    try:
-        wide = call.mapped(widened)
-        return wide.results(wide.run())
-    except (RuntimeError, TypeError):
-        return None
+    return result.shape == wide.shape and (is_inexact(result) or bool(result.equal(wide)))

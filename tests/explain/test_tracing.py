@@ -93,3 +93,23 @@ def test_a_point_that_is_gone_comes_first_even_in_a_nest():
 
     with pytest.raises(AssertionError, match=r"first point that diverges is trace\['norm'\]"):
         assert_agrees(steps("a", "c"), steps("a", "norm", "c"))
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compiled_model_keeps_its_layers(is_warm):
+    model = torch.compile(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), backend="eager")
+    if is_warm:
+        model(torch.ones(2))
+    if not hasattr(torch.compiler, "set_stance"):
+        with pytest.raises(RuntimeError, match=r"needs torch 2\.6"), trace(model):
+            pass
+        return
+    with pytest.warns(UserWarning, match="without torch.compile"), trace(model) as points:
+        model(torch.ones(2))
+    assert list(points.points)[:2] == ["_orig_mod.0", "_orig_mod.1"]
+
+
+def test_gradients_need_a_backward_pass_inside():
+    model = nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match="got no gradient"), trace(model, gradients=True):
+        model(torch.ones(2))

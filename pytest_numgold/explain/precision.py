@@ -1,0 +1,78 @@
+"""An operator's result beside the CPU's, and a 16-bit one beside that of a wider type."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_numgold.compare.findings import Fault, Finding, Site
+from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.explain.tensors import ulps_between
+from pytest_numgold.runtime.operators import CASTS, Call, in_wider_type
+from pytest_numgold.values.walk import flatten
+
+_DIFFERENCES = ("add", "add_", "sub", "sub_", "rsub")
+# An underflow matters from this share of a result's total size.
+_LEAST_LOST = 0.01
+_FEWEST_DIGITS = 1
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return bool(tensor.device.type != "cpu")
+
+
+def on_the_cpu(call: Call) -> list[Any]:
+    torch = sys.modules["torch"]
+
+    def moved(item: Any) -> Any:
+        if isinstance(item, torch.device):
+            return torch.device("cpu")
+        return item.cpu() if isinstance(item, torch.Tensor) else item
+
+    there = call.mapped(moved)
+    return there.results(there.run())
+
+
+def against_the_cpu(call: Call, results: list[Any]) -> Iterator[Finding]:
+    """By the default tolerance. It passes over a kernel that only the GPU has."""
+    if not is_on_gpu(results[0]) or call.name in CASTS:
+        return
+    try:
+        expected = on_the_cpu(call)[:1]
+    except RuntimeError:
+        return
+    comparison = Comparison(diagnoses=False)
+    if comparison.run_live(flatten(results[0]), flatten(expected[0]), bitwise=False):
+        yield Finding(fault=Fault.DEVICE, site=Site(), ulps=ulps_between(results, expected))
+
+
+def against_a_wider_type(call: Call, results: list[Any]) -> Iterator[Finding]:
+    narrow = results[0]
+    if not (narrow.is_floating_point() and narrow.element_size() == 2 and narrow.numel()):
+        return
+    precise = in_wider_type(call, 32)
+    if not precise or precise[0].shape != narrow.shape:
+        return
+    limits, wide, result = sys.modules["torch"].finfo(narrow.dtype), precise[0], narrow.float()
+    finite, sizes = wide.isfinite(), wide.nan_to_num(0, 0, 0).abs()
+    lost = (result == 0) & (sizes < limits.tiny)
+    # Casting a mask such as -1e9 is meant to give an infinity.
+    is_mask = call.name in CASTS and bool((wide[result.isinf()] <= -1e9).all())
+    faults = {
+        Fault.OVERFLOW: not is_mask and (result.isinf() & finite).any(),
+        Fault.NAN: (result.isnan() & ~wide.isnan()).any(),
+        Fault.UNDERFLOW: sizes[lost].sum() > _LEAST_LOST * sizes.sum(),
+    }
+    yield from (Finding(fault=fault, site=Site()) for fault, found in faults.items() if found)
+    if not any(faults.values()) and (size := sizes.max().item()):
+        error = (result - wide).nan_to_num(0, 0, 0).abs().max().item()
+        growth = max(error / (size * limits.eps / 2), _cancellation(call, size))
+        if growth >= 10**_FEWEST_DIGITS:
+            yield Finding(fault=Fault.DIGITS, site=Site(), digits=math.log10(growth))
+
+
+def _cancellation(call: Call, size: float) -> float:
+    """A difference is exact, but magnifies the rounding of its terms by this much."""
+    if call.name not in _DIFFERENCES:
+        return 0.0
+    return float(call.inputs[0].float().nan_to_num(0, 0, 0).abs().max().item()) / size

@@ -1,0 +1,96 @@
+"""The first step at which a row computed alone parts from the same row in a batch."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from pytest_numgold.compare.findings import Explanation, Fault, Finding, Site
+from pytest_numgold.explain.search import COMPILED_NOTE, located
+from pytest_numgold.explain.spool import Step, leaves_of
+from pytest_numgold.explain.tensors import leaf_ulps, shapes_and_dtype
+from pytest_numgold.explain.watching import Stepping
+from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.encoding import digest
+from pytest_numgold.values.leaf import Leaf, Shape
+
+# A site, its operator, and how often it has run.
+Visit = tuple[Site, str | None, int]
+Run = Callable[[], object]
+
+
+def explain_row(alone: Run, batch: Run, row: int, size: int) -> Explanation:
+    operators = "torch" in sys.modules
+    forks, compiled = _Search(alone, batch, row, size, operators=operators).forks()
+    if compiled:
+        forks, _ = _Search(alone, batch, row, size, operators=False).forks()
+    return Explanation([located(fork) for fork in forks], [COMPILED_NOTE] * compiled)
+
+
+class _Search:
+    def __init__(self, alone: Run, batch: Run, row: int, size: int, *, operators: bool) -> None:
+        self.alone, self.batch, self.operators = alone, batch, operators
+        self.row, self.size = row, size
+        self._digests: dict[Visit, list[tuple[Shape, str]]] = {}
+        self._fork: tuple[Visit, int, Leaf, Finding] | None = None
+
+    def forks(self) -> tuple[list[Finding], bool]:
+        """At most one, and whether compiled code hid any operator."""
+        compiled = self._watch(self.alone, self._remember)
+        self._watch(self.batch, self._compare)
+        if self._fork:
+            self._watch(self.alone, self._measure)
+        return [self._fork[3]] if self._fork else [], compiled
+
+    def _watch(self, run: Run, hear: Callable[[Visit, Step], None]) -> bool:
+        visits: Counter[tuple[Site, str | None]] = Counter()
+
+        def count(step: Step) -> None:
+            visits[step.site, step.operator] += 1
+            hear((step.site, step.operator, visits[step.site, step.operator]), step)
+
+        return Stepping(count, operators=self.operators).run(run).compiled_code
+
+    def _remember(self, visit: Visit, step: Step) -> None:
+        self._digests[visit] = [(leaf.shape, digest(leaf)) for leaf in _floats(step)]
+
+    def _compare(self, visit: Visit, step: Step) -> None:
+        if self._fork or visit not in self._digests:
+            return
+        for number, (leaf, (shape, wanted)) in enumerate(
+            zip(_floats(step), self._digests[visit], strict=False)
+        ):
+            parts = list(self._parts(leaf, shape))
+            if parts and wanted not in map(digest, parts):
+                fault = Fault.BATCH if step.operator else Fault.LINE
+                found = Finding(fault=fault, site=step.site, operator=step.operator)
+                if step.operator:
+                    found.shapes, found.dtype = shapes_and_dtype(step.inputs or step.results)
+                found.condition = f"at batch sizes 1 and {self.size}"
+                self._fork = visit, number, parts[0].copy(), found
+                return
+
+    def _parts(self, leaf: Leaf, shape: Shape) -> Iterator[Leaf]:
+        """The row's share of an array. Merged with another axis, the batch may vary fast or slow."""
+        if len(shape) == len(leaf.shape) - 1:  # a batch of one was squeezed away
+            axes = [x for x in range(len(leaf.shape)) if leaf.shape[x] == self.size]
+            parts = (leaf.array.take(self.row, axis) for axis in axes)
+            yield from (replace(leaf, array=x) for x in parts if shape and x.shape == shape)
+        elif shape == leaf.shape:
+            yield leaf
+        for axis, length in enumerate(shape):
+            if leaf.shape == (*shape[:axis], length * self.size, *shape[axis + 1 :]):
+                start = self.row * length
+                for part in (slice(start, start + length), slice(self.row, None, self.size)):
+                    yield replace(leaf, array=leaf.array[(slice(None),) * axis + (part,)])
+
+    def _measure(self, visit: Visit, step: Step) -> None:
+        assert self._fork is not None
+        fork, number, part, found = self._fork
+        if visit == fork:
+            for leaf in (x for x in _floats(step)[number : number + 1] if x.shape == part.shape):
+                found.ulps = leaf_ulps(leaf, part)
+
+
+def _floats(step: Step) -> list[Leaf]:
+    return [leaf for leaf in leaves_of(step.results) if float_format(leaf.dtype)]

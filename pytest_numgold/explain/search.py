@@ -1,0 +1,82 @@
+"""From runs that differ to the operators or the line that made them differ."""
+
+import linecache
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from msgspec.structs import replace
+
+from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
+from pytest_numgold.explain.spool import first_differences
+from pytest_numgold.explain.watching import Replaying, Seen, Spooling, Watch
+
+# Makes one run under a watch at a width. Runs with one number may share a process.
+Run = Callable[[Watch, int | None, int], Seen]
+
+COMPILED_NOTE = (
+    "Operators can't be seen inside the graphs of torch.compile, so those were examined as they "
+    "run without it. Lines were compared with the compiled code running."
+)
+_OUTSIDE_NOTE = (
+    "No torch operator is guilty, so the difference arises outside them: in Python, in another "
+    "library or in a custom kernel."
+)
+
+
+def explain(
+    run: Run, widths: Sequence[int | None], *, repeats: int = 2, thorough: bool = False
+) -> Explanation:
+    """Replay first. If no operator is guilty, compare whole runs step by step."""
+    seen = Seen()
+    if "torch" in sys.modules:
+        seen = run(Replaying([x for x in widths if x], thorough=thorough), widths[0], 0)
+    found = Explanation(seen.findings, [COMPILED_NOTE] * seen.compiled_code, seen.operators)
+    if seen.compiled_code or not any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings):
+        operators = "torch" in sys.modules and not seen.compiled_code
+        with TemporaryDirectory(prefix="numgold-") as folder:
+            forks = _forks(run, widths, repeats, Path(folder), operators=operators)
+            found.findings += next(filter(None, forks), [])
+        if any(finding.fault is Fault.INPUTS for finding in found.findings):
+            found.notes.append(_OUTSIDE_NOTE)
+    found.findings = list(map(located, found.findings))
+    return found
+
+
+def _forks(
+    run: Run, widths: Sequence[int | None], repeats: int, folder: Path, *, operators: bool
+) -> Iterator[list[Finding]]:
+    """Variation from run to run comes first, since it would part the widths too."""
+
+    @cache
+    def spool(width: int | None, number: int) -> Path:
+        run(Spooling(path := folder / f"{width}-{number}", operators=operators), width, number)
+        return path
+
+    for width in widths:
+        condition = "between two runs" + (f" at width {width}" if width else "")
+        for number in range(2, repeats + 1):
+            yield first_differences(spool(width, 1), spool(width, number), condition)
+    for width in widths[1:]:
+        condition = f"between widths {widths[0]} and {width}"
+        yield first_differences(spool(widths[0], 1), spool(width, 1), condition)
+
+
+def located(finding: Finding) -> Finding:
+    """With its line of source, and with paths that mean the same on another machine."""
+    site = finding.site
+    if site.line:
+        finding.source = linecache.getline(site.line.file, site.line.number).strip()
+    finding.site = replace(site, line=_shortened(site.line), caller=_shortened(site.caller))
+    return finding
+
+
+def _shortened(line: Line | None) -> Line | None:
+    if line is None:
+        return None
+    path = Path(line.file)
+    folders = [x for x in path.parents if x.name in ("site-packages", "dist-packages")]
+    start = next((x for x in (*folders, Path.cwd()) if path.is_relative_to(x)), None)
+    return Line((path.relative_to(start) if start else path).as_posix(), line.number)

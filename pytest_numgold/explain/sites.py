@@ -1,0 +1,89 @@
+"""Where in the user's code, and in which module, the running operator was called."""
+
+import sys
+import sysconfig
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pytest_numgold.compare.findings import Line, Site
+from pytest_numgold.runtime.operators import enters_compiled_code
+
+# Forward operators whose site is kept for their backward pass.
+_REMEMBERED = 1 << 18
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Origin(Enum):
+    PROJECT = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()  # torch, the standard library, pytest and this package
+
+
+@cache
+def origin_of(file: str) -> Origin:
+    path = Path(file)
+    if file.startswith("<") or path.is_relative_to(_PACKAGE):
+        return Origin.PLUMBING
+    for folder in {"site-packages", "dist-packages"} & {*path.parts}:
+        package = path.parts[path.parts.index(folder) + 1]
+        return Origin.PLUMBING if package in ("torch", "_pytest", "pluggy") else Origin.LIBRARY
+    return Origin.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Origin.PROJECT
+
+
+class Sites:
+    def __init__(self) -> None:
+        self.saw_compiled_code = False
+        self._forward: list[Site | None] = [None] * _REMEMBERED
+        self._interned: dict[Site, Site] = {}
+        self._names: WeakKeyDictionary[Any, dict[int, str]] = WeakKeyDictionary()
+        self._last_node = -1
+
+    def here(self) -> Site:
+        """To be called for every operator, views too, since each may have a backward one."""
+        torch = sys.modules["torch"]
+        node = torch._C._current_autograd_node()
+        site = self._on_stack(inside_backward=node is not None)
+        if node is not None:
+            known = 0 <= self._last_node - node._sequence_nr() < _REMEMBERED
+            if site.line is None and known:
+                site = self._forward[node._sequence_nr() % _REMEMBERED] or site
+            elif site.line is None:
+                site = self._on_stack(inside_backward=False)
+            return Site(site.line, site.caller, site.module, backward=True)
+        # Autograd has made the operator's node by now, if it is to have one.
+        if (newest := torch.autograd._get_sequence_nr() - 1) != self._last_node:
+            self._last_node = newest
+            self._forward[newest % _REMEMBERED] = self._interned.setdefault(site, site)
+        return site
+
+    def _on_stack(self, *, inside_backward: bool) -> Site:
+        line = caller = None
+        modules: list[FrameType] = []
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            code = frame.f_code
+            if code.co_name == "_call_impl":
+                modules.append(frame)
+            elif code.co_name == "_engine_run_backward" and inside_backward:
+                break
+            elif caller is None and (origin := origin_of(code.co_filename)) is not Origin.PLUMBING:
+                line = line or Line(code.co_filename, frame.f_lineno)
+                caller = (
+                    Line(code.co_filename, frame.f_lineno) if origin is Origin.PROJECT else None
+                )
+            self.saw_compiled_code |= enters_compiled_code(code)
+        return Site(line, None if caller == line else caller, self._module_path(modules))
+
+    def _module_path(self, frames: list[FrameType]) -> str | None:
+        if not frames:
+            return None
+        inner, outer = (frame.f_locals.get("self") for frame in (frames[0], frames[-1]))
+        if not hasattr(outer, "named_modules"):
+            return None
+        if outer not in self._names:
+            self._names[outer] = {id(module): name for name, module in outer.named_modules()}  # type: ignore[union-attr]
+        return self._names[outer].get(id(inner)) or type(inner).__name__

@@ -1,0 +1,107 @@
+"""Context managers that observe one run. Each can be sent to the process that makes the run."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from pytest_numgold.compare.findings import Finding
+from pytest_numgold.explain.lines import Lines
+from pytest_numgold.explain.replay import Replay
+from pytest_numgold.explain.sites import Sites
+from pytest_numgold.explain.spool import Spool, Step
+from pytest_numgold.runtime.operators import Call, gives_numbers, intercepted, is_plain, uncompiled
+
+
+class Seen(Struct):
+    """Filled in as the run ends."""
+
+    findings: list[Finding] = []
+    operators: int = 0
+    compiled_code: bool = False
+
+
+class Watch:
+    is_active = False  # any one: they can't be nested
+
+    def __enter__(self) -> Seen:
+        seen, self._stack = Seen(), ExitStack()
+        self._stack.callback(setattr, Watch, "is_active", False)
+        Watch.is_active = True
+        self._stack.enter_context(self._watching(seen))
+        return seen
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def _watching(self, seen: Seen) -> Any:
+        raise NotImplementedError
+
+    def run(self, function: Callable[[], object]) -> Seen:
+        """Coverage and debuggers pause meanwhile. They need that to begin and end in one frame."""
+        outer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            with self as seen:
+                function()
+        finally:
+            sys.settrace(outer)
+        return seen
+
+
+class Replaying(Watch):
+    def __init__(self, widths: Sequence[int], *, thorough: bool) -> None:
+        self.widths, self.thorough = widths, thorough
+
+    @contextmanager
+    def _watching(self, seen: Seen) -> Iterator[None]:
+        replay, sites = Replay(self.widths, thorough=self.thorough), Sites()
+        with uncompiled(), intercepted(lambda call: replay.run(call, sites.here())):
+            yield
+        seen.findings, seen.operators = replay.findings(), replay.calls.total()
+        seen.compiled_code = sites.saw_compiled_code
+
+
+class Stepping(Watch):
+    """Tells `hear` of each line of the project, and of each operator if asked."""
+
+    def __init__(self, hear: Callable[[Step], None], *, operators: bool) -> None:
+        self.hear, self.operators = hear, operators
+
+    @contextmanager
+    def _watching(self, seen: Seen) -> Iterator[None]:
+        lines, sites = Lines(lambda site, arrays: self.hear(Step(site, None, (), arrays))), Sites()
+
+        def handle(call: Call) -> Any:
+            if lines.is_reading:
+                return call.run()
+            site, returned = sites.here(), call.run()
+            if gives_numbers(call.operator) and site.line:
+                written = call.written
+                inputs = [
+                    x for x in call.inputs if is_plain(x) and not any(x is y for y in written)
+                ]
+                results = [x for x in call.results(returned) if is_plain(x)]
+                self.hear(Step(site, str(call.operator.overloadpacket), inputs, results[:1]))
+            return returned
+
+        with ExitStack() as stack:
+            if self.operators:
+                stack.enter_context(uncompiled())
+                stack.enter_context(intercepted(handle))
+            stack.enter_context(lines.traced())
+            yield
+        seen.compiled_code = sites.saw_compiled_code
+
+
+class Spooling(Watch):
+    def __init__(self, path: Path, *, operators: bool) -> None:
+        self.path, self.operators = path, operators
+
+    @contextmanager
+    def _watching(self, seen: Seen) -> Iterator[None]:
+        with closing(Spool(self.path)) as spool, Stepping(spool.hear, operators=self.operators):
+            yield

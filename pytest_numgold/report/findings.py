@@ -1,0 +1,51 @@
+"""The lines of a message that say which operator or line changed the bits."""
+
+from collections.abc import Iterator
+
+from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
+from pytest_numgold.report import words
+
+EXPLAIN_ADVICE = "--golden-explain names the operator or the line."
+_MOST_FINDINGS = 12
+
+
+def explanation_lines(explanation: Explanation) -> Iterator[str]:
+    for finding in explanation.findings[:_MOST_FINDINGS]:
+        yield from finding_lines(finding)
+    if rest := explanation.findings[_MOST_FINDINGS:]:
+        yield f"and {len(rest):,} more, which --golden-report lists"
+    yield from explanation.notes
+
+
+def finding_lines(finding: Finding) -> Iterator[str]:
+    site = finding.site
+    subject = _place(site.line)
+    if finding.fault is not Fault.LINE:
+        shapes = ", ".join(map(words.index, finding.shapes))
+        subject = f"{finding.operator} ({finding.dtype} {shapes})"
+    yield f"{subject} {finding.fault.value}{_extent(finding)}"
+    if finding.fault is not Fault.LINE:
+        others = f" and {words.count(finding.other_modules, 'other')}" * bool(finding.other_modules)
+        module = f", in module {site.module}{others}" if site.module else ""
+        yield f"  {'in the backward pass of' if site.backward else 'at'} {_place(site.line)}{module}"
+    if finding.source:
+        yield f"    {words.clipped(finding.source, 200)}"
+    if site.caller:
+        yield f"  called from {_place(site.caller)}"
+    if finding.cure:
+        yield f"  Cure, which was tried and worked: {finding.cure}."
+
+
+def _place(line: Line | None) -> str:
+    return f"{line.file}:{line.number}" if line else "an unknown line"
+
+
+def _extent(finding: Finding) -> str:
+    parts = [finding.condition]
+    if finding.calls:
+        parts.append(f"in {finding.count:,} of {words.count(finding.calls, 'call')}")
+    if finding.ulps:
+        parts.append(f"by up to {finding.ulps:.3g} ulp{'' if finding.ulps == 1 else 's'}")
+    if finding.digits:
+        parts.append(f"by {finding.digits:.1f} digits")
+    return f": {', '.join(filter(None, parts))}" if any(parts) else ""
