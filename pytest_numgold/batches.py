@@ -43,7 +43,8 @@ def assert_batch_invariant(fn: Callable[..., object], *inputs: Any) -> None:
         if failures := Comparison().run_live(alone, _row_of(batch, alone, row, size), bitwise=True):
             fail_explained(
                 partial(explain_row, run_alone, partial(run, slice(None)), row, size),
-                f"the result depends on the batch: row {row} alone differs from row {row} of {size}",
+                f"the result depends on the batch: row {row} alone differs from "
+                f"row {row} of {size}",
                 *difference_lines("result", failures, "in the batch", traced=has_trace(alone)),
             )
 

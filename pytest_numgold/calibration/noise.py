@@ -17,6 +17,7 @@ SOURCE = "calibration"
 # The largest of many errors varies little between environments; a single error varies a lot.
 _MARGIN_FOR_MANY = 4
 _MARGIN_FOR_ONE = 12
+_IN_STEP = 0.9  # a correlation
 # Tightening rests on each element's own few samples, so it keeps a wider margin.
 _TIGHT_MARGIN = 16
 # An element this close to the allowance could be 1% wrong unseen.
@@ -35,6 +36,7 @@ class Noise(NamedTuple):
     residue: float  # any movement that the default tolerance, taken elementwise, doesn't cover
     smallest: float  # the least nonzero size
     moving: int  # how many elements moved
+    is_one_mode: bool  # all moved in step, as when one error is amplified: a single sample
     jumping: int  # how many were left out, since a branch flipped for them
 
 
@@ -59,6 +61,7 @@ def measure_noise(runs: Runs, scale: Scale, outside: Region | None = None) -> No
     limits, tol, magnitude = scale
     wide = np.promote_types(arithmetic_dtype(runs.first.dtype), np.float64)
     peaks, smallest, moving, jumping, offset = np.zeros(5), math.inf, 0, 0, 0
+    products = np.zeros((2, 2))
     # Half of the digits; but a result near zero may be all noise, with no digit to lose.
     far = max(math.sqrt(limits.eps) * magnitude, limits.eps ** (2 / 3))
     sources = (runs.first, runs.baseline, *runs.directed, *runs.random, *runs.others)
@@ -81,6 +84,10 @@ def measure_noise(runs: Runs, scale: Scale, outside: Region | None = None) -> No
         jumps = (far < lean) & (lean < math.inf) & (np.maximum(lesser, spread) <= tol * magnitude)
         centred[jumps] = lean[jumps] = 0
         jumping += int(np.count_nonzero(jumps))
+        if len(directed):
+            # The mean and the lean of independent errors have nothing to do with each other.
+            pair = np.array([directed[0] + directed[1], directed[0] - directed[1]])[:, ~jumps]
+            products += (pair @ pair.conj().T).real
         moved, sizes = np.maximum(lean, spread), np.abs(ref)
         normal = moved > limits.tiny
         relative = moved[normal] / sizes[normal]
@@ -88,7 +95,8 @@ def measure_noise(runs: Runs, scale: Scale, outside: Region | None = None) -> No
         peaks = np.maximum(peaks, [_peak(x) for x in (centred, lean, spread, relative, residue)])
         smallest = min(smallest, float(sizes[sizes > 0].min(initial=math.inf)))
         moving += int(np.count_nonzero(moved))
-    return Noise._make([*map(float, peaks), smallest, moving, jumping])
+    is_one_mode = bool(products[0, 1] ** 2 > _IN_STEP**2 * products[0, 0] * products[1, 1])
+    return Noise._make([*map(float, peaks), smallest, moving, is_one_mode, jumping])
 
 
 def _peak(values: Array) -> float:
@@ -129,4 +137,5 @@ def _bad_luck(noise: Noise) -> float:
 
 
 def _margin(noise: Noise) -> float:
-    return max(_MARGIN_FOR_MANY, _MARGIN_FOR_ONE / max(1, noise.moving) ** 0.25)
+    samples = 1 if noise.is_one_mode else max(1, noise.moving)
+    return max(_MARGIN_FOR_MANY, _MARGIN_FOR_ONE / float(samples**0.25))

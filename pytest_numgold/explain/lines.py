@@ -22,7 +22,7 @@ Tracer = Callable[[FrameType, str, Any], Any]
 
 
 class Lines:
-    """`hear` gets each statement of the calling thread as it ends, with what it may have changed."""
+    """`hear` gets each statement of the calling thread as it ends, and what it may change."""
 
     def __init__(self, hear: Callable[[Site, list[Any]], None]) -> None:
         self.hear = hear

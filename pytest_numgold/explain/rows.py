@@ -71,7 +71,7 @@ class _Search:
                 return
 
     def _parts(self, leaf: Leaf, shape: Shape) -> Iterator[Leaf]:
-        """The row's share of an array. Merged with another axis, the batch may vary fast or slow."""
+        """The row's share of an array. In a merged axis, the batch may vary fast or slow."""
         if len(shape) == len(leaf.shape) - 1:  # a batch of one was squeezed away
             axes = [x for x in range(len(leaf.shape)) if leaf.shape[x] == self.size]
             parts = (leaf.array.take(self.row, axis) for axis in axes)

@@ -27,7 +27,8 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     if finding.fault is not Fault.LINE:
         others = f" and {words.count(finding.other_modules, 'other')}" * bool(finding.other_modules)
         module = f", in module {site.module}{others}" if site.module else ""
-        yield f"  {'in the backward pass of' if site.backward else 'at'} {_place(site.line)}{module}"
+        where = "in the backward pass of" if site.backward else "at"
+        yield f"  {where} {_place(site.line)}{module}"
     if finding.source:
         yield f"    {words.clipped(finding.source, 200)}"
     if site.caller:

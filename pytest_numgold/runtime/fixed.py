@@ -115,6 +115,11 @@ def _unread_variables(width: int, numba_width: int) -> dict[str, str]:
     return variables | ({} if "numba" in sys.modules else {_NUMBA: str(numba_width)})
 
 
+def variables_for_new_process(width: int) -> dict[str, str]:
+    """Another plugin may import a library there before ours can set them."""
+    return {pool.variable: str(width) for pool in _POOLS} | {_NUMBA: str(width)}
+
+
 def startup_variables(widths: Sequence[int]) -> dict[str, str]:
     """What to set before any library loads, for a process that will run at these widths."""
     variables = _unread_variables(widths[0], max(widths))

@@ -87,7 +87,8 @@ def test_an_operator_that_depends_on_the_width():
     message = message_of(assert_reproducible, lambda: model(X), bitwise_across_widths=True)
     assert blamed(message) == {planted_line(long_sums)}
     assert re.search(
-        r"aten.sum \(float32 \[\d+\]\) depends on the thread width: at widths 1 and 8, in \d of 8 calls, by up to",
+        r"aten.sum \(float32 \[\d+\]\) depends on the thread width: "
+        r"at widths 1 and 8, in \d of 8 calls, by up to",
         message,
     )
     assert "in module 1" in message and "# planted" in message and "eterministic" not in message
@@ -182,8 +183,7 @@ def underflow(x):
 
 def cancellation(x):
     shifted = x + 300
-    back = shifted - 300  # planted
-    return back
+    return shifted - 300  # planted
 
 
 @torch.library.custom_op("numgold_tests::ratio", mutates_args=())

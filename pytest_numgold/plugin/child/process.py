@@ -18,6 +18,7 @@ from pytest_numgold.plugin import remote, startup
 from pytest_numgold.plugin.child import main, measuring
 from pytest_numgold.plugin.child.messages import FileRequest, Job, Result, Task, Trouble
 from pytest_numgold.plugin.child.tree import Tree
+from pytest_numgold.runtime.fixed import variables_for_new_process
 from pytest_numgold.runtime.scratch import scratch_folder
 from pytest_numgold.runtime.start import process_start
 
@@ -88,6 +89,7 @@ class Child:
         config, tree = self.config, self.tree
         scratch = self._resources.enter_context(scratch_folder())
         variables = {**config.stash[startup.FIRST_VARIABLES], **self.variables}
+        variables |= variables_for_new_process(width) if width else {}
         arguments = list(map(str, config.invocation_params.args))
         folder = config.invocation_params.dir
         if tree:
