@@ -25,6 +25,7 @@ from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.records import may_calibrate
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
+from pytest_numgold.runtime.unmocked import real_files
 from pytest_numgold.store.folder import Version
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.leaf import snapshot
@@ -76,7 +77,8 @@ def assert_golden(
         )
         _refuse_under_given()
         name = test.claim(name)
-        _assert(test, value, name, options)
+        with real_files():
+            _assert(test, value, name, options)
     except Exception as error:
         test.note_failure(str(name or "an unnamed call"), error)
         raise
@@ -108,9 +110,16 @@ def _assert(test: RunningTest, value: object, name: str, options: Options) -> No
         return
     check = _check(test, asserted, environment)
     test.checks.append(check)
+    if not check.passed and not check.against:
+        is_missing = check.method == "missing"
+        # A test that has other goldens wasn't renamed.
+        if test.manifest is None or not is_missing:
+            check.move = test.collected.moves.find(
+                test.key, asserted, environment, is_missing=is_missing
+            )
     if check.method == "missing":
         file = test.context.files.show(manifest_path(test.key))
-        raise AssertionError(missing_text(name, file))
+        raise AssertionError(missing_text(name, file, check.move))
     if not check.passed:
         raise AssertionError(failure_text(check))
     if staging := test.context.staging:
@@ -153,6 +162,7 @@ def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> C
         test.notices.append(Notice(Topic.RECORD, text))
     if context.policy.report:
         check.golden = entry.stamp
+        check.points = [*checker.asserted.leaves] if check.traced and not check.passed else []
     if test.baseline and check.passed:
         check_against(test.baseline, asserted, golden, check, checker.comparison)
     if not context.owner.has_project_of(entry, test.key):

@@ -23,6 +23,10 @@ class CaseError(GoldenError):
         self.case = case
 
 
+class UsageError(Exception):
+    """An argument or a setting is wrong."""
+
+
 class GitError(Exception):
     """git is missing, or refused."""
 

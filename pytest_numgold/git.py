@@ -25,6 +25,15 @@ def git(near: Path, *arguments: str, index: Path | None = None) -> str:
     return os.fsdecode(done.stdout).strip()
 
 
+def revision_label(near: Path, revision: str = "HEAD") -> str | None:
+    """Such as "main (1a2b3c4d)"; None outside a repository."""
+    with suppress(GitError):
+        commit = git(near, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        name = git(near, "branch", "--show-current") if revision == "HEAD" else revision
+        return commit[:8] if commit.startswith(name) else f"{name} ({commit[:8]})"
+    return None
+
+
 def left_out_of_checkout(root: Path) -> Callable[[str], bool]:
     """Tells whether a path from `root` may be absent only because git didn't check it out."""
     if not any((folder / ".git").exists() for folder in (root, *root.resolve().parents)):

@@ -13,6 +13,7 @@ from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.examples import Example, draw, examples_for, running
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report import words
+from pytest_numgold.runtime.unmocked import real_files
 
 __tracebackhide__ = True
 
@@ -33,7 +34,9 @@ def golden_given(examples: int = 25, **strategies: Any) -> Callable[[Test], Test
 
     def each_example() -> Iterator[AbstractContextManager[dict[str, Any]]]:
         test = require_test("a golden_given test")
-        for number, example in enumerate(examples_for(test, strategies, examples, drawn), 1):
+        with real_files():
+            stored = examples_for(test, strategies, examples, drawn)
+        for number, example in enumerate(stored, 1):
             yield _running(test, number, example)
         if not test.prefixes_used:
             raise GoldenError("a golden_given test must call assert_golden or return a value")

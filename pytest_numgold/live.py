@@ -11,6 +11,7 @@ from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.failure import tf32_lines
+from pytest_numgold.runtime.unmocked import real_files
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.leaf import Leaves, has_trace
 from pytest_numgold.values.walk import Flattened, flatten, flatten_ignoring
@@ -43,7 +44,8 @@ def assert_agrees(
     flats = [flatten_ignoring(value, options.ignore) for value in (actual, expected)]
     options.require_matches([path for flat in flats for path in flat.paths])
     left, right = _comparable(*flats)
-    environment = read_environment(leaf.device for leaf in (*left.values(), *right.values()))
+    with real_files():
+        environment = read_environment(leaf.device for leaf in (*left.values(), *right.values()))
     tf32 = bool(tf32_switches(environment))
     rules = rules_for([options], right)
     comparison = Comparison(rules, current_defaults(), mixed_dtypes=True, tf32=tf32)

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_numgold.cli import diff, inspect, remove
-from pytest_numgold.cli.locate import UsageError
-from pytest_numgold.errors import GitError, GoldenError
+from pytest_numgold.cli import diff, inspect, move, remove
+from pytest_numgold.errors import GitError, GoldenError, UsageError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "numgold", description="Look at goldens, or delete some, without running tests."
+        "numgold", description="Look at, move or delete goldens, without running tests."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
     default = "default: the project's goldens folder"
@@ -45,8 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("old", nargs="?", default="HEAD", help="a git revision or a folder")
     compare.add_argument("new", nargs="?", help=f"a git revision or a folder; {default}")
     compare.add_argument("--golden-dir", type=Path, help="where the revisions keep their goldens")
-    compare.add_argument("--markdown", action="store_true", help="print a table for a pull request")
+    compare.add_argument("--markdown", action="store_true", help="print a pull-request comment")
     compare.add_argument("--html", type=Path, metavar="PATH", help="also write the HTML page")
+    compare.add_argument("-v", "--verbose", action="store_true", help="list every change")
     compare.set_defaults(run=diff.diff)
 
     delete = commands.add_parser("rm", help="delete the golden of a test, or some of its entries")
@@ -55,4 +55,11 @@ def _parser() -> argparse.ArgumentParser:
         "--entry", nargs="+", action="extend", metavar="NAME", help="delete only these assertions"
     )
     delete.set_defaults(run=remove.remove)
+
+    rename = commands.add_parser("mv", help="make goldens follow tests that were renamed or moved")
+    rename.add_argument(
+        "ids", nargs="+", metavar="OLD NEW", help="ids of cases, functions or classes, or paths"
+    )
+    rename.add_argument("--golden-dir", type=Path, help="the goldens folder; ids are then its keys")
+    rename.set_defaults(run=move.move)
     return parser

@@ -1,65 +1,123 @@
 """`numgold diff`."""
 
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-from pytest_numgold.cli.locate import UsageError, find_project
+from pytest_numgold.cli.locate import defaults_in, main_home
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change
-from pytest_numgold.compare.rule import Rules
-from pytest_numgold.errors import GitError
-from pytest_numgold.git import export, git
+from pytest_numgold.errors import GitError, UsageError
+from pytest_numgold.git import export, git, revision_label
 from pytest_numgold.golden.changes import describe_change
-from pytest_numgold.report.markdown import changes_markdown
-from pytest_numgold.report.page import html_report
-from pytest_numgold.report.summary import change_lines
+from pytest_numgold.report.changes import change_lines
+from pytest_numgold.report.content import Report
+from pytest_numgold.report.markdown import markdown_report
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.store.survey import manifest_paths
 
+# A manifest's path, and the name of an entry in it.
+Spot = tuple[str, str]
+
 
 def diff(options: Namespace) -> int:
-    golden_dir = (options.golden_dir or find_project()[1]).resolve()
+    home = main_home()
+    golden_dir = (options.golden_dir or home.folder).resolve()
     with ExitStack() as stack:
 
-        def folder_of(side: str) -> Path:
-            if Path(side).is_dir() and not _is_revision(side, golden_dir):
-                return Path(side)
-            return _export(side, golden_dir, Path(stack.enter_context(TemporaryDirectory())))
+        def side(name: str | None) -> tuple[Path, str]:
+            """Its folder, and its name in a heading."""
+            if name is None:
+                return golden_dir, "the working tree"
+            if Path(name).is_dir() and not _is_revision(name, golden_dir):
+                return Path(name), name
+            scratch = Path(stack.enter_context(TemporaryDirectory()))
+            return _export(name, golden_dir, scratch), revision_label(golden_dir, name) or name
 
-        old, new = folder_of(options.old), folder_of(options.new) if options.new else golden_dir
+        (old, old_name), (new, new_name) = side(options.old), side(options.new)
         if not (old.is_dir() or new.is_dir()):
             raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
-        changes = list(_changes(old, new, Comparison(pictures=bool(options.html))))
+        comparison = Comparison(defaults=defaults_in(home), pictures=bool(options.html))
+        changes = list(_changes(_versions(old), _versions(new), comparison))
+    report = Report("Changes to goldens", f"From {old_name} to {new_name}.", changes=changes)
     if not changes:
         print("no golden changed")
     elif options.markdown:
-        print(changes_markdown(changes))
+        print(markdown_report(report))
     else:
-        print(*change_lines(changes, all_of_them=True), sep="\n")
+        print(*change_lines(changes, all_of_them=options.verbose), sep="\n")
     if options.html:
+        from pytest_numgold.report.page import html_report
+
         options.html.parent.mkdir(parents=True, exist_ok=True)
-        options.html.write_bytes(html_report([], changes, {}))
+        options.html.write_bytes(html_report(report))
     return 0
 
 
-def _changes(old: Path, new: Path, comparison: Comparison) -> Iterator[Change]:
-    before, after = _versions(old), _versions(new)
-    for golden in sorted(before.keys() | after.keys()):
-        was, now = before.get(golden), after.get(golden)
-        rules = now.entry.rules if now else Rules()
-        change = describe_change(*golden, was, now, comparison._replace(rules=rules))
+class _Golden(NamedTuple):
+    test: str
+    version: Version
+    reference: str
+
+
+def _changes(
+    before: dict[Spot, _Golden], after: dict[Spot, _Golden], comparison: Comparison
+) -> Iterator[Change]:
+    origins = _origins(before, after)
+    left = set(origins.values())
+    for spot in sorted(before.keys() | after.keys()):
+        was, now = None if spot in left else before.get(spot), after.get(spot)
+        if spot in origins:
+            if was:  # it was overwritten
+                yield describe_change(was.test, spot[1], was.version, None, comparison)
+            was = before[origins[spot]]
+        if not (latest := now or was):
+            continue
+        rules = latest.version.entry.rules
+        versions = (was and was.version, now and now.version)
+        change = describe_change(latest.test, spot[1], *versions, comparison._replace(rules=rules))
+        if was and spot in origins:
+            change.action, change.old_test = "moved to another test", was.test
+            if was.test == latest.test:  # with its folder, and not yet recorded there
+                change.test = spot[0]
         if change.action != "unchanged":
             yield change
 
 
-def _versions(root: Path) -> dict[tuple[str, str], Version]:
+def _origins(before: dict[Spot, _Golden], after: dict[Spot, _Golden]) -> dict[Spot, Spot]:
+    """For each golden that was moved, where from."""
+
+    def has_changed(spot: Spot) -> bool:
+        if spot not in before or spot not in after:
+            return True
+        return before[spot].reference != after[spot].reference
+
+    origins: dict[Spot, Spot] = {}
+    gone, come = ([x for x in side if has_changed(x)] for side in (before, after))
+    # Equal values are told apart by their parameters or their name, as far as that goes.
+    for mark in ("::", "[", "\0"):
+        taken, waiting = set(origins.values()), defaultdict(list)
+        for spot in (x for x in reversed(gone) if x not in taken):
+            waiting[spot[1], before[spot].reference, before[spot].test.partition(mark)[2]].append(
+                spot
+            )
+        for spot in (x for x in come if x not in origins):
+            if found := waiting[
+                spot[1], after[spot].reference, after[spot].test.partition(mark)[2]
+            ]:
+                origins[spot] = found.pop()
+    return origins
+
+
+def _versions(root: Path) -> dict[Spot, _Golden]:
     folder = Folder(Files(root))
     return {
-        (manifest.test, name): Version(entry, folder, path)
+        (path, name): _Golden(manifest.test, Version(entry, folder, path), entry.reference_bits)
         for path in manifest_paths(root)
         if (manifest := folder.manifest_at(path))
         for name, entry in manifest.entries.items()

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from pytest_numgold.cli.locate import UsageError, locate
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.cli.locate import defaults_in, locate
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.errors import GoldenError, UsageError
 from pytest_numgold.report import words
 from pytest_numgold.report.listing import manifest_lines
 from pytest_numgold.store import survey
@@ -15,7 +16,7 @@ from pytest_numgold.store.folder import Folder
 def verify(options: Namespace) -> int:
     problems: dict[str, None] = {}
     manifests = arrays = 0
-    for folder, path in _manifests(options.paths):
+    for folder, path, _ in _manifests(options.paths):
         manifests += 1
         try:
             manifest = folder.manifest_at(path)
@@ -34,18 +35,19 @@ def verify(options: Namespace) -> int:
 
 
 def show(options: Namespace) -> int:
-    for folder, path in _manifests(options.paths):
+    for folder, path, defaults in _manifests(options.paths):
         if manifest := folder.manifest_at(path):
             for problem in survey.damage(folder, path, manifest):
                 raise problem
-            print(*manifest_lines(manifest, folder, all_fields=options.verbose), sep="\n")
+            print(*manifest_lines(manifest, folder, defaults, all_fields=options.verbose), sep="\n")
     return 0
 
 
-def _manifests(arguments: list[str]) -> Iterator[tuple[Folder, str]]:
+def _manifests(arguments: list[str]) -> Iterator[tuple[Folder, str, Defaults]]:
     for argument in arguments or [""]:
-        root, start = locate(argument)
+        home, start = locate(argument)
+        root, defaults = home.folder, defaults_in(home)
         folder, paths = Folder(Files(root)), list(survey.manifest_paths(root, start))
         if not paths:
             raise UsageError(f"found no goldens at {root / start}")
-        yield from ((folder, path) for path in paths)
+        yield from ((folder, path, defaults) for path in paths)

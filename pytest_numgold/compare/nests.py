@@ -191,7 +191,7 @@ class Comparison(NamedTuple):
         elif found.changed and is_number(pair.dtype):
             if self.diagnoses:
                 found.cause, found.diagnosis = diagnose(pair, found, tf32=self.tf32)
-            if self.pictures:
+            if self.pictures and math.prod(found.shape) > 1:
                 found.picture = draw(pair)
 
 

@@ -52,8 +52,9 @@ class Picture(Struct):
     last bin all the rest.
     """
 
-    errors: list[list[float]]
+    errors: list[list[float]]  # of the finite ones
     ulps: list[int]
+    non_finite: list[tuple[int, int]] = []  # cells with a NaN or an infinity on one side only
 
 
 class Cause(Enum):
@@ -197,6 +198,16 @@ class Against(Struct):
     problem: str | None = None  # why the test can't run there
 
 
+class Move(Struct, frozen=True):
+    """A golden that seems to belong to a test under another id. Both are as a user would type."""
+
+    old: str
+    new: str
+    folder: str | None  # where the command wouldn't find it unaided
+    is_shift: bool = False  # the old id is in use, so they all have to move at once
+    has_same_value: bool = True
+
+
 class Check(Struct):
     """One call of `assert_golden`."""
 
@@ -215,6 +226,8 @@ class Check(Struct):
     known_bits: bool = False  # it passed its tolerance by having another environment's bits
     golden: Stamp | None = None
     against: Against | None = None
+    move: Move | None = None
+    points: list[str] = []  # of a trace that failed, in order, for the report
 
     @property
     def failures(self) -> list[Difference]:
@@ -228,6 +241,7 @@ class Check(Struct):
 Action = Literal[
     "added",
     "removed",
+    "moved to another test",
     "accepted",
     "environments only",
     "tolerance only",
@@ -254,6 +268,8 @@ class Change(Struct):
     nbytes: int = 0
     traced: bool = False
     has_warning: bool = False
+    old_test: str | None = None
+    points: list[str] = []  # of a trace, in order
 
     def add_notes(self, notes: Iterable[Note]) -> None:
         for note in notes:

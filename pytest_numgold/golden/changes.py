@@ -36,6 +36,9 @@ def describe_change(
         change.add_notes(_tolerance_notes(name, None, new.entry) if new else ())
         return change
     change.differences = differences(new, old, comparison)
+    change.points = (
+        [x.path for x in new.entry.arrays] if change.traced and change.differences else []
+    )
     change.action = _action(old.entry, new.entry, change.differences)
     before, after = ({x.name: x for x in each.entry.records} for each in (old, new))
     rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_numgold.errors import UsageError
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.store.files import Files
+from pytest_numgold.store.homes import Home, Homes, home_around, path_from
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 
@@ -34,7 +37,7 @@ class Context:
     files: Files
     staging: Files | None
     has_goldens: bool
-    command_finds_goldens: bool  # `numgold`, run where pytest was, would find the same folder
+    start: Path  # where pytest was started, and where a printed command will be typed
     own_fields: Callable[[], Environment]
 
     @cached_property
@@ -43,9 +46,33 @@ class Context:
 
         return Folder(self.files)
 
+    @property
+    def home(self) -> Home:
+        return Home(self.owner.root, self.files.root)
+
+    def at(self, home: Home) -> Context:
+        """For the tests that another goldens folder serves."""
+        owner = Owner(*home, self.owner.rank)
+        return replace(
+            self, owner=owner, files=Files(home.folder), has_goldens=home.folder.is_dir()
+        )
+
+    def typed_id(self, key: str) -> str | None:
+        """The id under which the `numgold` command finds a golden, if it does so unaided."""
+        file, colons, test = key.partition("::")
+        path, homes = self.owner.root / file, self._homes_of_command
+        is_found = homes is not None and homes.place_of(path) == (self.home, file)
+        return path_from(self.start, path) + colons + test if is_found else None
+
+    @cached_property
+    def _homes_of_command(self) -> Homes | None:
+        with suppress(UsageError):
+            return Homes(home_around(self.start) or Home(self.start, self.start / "goldens"))
+        return None
+
     def address(self, key: str) -> str:
-        """How the `numgold` command is told of a test's golden."""
-        return key if self.command_finds_goldens else self.files.show(manifest_path(key))
+        """How `numgold rm` is told of a test's golden."""
+        return self.typed_id(key) or self.files.show(manifest_path(key))
 
     def environment(self, devices: set[str]) -> Environment:
         from pytest_numgold.environment.reading import package_versions, read_environment

@@ -12,6 +12,7 @@ from pytest_numgold.golden.observation import Asserted, observe
 from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest
 from pytest_numgold.report.failure import missing_text
+from pytest_numgold.runtime.unmocked import real_files
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.inputs import rebuild, take_apart
 from pytest_numgold.values.leaf import Leaf, Leaves, gather
@@ -81,8 +82,9 @@ def running(test: RunningTest, number: int, example: Example) -> Iterator[None]:
     test.names[name] = None
     if test.context.staging and test.context.role is not Role.CHILD and not test.is_rehearsal:
         asserted = Asserted(name, example.leaves, varies=Reason.VARIES)
-        environment = test.context.environment(set())
-        staged = observe(asserted, environment, test.context.staging, test.key, example.layout)
+        with real_files():
+            environment = test.context.environment(set())
+            staged = observe(asserted, environment, test.context.staging, test.key, example.layout)
         test.observations.append(staged)
     with test.prefixed(f"example {number}: "):
         yield

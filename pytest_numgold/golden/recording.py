@@ -1,5 +1,6 @@
 """Merging the staged runs of one test into its manifest."""
 
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -19,6 +20,9 @@ from pytest_numgold.store.manifest import Manifest
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.writer import Writer
 
+_ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]+|0x[0-9a-fA-F]{9,}")
+# Its first folder, which must exist: /api/users is no path.
+_ABSOLUTE_PATH = re.compile(r"(?<![\w./])(/[\w.]+(?=/)|[A-Za-z]:[\\/])")
 _LARGE_BYTES = 20 << 20
 _LOST_WITH_MANIFEST = Note(
     "its manifest was unreadable, so entries and environments that this run didn't cover are "
@@ -43,7 +47,7 @@ class Recording:
             change.action = "repaired"
             change.add_notes([_LOST_WITH_MANIFEST])
         if rewritten := [x for x in changes if x.action == "added" or x.differences]:
-            rewritten[0].add_notes(self._size_notes())
+            rewritten[0].add_notes([*self._size_notes(), *_unstable_id_notes(self.manifest.test)])
         return changes
 
     def commit(self) -> None:
@@ -92,6 +96,17 @@ class Recording:
                 'store="sketch" to store under 1% of that, or track the arrays with Git LFS.',
                 is_warning=True,
             )
+
+
+def _unstable_id_notes(key: str) -> Iterator[Note]:
+    parameters = key.partition("[")[2]
+    tops = (Path(found[0]) for found in _ABSOLUTE_PATH.finditer(parameters))
+    if _ADDRESS.search(parameters) or any(top.is_dir() for top in tops):
+        yield Note(
+            "its id holds an address or an absolute path, so another run or machine won't find "
+            "this golden. Give the parameters fixed names with ids=.",
+            is_warning=True,
+        )
 
 
 @lru_cache(maxsize=1)

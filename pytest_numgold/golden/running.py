@@ -15,6 +15,7 @@ from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden import strays
 from pytest_numgold.golden.context import Context
 from pytest_numgold.runtime.spawning import Spawning
+from pytest_numgold.runtime.unmocked import real_files
 from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from pytest_numgold.compare.records import Check, Notice
     from pytest_numgold.environment.record import Environment
     from pytest_numgold.golden.against import Baseline
+    from pytest_numgold.golden.moves import Moves
     from pytest_numgold.store.manifest import Entry, Manifest
     from pytest_numgold.store.staged import Observation
     from pytest_numgold.values.leaf import Leaves
@@ -39,10 +41,25 @@ class Repeat(NamedTuple):
     is_last: bool  # only the last is checked against the golden
 
 
+class Collected:
+    """The tests of this run that one goldens folder serves, selected or not."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.keys: set[str] = set()
+        self.files: set[str] = set()  # test modules collected without an error or a skip
+
+    @cached_property
+    def moves(self) -> Moves:
+        from pytest_numgold.golden.moves import Moves
+
+        return Moves(self.context, self.keys, self.files)
+
+
 class RunningTest:
     def __init__(
         self,
-        context: Context,
+        collected: Collected,
         key: str,
         case: str | None,
         width: int | None,
@@ -51,7 +68,8 @@ class RunningTest:
         baseline: Baseline | None,
     ) -> None:
         """`key` is that of its golden, which the cases of `golden(across=...)` share."""
-        self.context, self.key, self.case, self.width = context, key, case, width
+        self.collected, self.context = collected, collected.context
+        self.key, self.case, self.width = key, case, width
         self.marked, self.repeat, self.baseline = marked, repeat, baseline
         self.spawning = Spawning(width)
         self.wide_fixtures: list[str] = []
@@ -72,7 +90,8 @@ class RunningTest:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        return self.context.folder.manifest_of(self.key)
+        with real_files():
+            return self.context.folder.manifest_of(self.key)
 
     def has_manifest(self) -> bool:
         """Without reading one, since most tests of a project may have none."""

@@ -66,7 +66,7 @@ class _Search:
         self._checkout = cache(partial(left_out_of_checkout, context.root))
         self._generates_tests = cache(self._has_generated_tests)
         self._functions: dict[str, set[tuple[str, ...]]] = {}
-        for file, function in map(_split, facts.collected):
+        for file, function in map(split_key, facts.collected):
             self._functions.setdefault(file, set()).add(function)
 
     def at(self, path: str) -> Unused | None:
@@ -82,7 +82,7 @@ class _Search:
         return finding and Unused(key, own, len(own) == len(manifest.entries), finding)
 
     def _finding(self, manifest: Manifest, own: list[str]) -> Finding | None:
-        file, function = _split(manifest.test)
+        file, function = split_key(manifest.test)
         entries = [manifest.entries[name] for name in own]
         if not any(Path(file).is_relative_to(scope) for scope in self.facts.scopes):
             return None
@@ -112,7 +112,7 @@ class _Search:
         return any(map(self._source(file).lacks, self._functions.get(file, ())))
 
 
-def _split(key: str) -> tuple[str, tuple[str, ...]]:
+def split_key(key: str) -> tuple[str, tuple[str, ...]]:
     """The file, and the names of the classes and the function."""
     file, _, test = key.partition("::")
     return file, tuple(test.partition("[")[0].split("::"))

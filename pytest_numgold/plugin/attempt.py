@@ -11,7 +11,6 @@ from pytest_numgold.golden import running
 from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.running import RunningTest
 from pytest_numgold.golden.strays import Origin, Strays
-from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.markers import deterministic_seed
 from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS
 from pytest_numgold.plugin.outcome import Outcome
@@ -25,9 +24,11 @@ __tracebackhide__ = True
 
 
 class Attempt:
-    def __init__(self, item: pytest.Item, test: RunningTest, position: int, strays: Strays) -> None:
+    def __init__(
+        self, item: pytest.Item, key: str, position: int, test: RunningTest, strays: Strays
+    ) -> None:
         self.item, self.test, self.position, self.strays = item, test, position, strays
-        self.key = key_of(item, test.context.root) if test.case else test.key
+        self.key = key
         self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
         self.passed = True
@@ -114,6 +115,7 @@ class Attempt:
         test = self.test
         return Outcome(
             key=self.key,
+            home=(str(test.context.owner.root), str(test.context.files.root)),
             golden=test.key,
             position=self.position,
             nodeid=self.item.nodeid,

@@ -15,7 +15,6 @@ from pytest_numgold.environment.record import environment_id
 from pytest_numgold.errors import GitError, GoldenError
 from pytest_numgold.golden.against import Baseline, BaseRun, BaseValue, other_environment_text
 from pytest_numgold.plugin.base import REPORT_FORM, Base
-from pytest_numgold.plugin.cases import case_of
 from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
 from pytest_numgold.plugin.delegation import RESULT, task_for
@@ -78,9 +77,9 @@ class FromRevision:
         if RESULT not in item.stash:
             self._history.append(task := task_for(item, nextitem, self.runner))
             run = cache(lambda number: self._rerun(number) if number else self._first_run(task))
-            context = self.runner.context
             with suppress(TypeError, ValueError):  # the test's setup will raise it again
-                if context.files.size(manifest_path(case_of(item, context.root).golden)):
+                collected, case = self.runner.census.locate(item)
+                if collected.context.files.size(manifest_path(case.golden)):
                     run(0)
 
             def runs() -> Iterator[BaseRun]:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Generator
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_numgold.plugin import internals
-from pytest_numgold.plugin.keys import key_of
+from pytest_numgold.plugin.keys import name_in_file
 
 __tracebackhide__ = True
 
@@ -49,9 +48,8 @@ class Families:
         return made
 
 
-def case_of(item: pytest.Item, root: Path) -> Case:
-    """Raises ValueError or TypeError for a marker that doesn't fit the test."""
-    key, (shared, name) = key_of(item, root), _split_name(item)
+def case_of(item: pytest.Item, file: str) -> Case:
+    key, (shared, name) = f"{file}::{name_in_file(item)}", _split_name(item)
     if name is None:
         return Case(key)
     position = item.stash[_FAMILY].positions[item.name] if _FAMILY in item.stash else 0

@@ -1,7 +1,8 @@
 """The end of a recording: commit each golden whose tests passed everywhere."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +15,10 @@ from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.merging import Staged
 from pytest_numgold.golden.recording import Recording
 from pytest_numgold.plugin.outcome import Outcome, left_out_widths, passed_everywhere, report_error
-from pytest_numgold.report.summary import change_lines
+from pytest_numgold.report.changes import change_lines
 from pytest_numgold.runtime.interrupts import interrupts_deferred
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.homes import Home
 from pytest_numgold.store.staged import Observation
 from pytest_numgold.store.writer import Writer
 
@@ -30,19 +33,40 @@ class Commits:
         self.config, self.context, self.writer, self.probed = config, context, writer, probed
         self.changes: list[Change] = []
         self.refusals: dict[str, str] = {}
+        self.folders: list[str] = []
         self.unfinished: list[str] = []
         self._completed: dict[tuple[object, ...], Environment] = {}
 
     def run(self, tests: dict[str, list[Outcome]], seen: list[Environment]) -> None:
-        ready = self._ready(tests)
+        by_home: dict[tuple[str, str], list[list[Outcome]]] = {}
+        for runs in tests.values():
+            by_home.setdefault(runs[0].home, []).append(runs)
+        for (root, folder), own in by_home.items():
+            if not (ready := self._ready(own)):
+                continue
+            self.folders.append(Files(Path(folder)).show(""))
+            if Path(folder) == self.writer.root:
+                self._commit(self.writer, self.context, ready, seen)
+                continue
+            context = self.context.at(Home(Path(root), Path(folder)))
+            with closing(Writer(Path(folder), self.writer.staging)) as writer:
+                self._commit(writer, context, ready, seen)
+
+    def _commit(
+        self, writer: Writer, context: Context, ready: dict[str, Cases], seen: list[Environment]
+    ) -> None:
         with ExitStack() as stack:
             try:
-                stack.enter_context(self.writer.locked())
+                writer.open()
+                stack.enter_context(writer.locked())
             except OSError as error:
                 for cases in ready.values():
                     self._refuse(cases, error)
                 return
-            plans = [plan for cases in ready.values() if (plan := self._plan(cases, seen))]
+            recordings = (Recording(writer, context, key) for key in ready)
+            plans = [
+                x for each in recordings if (x := self._plan(each, ready[each.manifest.test], seen))
+            ]
             stack.enter_context(interrupts_deferred())
             for recording, changes in plans:
                 try:
@@ -52,12 +76,12 @@ class Commits:
                     self._refuse(ready[recording.manifest.test], error)
             # Whatever can't be removed now is harmless, and the next recording tries again.
             with suppress(GoldenError, OSError):
-                self.writer.sweep()
+                writer.sweep()
 
-    def _ready(self, tests: dict[str, list[Outcome]]) -> dict[str, Cases]:
+    def _ready(self, tests: list[list[Outcome]]) -> dict[str, Cases]:
         """A case that was skipped is left out. One that failed holds back the others too."""
         goldens: dict[str, Cases] = {}
-        for runs in sorted(tests.values(), key=lambda runs: runs[0].position):
+        for runs in sorted(tests, key=lambda runs: runs[0].position):
             goldens.setdefault(runs[0].golden, []).append(runs)
         ready = {}
         for key, cases in sorted(goldens.items()):
@@ -68,7 +92,9 @@ class Commits:
                 self.unfinished.append(key)
         return {key: cases for key, cases in ready.items() if cases}
 
-    def _plan(self, cases: Cases, seen: list[Environment]) -> tuple[Recording, list[Change]] | None:
+    def _plan(
+        self, recording: Recording, cases: Cases, seen: list[Environment]
+    ) -> tuple[Recording, list[Change]] | None:
         staged: dict[str, list[Staged]] = {}
         for runs in cases:
             by_name: dict[str, list[Observation]] = {}
@@ -82,7 +108,6 @@ class Commits:
                 staged.setdefault(name, []).append(
                     Staged(observations, probes.get(name, []), *facts)
                 )
-        recording = Recording(self.writer, self.context, cases[0][0].golden)
         try:
             return recording, recording.plan(staged)
         except (GoldenError, OSError) as error:
@@ -106,7 +131,7 @@ class Commits:
             totals, *details = change_lines(
                 self.changes, all_of_them=self.config.option.verbose > 0
             )
-            yield f"in {self.writer.folder.files.show('')}: {totals}"
+            yield f"in {', '.join(self.folders)}: {totals}"
             yield from details
         yield from self.probed.notes
         for key in self.refusals:

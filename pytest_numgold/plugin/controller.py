@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_numgold.golden.strays import Origin
-from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.outcome import ATTRIBUTE, Ledger, Outcome, report_error
 from pytest_numgold.plugin.runner import Runner
 
@@ -21,7 +20,6 @@ class Controller:
     def __init__(
         self,
         runner: Runner,
-        census: Census,
         writer: Writer | None,
         base: Any,
         afterwards: dict[str, Any],
@@ -29,7 +27,7 @@ class Controller:
         self.base = base
         self.probing, self.explaining = afterwards.get("probing"), afterwards.get("explaining")
         self.config, self.settings, self.context = runner.config, runner.settings, runner.context
-        self.strays, self.census, self.writer = runner.strays, census, writer
+        self.strays, self.census, self.writer = runner.strays, runner.census, writer
         self.ledger = Ledger()
         self.commits: Commits | None = None
         self.late: list[Origin] = []  # tests whose threads asserted after they had ended
@@ -110,7 +108,7 @@ class Controller:
 
             pruner = self.writer if self.settings.prune else None
             self.closing_lines = handle_unused(
-                session, self.context, self.census, tests, pruner, self.trouble
+                session, self.context, self.census.main, tests, pruner, self.trouble
             )
 
     @property

@@ -1,7 +1,6 @@
 """Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
 import copy
-import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -15,17 +14,19 @@ for _finder in sys.meta_path:
     getattr(_finder, "_must_rewrite", set()).discard("pytest_numgold")
 
 
-def ini_text(config: pytest.Config, name: str) -> str:
-    """A setting as text, whether it was written as a string, a number, a list or a table."""
+def ini_value(config: pytest.Config, name: str) -> Any:
     try:
-        value = config.getini(name)
+        return config.getini(name)
     except (TypeError, pytest.UsageError):
         # pytest 9 holds native TOML to one declared type.
         private: Any = config
-        value = private._inicfg[name].value
-    text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
-    # The ini format keeps a comment at the end of a line as part of the value.
-    return text and re.sub(r"(^|\s)[#;].*", "", text)
+        return private._inicfg[name].value
+
+
+def count_as_collected(config: pytest.Config, added: int) -> None:
+    terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and added:
+        terminal._numcollected += added
 
 
 def twin_of(item: pytest.Item) -> pytest.Item:

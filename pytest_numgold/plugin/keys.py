@@ -1,20 +1,14 @@
 """A test's key: the same at every width, in every process, and from every working directory."""
 
-import os
-from functools import lru_cache
 from pathlib import Path
 
 import pytest
 
+from pytest_numgold.store.homes import path_from
+
 
 def key_of(item: pytest.Item, root: Path) -> str:
     return f"{path_from(root, item.path)}::{name_in_file(item)}"
-
-
-@lru_cache(maxsize=256)
-def path_from(root: Path, path: Path) -> str:
-    relative = Path(os.path.relpath(path, root)).as_posix()
-    return "" if relative == "." else relative
 
 
 def name_in_file(item: pytest.Item) -> str:

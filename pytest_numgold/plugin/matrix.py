@@ -59,6 +59,7 @@ class Matrix:
             if widths != [None]:
                 self._twins.append(twins)
             expanded += twins
+        internals.count_as_collected(self.config, len(expanded) - len(items))
         if self._selection:
             self._selection.finish()
         order = {width: rank for rank, width in enumerate((None, *self.settings.widths))}

@@ -1,18 +1,18 @@
 """Flags, ini settings and markers, and their checked values."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pytest
 
-from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, checked_tolerance
+from pytest_numgold.errors import UsageError
 from pytest_numgold.golden.policy import Action, Policy
-from pytest_numgold.plugin.internals import ini_text
-from pytest_numgold.runtime.variables import checked_widths
-
-T = TypeVar("T")
+from pytest_numgold.plugin.internals import ini_value
+from pytest_numgold.settings import defaults_of, parse_widths, parsed, setting
+from pytest_numgold.store.homes import Home, home_around
 
 _SWITCHES = {
     "--regen-goldens": "accept what the selected tests compute now",
@@ -47,8 +47,8 @@ _MARKERS = (
 
 class Settings(NamedTuple):
     policy: Policy
-    root: Path
-    golden_dir: Path
+    home: Home
+    is_only_home: bool  # its folder was named on the command line
     widths: tuple[int, ...]
     repeat: int
     prune: bool
@@ -80,7 +80,7 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="REV",
         help="demand the bits that a git revision computes here, or those of a .json report",
     )
-    group.addoption("--golden-report", metavar="PATH", help="write a .html or .json report")
+    group.addoption("--golden-report", metavar="PATH", help="write a .html, .json or .md report")
     for name, text in _SETTINGS.items():
         parser.addini(name, text)
 
@@ -90,38 +90,41 @@ def add_markers(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
 
 
+@contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@_as_usage_errors()
 def read_settings(config: pytest.Config) -> Settings:
-    option = config.option
-    action = _action(config)
+    option, ini = config.option, partial(ini_value, config)
     if option.golden_repeat < 1:
-        raise pytest.UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
-    defaults = Defaults(
-        _ini(config, "golden_tolerances", _tolerances, {}),
-        _ini(config, "golden_floor", _floor, 0.0),
-    )
-    packages: tuple[str, ...] = _ini(config, "golden_packages", _names, ())
+        raise UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
     report = _report_path(config, option.golden_report)
-    strict = _ini(config, "golden_strict", _switch, False) or option.golden_strict
     policy = Policy(
-        action,
+        _action(config),
         option.golden_mode,
-        defaults,
-        packages,
+        defaults_of(ini),
+        setting(ini, "golden_packages"),
         option.calibrate_goldens,
-        _ini(config, "golden_calibrate", _switch, False),
+        setting(ini, "golden_calibrate"),
         bool(report),
-        strict,
+        setting(ini, "golden_strict") or option.golden_strict,
         option.golden_explain,
     )
-    folder = ini_text(config, "golden_dir").strip().strip("'\"") or "goldens"
-    root = _root(config, folder)
-    golden_dir = root / Path(folder).expanduser()
-    if root.resolve().is_relative_to(golden_dir.resolve()):
-        raise pytest.UsageError(f"golden_dir must be a folder of its own, not {folder!r}")
+    folder = setting(ini, "golden_dir")
+    home = Home(config.rootpath, config.rootpath / Path(folder).expanduser())
+    if not config.inipath:  # then the rootdir follows the working directory
+        home = home_around(config.rootpath, folder) or home
+    if home.root.resolve().is_relative_to(home.folder.resolve()):
+        raise UsageError(f"golden_dir must be a folder of its own, not {folder!r}")
     return Settings(
         policy,
-        root,
-        golden_dir,
+        home,
+        any(each.startswith("golden_dir") for each in option.override_ini or ()),
         read_widths(config, option.widths),
         option.golden_repeat,
         option.prune_goldens,
@@ -146,80 +149,17 @@ def _against(config: pytest.Config, text: str | None) -> str | Path | None:
     return config.invocation_params.dir / Path(text).expanduser()
 
 
+@_as_usage_errors()
 def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
     if flag is not None:
-        return _parsed("--widths", flag, _widths)
-    return _ini(config, "golden_widths", _widths, ())
-
-
-def _root(config: pytest.Config, folder: str) -> Path:
-    """With no ini file the rootdir follows the working directory, so look up for the goldens."""
-    root = config.rootpath
-    above = () if config.inipath else (root, *root.parents)
-    return next((path for path in above if (path / folder / "_environments").is_dir()), root)
+        return tuple(parsed("--widths", flag, parse_widths))
+    return tuple(setting(partial(ini_value, config), "golden_widths"))
 
 
 def _report_path(config: pytest.Config, text: str | None) -> Path | None:
     if text is None:
         return None
     path = config.invocation_params.dir / Path(text).expanduser()
-    if path.suffix.lower() not in (".html", ".json"):
-        raise pytest.UsageError(f"--golden-report needs a path ending in .html or .json: {text!r}")
+    if path.suffix.lower() not in (".html", ".json", ".md"):
+        raise pytest.UsageError(f"--golden-report needs a .html, .json or .md path, not {text!r}")
     return path
-
-
-def _ini(config: pytest.Config, name: str, parse: Callable[[str], T], unset: T) -> T:
-    text = ini_text(config, name)
-    return _parsed(name, text, parse) if text.strip() else unset
-
-
-def _parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise pytest.UsageError(f"{name} is {text.strip()!r}: {error}") from None
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"""[^\s,;'"\[\]{}]+""", text)
-
-
-def _switch(text: str) -> bool:
-    word = " ".join(_words(text)).lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("expected true or false")
-    return word in ("true", "yes", "on", "1")
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(_words(text))
-
-
-def _widths(text: str) -> tuple[int, ...]:
-    if not all(word.isdecimal() for word in _words(text)):
-        raise ValueError("thread widths are positive whole numbers, such as 1,8")
-    return checked_widths([int(word) for word in _words(text)])
-
-
-def _number(name: str, text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        raise ValueError(f"{name} must be a number such as 1e-4 or 0.5") from None
-    return checked_tolerance(name, value)
-
-
-def _floor(text: str) -> float:
-    return _number("the floor", text.strip().strip("'\"") or "0")
-
-
-def _tolerances(text: str) -> dict[str, float]:
-    tolerances = {}
-    for word in _words(re.sub(r"""['"]?\s*[=:]\s*['"]?""", "=", text)):
-        dtype, _, value = word.partition("=")
-        if dtype.lower() not in DEFAULT_TOLERANCES and not re.fullmatch(r"float8_e\dm\d\w*", dtype):
-            raise ValueError(
-                f"expected dtype=tolerance with float64, float32, float16 or bfloat16, not {word!r}"
-            )
-        tolerances[dtype.lower()] = _number(dtype, value)
-    return tolerances

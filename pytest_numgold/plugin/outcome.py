@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     """One test at one width."""
 
     key: str
+    home: tuple[str, str]  # the root and the folder of its golden
     golden: str  # the key of its golden, which the cases of `golden(across=...)` share
     position: int  # among those cases
     nodeid: str

@@ -11,11 +11,10 @@ import pytest
 
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.context import Context
+from pytest_numgold.golden.running import Collected
 from pytest_numgold.golden.unused import Facts, Finding, Unused, find_unused
-from pytest_numgold.plugin.census import Census
-from pytest_numgold.plugin.keys import path_from
 from pytest_numgold.plugin.outcome import Outcome
-from pytest_numgold.report.commands import rm_command
+from pytest_numgold.store.homes import path_from
 
 if TYPE_CHECKING:
     from pytest_numgold.store.writer import Writer
@@ -39,16 +38,18 @@ _MOST_LISTED = 10
 def handle_unused(
     session: pytest.Session,
     context: Context,
-    census: Census,
+    census: Collected,
     tests: dict[str, list[Outcome]],
     pruner: Writer | None,
     trouble: str | None,
 ) -> list[str]:
     """Returns the lines for the summary."""
     config = session.config
+    checks = [check for runs in tests.values() for run in runs for check in run.checks]
+    if any(check.move for check in checks):
+        trouble = trouble or "found goldens that may only have to be moved"
     if obstacle := _narrowing(config) or trouble:
         return [f"nothing pruned: this run {obstacle}"] if config.option.prune_goldens else []
-    checks = (check for runs in tests.values() for run in runs for check in run.checks)
     devices = {"cpu", *(str(check.environment["device"]) for check in checks)}
     facts = Facts(_scopes(config, context.root), census.files, census.keys, devices)
     unused = find_unused(context, facts)
@@ -72,6 +73,8 @@ def handle_unused(
         if not each.is_certain and (pruner or each.finding is Finding.NO_SUCH_PARAMETERS)
     ]
     if suspects:
+        from pytest_numgold.report.commands import rm_command
+
         lines.append(
             f"{len(suspects)} kept for parameters or tests that this run doesn't have. "
             "If no other machine or option has them either, delete them:"

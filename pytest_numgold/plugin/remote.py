@@ -31,7 +31,6 @@ class Brief(NamedTuple):
     staging: Path | None
     owner: Owner
     has_goldens: bool
-    command_finds_goldens: bool
     is_remote: bool  # those paths are on another machine
 
 
@@ -42,8 +41,7 @@ def brief_of(context: Context) -> Brief:
         context.staging.root if context.staging else None,
         context.owner,
         context.has_goldens,
-        context.command_finds_goldens,
-        isinstance(context.files, _RemoteFiles),
+        context.files.is_remote,
     )
 
 
@@ -59,7 +57,6 @@ def briefed(local: Context, role: Role, brief: Brief, ask: Ask) -> Context:
         role=role,
         root=brief.root,
         owner=brief.owner,
-        command_finds_goldens=brief.command_finds_goldens,
         files=files("goldens", brief.goldens),
         staging=files("staging", brief.staging) if brief.staging else None,
         has_goldens=brief.has_goldens,
@@ -80,7 +77,6 @@ def brief_worker(node: Any, context: Context, base: Any) -> None:
         "staging": context.staging and str(context.staging.root),
         "has_goldens": context.has_goldens,
         "rank": context.owner.rank,
-        "command_finds_goldens": context.command_finds_goldens,
         "channel": channel,
         "base": base and pickle.dumps(base),
     }
@@ -128,7 +124,7 @@ def worker_context(config: Any, local: Context) -> Context:
         return channel.receive()
 
     staging = Path(given["staging"]) if given["staging"] else None
-    flags = given["has_goldens"], given["command_finds_goldens"], channel is not None
+    flags = given["has_goldens"], channel is not None
     return briefed(local, Role.WORKER, Brief(root, goldens, staging, owner, *flags), ask)
 
 
@@ -148,14 +144,16 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         self.config.workeroutput[ATTRIBUTE] = {
-            "collected": list(self.census.keys),
-            "files": list(self.census.files),
+            "collected": list(self.census.main.keys),
+            "files": list(self.census.main.files),
             "interrupted": self.interrupted,
             "late": [tuple(origin) for origin in self.strays.take_late(at_end=True)],
         }
 
 
 class _RemoteFiles(Files):
+    is_remote = True
+
     def __init__(self, root: Path, area: str, ask: Ask, lock: threading.Lock) -> None:
         super().__init__(root)
         self._area, self._ask, self._lock = area, ask, lock

@@ -9,7 +9,6 @@ import pytest
 from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.cases import Families
-from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.controller import Controller
 from pytest_numgold.plugin.delegation import Delegation
 from pytest_numgold.plugin.matrix import Matrix
@@ -26,24 +25,17 @@ def plugins_for(config: pytest.Config, settings: Settings) -> Plugins:
     local = Context(
         Role.CONTROLLER,
         settings.policy,
-        settings.root,
-        Owner(settings.root, settings.golden_dir, launcher_rank()),
-        Files(settings.golden_dir),
+        settings.home.root,
+        Owner(*settings.home, launcher_rank()),
+        Files(settings.home.folder),
         staging=None,
-        has_goldens=settings.golden_dir.is_dir(),
-        command_finds_goldens=_runs_plainly(config, settings),
+        has_goldens=settings.home.folder.is_dir(),
+        start=config.invocation_params.dir,
         own_fields=cache(partial(own_fields, config)),
     )
     if startup.SERVER in config.stash:
         return _child(config, settings, local)
     return (_worker if hasattr(config, "workerinput") else _controller)(config, settings, local)
-
-
-def _runs_plainly(config: pytest.Config, settings: Settings) -> bool:
-    """From the root, and with the settings of the usual file."""
-    overrides = config.option.override_ini or ()
-    moved = config.option.inifilename or any(x.startswith("golden_dir") for x in overrides)
-    return config.invocation_params.dir == settings.root and not moved
 
 
 def _controller(config: pytest.Config, settings: Settings, context: Context) -> Plugins:
@@ -62,26 +54,26 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
     if (settings.policy.stages or settings.prune) and not config.option.collectonly:
         from pytest_numgold.store.writer import Writer
 
-        writer = Writer(settings.golden_dir)
+        writer = Writer(settings.home.folder)
         context = replace(context, staging=writer.staging if settings.policy.stages else None)
     base = None
     if isinstance(settings.against, str):
         from pytest_numgold.plugin.base import find_base
 
         base = find_base(config, context, settings.against)
-    census, runner = Census(context), Runner(config, settings, context)
+    runner = Runner(config, settings, context)
     afterwards = _afterwards(runner)
-    controller = Controller(runner, census, writer, base, afterwards)
-    return _running_tests(runner, census, base) | {"controller": controller} | afterwards
+    controller = Controller(runner, writer, base, afterwards)
+    return _running_tests(runner, base) | {"controller": controller} | afterwards
 
 
 def _worker(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
     from pytest_numgold.plugin.remote import Worker, worker_base, worker_context
 
     context = worker_context(config, local)
-    census, runner = Census(context), Runner(config, settings, context)
-    worker = {"worker": Worker(config, census, runner.strays)}
-    return _running_tests(runner, census, worker_base(config)) | worker | _afterwards(runner)
+    runner = Runner(config, settings, context)
+    worker = {"worker": Worker(config, runner.census, runner.strays)}
+    return _running_tests(runner, worker_base(config)) | worker | _afterwards(runner)
 
 
 def _child(config: pytest.Config, settings: Settings, local: Context) -> Plugins:
@@ -93,15 +85,15 @@ def _child(config: pytest.Config, settings: Settings, local: Context) -> Plugins
         config, settings, briefed(local, job.role, job.brief, server.link.ask_for_files)
     )
     baseline = _baseline(runner, job.base) if job.role is Role.WORKER else {}
-    return {"runner": runner, "families": Families(), **baseline}
+    return {"runner": runner, "families": Families(), "census": runner.census, **baseline}
 
 
-def _running_tests(runner: Runner, census: Census, base: Any) -> Plugins:
+def _running_tests(runner: Runner, base: Any) -> Plugins:
     """Of two hooks of one kind, that of the later plugin runs first."""
     return {
         "runner": runner,
         "families": Families(),
-        "census": census,
+        "census": runner.census,
         "matrix": Matrix(runner.config, runner.settings),
         **_baseline(runner, base),
         "delegation": Delegation(runner, base),

@@ -15,7 +15,8 @@ from pytest_numgold.golden.running import Repeat, RunningTest
 from pytest_numgold.golden.strays import MAILBOX_VARIABLE, Strays, watching
 from pytest_numgold.plugin import internals, markers, outcome
 from pytest_numgold.plugin.attempt import Attempt
-from pytest_numgold.plugin.cases import case_of
+from pytest_numgold.plugin.census import Census
+from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import WIDTH
 from pytest_numgold.plugin.options import Settings
 from pytest_numgold.plugin.repeats import REPEATS, run_repeats
@@ -34,6 +35,7 @@ BASELINE: pytest.StashKey[Baseline] = pytest.StashKey()
 class Runner:
     def __init__(self, config: pytest.Config, settings: Settings, context: Context) -> None:
         self.config, self.settings, self.context = config, settings, context
+        self.census = Census(context, is_only_home=settings.is_only_home)
         self.strays = Strays(context.root)
         self._attempt: Attempt | None = None
         self._setup_error: Exception | None = None
@@ -75,10 +77,10 @@ class Runner:
             raise error
 
     def _begin(self, item: pytest.Item) -> None:
-        case = case_of(item, self.context.root)
+        collected, case = self.census.locate(item)
         repeats = item.stash.get(REPEATS, None)
         test = RunningTest(
-            self.context,
+            collected,
             case.golden,
             case.name,
             item.stash.get(WIDTH, None),
@@ -86,7 +88,9 @@ class Runner:
             Repeat(repeats.values, item is repeats.item) if repeats else None,
             item.stash.get(BASELINE, None),
         )
-        self._attempt = Attempt(item, test, case.position, self.strays)
+        self._attempt = Attempt(
+            item, key_of(item, self.context.root), case.position, test, self.strays
+        )
         self._attempt.begin(always_deterministic=self.settings.deterministic)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,4 +1,4 @@
-"""The geometry of the HTML page's charts."""
+"""The geometry of the HTML page's charts. Places are fractions of the plot, from its lower left."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,7 @@ from typing import NamedTuple
 from pytest_numgold.compare.records import Difference, Picture
 from pytest_numgold.report.differences import point_name
 
-WIDTH, HEIGHT = 320, 128
-_SHADES = 6
+_SHADES = 5
 _ULP_LABELS = (
     "0",
     "1",
@@ -25,61 +24,148 @@ _ULP_LABELS = (
     "4M",
     "more",
 )
+_MOST_LAYERS = 400
+_MOST_DECADES = 24
 
 
 class Bar(NamedTuple):
-    x: float
-    width: float
     height: float
-    label: str
+    kind: str  # "within" or "beyond" its tolerance, or "nan"
     title: str
-    failed: bool = False
 
 
-def heat_map(picture: Picture) -> list[str]:
-    """A path of unit squares for each shade. Shades are a factor of 4 apart, darkest first."""
-    top = largest_error(picture)
-    paths = [""] * _SHADES
+class Chart(NamedTuple):
+    caption: str
+    x_title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    bars: Sequence[Bar] = ()
+    limit: float | None = None
+    # Of a heat map: its columns and rows, and a path of unit squares for each kind and opacity.
+    grid: tuple[int, int] | None = None
+    cells: Sequence[tuple[str, float, str]] = ()
+
+
+class LogScale:
+    def __init__(self, values: Sequence[float]) -> None:
+        powers = [math.log10(x) for x in values if 0 < x < math.inf] or [0]
+        self.high = math.ceil(max(powers) + 0.01)
+        self.low = max(math.floor(min(powers) - 0.3), self.high - _MOST_DECADES)
+
+    def place(self, value: float) -> float:
+        if not value:
+            return 0.0
+        return round(min(1, max(0.01, (math.log10(value) - self.low) / (self.high - self.low))), 4)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        powers = range(self.high, self.low - 1, -math.ceil((self.high - self.low) / 4))
+        return [((x - self.low) / (self.high - self.low), _power(x)) for x in powers]
+
+
+def _power(exponent: int) -> str:
+    return str(10**exponent) if 0 <= exponent < 4 else f"1e{exponent}"
+
+
+def charts_of(found: Difference) -> list[Chart]:
+    if found.picture is None or found.sketched:
+        return []
+    place = _heat_map if found.picture.errors[1:] else _error_curve
+    allowed = found.worst.allowed if found.worst else 0.0
+    sides = [side for side in found.shape if side > 1]
+    return [place(found.picture, sides, allowed), _ulp_histogram(found.picture)]
+
+
+def _index_ticks(length: int) -> list[tuple[float, str]]:
+    return [((x + 0.5) / length, f"{x:,}") for x in sorted({0, length // 2, length - 1})]
+
+
+def _kind(error: float, allowed: float) -> str:
+    return "beyond" if error > allowed else "within"
+
+
+def _error_curve(picture: Picture, sides: list[int], allowed: float) -> Chart:
+    [errors], non_finite = picture.errors, {column for _, column in picture.non_finite}
+    scale = LogScale([*errors, allowed])
+    bars = [
+        Bar(1, "nan", "NaN or infinity")
+        if column in non_finite
+        else Bar(scale.place(error), _kind(error, allowed), f"{error:.3g}")
+        for column, error in enumerate(errors)
+    ]
+    ticks = _index_ticks(sides[-1]), scale.ticks()
+    return Chart("error by index", "index", *ticks, bars, scale.place(allowed) or None)
+
+
+def _heat_map(picture: Picture, sides: list[int], allowed: float) -> Chart:
+    """Shades are a factor of 4 apart."""
+    top, non_finite = max(map(max, picture.errors)), set(map(tuple, picture.non_finite))
+    paths: dict[tuple[str, float], str] = {}
     for y, row in enumerate(picture.errors):
         for x, error in enumerate(row):
-            if error:
-                shade = int((math.log(top) - math.log(error)) / math.log(4))
-                paths[min(_SHADES - 1, shade)] += f"M{x} {y}h1v1h-1z"
-    return paths
-
-
-def largest_error(picture: Picture) -> float:
-    return max(map(max, picture.errors))
-
-
-def error_curve(picture: Picture) -> list[Bar]:
-    [errors], top = picture.errors, largest_error(picture)
-    return _bars([(error / top, "", f"{error:.3g}", True) for error in errors])
-
-
-def ulp_histogram(picture: Picture) -> list[Bar]:
-    top = math.log1p(max(picture.ulps))
-    return _bars(
-        [
-            (math.log1p(number) / top, label, f"{number:,} elements", label != "0")
-            for label, number in zip(_ULP_LABELS, picture.ulps, strict=True)
-        ]
+            if (y, x) in non_finite:
+                style = "nan", 1.0
+            elif error:
+                shade = min(_SHADES - 1, int((math.log(top) - math.log(error)) / math.log(4)))
+                style = _kind(error, allowed), round(1 - 0.16 * shade, 2)
+            else:
+                continue
+            paths[style] = paths.get(style, "") + f"M{x} {y}h1v1h-1z"
+    return Chart(
+        f"error by place: the strongest colour is {top:.3g}, and the tolerance {allowed:.3g}",
+        "last axis",
+        _index_ticks(sides[-1]),
+        [(1 - place, text) for place, text in _index_ticks(math.prod(sides[:-1]))],
+        grid=(len(picture.errors[0]), len(picture.errors)),
+        cells=[(*style, path) for style, path in paths.items()],
     )
 
 
-def error_by_layer(differences: Sequence[Difference]) -> list[Bar]:
-    """On a log scale from 1e-10 to 1 of each point's magnitude."""
-    bars = []
-    for found in differences:
-        error = 1.0 if found.problem else found.relative_error
-        height = min(1.0, max(0.02, 1 + math.log10(error) / 10)) if error else 0.0
-        bars.append((height, "", f"{point_name(found.path)}: {error:.1e}", found.failed))
-    return _bars(bars)
+def _ulp_histogram(picture: Picture) -> Chart:
+    scale, count = LogScale([*picture.ulps, 1]), len(_ULP_LABELS)
+    bars = [Bar(scale.place(number), "count", f"{number:,} elements") for number in picture.ulps]
+    x_ticks = [((i + 0.5) / count, _ULP_LABELS[i]) for i in (0, 2, 4, 6, 8, 10, 13)]
+    y_ticks = [(place, text) for place, text in scale.ticks() if "-" not in text]
+    return Chart("elements by their error in ulps", "ulps, at most", x_ticks, y_ticks, bars)
 
 
-def _bars(values: Sequence[tuple[float, str, str, bool]]) -> list[Bar]:
-    step = WIDTH / len(values)
-    return [
-        Bar(round(i * step, 2), round(step * 0.9, 2), round(height * HEIGHT, 1), label, title, bad)
-        for i, (height, label, title, bad) in enumerate(values)
-    ]
+class Layer(NamedTuple):
+    name: str
+    length: float
+    limit: float | None
+    kind: str
+    text: str
+
+
+class Layers(NamedTuple):
+    rows: list[Layer]
+    ticks: list[tuple[float, str]]
+    before: int  # how many points are left out at either end
+    after: int
+
+
+def error_by_layer(points: Sequence[str], differences: Sequence[Difference]) -> Layers:
+    """Over each point's magnitude. A point without a record has the recorded bits."""
+    found = {each.path: each for each in differences}
+    paths = list(dict.fromkeys([*points, *found]))
+    first = next((i for i, path in enumerate(paths) if path in found and found[path].failed), 0)
+    start = max(0, min(first - _MOST_LAYERS // 4, len(paths) - _MOST_LAYERS))
+    shown = paths[start : start + _MOST_LAYERS]
+    sizes = [(x.relative_error, _relative_limit(x)) for x in differences]
+    scale = LogScale([size for pair in sizes for size in pair])
+    rows = [_layer(path, found.get(path), scale) for path in shown]
+    return Layers(rows, scale.ticks(), start, len(paths) - start - len(shown))
+
+
+def _relative_limit(found: Difference) -> float:
+    return found.allowance.atol / found.magnitude if found.allowance and found.magnitude else 0.0
+
+
+def _layer(path: str, found: Difference | None, scale: LogScale) -> Layer:
+    name = point_name(path)
+    if found is None:
+        return Layer(name, 0, None, "within", "same bits")
+    if found.problem or not math.isfinite(found.largest_error):
+        return Layer(name, 1, None, "nan", "other form" if found.problem else "not finite")
+    error, kind = found.relative_error, "within" if found.tolerated else "beyond"
+    text = f"{error:.1e}" if error else "other bits" if found.other_bits else "equal"
+    return Layer(name, scale.place(error), scale.place(_relative_limit(found)) or None, kind, text)

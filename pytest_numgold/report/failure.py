@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_numgold.compare.records import Cause, Check, Difference, Reason, Verdict
+from pytest_numgold.compare.records import Cause, Check, Difference, Move, Reason, Verdict
 from pytest_numgold.environment.health import gpu_health
 from pytest_numgold.environment.matching import Drift, width_of
 from pytest_numgold.environment.record import Environment
@@ -12,6 +12,7 @@ from pytest_numgold.environment.suspects import (
     unseen_cause_advice,
 )
 from pytest_numgold.report import words
+from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.findings import EXPLAIN_ADVICE
 from pytest_numgold.values.dtypes import float_format
@@ -21,10 +22,31 @@ _MOST_FIELDS = 4
 _ILL_CONDITIONED_EPS = 1e5
 
 
-def missing_text(name: str, file: str) -> str:
+def missing_text(name: str, file: str, move: Move | None = None) -> str:
+    return "\n".join([f"there is no golden {name!r} in {file}", *missing_advice(move)])
+
+
+def missing_advice(move: Move | None) -> list[str]:
+    record = "record it with --regen-goldens, and commit the goldens folder."
+    if move is None:
+        return [f"Next: {record}"]
+    if move.is_shift:
+        return [_shift_advice(move)]
+    command = f"  {mv_command([move])}"
+    if move.has_same_value:
+        return ["Next: an unused golden has this value. If the test was renamed, move it:", command]
+    return [
+        "Next: an unused golden has this shape, but other values. If the test was renamed, move "
+        "it and run again to see what changed:",
+        command,
+        f"If the test is new, {record}",
+    ]
+
+
+def _shift_advice(move: Move) -> str:
     return (
-        f"there is no golden {name!r} in {file}\n"
-        "Next: record it with --regen-goldens, and commit the goldens folder."
+        f"Next: this is the value of the golden of {move.old}, as when numbered ids have shifted. "
+        "If so, run the `numgold mv` line of the summary."
     )
 
 
@@ -37,7 +59,7 @@ def failure_text(check: Check) -> str:
         *difference_lines(check.name, failures, other, traced=check.traced),
         *health_lines(check.environment, failures),
         *tf32_lines(check.environment, failures, known_drift(check)),
-        *_advice(check, failures),
+        *advice(check),
     ]
     return "\n".join(lines)
 
@@ -97,7 +119,10 @@ def tf32_lines(
     ]
 
 
-def _advice(check: Check, failures: list[Difference]) -> list[str]:
+def advice(check: Check) -> list[str]:
+    failures = check.failures
+    if check.move or check.method == "missing":
+        return missing_advice(check.move)
     if check.method == "repeat" or (
         check.against and check.against.verdict is Verdict.UNREPEATABLE
     ):

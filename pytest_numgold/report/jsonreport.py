@@ -1,31 +1,30 @@
 """A run as JSON. docs/reports.md describes the form; additions keep its version."""
 
 import json
-from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
-from pytest_numgold.compare.records import Change, Stamp, TestResult
+from pytest_numgold.compare.records import Stamp
 from pytest_numgold.environment.record import Environment, environment_id
+from pytest_numgold.report.content import Report, environment_changes
 
 REPORT_VERSION = 1
 
 
-def json_report(
-    results: Sequence[TestResult], changes: Sequence[Change], refusals: Mapping[str, str]
-) -> bytes:
+def json_report(content: Report) -> bytes:
     environments: dict[str, Environment] = {}
-    tests: list[dict[str, Any]] = msgspec.to_builtins(list(results))
+    tests: list[dict[str, Any]] = msgspec.to_builtins(list(content.results))
     for check in (check for test in tests for check in test["checks"]):
         environment = check["environment"]
         check["environment"] = environment_id(environment)
         environments[check["environment"]] = dict(sorted(environment.items()))
     report = {
         "report_version": REPORT_VERSION,
+        "environment_changes": [x._asdict() for x in environment_changes(content.checks)],
         "tests": tests,
-        "changes": changes,
-        "refusals": refusals,
+        "changes": content.changes,
+        "refusals": content.refusals,
         "environments": dict(sorted(environments.items())),
     }
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"

@@ -32,13 +32,15 @@ def _fields(folder: Folder, identifier: str) -> Environment | None:
     return None
 
 
-def manifest_lines(manifest: Manifest, folder: Folder, *, all_fields: bool) -> Iterator[str]:
+def manifest_lines(
+    manifest: Manifest, folder: Folder, defaults: Defaults, *, all_fields: bool
+) -> Iterator[str]:
     records = (x for entry in manifest.entries.values() for x in entry.records)
     environments = {x.environment: folder.environment(x.environment) or {} for x in records}
     yield manifest.test
     for name, entry in manifest.entries.items():
         for array in entry.arrays:
-            yield from _array_lines(name, entry, array)
+            yield from _array_lines(name, entry, array, defaults)
         places = record_labels(entry.records, folder)
         for record in entry.records:
             fields = environments.get(record.environment, {})
@@ -59,7 +61,7 @@ def manifest_lines(manifest: Manifest, folder: Folder, *, all_fields: bool) -> I
         yield from (f"    {name}: {value}" for name, value in fields.items())
 
 
-def _array_lines(name: str, entry: Entry, array: StoredArray) -> Iterator[str]:
+def _array_lines(name: str, entry: Entry, array: StoredArray, defaults: Defaults) -> Iterator[str]:
     form = words.form(array.dtype, array.whole_shape) + (", as a sketch" if array.sketch_of else "")
     yield f"  {name}{array.path}  {form}"
     if array.values is not None:
@@ -70,7 +72,7 @@ def _array_lines(name: str, entry: Entry, array: StoredArray) -> Iterator[str]:
         yield f"    from {array.min:g} to {array.max:g}{mean}{apart}"
     if entry.layout is None:
         rule = entry.asked if array.asked is None else array.asked
-        allowance = resolve(array.dtype, array.magnitude, rule, Defaults(), array.tolerance)
+        allowance = resolve(array.dtype, array.magnitude, rule, defaults, array.tolerance)
         allowance = EXACT if array.exact else allowance
         yield f"    tolerance: {_allowance_text(allowance)}"
         for case, measured in array.case_tolerances.items():

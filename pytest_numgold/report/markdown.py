@@ -1,24 +1,89 @@
-"""Changes to goldens as a table for a pull request."""
+"""A run, or the changes to goldens, as a comment for a pull request."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_numgold.compare.records import Change
 from pytest_numgold.report import words
-from pytest_numgold.report.summary import change_details
+from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
+from pytest_numgold.report.content import Report, environment_changes, failures_of, movements
+from pytest_numgold.report.notices import notices_by_test
+from pytest_numgold.report.summary import reason_lines, total_lines
+
+# GitHub takes 65,536 characters in a comment.
+_MOST_CHARACTERS = 60_000
+_MOST_ROWS = 20
+_LONGEST_CELL = 400
 
 
-def changes_markdown(changes: Sequence[Change]) -> str:
-    rows = ["| Test | Golden | Change | Size | Details |", "|---|---|---|---:|---|"]
-    for change in changes:
-        details = "<br>".join(map(_text, change_details(change)))
-        cells = (_text(change.test), _text(change.name), change.action, words.size(change.nbytes))
-        rows.append(f"| {' | '.join(cells)} | {details} |")
-    return "\n".join(rows)
+def markdown_report(report: Report) -> str:
+    blocks, size = [], 0
+    for block in filter(None, _blocks(report)):
+        size += len(block) + 2
+        if size > _MOST_CHARACTERS:
+            blocks.append("The rest is left out, to fit a comment. The HTML report has all of it.")
+            break
+        blocks.append(block)
+    return "\n\n".join(blocks)
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    checks, changes = report.checks, report.changes
+    if changes:
+        yield f"**{report.title}: {change_totals(changes)}.** {_text(report.subtitle)}"
+    else:
+        yield f"**{report.title}.** {_text(report.subtitle)}"
+    yield _table(
+        ["Changed since the recording", "Recorded", "Now"],
+        ([_text(x or "unset") for x in change[:3]] for change in environment_changes(checks)),
+    )
+    yield "\n".join(
+        f"- {_text(x.strip())}"
+        for x in [*total_lines(report.results), *reason_lines(checks)][:_MOST_ROWS]
+    )
+    failures = [
+        [_text(x.test), _text(x.checks[0].name), x.cause] for x in failures_of(report.results)
+    ]
+    failures += [[_text(test), "not recorded", _text(x)] for test, x in report.refusals.items()]
+    yield _table(["Failed", "Golden", "Cause"], failures)
+    notices = notices_by_test(report.results)
+    yield _table(["Test", "Notice"], ([_text(test), _text(x.text)] for test, x in notices))
+    yield _table(
+        ["Moved most", "Array", "Error over magnitude", "Tolerance used"],
+        (
+            [
+                _text(x.test),
+                _text(x.array),
+                f"{x.found.relative_error:.1e}",
+                words.share(x.found.share),
+            ]
+            for x in movements(report.results)
+        ),
+    )
+    for group in groups_of(changes):
+        yield f"**{group.heading}**"
+        rows = map(_change_row, group.examples())
+        yield _table(["Test", "Golden", "Change", "Size", "Details"], rows, len(group.changes))
+
+
+def _change_row(change: Change) -> list[str]:
+    details = "<br>".join(map(_text, list(change_details(change))[:6]))
+    size = words.size(change.nbytes)
+    return [_text(change_label(change)), _text(change.name), change.action, size, details]
+
+
+def _table(heads: list[str], rows: Iterable[Sequence[str]], total: int = 0) -> str:
+    if not (listed := list(rows)):
+        return ""
+    shown = listed[:_MOST_ROWS]
+    lines = [f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *shown)]
+    rest = max(total, len(listed)) - len(shown)
+    return "\n".join(lines) + (f"\n\nAnd {rest:,} more." if rest else "")
 
 
 def _text(text: str) -> str:
     """As a code span, in which no markup, link or mention comes alive."""
+    text = words.clipped(text, _LONGEST_CELL)
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     line = " ".join(text.splitlines()).replace("|", r"\|")
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"

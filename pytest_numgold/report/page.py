@@ -1,34 +1,35 @@
 """A run, or the changes to goldens, as one self-contained HTML page."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
 from typing import NamedTuple
 
 import jinja2
 
-from pytest_numgold.compare.records import Change, TestResult
-from pytest_numgold.report import charts, summary, words
+from pytest_numgold.compare.records import TestResult
+from pytest_numgold.report import changes, charts, content, failure, findings, summary, words
+from pytest_numgold.report.content import Report, natural, test_label
 from pytest_numgold.report.differences import array_lines, point_name
-from pytest_numgold.report.failure import headline
 from pytest_numgold.report.notices import notices_by_test
 
 # Beyond this many, failures and changes keep their text but lose their charts.
 _MOST_CHARTED = 100
+_CLOSEST = 10
 
 
 class Cell(NamedTuple):
     state: str
     text: str
-    share: float | None = None
+    share: float
+    test_id: str
 
 
-def html_report(
-    results: Sequence[TestResult], changes: Sequence[Change], refusals: Mapping[str, str]
-) -> bytes:
-    widths = sorted({result.width for result in results}, key=lambda width: width or 0)
+def html_report(report: Report) -> bytes:
+    results, checks = report.results, report.checks
     grid: dict[str, dict[int | None, Cell]] = {}
     # Under `--dist each` a test has several results at one width; a failure must win the cell.
     for result in sorted(results, key=lambda result: not result.passed):
         grid.setdefault(result.test, {})[result.width] = _cell(result)
+    failures, groups = content.failures_of(results), changes.groups_of(report.changes)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pytest_numgold", "report"),
         autoescape=True,
@@ -38,37 +39,46 @@ def html_report(
     )
     templates.globals.update(
         array_lines=array_lines,
+        changes=changes,
         charts=charts,
-        headline=headline,
+        failure=failure,
+        findings=findings,
         most_charted=_MOST_CHARTED,
         point_name=point_name,
-        summary=summary,
         words=words,
     )
     page = templates.get_template("page.html").render(
+        report=report,
         totals=summary.total_lines(results),
-        failures=[(x, check) for x in results for check in x.checks if not check.passed],
-        refusals=refusals.items(),
+        drift=content.environment_changes(checks),
+        failures=failures,
+        causes=Counter(each.cause for each in failures),
+        reasons=list(summary.reason_lines(checks)),
+        closest=[x for x in content.movements(results) if x.passed][:_CLOSEST],
         notices=notices_by_test(results),
-        changes=sorted(
-            (x for x in changes if x.action != "unchanged"), key=lambda x: not x.differences
-        ),
-        widths=widths,
-        grid=sorted(grid.items(), key=lambda row: (_urgency(row[1]), row[0])),
+        explained=[(test_label(x), each) for x in results for each in x.explanations],
+        groups=groups,
+        widths=sorted({result.width for result in results}, key=lambda width: width or 0),
+        grid=sorted(grid.items(), key=lambda row: (_urgency(row[1]), natural(row[0]))),
     )
     return page.encode(errors="xmlcharrefreplace")
 
 
 def _cell(result: TestResult) -> Cell:
-    shares = [found.share for check in result.checks if (found := check.closest)]
-    methods = " + ".join(sorted({check.method for check in result.checks})) or "nothing checked"
-    state = "failed" if not result.passed else "tolerance" if "tolerance" in methods else "passed"
-    text = methods if result.passed else f"failed: {methods}"
-    if not result.passed and all(check.passed for check in result.checks):
-        text = "the test didn't pass"
-    return Cell(state, text, max(shares, default=None))
+    share = max((found.share for x in result.checks if (found := x.closest)), default=0.0)
+    methods = {check.method for check in result.checks}
+    if failed := next((check for check in result.checks if not check.passed), None):
+        state, text = "failed", f"failed: {content.cause_of(failed)}"
+    elif not result.passed:
+        state, text = "failed", "failed: the test didn't pass"
+    elif "tolerance" in methods:
+        state, text = "tolerance", f"passed: tolerance {words.share(share)}"
+    else:
+        state, text = "passed", f"passed: {' + '.join(sorted(methods)) or 'no golden'}"
+    return Cell(state, text, share, test_label(result))
 
 
 def _urgency(row: dict[int | None, Cell]) -> tuple[bool, float]:
-    cells = row.values()
-    return all(x.state != "failed" for x in cells), -max(x.share or 0 for x in cells)
+    """Failures, and then by movement."""
+    has_failed = any(cell.state == "failed" for cell in row.values())
+    return not has_failed, 0 if has_failed else -max(cell.share for cell in row.values())

@@ -9,6 +9,8 @@ Chunks = Iterable[bytes | memoryview]
 
 
 class Files:
+    is_remote = False
+
     def __init__(self, root: Path) -> None:
         self.root = root
         # Joining strings is several times faster than joining paths, and this runs per assertion.

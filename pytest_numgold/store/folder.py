@@ -33,7 +33,9 @@ class Folder:
         path = names.manifest_path(key)
         manifest = self.manifest_at(path)
         if manifest and manifest.test != key:
-            raise DamagedGoldenError(self.files.show(path), f"belongs to {manifest.test!r}")
+            if not names.may_lie_at(manifest.test, path):
+                raise DamagedGoldenError(self.files.show(path), f"belongs to {manifest.test!r}")
+            manifest.test = key
         return manifest
 
     def environment(self, identifier: str) -> Environment | None:

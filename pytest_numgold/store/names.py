@@ -22,6 +22,17 @@ def manifest_path(key: str) -> str:
     return f"{file_folder(file)}/{_safe(test)}.json"
 
 
+def lies_under(key: str, start: str) -> bool:
+    """Whether `start` is the test itself, or its function, class, file or a folder above."""
+    marks = ("::", "[") if "::" in start else ("::", "/")
+    return key == start or (key.startswith(start) and key[len(start) :].startswith(marks))
+
+
+def may_lie_at(key: str, path: str) -> bool:
+    """A test file may have been moved together with its folder of goldens."""
+    return manifest_path(key).rpartition("/")[2] == path.rpartition("/")[2]
+
+
 @lru_cache(maxsize=1024)
 def file_folder(file: str) -> str:
     *folders, name = file.split("/")

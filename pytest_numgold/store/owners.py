@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import glob
 import os
-import sys
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_numgold.settings import read_toml
 
 if TYPE_CHECKING:
     from pytest_numgold.store.manifest import Entry, Manifest
@@ -92,13 +93,8 @@ def _is_outside(root: Path, golden_dir: Path) -> bool:
 
 @cache
 def _distribution(root: Path) -> str | None:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
     try:
-        return str(tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["project"]["name"])
+        return str(read_toml((root / "pyproject.toml").read_text("utf-8"))["project"]["name"])
     except (OSError, ValueError, KeyError):
         return None
 

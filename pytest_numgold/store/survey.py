@@ -32,7 +32,8 @@ def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
 
 def damage(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenError]:
     """Everything wrong with the manifest's place and its arrays."""
-    if (proper := names.manifest_path(manifest.test)) != path:
+    if not names.may_lie_at(manifest.test, path):
+        proper = names.manifest_path(manifest.test)
         yield DamagedGoldenError(folder.files.show(path), f"belongs at {proper}", "move it there")
     for entry in manifest.entries.values():
         for array in entry.arrays:

@@ -29,15 +29,19 @@ _STAGING_PREFIX = ".numgold-staging-"
 class Writer:
     """Holds a staging folder inside the goldens folder, from `open` until `close`."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, arrays: Files | None = None) -> None:
+        """`arrays` is where new arrays were staged, if not in its own folder."""
         self.root = root
         self.folder = Folder(Files(root))
         self.staging = Files(root / f"{_STAGING_PREFIX}{secrets.token_hex(4)}")
-        self.staged_or_stored = Overlay(root, self.staging)
+        self._arrays = arrays or self.staging
+        self.staged_or_stored = Overlay(root, self._arrays)
         self._alive = FileLock(self.staging.root / LOCK)
         self._created: list[Path] = []
 
     def open(self) -> None:
+        if self._alive.is_locked:
+            return
         self._created = [path for path in (self.root, *self.root.parents) if not path.exists()]
         with self.locked():
             for staging in self.root.glob(f"{_STAGING_PREFIX}*"):
@@ -77,13 +81,19 @@ class Writer:
         for digest in {x.digest for entry in entries for x in entry.arrays if x.values is None}:
             array = names.array_path(path, digest)
             wanted = digest in damaged or self.folder.files.size(array) is None
-            if wanted and self.staging.size(array) is not None:
+            if wanted and self._arrays.size(array) is not None:
+                if self._arrays is not self.staging:
+                    self.stage_copy(self._arrays.root / array, array)
                 self._install(array)
         for identifier, environment in environments.items():
             if not self._has_environment(identifier):
                 self._put(names.environment_path(identifier), jsontext.dump(environment))
         if not self._holds(manifest):
             self._put(path, content)
+
+    def stage_copy(self, source: Path, path: str) -> None:
+        (self.staging.root / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, self.staging.root / path)
 
     def remove(self, manifest: Manifest, entries: Collection[str]) -> None:
         """Remove entries, and the manifest with its last one. `sweep` takes their arrays."""
@@ -114,7 +124,7 @@ class Writer:
     def _holds(self, manifest: Manifest) -> bool:
         """By meaning, so that line ends and layout are no reason to rewrite a file."""
         with suppress(DamagedGoldenError):
-            return self.folder.manifest_of(manifest.test) == manifest
+            return self.folder.manifest_at(names.manifest_path(manifest.test)) == manifest
         return False
 
     def _put(self, path: str, content: bytes) -> None:

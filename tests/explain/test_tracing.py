@@ -65,7 +65,7 @@ def test_an_empty_trace_is_refused():
 
 def test_hooks_are_gone_afterwards():
     model = Model()
-    with trace(model, gradients=True) as points:
+    with pytest.raises(RuntimeError), trace(model, gradients=True) as points:
         pass
     model(X).sum().backward()
     assert not points.points

@@ -32,7 +32,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
+        self.links += [x for name, x in attributes if name in ("src", "href") and x[0] != "#"]
 
     def handle_data(self, data):
         self.text += data
@@ -48,7 +48,7 @@ def test_the_page(project, workers):
     assert (page.links, page.tags.count("script")) == ([], 1)
     assert page.text.index(f"test_matrix[{HOSTILE}]") < page.text.index("test_fine")
     for words in (
-        *("width 2", "tolerance 2%", "failed: bitwise", "a constant factor", "recorded"),
+        *("width 2", "tolerance 2%", "failed: a constant offset", "a constant factor", "recorded"),
         *("error by place", "error by index", "in ulps", "error by layer", "diverges is layer2"),
     ):
         assert words in page.text

@@ -1,7 +1,6 @@
 """Where an array's errors lie and how large they are, small enough to draw."""
 
 import math
-import sys
 
 import numpy as np
 
@@ -22,7 +21,7 @@ def draw(pair: Pair) -> Picture:
     height, width = math.prod(sides[:-1]), sides[-1]
     rows = min(height, _GRID_SIDE)
     columns = min(width, _CURVE_POINTS if rows == 1 else _GRID_SIDE)
-    grid = np.zeros((rows, columns))
+    grid, non_finite = np.zeros((rows, columns)), np.zeros((rows, columns), bool)
     counts = np.zeros(len(_ULP_EDGES) + 1, np.int64)
     for offset, *blocks in paired_blocks(pair.actual, pair.expected, pair.changed_blocks):
         actual, expected = pair.widen(*blocks)
@@ -30,9 +29,12 @@ def draw(pair: Pair) -> Picture:
         places = np.flatnonzero(errors)
         errors = errors[places]
         down, across = np.divmod(offset + places, width)
-        np.maximum.at(grid, (down * rows // height, across * columns // width), errors)
+        cells, is_finite = (down * rows // height, across * columns // width), np.isfinite(errors)
+        np.maximum.at(grid, cells, np.where(is_finite, errors, 0))
+        np.logical_or.at(non_finite, cells, ~is_finite)
         if float_format(pair.dtype):
             errors = errors / ulp(np.abs(expected[places]), pair.dtype)
         counts += np.bincount(np.searchsorted(_ULP_EDGES, errors), minlength=len(counts))
     counts[0] = height * width - counts[1:].sum()
-    return Picture(np.minimum(grid, sys.float_info.max).tolist(), counts.tolist())
+    marked = [(row, column) for row, column in np.argwhere(non_finite).tolist()]
+    return Picture(grid.tolist(), counts.tolist(), marked)

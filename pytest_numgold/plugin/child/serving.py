@@ -23,10 +23,11 @@ from pytest_numgold.golden.context import Role
 from pytest_numgold.plugin import internals, startup
 from pytest_numgold.plugin.child import measuring
 from pytest_numgold.plugin.child.messages import FileRequest, Job, Result, Task, Trouble
-from pytest_numgold.plugin.keys import key_of, path_from
+from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import give_width
 from pytest_numgold.plugin.outcome import ATTRIBUTE
 from pytest_numgold.runtime.fixed import can_follow
+from pytest_numgold.store.homes import path_from
 
 _STARTUP_SECONDS = 600
 # These would make the child distribute tests, wait for input, or overwrite the parent's files.

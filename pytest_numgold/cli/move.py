@@ -1,0 +1,130 @@
+"""`numgold mv`."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_numgold.cli.locate import key_of, main_home, mirror
+from pytest_numgold.errors import UsageError
+from pytest_numgold.report import words
+from pytest_numgold.runtime.interrupts import interrupts_deferred
+from pytest_numgold.runtime.variables import WIDTH_SUFFIX
+from pytest_numgold.store import names
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.homes import Home
+from pytest_numgold.store.manifest import Entry, Manifest
+from pytest_numgold.store.owners import Owner
+from pytest_numgold.store.survey import manifest_paths
+from pytest_numgold.store.writer import Writer
+
+
+class Spot(NamedTuple):
+    home: Home
+    key: str
+
+    def read(self) -> tuple[dict[str, Entry], dict[str, Entry]]:
+        """This project's entries, and those of others that share the folder."""
+        manifest = Folder(Files(self.home.folder)).manifest_of(self.key)
+        entries, owner = manifest.entries if manifest else {}, Owner(*self.home)
+        own = {name: x for name, x in entries.items() if owner.has_project_of(x, self.key)}
+        return own, {name: x for name, x in entries.items() if name not in own}
+
+
+def move(options: Namespace) -> int:
+    """Moves nothing unless all can be moved. Each golden arrives before it leaves its old place."""
+    if len(options.ids) % 2:
+        raise UsageError("mv takes pairs of ids: OLD NEW")
+    spots = [_spot(argument, options.golden_dir) for argument in options.ids]
+    with ExitStack() as stack:
+        writers = {}
+        for folder in sorted({spot.home.folder for spot in spots}):
+            writers[folder] = writer = stack.enter_context(closing(Writer(folder)))
+            writer.open()
+            stack.enter_context(writer.locked())
+        pairs = [
+            x for old, new in zip(spots[::2], spots[1::2], strict=True) for x in _expanded(old, new)
+        ]
+        _refuse_collisions(pairs)
+        stack.enter_context(interrupts_deferred())
+        for old, new in _in_safe_order(dict(pairs)):
+            _move(old, new, writers[old.home.folder], writers[new.home.folder])
+        for writer in writers.values():
+            writer.sweep()
+    for old, new in pairs if len(pairs) <= 20 else ():
+        print(f"{old.key} -> {new.key}")
+    print(f"moved the goldens of {words.count(len(pairs), 'test')}")
+    return 0
+
+
+def _spot(argument: str, folder: Path | None) -> Spot:
+    if folder is None:
+        return Spot(*key_of(argument))
+    file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
+    home = Home(main_home().root, Path(os.path.normpath(Path.cwd() / folder)))
+    return Spot(home, Path(file).as_posix() + colons + test)
+
+
+def _expanded(old: Spot, new: Spot) -> list[tuple[Spot, Spot]]:
+    (file, colons, _), folder = old.key.partition("::"), Folder(Files(old.home.folder))
+    if Path(file).suffix and not Path(new.key).suffix and "::" not in new.key:
+        new = new._replace(key=f"{new.key}/{old.key.rpartition('/')[2]}".lstrip("/"))
+    if bool(colons) != ("::" in new.key):
+        raise UsageError(f"{old.key} and {new.key} must both be ids of tests, or both be paths")
+    keys = []
+    is_one = "[" in old.key.partition("::")[2]
+    start = mirror(old.home, old.key if is_one else file)
+    for path in manifest_paths(old.home.folder, start):
+        if manifest := folder.manifest_at(path):
+            # Its file may have been moved before, together with its goldens.
+            here = f"{file}::{manifest.test.partition('::')[2]}"
+            keys += [x for x in {here, manifest.test} if names.manifest_path(x) == path]
+    chosen = [
+        x for x in sorted(keys) if names.lies_under(x, old.key) and Spot(old.home, x).read()[0]
+    ]
+    if not chosen:
+        raise UsageError(f"found no goldens of {old.key}")
+    if any("[" in new.key.partition("::")[2] and key != old.key for key in chosen):
+        raise UsageError(f"{old.key} has goldens for parameters, so {new.key} can't name one")
+    return [(Spot(old.home, x), Spot(new.home, new.key + x.removeprefix(old.key))) for x in chosen]
+
+
+def _refuse_collisions(pairs: list[tuple[Spot, Spot]]) -> None:
+    olds, news = {old for old, _ in pairs}, {new for _, new in pairs}
+    if not len(olds) == len(news) == len(pairs):
+        raise UsageError("two of the moves have the same source or the same target")
+    for old, new in pairs:
+        own, others = new.read()
+        if (own and new not in olds) or others.keys() & old.read()[0].keys():
+            raise UsageError(
+                f"{new.key} already has a golden. Move that too, or delete it with numgold rm."
+            )
+
+
+def _in_safe_order(pending: dict[Spot, Spot]) -> Iterator[tuple[Spot, Spot]]:
+    """No move overwrites a golden that has yet to leave. A circle takes a detour."""
+    while pending:
+        chain = [next(iter(pending))]
+        while (target := pending[chain[-1]]) in pending and target != chain[0]:
+            chain.append(target)
+        if target == chain[0]:
+            aside = target._replace(key=f"{target.key} (moving)")
+            yield target, aside
+            pending[aside] = pending.pop(target)
+            chain = [aside, *chain[1:]]
+        yield from ((old, pending.pop(old)) for old in reversed(chain))
+
+
+def _move(old: Spot, new: Spot, source: Writer, target: Writer) -> None:
+    entries, others = old.read()
+    paths = names.manifest_path(old.key), names.manifest_path(new.key)
+    for digest in {x.digest for each in entries.values() for x in each.arrays if x.values is None}:
+        here, there = (names.array_path(path, digest) for path in paths)
+        target.stage_copy(source.root / here, there)
+    used = {record.environment for entry in entries.values() for record in entry.records}
+    environments = {x: fields for x in used if (fields := source.folder.environment(x))}
+    target.commit(Manifest(new.key, new.read()[1] | entries), environments)
+    source.remove(Manifest(old.key, others | entries), entries)

@@ -1,0 +1,108 @@
+"""Changed goldens, grouped for review."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pytest_numgold.compare.records import Action, Change
+from pytest_numgold.report import words
+from pytest_numgold.report.content import cause_in, natural
+
+# Real changes before rounding.
+_ORDER: tuple[Action, ...] = (
+    "moved beyond tolerance",
+    "removed",
+    "repaired",
+    "added",
+    "tolerance only",
+    "moved to another test",
+    "accepted",
+    "moved within tolerance",
+    "environments only",
+    "unchanged",
+)
+_MOST_IN_FULL = 10
+_EXAMPLES = 3
+_MOST_WARNED = 100
+
+
+class Group(NamedTuple):
+    action: Action
+    cause: str | None
+    changes: list[Change]  # those with a warning, and then those that moved furthest
+
+    @property
+    def heading(self) -> str:
+        worst = max(map(largest_share, self.changes))
+        used = f" (tolerance used: up to {words.share(worst)})" if 0 < worst < math.inf else ""
+        return f"{len(self.changes):,} {self.action}{f': {self.cause}' if self.cause else ''}{used}"
+
+    def examples(self) -> list[Change]:
+        """All of a small group."""
+        if len(self.changes) <= _MOST_IN_FULL:
+            return self.changes
+        warned = min(sum(change.has_warning for change in self.changes), _MOST_WARNED)
+        is_real = self.action in _ORDER[:2]
+        return self.changes[: max(warned, _MOST_IN_FULL if is_real else _EXAMPLES)]
+
+
+def largest_share(change: Change) -> float:
+    return max((math.inf if x.problem else x.share for x in change.differences), default=0.0)
+
+
+def groups_of(changes: Sequence[Change]) -> list[Group]:
+    groups: dict[tuple[Action, str | None], list[Change]] = {}
+    listed = (change for change in changes if change.action != "unchanged" or change.notes)
+    for change in sorted(
+        listed, key=lambda x: (not x.has_warning, -largest_share(x), natural(x.test))
+    ):
+        cause = cause_in(change.differences) if change.differences else None
+        groups.setdefault((change.action, cause), []).append(change)
+    found = [Group(action, cause, members) for (action, cause), members in groups.items()]
+    return sorted(found, key=lambda group: (_ORDER.index(group.action), len(group.changes)))
+
+
+def change_totals(changes: Sequence[Change]) -> str:
+    totals = Counter(change.action for change in changes)
+    return ", ".join(f"{totals[action]:,} {action}" for action in _ORDER if totals[action])
+
+
+def change_label(change: Change) -> str:
+    return f"{change.old_test} -> {change.test}" if change.old_test else change.test
+
+
+def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[str]:
+    yield change_totals(changes)
+    for group in groups_of(changes):
+        is_large = len(group.changes) > _MOST_IN_FULL
+        shown, indent = group.changes if all_of_them else group.examples(), "  " * (1 + is_large)
+        if is_large:
+            yield f"  {group.heading}"
+        for change in shown:
+            size = words.size(change.nbytes)
+            yield f"{indent}{change.action}: {change_label(change)}  {change.name} ({size})"
+            yield from (f"{indent}  {line}" for line in change_details(change))
+        if len(shown) < len(group.changes):
+            yield f"{indent}and {len(group.changes) - len(shown):,} more; -v lists them"
+
+
+def change_details(change: Change) -> Iterator[str]:
+    moved = change.differences
+    shown = moved[:3] if change.traced else sorted(moved, key=lambda x: x.tolerated)[:3]
+    for found in shown:
+        label = change.name + found.path
+        if found.problem:
+            yield f"{label} {found.problem}"
+            continue
+        cause = f"; likely {found.diagnosis}" if found.diagnosis else ""
+        if not math.isfinite(found.largest_error):
+            yield f"{label} changed in {words.count(found.changed, 'element')}{cause}"
+            continue
+        yield (
+            f"{label} moved by up to {found.largest_error:.3g}, {found.relative_error:.2g} of its "
+            f"magnitude (tolerance used: {words.share(found.share)}){cause}"
+        )
+    if len(moved) > len(shown):
+        yield f"and {words.count(len(moved) - len(shown), 'more array')}"
+    yield from change.notes

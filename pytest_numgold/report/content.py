@@ -1,0 +1,128 @@
+"""What a report says, in the order in which a reader needs it, whatever its form."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pytest_numgold.compare.records import Cause, Change, Check, Difference, TestResult
+from pytest_numgold.environment.record import PACKAGE
+
+_CAUSES = {
+    Cause.FLIPPED_BITS: "single flipped bits",
+    Cause.NON_FINITE: "NaNs or infinities",
+    Cause.NOISE: "last-bit noise",
+    Cause.FACTOR: "a constant factor",
+    Cause.OFFSET: "a constant offset",
+    Cause.ORDER: "another order",
+    Cause.CONFINED: "an error in one place",
+    Cause.TF32: "TF32",
+    Cause.UNRELATED: "unrelated values",
+    Cause.PHASES: "other phases",
+}
+
+
+class Report(NamedTuple):
+    title: str
+    subtitle: str
+    results: Sequence[TestResult] = ()
+    changes: Sequence[Change] = ()
+    refusals: Mapping[str, str] = {}
+
+    @property
+    def checks(self) -> list[Check]:
+        return [check for result in self.results for check in result.checks]
+
+
+class EnvironmentChange(NamedTuple):
+    name: str
+    old: str
+    new: str
+    is_version: bool
+    checks: int
+
+
+def environment_changes(checks: Sequence[Check]) -> list[EnvironmentChange]:
+    """From the nearest recorded environments, with the versions first."""
+    counts = Counter(tuple(x) for check in checks for x in check.drift if x[0] != "width")
+    changes = [
+        EnvironmentChange(name.removesuffix(".version"), old, new, _is_version(name), count)
+        for (name, old, new), count in counts.items()
+    ]
+    return sorted(changes, key=lambda change: (not change.is_version, change.name))
+
+
+def _is_version(field: str) -> bool:
+    return field.endswith(".version") or field.startswith(PACKAGE)
+
+
+class Movement(NamedTuple):
+    test: str  # with its width
+    array: str
+    found: Difference
+    passed: bool
+
+
+def movements(results: Sequence[TestResult]) -> list[Movement]:
+    """Of each check, the array that used most of its tolerance. The largest come first."""
+    moved = [
+        Movement(test_label(result), check.name + found.path, found, check.passed)
+        for result in results
+        for check in result.checks
+        if (found := check.closest) and found.share
+    ]
+    return sorted(moved, key=lambda each: (-each.found.share, natural(each.test)))
+
+
+def test_label(result: TestResult) -> str:
+    return result.test if result.width is None else f"{result.test}[width={result.width}]"
+
+
+def natural(text: str) -> list[tuple[str, int]]:
+    """A key under which 9 sorts before 10."""
+    return [(word, int(number or -1)) for word, number in re.findall(r"(\D*)(\d{0,30})", text)]
+
+
+class Failure(NamedTuple):
+    """One assertion, at the widths where it fails alike."""
+
+    test: str
+    cause: str
+    checks: list[Check]
+    widths: list[int | None]
+
+
+def failures_of(results: Sequence[TestResult]) -> list[Failure]:
+    """Real changes come before rounding, and those of one cause stay together."""
+    failures: dict[tuple[object, ...], Failure] = {}
+    for result in results:
+        for check in (check for check in result.checks if not check.passed):
+            cause = cause_of(check)
+            key = result.test, check.name, cause, *(found.path for found in check.failures)
+            failure = failures.setdefault(key, Failure(result.test, cause, [], []))
+            failure.checks.append(check)
+            failure.widths.append(result.width)
+
+    def urgency(failure: Failure) -> tuple[object, ...]:
+        found = failure.checks[0].failures
+        return bool(found) and all(x.tolerated for x in found), failure.cause, natural(failure.test)
+
+    return sorted(failures.values(), key=urgency)
+
+
+def cause_of(check: Check) -> str:
+    if check.move and check.move.has_same_value:
+        return "its golden has another id"
+    if check.method in ("missing", "repeat"):
+        return "no golden" if check.method == "missing" else "varies from run to run"
+    return cause_in(check.failures)
+
+
+def cause_in(differences: Sequence[Difference]) -> str:
+    """In a few words, and without numbers, so that like changes get like words."""
+    if any(found.problem for found in differences):
+        return "other shapes, dtypes or keys"
+    beyond = [found for found in differences if not found.tolerated]
+    if cause := next((found.cause for found in beyond or differences if found.cause), None):
+        return _CAUSES.get(cause, cause.value)
+    return "other values" if beyond else "other bits"

@@ -1,0 +1,144 @@
+"""The settings of a project, for the plugin and the `numgold` command alike. Imports no NumPy."""
+
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, checked_tolerance
+from pytest_numgold.errors import UsageError
+from pytest_numgold.runtime.variables import checked_widths
+
+# Gives a setting's value as it was written: a string, a number, a list or a table.
+Lookup = Callable[[str], Any]
+
+# pytest's configuration files in its own order, each with the sections that may hold settings.
+_CONFIGURATIONS = {
+    "pytest.toml": ["pytest"],
+    ".pytest.toml": ["pytest"],
+    "pytest.ini": ["pytest"],
+    ".pytest.ini": ["pytest"],
+    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
+    "tox.ini": ["pytest"],
+    "setup.cfg": ["tool:pytest"],
+}
+
+
+def configuration_in(folder: Path) -> Lookup | None:
+    """That of the first file in it which pytest would take."""
+    for name, sections in _CONFIGURATIONS.items():
+        if (folder / name).is_file():
+            table = _section(folder / name, sections)
+            if table is not None or "pytest" in name:
+                return dict(table or {}).get
+    return None
+
+
+def read_toml(text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    return tomllib.loads(text)
+
+
+def _section(file: Path, sections: list[str]) -> Any:
+    import configparser
+
+    text = file.read_text(encoding="utf-8-sig", errors="replace")
+    try:
+        if file.suffix != ".toml":
+            parser = configparser.ConfigParser(interpolation=None, strict=False)
+            parser.read_string(text)
+            return parser[sections[0]] if parser.has_section(sections[0]) else None
+        document = read_toml(text)
+    except (configparser.Error, ValueError) as error:
+        raise UsageError(f"can't read {file}: {error}") from None
+    for section in sections:
+        table: Any = document
+        for part in section.split("."):
+            table = table and table.get(part)
+        if table is not None:
+            return table
+    return None
+
+
+def setting(lookup: Lookup, name: str) -> Any:
+    parse, unset = _PARSERS[name]
+    value = lookup(name)
+    text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    # The ini format keeps a comment at the end of a line as part of the value.
+    text = "" if value in (None, "") else re.sub(r"(^|\s)[#;].*", "", text)
+    return parsed(name, text, parse) if text.strip() else unset
+
+
+def defaults_of(lookup: Lookup) -> Defaults:
+    return Defaults(setting(lookup, "golden_tolerances"), setting(lookup, "golden_floor"))
+
+
+def parsed(name: str, text: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"{name} is {text.strip()!r}: {error}") from None
+
+
+def _folder(text: str) -> str:
+    return text.strip().strip("'\"") or "goldens"
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"""[^\s,;'"\[\]{}]+""", text)
+
+
+def _switch(text: str) -> bool:
+    word = " ".join(_words(text)).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(_words(text))
+
+
+def parse_widths(text: str) -> tuple[int, ...]:
+    if not all(word.isdecimal() for word in _words(text)):
+        raise ValueError("thread widths are positive whole numbers, such as 1,8")
+    return checked_widths([int(word) for word in _words(text)])
+
+
+def _number(name: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        raise ValueError(f"{name} must be a number such as 1e-4 or 0.5") from None
+    return checked_tolerance(name, value)
+
+
+def _floor(text: str) -> float:
+    return _number("the floor", text.strip().strip("'\"") or "0")
+
+
+def _tolerances(text: str) -> dict[str, float]:
+    tolerances = {}
+    for word in _words(re.sub(r"""['"]?\s*[=:]\s*['"]?""", "=", text)):
+        dtype, _, value = word.partition("=")
+        if dtype.lower() not in DEFAULT_TOLERANCES and not re.fullmatch(r"float8_e\dm\d\w*", dtype):
+            raise ValueError(
+                f"expected dtype=tolerance with float64, float32, float16 or bfloat16, not {word!r}"
+            )
+        tolerances[dtype.lower()] = _number(dtype, value)
+    return tolerances
+
+
+_PARSERS: dict[str, tuple[Callable[[str], Any], Any]] = {
+    "golden_dir": (_folder, "goldens"),
+    "golden_strict": (_switch, False),
+    "golden_calibrate": (_switch, False),
+    "golden_widths": (parse_widths, ()),
+    "golden_tolerances": (_tolerances, {}),
+    "golden_floor": (_floor, 0.0),
+    "golden_packages": (_names, ()),
+}

@@ -1,0 +1,51 @@
+// Measures the page in the frame, and leaves what it saw in an <output> element.
+window.addEventListener("load", () => {
+  const view = frames[0], page = view.document, all = query => [...page.querySelectorAll(query)];
+
+  const luminance = colour => {
+    const [r, g, b] = colour.match(/[\d.]+/g).map(x => x / 255)
+      .map(x => x <= 0.04045 ? x / 12.92 : ((x + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b;
+  };
+  const ground = luminance(view.getComputedStyle(page.body).backgroundColor);
+  const colours = new Set(all("p, a, td, th, pre, summary").map(x => view.getComputedStyle(x).color));
+  const contrasts = [...colours].map(luminance)
+    .map(x => (Math.max(x, ground) + 0.05) / (Math.min(x, ground) + 0.05));
+
+  const links = all("a"), box = element => element.getBoundingClientRect();
+  const seen = {
+    text: page.body.innerText,
+    isDark: ground < 0.5,
+    leastContrast: Math.min(...contrasts),
+    linksOnFirstScreen: links.filter(x => box(x).bottom < 800).map(x => x.textContent),
+    rows: all("#grid tbody th").map(x => x.textContent),
+  };
+
+  all("details.failed").forEach(card => { card.open = false; });
+  links.forEach(link => link.click());
+  seen.linksOpenTheirCards = all("details.failed").every(card => card.open);
+  seen.pageWidth = page.documentElement.scrollWidth;
+  const names = all("#grid tbody th, #failing tbody th, body > details > summary");
+  seen.narrowestName = Math.min(...names.map(x => box(x).width));
+  seen.cards = Object.fromEntries(all("details.failed").map(card => [
+    card.textContent.match(/::(\w+)/)[1],
+    {
+      text: card.innerText,
+      charts: card.querySelectorAll("svg").length,
+      labels: [...card.querySelectorAll("svg text")].map(x => x.textContent),
+    },
+  ]));
+
+  const filter = page.getElementById("filter"), count = text => {
+    filter.value = text;
+    filter.dispatchEvent(new Event("input"));
+    return all("#grid tbody tr").filter(row => row.offsetHeight).length;
+  };
+  seen.filters = filter && {
+    passed: count("passed"),
+    failed: count("failed"),
+    pasted: count("FAILED test_it.py::test_many[10][width=2] - AssertionError"),
+    cleared: count(""),
+  };
+  document.body.appendChild(document.createElement("output")).textContent = JSON.stringify(seen);
+});

@@ -1,0 +1,112 @@
+"""The HTML page in real Chromium."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+
+SUITE = """
+from pytest_numgold import trace
+NEW = knob("NEW")
+
+@pytest.mark.parametrize("n", range(int(knob("COUNT"))))
+def test_many(n):
+    assert_golden(nudged(1.5, NEW * (n == 77) * (width() - 1) * 9000))
+
+def test_a_matrix_with_a_rather_long_name_and_one_nan():
+    x = np.ones((40, 40))
+    x[:, 30:] += NEW * np.geomspace(1e-13, 1e-3, 10)
+    x[3, 3] = np.nan if NEW else 1
+    assert_golden(x)
+
+def test_curve():
+    assert_golden(np.linspace(1, 2, 500) + NEW * np.geomspace(1e-15, 1e-6, 500))
+
+def test_scalar():
+    assert_golden(1.5 + NEW)
+
+def test_shape():
+    assert_golden(np.ones(5 + int(NEW)))
+
+def test_trace():
+    with trace() as points:
+        for n in range(8):
+            points.add(f"blocks.{n}.attention", np.linspace(1, 2, 99) + NEW * (n > 3) * 10.0 ** (n - 16))
+    assert_golden(points)
+"""
+
+
+def look(page, width, scheme):
+    """A frame gives the page a width below the least that a headless window has."""
+    script = Path(__file__).with_name("look.js").read_text()
+    wrapper = page.with_name("wrapper.html")
+    wrapper.write_text(
+        f'<iframe src="{page.name}" style="width: {width}px; height: 800px; border: 0; '
+        f'color-scheme: {scheme}"></iframe><script>{script}</script>'
+    )
+    options = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files"]
+    options += ["--disable-background-networking", f"--user-data-dir={page.parent / 'profile'}"]
+    done = subprocess.run(
+        [CHROMIUM, *options, "--dump-dom", wrapper.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    return json.loads(html.unescape(re.search(r"<output>(\{.*)</output>", done.stdout)[1]))
+
+
+def assert_readable(seen, width, scheme):
+    assert seen["pageWidth"] <= width and seen["narrowestName"] > 200
+    assert seen["leastContrast"] >= 4.5 and seen["isDark"] == (scheme == "dark")
+
+
+LOOKS = [(390, "light"), (390, "dark"), (1280, "light"), (1280, "dark")]
+
+
+def test_a_run_of_2000_tests(project):
+    project.write(SUITE).record("--widths", "1", "-q", COUNT=1995)
+    run = project.run("--widths", "1,2", "-q", "--golden-report=r.html", COUNT=1995, NEW=1)
+    run.expect(passed=3990, failed=10)
+    for width, scheme in LOOKS:
+        seen = look(project.root / "r.html", width, scheme)
+        assert_readable(seen, width, scheme)
+        assert len(seen["linksOnFirstScreen"]) == 5 and seen["linksOpenTheirCards"]
+        assert seen["filters"] == {"passed": 1995, "failed": 5, "pasted": 1, "cleared": 2000}
+    many = [f"test_it.py::test_many[{n}]" for n in (77, *range(12))]
+    assert seen["rows"][5:18] == many
+    for words in (
+        *("Golden check", "The working tree", "failed: other shapes, dtypes or keys", "width 1, 2"),
+        *("Why checks were by tolerance", "Closest to their limit", "Next: if the change"),
+    ):
+        assert words in seen["text"]
+    cards = seen["cards"]
+    assert cards["test_scalar"]["charts"] == cards["test_shape"]["charts"] == 0
+    assert {"index", "499", "tolerance"} <= {*cards["test_curve"]["labels"]}
+    assert (
+        "strongest colour is 0.001"
+        in cards["test_a_matrix_with_a_rather_long_name_and_one_nan"]["text"]
+    )
+    assert re.search(r"blocks.0.attention\s*same bits", cards["test_trace"]["text"])
+
+
+def test_mixed_changes(project):
+    project.write(SUITE + "def test_old(): assert_golden(7)").record("--widths", "2", COUNT=100)
+    source = SUITE.replace("(n == 77) * (width() - 1) * 9000", "1").replace(
+        "test_shape", "test_form"
+    )
+    project.commit().write(source + "def test_new(): assert_golden(7)")
+    project.record("--widths", "2", "--prune-goldens", COUNT=100, NEW=1)
+    assert project.numgold("diff", "main", "--html", "d.html")[0] == 0
+    for width, scheme in LOOKS[1:3]:
+        seen = look(project.root / "d.html", width, scheme)
+        assert_readable(seen, width, scheme)
+        first, *_, last = seen["linksOnFirstScreen"]
+        assert "moved beyond tolerance" in first and "100 moved within tolerance" in last
+    assert re.search(r"From main \(\w{8}\) to the working tree", seen["text"])
