@@ -124,6 +124,7 @@ class Controller:
                     path,
                     results_of(self.ledger.by_test(), self.late, self._explained),
                     self.commits,
+                    self.context,
                 )
                 self.closing_lines.append(f"report: {path}")
             except OSError as error:

@@ -161,5 +161,5 @@ def _report_path(config: pytest.Config, text: str | None) -> Path | None:
         return None
     path = config.invocation_params.dir / Path(text).expanduser()
     if path.suffix.lower() not in (".html", ".json", ".md"):
-        raise pytest.UsageError(f"--golden-report needs a .html, .json or .md path, not {text!r}")
+        raise pytest.UsageError(f"--golden-report needs a .md, .html or .json path, not {text!r}")
     return path

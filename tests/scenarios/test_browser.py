@@ -38,7 +38,8 @@ def test_shape():
 def test_trace():
     with trace() as points:
         for n in range(8):
-            points.add(f"blocks.{n}.attention", np.linspace(1, 2, 99) + NEW * (n > 3) * 10.0 ** (n - 16))
+            error = NEW * (n > 3) * 10.0 ** (n - 16)
+            points.add(f"blocks.{n}.attention", np.linspace(1, 2, 99) + error)
     assert_golden(points)
 """
 
