@@ -98,7 +98,13 @@ def failures_of(results: Sequence[TestResult]) -> list[Failure]:
     for result in results:
         for check in (check for check in result.checks if not check.passed):
             cause = cause_of(check)
-            key = result.test, check.name, cause, *(found.path for found in check.failures)
+            # A bitwise check also lists the arrays that a tolerant one lets pass.
+            key = (
+                result.test,
+                check.name,
+                cause,
+                *(x.path for x in check.failures if not x.tolerated),
+            )
             failure = failures.setdefault(key, Failure(result.test, cause, [], []))
             failure.checks.append(check)
             failure.widths.append(result.width)

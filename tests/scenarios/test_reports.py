@@ -48,7 +48,7 @@ def test_the_page(project, workers):
     assert (page.links, page.tags.count("script")) == ([], 1)
     assert page.text.index(f"test_matrix[{HOSTILE}]") < page.text.index("test_fine")
     for words in (
-        *("width 2", "tolerance 2%", "failed: a constant offset", "a constant factor", "recorded"),
+        *("width 2", "tolerance 2%", "failed: a constant factor", "recorded"),
         *("error by place", "error by index", "in ulps", "error by layer", "diverges is layer2"),
     ):
         assert words in page.text
