@@ -1,4 +1,4 @@
-"""Golden-value tests for numerical code: bitwise where possible, within tolerance elsewhere.
+"""Golden-value tests for numerical code: bitwise where possible, else within tolerance.
 
 PYTEST_DONT_REWRITE: a child process imports this before pytest starts, which needs no warning.
 """

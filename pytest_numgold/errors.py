@@ -8,10 +8,10 @@ class GoldenError(RuntimeError):
 class DamagedGoldenError(GoldenError):
     """A stored file isn't what was recorded."""
 
-    def __init__(self, file: object, problem: str, cure: str = "restore it from git") -> None:
+    def __init__(self, file: object, problem: str, fix: str = "restore it from git") -> None:
         super().__init__(
             f"damaged golden: {file} {problem}\n"
-            f"To mend it, {cure}, or record it again with --regen-goldens."
+            f"To fix it, {fix}, or record it again with --regen-goldens."
         )
 
 

@@ -94,7 +94,7 @@ def _explain_variation(fn: Callable[[], object], width: int, runs: int) -> Expla
         with suppress(RuntimeError):  # an operator has no deterministic form
             if _repeats_when_seeded(fn, runs):
                 explanation.notes.append(
-                    "Cure, which was tried and worked: enter deterministic() inside the function, "
+                    "Fix, which was tried and worked: enter deterministic() inside the function, "
                     "so that each run draws the same random numbers."
                 )
     return explanation

@@ -13,7 +13,7 @@ def test_the_examples_pass_at_both_widths_under_the_oldest_instruction_set(pytes
         command, cwd=pytestconfig.rootpath, env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
-    assert "26 checks: 0 bitwise, 26 by tolerance" in done.stdout
+    assert "34 checks: 0 bitwise, 34 by tolerance" in done.stdout
 
 
 def test_the_committed_goldens_are_sound(pytestconfig):

@@ -82,11 +82,11 @@ def test_the_examples_pass_against_their_cpu_goldens_then_repeat(project, pytest
     for folder in ("tests/examples", "goldens"):
         shutil.copytree(pytestconfig.rootpath / folder, project.root / folder)
     options = {"fresh": True, "JAX_PLATFORMS": "cpu"}
-    assert project.run("--add-goldens", **options).expect("device cpu -> cuda").code == 0
+    assert project.run("--add-goldens", **options).expect("added width", "on cuda").code == 0
     assert project.run(**options).expect(" bitwise, 0 by tolerance").code == 0
 
 
-def test_atomics_vary_from_run_to_run_until_they_are_steadied(project):
+def test_atomics_vary_from_run_to_run_until_deterministic_mode_is_on(project):
     run = project.write(ATOMICS).run("--regen-goldens", "--golden-repeat", "5", fresh=True)
     assert run.expect("varies from run to run").code == 1
     project.record("--golden-repeat", "5", "--golden-deterministic", fresh=True)

@@ -135,7 +135,7 @@ class _Measurement:
                 f"rounding moves the integers of {self.label}, so they may be off by "
                 f"{verdict.allowed:g} where the environment isn't recorded"
             )
-        elif verdict.moved and not self.rules.of(self.path).keys() - {"floor"}:
+        elif verdict.moved and not self.rules.has_tolerance(self.path):
             yield _warning(
                 f"rounding changes {self.label}, whose integers are compared exactly, so it may "
                 "fail on other machines. For tokens or labels, assert the scores that chose them; "
@@ -186,7 +186,13 @@ class _Measurement:
             )
             near_zero = is_residue and 10 * widest(measured) >= magnitude
             self.array.tolerance = replace(measured, near_zero=near_zero)
-            yield from _result_notes(self.label, self.array.tolerance, magnitude, usual, limits.eps)
+            if self.rules.has_tolerance(self.path):
+                yield Note(
+                    f"{self.label} keeps the tolerance that its test gives; without that, "
+                    f"calibration would allow {widest(measured):.2g}"
+                )
+            else:
+                yield from _result_notes(self.label, self.array.tolerance, magnitude, usual, limits)
 
     def _tightest(self, tight: Allowance, scaled: Allowance) -> Allowance:
         """The first run may not be the reference, which another machine may have recorded."""
@@ -247,7 +253,7 @@ def _warning(text: str) -> Note:
 
 
 def _result_notes(
-    label: str, measured: Allowance, magnitude: float, usual: float, eps: float
+    label: str, measured: Allowance, magnitude: float, usual: float, limits: FloatFormat
 ) -> Iterator[Note]:
     most, is_wider = widest(measured), widest(measured) > _WIDER * usual
     if measured.region:
@@ -266,7 +272,7 @@ def _result_notes(
             "machines its check is empty but for a size limit. Assert an earlier step, or a "
             "statistic."
         )
-    elif is_wider and most > math.sqrt(eps) * magnitude:
+    elif is_wider and most > math.sqrt(limits.eps) * magnitude:
         yield _warning(
             f"{label} widened to tol={most / magnitude:.2g}, which leaves under half of its "
             "digits. If it isn't that ill-conditioned, look for a set's order or a threading bug."
@@ -275,4 +281,6 @@ def _result_notes(
         small = f", with rtol={measured.rtol:g} for small elements" if measured.rtol else ""
         yield Note(f"{label} widened to tol={most / magnitude:.2g}{small}")
     elif measured.cap is not None:
-        yield Note(f"{label} tightened to rtol={measured.rtol:g}, atol={measured.atol:g}")
+        # An atol near the smallest normal number only allows for flushing to zero.
+        atol = f", atol={measured.atol:g}" if measured.atol > 100 * limits.tiny else ""
+        yield Note(f"{label} tightened to rtol={measured.rtol:g}{atol}")

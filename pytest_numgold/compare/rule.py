@@ -40,6 +40,10 @@ class Rules(NamedTuple):
     def of(self, path: str) -> Rule:
         return self.parts.get(path, self.whole)
 
+    def has_tolerance(self, path: str) -> bool:
+        """One that takes the place of a measurement. A floor can only widen that."""
+        return bool(self.of(path).keys() - {"floor"})
+
 
 def checked_tolerance(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):

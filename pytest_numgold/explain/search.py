@@ -21,8 +21,8 @@ COMPILED_NOTE = (
     "run without it. Lines were compared with the compiled code running."
 )
 _OUTSIDE_NOTE = (
-    "No torch operator is guilty, so the difference arises outside them: in Python, in another "
-    "library or in a custom kernel."
+    "Each torch operator repeats its bits, so the difference arises outside them: in Python, "
+    "in another library or in a custom kernel."
 )
 
 

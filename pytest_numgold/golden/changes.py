@@ -6,10 +6,13 @@ from pytest_numgold.calibration import noise, spread
 from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Action, Change, Difference, Note
 from pytest_numgold.compare.tolerance import widest
+from pytest_numgold.report.content import natural
 from pytest_numgold.report.listing import record_labels
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.folder import Version
 from pytest_numgold.store.manifest import Entry, Record
+
+_MOST_LISTED = 6
 
 
 def differences(new: Version, old: Version, comparison: Comparison) -> list[Difference]:
@@ -69,11 +72,13 @@ def _listed(verb: str, version: Version, records: list[Record]) -> list[str]:
     if not records:
         return []
     labels = record_labels(version.entry.records, version.folder)
-    return [f"{verb} {', '.join(labels[record.name] for record in reversed(records))}"]
+    names = sorted((labels[record.name] for record in records), key=natural)
+    more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
+    return [f"{verb} {', '.join(names[:_MOST_LISTED])}{more}"]
 
 
 def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]:
-    now = {array.path: array.tolerance for array in new.arrays}
+    now, rules = {array.path: array.tolerance for array in new.arrays}, new.rules
     before = {array.path: array.tolerance for array in old.arrays} if old else {}
     cure = {noise.SOURCE: "; --calibrate-goldens measures it again"}
     for source in sorted({x.source for path, x in before.items() if x and not now.get(path)}):
@@ -83,6 +88,7 @@ def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]
         (path, x)
         for path, x in now.items()
         if x and x != before.get(path) and (old or x.source == spread.SOURCE)
+        if not rules.has_tolerance(path)
     ]
     changed.sort(key=lambda pair: pair[1].source != spread.SOURCE)
     for path, measured in changed[:3]:

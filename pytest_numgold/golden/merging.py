@@ -237,7 +237,8 @@ class Merger:
             entry.records = [record for record in entry.records if record.case != name]
         if self.policy.calibrate or (case.probes and (moved or name not in entry.cases)):
             own = runs[0].entry.copy()
-            notes += Calibration(self.version(own), self.policy.defaults).apply(runs, case.probes)
+            measured = Calibration(self.version(own), self.policy.defaults).apply(runs, case.probes)
+            notes += [note._replace(text=f"for {name}, {note.text}") for note in measured]
             _set_case_tolerances(entry, name, own, lambda array: array.tolerance)
         elif old and records.holds_bits(old, runs[0]) and name not in entry.cases:
             _set_case_tolerances(entry, name, old, lambda array: array.case_tolerances.get(name))

@@ -48,10 +48,10 @@ def cover_spread(golden: Version, runs: Runs, policy: Policy) -> Iterator[Note]:
             raise spread.width_error(run, bugs, _advice(policy))
         for found in filter(spread.is_rounding, moved):
             spread.widen(arrays[found.path], found, defaults)
-            if not found.tolerated and run.rules.of(found.path).keys() - {"floor"}:
+            if not found.tolerated and run.rules.has_tolerance(found.path):
                 text = (
                     f"the widths of {run.name}{found.path} differ by {found.share:.2g} times the "
-                    "tolerance given, so it may fail elsewhere"
+                    "tolerance given, so it may fail on other machines"
                 )
                 yield Note(text, is_warning=True)
 
@@ -94,7 +94,7 @@ def hold_to_reference(
     golden: Version, runs: Runs, policy: Policy
 ) -> tuple[list[Observation], list[Note]]:
     """For a recording that may change no value. Returns the runs that no check vouches for."""
-    unproven, notes = [], []
+    unproven, notes, places = [], [], dict[str, list[str]]()
     for run, staged in runs:
         moved = distance(run, staged, golden, policy.defaults)
         if not all(each.tolerated for each in moved):
@@ -104,7 +104,8 @@ def hold_to_reference(
             )
         if not (policy.records and run.bits):
             continue
-        place = f"width {width_of(run.environment)}" + (f" of {run.case}" if run.case else "")
+        width, of_case = str(width_of(run.environment)), f" of {run.case}" if run.case else ""
+        place = f"width {width}{of_case}"
         blind = [] if holds_bits(golden.entry, run) else [x for x in moved if x.is_blind]
         why = " ".join(blind_check_texts(run.name, blind))
         if any(each.blindness is Blindness.OUTLIERS for each in blind):
@@ -113,8 +114,9 @@ def hold_to_reference(
             unproven.append(run)
             notes.append(Note(f"the new bits at {place} weren't recorded: {why}", is_warning=True))
         else:
-            notes.append(Note(f"the bits at {place} {_distance(moved)}"))
-    return unproven, notes
+            places.setdefault(f"{of_case} {_distance(moved)}", []).append(width)
+    alike = (f"the bits at width {' and '.join(widths)}{text}" for text, widths in places.items())
+    return unproven, [*notes, *map(Note, alike)]
 
 
 def _distance(moved: list[Difference]) -> str:

@@ -34,7 +34,7 @@ class Commits:
         self.changes: list[Change] = []
         self.refusals: dict[str, str] = {}
         self.folders: list[str] = []
-        self.unfinished: list[str] = []
+        self.unfinished: dict[str, str] = {}  # why, by the key of each golden
         self._completed: dict[tuple[object, ...], Environment] = {}
 
     def run(self, tests: dict[str, list[Outcome]], seen: list[Environment]) -> None:
@@ -89,7 +89,7 @@ class Commits:
             if ran and all(map(passed_everywhere, ran)):
                 ready[key] = [runs for runs in ran if _observations(runs)]
             elif any(map(_observations, cases)):
-                self.unfinished.append(key)
+                self.unfinished[key] = _why_unfinished([run for runs in cases for run in runs])
         return {key: cases for key, cases in ready.items() if cases}
 
     def _plan(
@@ -136,9 +136,17 @@ class Commits:
         yield from self.probed.notes
         for key in self.refusals:
             yield f"not recorded, for the error above: {key}"
-        for key in self.unfinished:
-            yield f"not recorded, since it failed, skipped, is xfail or missed a width: {key}"
+        for key, reason in self.unfinished.items():
+            yield f"not recorded, since it {reason}: {key}"
 
 
 def _observations(runs: list[Outcome]) -> list[Observation]:
     return [observation for run in runs for observation in run.observations]
+
+
+def _why_unfinished(runs: list[Outcome]) -> str:
+    if any(not run.passed and not run.skipped for run in runs):
+        return "failed"
+    if any(run.skipped for run in runs):
+        return "was skipped or is xfail"
+    return "didn't run at every selected width"

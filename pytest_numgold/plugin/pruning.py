@@ -96,7 +96,7 @@ def _narrowing(config: pytest.Config) -> str | None:
     used = [flag for name, flag in _NARROWING.items() if getattr(config.option, name, None)]
     if any("::" in argument for argument in config.args):
         used.append("node ids")
-    return f"used {' and '.join(used)}, so it proves no golden unused" if used else None
+    return f"used {' and '.join(used)}, so it can't tell which goldens are unused" if used else None
 
 
 def _scopes(config: pytest.Config, root: Path) -> list[str]:

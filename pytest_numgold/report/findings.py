@@ -34,7 +34,7 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     if site.caller:
         yield f"  called from {_place(site.caller)}"
     if finding.cure:
-        yield f"  Cure, which was tried and worked: {finding.cure}."
+        yield f"  Fix, which was tried and worked: {finding.cure}."
 
 
 def _place(line: Line | None) -> str:

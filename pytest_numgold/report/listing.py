@@ -21,7 +21,7 @@ def record_labels(records: Sequence[Record], folder: Folder) -> dict[str, str]:
     places = dict(zip(known, labels(list(known.values())), strict=True))
     return {
         x.name: places.get(x.environment, f"width {x.width} on {x.device}")
-        + (f" for {x.case}" if x.case else "")
+        + (f" for {x.case}" if x.case not in (None, x.device) else "")
         for x in records
     }
 

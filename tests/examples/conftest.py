@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-@pytest.fixture
-def device():
-    """The same goldens check the examples on a GPU, where there is one."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    """Under `golden(across="device")`, the CPU gives the reference and the GPU must agree."""
+    return request.param

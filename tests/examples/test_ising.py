@@ -11,6 +11,8 @@ BETA = 0.3
 STEPS = 20
 BOND = 12
 
+pytestmark = pytest.mark.golden(across="device")
+
 
 def split(matrix, side):
     """Two three-legged halves of `matrix`, keeping its largest singular values."""

@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 import torch
 
 from pytest_numgold import assert_golden
 
 
+@pytest.mark.golden(across="device")
 def test_matrix_product(device):
     # NumPy's generator gives the same numbers on every processor; torch.randn doesn't.
     a, b = np.random.default_rng(0).standard_normal((2, 32, 4096), dtype=np.float32)

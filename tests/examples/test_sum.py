@@ -8,6 +8,7 @@ import torch
 from pytest_numgold import assert_golden
 
 
+@pytest.mark.golden(across="device")
 def test_sum(device):
     terms = (7919 * torch.arange(10**6) % 1000003).double() / 1000003 - 0.5
     exact = math.fsum(terms.tolist())

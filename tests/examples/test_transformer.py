@@ -10,12 +10,26 @@ from pytest_numgold import assert_golden
 
 VOCABULARY, WIDTH, HEADS = 48, 32, 4
 
-pytestmark = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+pytestmark = [
+    pytest.mark.golden(across="device"),
+    pytest.mark.parametrize("dtype", ["float32", "bfloat16"]),
+]
+
+
+def fused(query, key, value):
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
+def eager(query, key, value):
+    scores = query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5
+    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+    return scores.masked_fill(future, -torch.inf).softmax(-1) @ value
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
+        self.attention = fused
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
         self.out = nn.Linear(WIDTH, WIDTH, bias=False)
         self.up = nn.Linear(WIDTH, 2 * WIDTH, bias=False)
@@ -23,9 +37,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         heads = self.qkv(functional.layer_norm(x, [WIDTH])).unflatten(-1, (3, HEADS, -1))
-        mixed = functional.scaled_dot_product_attention(
-            *heads.permute(2, 0, 3, 1, 4), is_causal=True
-        )
+        mixed = self.attention(*heads.permute(2, 0, 3, 1, 4))
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(functional.layer_norm(x, [WIDTH]))))
 
@@ -49,7 +61,10 @@ def loss_of(model, tokens):
     return functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def test_logits(model, tokens):
+@pytest.mark.golden(across=["device", "attention"])
+@pytest.mark.parametrize("attention", [fused, eager])
+def test_logits(model, tokens, attention):
+    model[1].attention = attention
     assert_golden(model(tokens), "logits")
 
 

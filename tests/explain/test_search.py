@@ -134,7 +134,7 @@ def test_a_fault_outside_torch_gets_its_line_and_no_false_cure():
     assert re.search(
         r"addmm.* first operator to receive different inputs.*\n.*in module 2", message
     )
-    assert "No torch operator is guilty" in message and "eterministic" not in message
+    assert "the difference arises outside them" in message and "eterministic" not in message
 
 
 def test_lines_pass_over_clocks_and_unset_memory():

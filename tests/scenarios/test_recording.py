@@ -93,19 +93,19 @@ def test_upgrades_do_not_grow_the_manifest(project):
 
 
 @pytest.mark.parametrize(
-    "source",
+    ("source", "reason"),
     [
-        "def test_array(): assert_golden(2); assert width() == 1",
-        "def test_array(): assert_golden(2); width() == 1 or pytest.skip()",
-        "def test_array(request): assert_golden(2); request.addfinalizer(lambda: 1 / 0)",
-        "@pytest.mark.xfail\ndef test_array(): assert_golden(2)",
-        "def test_array(): assert_golden(2); width() == 1 or pytest.exit('stop')",
+        ("def test_array(): assert_golden(2); assert width() == 1", "failed"),
+        ("def test_array(): assert_golden(2); width() == 1 or pytest.skip()", "was skipped"),
+        ("def test_array(request): assert_golden(2); request.addfinalizer(lambda: 1/0)", "failed"),
+        ("@pytest.mark.xfail\ndef test_array(): assert_golden(2)", "was skipped or is xfail"),
+        ("def test_array(): assert_golden(2); width() == 1 or pytest.exit('stop')", "didn't run"),
     ],
 )
-def test_only_a_test_that_passed_at_every_width_is_written(recorded, source):
+def test_only_a_test_that_passed_at_every_width_is_written(recorded, source, reason):
     before = recorded.stored()
     run = recorded.write(source).run("--regen-goldens", "--widths", "1,3")
-    assert "not recorded, since it failed, skipped, is xfail or missed a width" in run
+    assert f"not recorded, since it {reason}" in run
     assert recorded.stored() == before
 
 
@@ -194,3 +194,8 @@ def test_add_says_how_far_the_new_bits_lie(recorded):
         "the bits at width 2 lie up to 1.33e-15 from the reference, 3 ulps", passed=1
     )
     recorded.run("--add-goldens", "--widths", "3").expect("equal the reference", passed=1)
+
+
+def test_a_spread_is_not_announced_as_the_tolerance_where_the_test_gives_its_own(project):
+    project.write("def test_array(): assert_golden(1.0 + 1e-9 * width(), tol=1e-8)")
+    assert "now allows" not in project.record("--widths", "1,2").expect("1 added", passed=2)
