@@ -55,7 +55,7 @@ $(VENV)/.has-%: $(VENV)/.has-project
 
 CORE_TESTS = tests/runtime tests/environment $(patsubst %,tests/scenarios/test_%.py, \
 	assert_golden calibration command environments formats recording)
-test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/values tests/test_live.py
+test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/test_live.py
 test-arm test-windows: TESTS ?= $(CORE_TESTS)
 test-pytest90: TESTS ?= -n 2 --dist worksteal tests/scenarios
 

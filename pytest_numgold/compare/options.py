@@ -38,6 +38,9 @@ class Options(NamedTuple):
             keys.require_matches([key], paths, argument)
 
 
+_NO_OPTIONS = Options()
+
+
 def make_options(
     *,
     compare: Compare = None,
@@ -46,6 +49,8 @@ def make_options(
     store: str | None = None,
     **tolerances: Tolerance,
 ) -> Options:
+    if all(x is None for x in (compare, ignore, bitwise, store, *tolerances.values())):
+        return _NO_OPTIONS
     if bitwise not in (None, True, False):
         raise TypeError(f"bitwise must be True or False, not {bitwise!r}")
     if store not in (None, "whole", "sketch"):

@@ -17,6 +17,7 @@ from pytest_numgold.environment.record import (
     XLA_AUTOTUNES,
     XLA_HOLDS_VALUE,
     Environment,
+    remembered,
 )
 from pytest_numgold.runtime import fixed, spawning
 
@@ -45,10 +46,12 @@ def _was_read_late(name: str, recorded: Environment, current: Environment) -> bo
     return BLAS not in recorded and current.get(NOW + name) == recorded[name]
 
 
+@remembered
 def matches(first: Environment, second: Environment) -> bool:
-    return first == second or not differing_fields(first, second)
+    return not differing_fields(first, second)
 
 
+@remembered
 def usual_width(environment: Environment) -> int | None:
     """That of most of the pools that can be set."""
     widths = _pool_widths(environment)
@@ -57,6 +60,7 @@ def usual_width(environment: Environment) -> int | None:
     return Counter(known).most_common(1)[0][0] if known else None
 
 
+@remembered
 def width_of(environment: Environment) -> int | str:
     """The width of every pool, or text that also names the pools with another."""
     usual, widths = usual_width(environment), _pool_widths(environment)
@@ -73,6 +77,7 @@ def is_pool(field: str) -> bool:
     return field.endswith(_THREADS) and not field.startswith(_FREELY_NAMED)
 
 
+@remembered
 def drift(recorded: Environment, current: Environment) -> Drift:
     """Name, recorded value and current value of what differs; the pools count as one field."""
     names = sorted(differing_fields(recorded, current), key=prominence)
@@ -102,6 +107,7 @@ def _helper_changes(old: set[str], new: set[str]) -> Drift:
     return [(name, state[name in old], state[name in new]) for name in sorted(old ^ new)]
 
 
+@remembered
 def is_upgrade(old: Environment, new: Environment) -> bool:
     """Whether two records differ in nothing but software. A project's field may name a machine."""
     return all(
@@ -124,6 +130,7 @@ def voids_bitwise(environment: Environment) -> bool:
     return on_accelerator(environment) and bool(by_xla or environment.get("cudnn.benchmark"))
 
 
+@remembered
 def tf32_switches(environment: Environment) -> list[str]:
     """The switches that let float32 work on this hardware run in TF32."""
     device = str(environment.get("device"))

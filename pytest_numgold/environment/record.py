@@ -1,10 +1,14 @@
 """An environment as plain data, and the name under which it is stored."""
 
 import json
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import xxhash
 
 Environment = dict[str, str | int | bool]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What a field's name begins with, where the rest is not ours to choose.
 VARIABLE = "$"
@@ -25,5 +29,31 @@ HAS_TF32 = "gpu.has_tf32"
 CPU_HAS_TF32 = "cpu.has_tf32"
 
 
+_MOST_REMEMBERED = 32
+
+
+def remembered(function: Function) -> Function:
+    """A cache for a function of environments: a run has few, and asks about them for every test."""
+    recent: list[tuple[tuple[Environment, ...], Any]] = []
+
+    @wraps(function)
+    def look_up(*environments: Environment) -> Any:
+        for known, result in recent:
+            if known == environments:
+                return result
+        result = function(*environments)
+        recent[:] = [(tuple(map(dict, environments)), result), *recent[: _MOST_REMEMBERED - 1]]
+        return result
+
+    return cast(Function, look_up)
+
+
+@remembered
+def shared(environment: Environment) -> Environment:
+    """One copy for all the assertions that read the same."""
+    return environment
+
+
+@remembered
 def environment_id(environment: Environment) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(environment, sort_keys=True).encode())

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from pytest_numgold.errors import UsageError
 from pytest_numgold.golden.policy import Policy
-from pytest_numgold.store.files import Files
+from pytest_numgold.store.files import Files, Staging
 from pytest_numgold.store.homes import Home, Homes, home_around, path_from
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
@@ -35,7 +35,7 @@ class Context:
     root: Path
     owner: Owner
     files: Files
-    staging: Files | None
+    staging: Staging | None
     has_goldens: bool
     start: Path  # where pytest was started, and where a printed command will be typed
     own_fields: Callable[[], Environment]
@@ -75,7 +75,12 @@ class Context:
         return self.typed_id(key) or self.files.show(manifest_path(key))
 
     def environment(self, devices: set[str]) -> Environment:
-        from pytest_numgold.environment.reading import package_versions, read_environment
+        return self._read_environment(devices)
 
-        packages = package_versions(self.policy.packages)
-        return read_environment(devices, self.root) | packages | self.own_fields()
+    @cached_property
+    def _read_environment(self) -> Callable[[set[str]], Environment]:
+        from pytest_numgold.environment.reading import package_versions, read_environment
+        from pytest_numgold.environment.record import shared
+
+        given = package_versions(self.policy.packages) | self.own_fields()
+        return lambda devices: shared(read_environment(devices, self.root) | given)

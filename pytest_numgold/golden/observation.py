@@ -21,7 +21,7 @@ from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.store import names
 from pytest_numgold.store.arrays import describe
-from pytest_numgold.store.files import Files
+from pytest_numgold.store.files import Staging
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry, StoredArray
 from pytest_numgold.store.staged import Observation
@@ -86,7 +86,7 @@ def _dtypes(leaves: Leaves) -> dict[str, str]:
 
 
 def observe(
-    asserted: Asserted, environment: Environment, staging: Files, key: str, layout: Any = None
+    asserted: Asserted, environment: Environment, staging: Staging, key: str, layout: Any = None
 ) -> Observation:
     arrays, digests = [], {}
     for path, stored in asserted.stored_form.items():

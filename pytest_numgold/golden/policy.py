@@ -1,6 +1,7 @@
 """What a run is asked to do, and what that makes of a stored golden. Imports no NumPy."""
 
 from enum import Enum, auto
+from functools import cache
 from typing import Literal, NamedTuple
 
 from pytest_numgold.compare.rule import Defaults
@@ -32,6 +33,7 @@ class Update(Enum):
     REPLACE = auto()  # make the value the reference
 
 
+@cache
 def update_for(action: Action, standing: Standing) -> Update:
     """The whole update policy."""
     fail, keep, add, renew, replace = Update

@@ -18,7 +18,7 @@ from pytest_numgold.report import words
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.manifest import Manifest
 from pytest_numgold.store.names import manifest_path
-from pytest_numgold.store.writer import Writer
+from pytest_numgold.store.writer import Pending, Writer
 
 _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]+|0x[0-9a-fA-F]{9,}")
 # Its first folder, which must exist: /api/users is no path.
@@ -32,7 +32,7 @@ _LOST_WITH_MANIFEST = Note(
 
 
 class Recording:
-    """Use while the writer is locked. It writes nothing before `commit`."""
+    """Use while the writer is locked. It writes only to the staging folder."""
 
     def __init__(self, writer: Writer, context: Context, key: str) -> None:
         self.writer, self.owner, self.policy = writer, context.owner, context.policy
@@ -50,11 +50,11 @@ class Recording:
             rewritten[0].add_notes([*self._size_notes(), *_unstable_id_notes(self.manifest.test)])
         return changes
 
-    def commit(self) -> None:
+    def stage(self) -> Pending:
         known = self.merger.known
         used = {x.environment for entry in self.manifest.entries.values() for x in entry.records}
         environments = {x: known[x] for x in sorted(used & known.keys())}
-        self.writer.commit(self.manifest, environments, self.merger.damaged)
+        return self.writer.stage(self.manifest, environments, self.merger.damaged)
 
     def _read(self) -> bool:
         try:

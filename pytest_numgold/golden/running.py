@@ -106,7 +106,8 @@ class RunningTest:
 
     def environment(self, devices: set[str]) -> Environment:
         pools = {f"{name}.threads": width for name, width in self.spawning.widths().items()}
-        return self.context.environment(devices) | pools
+        environment = self.context.environment(devices)
+        return environment | pools if pools else environment
 
     @property
     def is_rehearsal(self) -> bool:

@@ -28,7 +28,7 @@ class Strays:
 
     def __init__(self, root: Path) -> None:
         self.process = os.getpid()
-        self.mailbox = Path(tempfile.gettempdir(), f"numgold-{os.urandom(8).hex()}")
+        self.mailbox = f"{tempfile.gettempdir()}{os.sep}numgold-{os.urandom(8).hex()}"
         self._root = f"{root}{os.sep}"
         self._late: list[Origin] = []
         self._last: Origin | None = None
@@ -38,11 +38,9 @@ class Strays:
 
     def child_asserted(self) -> bool:
         """Since this was last asked."""
-        try:
-            self.mailbox.unlink()
-        except OSError:
-            return False
-        return True
+        if asserted := os.access(self.mailbox, os.F_OK):
+            Path(self.mailbox).unlink(missing_ok=True)
+        return asserted
 
     def share_threads(self, before: set[threading.Thread]) -> None:
         """Those started since `before` are meant to serve many tests."""

@@ -5,8 +5,7 @@ from typing import Any
 
 import pytest
 
-# `internals` acts as it loads, and must come before the bulk of the package.
-from pytest_numgold.plugin import hookspecs, internals, options, startup  # noqa: F401
+from pytest_numgold.plugin import hookspecs, options, startup
 from pytest_numgold.plugin.roles import plugins_for
 
 

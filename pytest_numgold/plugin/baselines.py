@@ -20,7 +20,7 @@ from pytest_numgold.plugin.child.process import Child
 from pytest_numgold.plugin.delegation import RESULT, task_for
 from pytest_numgold.plugin.runner import BASELINE, Runner
 from pytest_numgold.report.jsonreport import read_report
-from pytest_numgold.store.files import Files
+from pytest_numgold.store.files import Files, Staging
 from pytest_numgold.store.folder import Folder, Version
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.staged import Observation
@@ -53,9 +53,11 @@ class FromRevision:
         self._caught_up = [0] * _RERUNS
 
     @cached_property
-    def _cache(self) -> Files:
+    def _cache(self) -> Staging:
         environment = lasting_fields(self.runner.context.environment(set()))
-        return Files(self.base.cache(self.config) / environment_id(environment))
+        folder = self.base.cache(self.config) / environment_id(environment)
+        folder.mkdir(parents=True, exist_ok=True)
+        return Staging(folder)
 
     @cached_property
     def _children(self) -> list[Child]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from pytest_numgold.calibration.probes import Probed
 from pytest_numgold.compare.records import Change
 from pytest_numgold.environment.matching import completed
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.record import Environment, remembered
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.merging import Staged
@@ -20,7 +21,7 @@ from pytest_numgold.runtime.interrupts import interrupts_deferred
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.homes import Home
 from pytest_numgold.store.staged import Observation
-from pytest_numgold.store.writer import Writer
+from pytest_numgold.store.writer import Pending, Writer
 
 # The tests that share one golden, each at its widths. Without `across` there is one.
 Cases = list[list[Outcome]]
@@ -28,16 +29,21 @@ Cases = list[list[Outcome]]
 
 class Commits:
     def __init__(
-        self, config: pytest.Config, context: Context, writer: Writer, probed: Probed
+        self,
+        config: pytest.Config,
+        context: Context,
+        writer: Writer,
+        probed: Probed,
+        seen: list[Environment],
     ) -> None:
+        self._complete = remembered(partial(completed, seen=seen))
         self.config, self.context, self.writer, self.probed = config, context, writer, probed
         self.changes: list[Change] = []
         self.refusals: dict[str, str] = {}
         self.folders: list[str] = []
         self.unfinished: dict[str, str] = {}  # why, by the key of each golden
-        self._completed: dict[tuple[object, ...], Environment] = {}
 
-    def run(self, tests: dict[str, list[Outcome]], seen: list[Environment]) -> None:
+    def run(self, tests: dict[str, list[Outcome]]) -> None:
         by_home: dict[tuple[str, str], list[list[Outcome]]] = {}
         for runs in tests.values():
             by_home.setdefault(runs[0].home, []).append(runs)
@@ -46,15 +52,13 @@ class Commits:
                 continue
             self.folders.append(Files(Path(folder)).show(""))
             if Path(folder) == self.writer.root:
-                self._commit(self.writer, self.context, ready, seen)
+                self._commit(self.writer, self.context, ready)
                 continue
             context = self.context.at(Home(Path(root), Path(folder)))
             with closing(Writer(Path(folder), self.writer.staging)) as writer:
-                self._commit(writer, context, ready, seen)
+                self._commit(writer, context, ready)
 
-    def _commit(
-        self, writer: Writer, context: Context, ready: dict[str, Cases], seen: list[Environment]
-    ) -> None:
+    def _commit(self, writer: Writer, context: Context, ready: dict[str, Cases]) -> None:
         with ExitStack() as stack:
             try:
                 writer.open()
@@ -63,17 +67,18 @@ class Commits:
                 for cases in ready.values():
                     self._refuse(cases, error)
                 return
-            recordings = (Recording(writer, context, key) for key in ready)
-            plans = [
-                x for each in recordings if (x := self._plan(each, ready[each.manifest.test], seen))
-            ]
+            plans = {
+                key: plan
+                for key, cases in ready.items()
+                if (plan := self._plan(Recording(writer, context, key), cases))
+            }
             stack.enter_context(interrupts_deferred())
-            for recording, changes in plans:
-                try:
-                    recording.commit()
+            errors = writer.install({key: pending for key, (pending, _) in plans.items()})
+            for key, (_, changes) in plans.items():
+                if key in errors:
+                    self._refuse(ready[key], errors[key])
+                else:
                     self.changes += changes
-                except (GoldenError, OSError) as error:
-                    self._refuse(ready[recording.manifest.test], error)
             # Whatever can't be removed now is harmless, and the next recording tries again.
             with suppress(GoldenError, OSError):
                 writer.sweep()
@@ -92,16 +97,14 @@ class Commits:
                 self.unfinished[key] = _why_unfinished([run for runs in cases for run in runs])
         return {key: cases for key, cases in ready.items() if cases}
 
-    def _plan(
-        self, recording: Recording, cases: Cases, seen: list[Environment]
-    ) -> tuple[Recording, list[Change]] | None:
+    def _plan(self, recording: Recording, cases: Cases) -> tuple[Pending, list[Change]] | None:
         staged: dict[str, list[Staged]] = {}
         for runs in cases:
             by_name: dict[str, list[Observation]] = {}
             for observation in _observations(runs):
                 by_name.setdefault(observation.name, []).append(observation)
                 for each in filter(None, (observation, observation.former)):
-                    each.environment = self._complete(each.environment, seen)
+                    each.environment = self._complete(each.environment)
             facts = len(runs), left_out_widths(runs), runs[0].position == 0
             probes = self.probed.by_name(runs[0].key)
             for name, observations in by_name.items():
@@ -109,16 +112,11 @@ class Commits:
                     Staged(observations, probes.get(name, []), *facts)
                 )
         try:
-            return recording, recording.plan(staged)
+            changes = recording.plan(staged)
+            return recording.stage(), changes
         except (GoldenError, OSError) as error:
             self._refuse(cases, error)
             return None
-
-    def _complete(self, environment: Environment, seen: list[Environment]) -> Environment:
-        fields = tuple(environment.items())
-        if fields not in self._completed:
-            self._completed[fields] = completed(environment, seen)
-        return self._completed[fields]
 
     def _refuse(self, cases: Cases, error: Exception) -> None:
         blamed = error.case if isinstance(error, CaseError) else None

@@ -101,8 +101,10 @@ class Controller:
             from pytest_numgold.plugin.committing import Commits
 
             probed = self.probing.found if self.probing else Probed()
-            self.commits = Commits(self.config, self.context, self.writer, probed)
-            self.commits.run(tests, self.ledger.environments)
+            self.commits = Commits(
+                self.config, self.context, self.writer, probed, self.ledger.environments
+            )
+            self.commits.run(tests)
         if self.context.has_goldens:
             from pytest_numgold.plugin.pruning import handle_unused
 

@@ -1,17 +1,11 @@
 """Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
 import copy
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
-
-# pytest rewrites the asserts of every module of a plugin. Where it can't cache the result, as under
-# PYTHONDONTWRITEBYTECODE, that would cost each run half a second, for no gain.
-for _finder in sys.meta_path:
-    getattr(_finder, "_must_rewrite", set()).discard("pytest_numgold")
 
 
 def ini_value(config: pytest.Config, name: str) -> Any:

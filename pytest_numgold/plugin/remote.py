@@ -14,7 +14,7 @@ from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.golden.strays import Strays
 from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.outcome import ATTRIBUTE
-from pytest_numgold.store.files import Chunks, Files
+from pytest_numgold.store.files import Chunks, Files, Staging
 from pytest_numgold.store.owners import Owner
 
 _MESSAGE_BYTES = 1 << 20
@@ -49,16 +49,16 @@ def briefed(local: Context, role: Role, brief: Brief, ask: Ask) -> Context:
     """`local` is what this process would use on its own."""
     lock = threading.Lock()
 
-    def files(area: str, path: Path) -> Files:
-        return _RemoteFiles(path, area, ask, lock) if brief.is_remote else Files(path)
+    def files(area: str, path: Path, kind: type[Files]) -> Any:
+        return _RemoteFiles(path, area, ask, lock) if brief.is_remote else kind(path)
 
     return replace(
         local,
         role=role,
         root=brief.root,
         owner=brief.owner,
-        files=files("goldens", brief.goldens),
-        staging=files("staging", brief.staging) if brief.staging else None,
+        files=files("goldens", brief.goldens, Files),
+        staging=files("staging", brief.staging, Staging) if brief.staging else None,
         has_goldens=brief.has_goldens,
     )
 
@@ -99,7 +99,7 @@ def answer(context: Context, area: str, verb: str, path: str, *rest: Any) -> tup
             with files.open(path) as file:
                 file.seek(rest[0])
                 return None, file.read(rest[1])
-        if files is not context.staging:
+        if not isinstance(files, Staging):
             raise PermissionError("a worker may only write to the staging folder")
         if verb == "append":
             files.append(path, rest)
@@ -151,7 +151,7 @@ class Worker:
         }
 
 
-class _RemoteFiles(Files):
+class _RemoteFiles(Staging):
     is_remote = True
 
     def __init__(self, root: Path, area: str, ask: Ask, lock: threading.Lock) -> None:
@@ -168,6 +168,12 @@ class _RemoteFiles(Files):
     def size(self, path: str) -> int | None:
         size: int | None = self.ask("size", path)
         return size
+
+    def read(self, path: str, most: int) -> bytes | None:
+        if (size := self.size(path)) is None:
+            return None
+        with self.open(path) as file:
+            return file.read(min(size, most))
 
     def open(self, path: str) -> BinaryIO:
         return io.BufferedReader(_RemoteFile(self, path), _MESSAGE_BYTES)

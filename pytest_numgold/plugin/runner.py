@@ -45,7 +45,7 @@ class Runner:
         stack = ExitStack()
         self.config.add_cleanup(stack.close)
         stack.enter_context(watching(self.strays))
-        stack.enter_context(variables_set({MAILBOX_VARIABLE: str(self.strays.mailbox)}))
+        stack.enter_context(variables_set({MAILBOX_VARIABLE: self.strays.mailbox}))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.strays.share_threads(before=set())

@@ -72,10 +72,12 @@ class Reader:
         if self._array.values is not None or self.dtype in OBJECT_DTYPES:
             self._whole()
             return
-        size = self._checked_size()
-        if size <= _ALWAYS_VERIFIED_BYTES:
-            with self._files.open(self._path) as file:
-                self._check_digest(xxhash.xxh3_128_hexdigest(file.read(size)))
+        size = self._file_size
+        content = self._files.read(self._path, size + 1) if size <= _ALWAYS_VERIFIED_BYTES else None
+        if content is None or len(content) != size:
+            self._check_size()
+        else:
+            self._check_digest(xxhash.xxh3_128_hexdigest(content))
 
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
         in_one_piece = self._array.values is not None or self.dtype in OBJECT_DTYPES
@@ -98,7 +100,7 @@ class Reader:
         self._verified = True
 
     def _stream(self, only: Container[int] | None, verifying: bool) -> Iterator[Array]:
-        self._checked_size()
+        self._check_size()
         start, width = len(encoding.header(self.dtype, self.shape)), self._held.itemsize
         buffer = np.empty(min(BLOCK_SIZE, math.prod(self.shape)), self._held)
         with self._files.open(self._path) as file:
@@ -148,15 +150,17 @@ class Reader:
             self._fail(self._path, "is missing")
         return size
 
-    def _checked_size(self) -> int:
-        size = self._size()
-        expected = len(encoding.header(self.dtype, self.shape)) + nbytes(self._array)
+    @property
+    def _file_size(self) -> int:
+        return len(encoding.header(self.dtype, self.shape)) + nbytes(self._array)
+
+    def _check_size(self) -> None:
+        size, expected = self._size(), self._file_size
         if size != expected:
             with self._files.open(self._path) as file:
                 jsontext.refuse_lfs_pointer(file.read(64), self._files.show(self._path))
             state = "truncated" if size < expected else "too long"
             self._fail(self._path, f"is {state}: {size} bytes of {expected}")
-        return size
 
     def _check_digest(self, digest: str) -> None:
         if digest != self._array.digest:

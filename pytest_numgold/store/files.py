@@ -1,4 +1,7 @@
-"""Files under a root, by paths that `names` made. A remote worker swaps in its own kind."""
+"""Files under a root, by paths that `names` made. A remote worker swaps in its own kind.
+
+This runs for every assertion, so it joins strings and calls `os`: pathlib is several times slower.
+"""
 
 import os
 from collections.abc import Iterable
@@ -6,6 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 Chunks = Iterable[bytes | memoryview]
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_USUAL_BYTES = 1 << 14
 
 
 class Files:
@@ -13,38 +18,66 @@ class Files:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        # Joining strings is several times faster than joining paths, and this runs per assertion.
         self._prefix = f"{root}{os.sep}"
+
+    def location(self, path: str) -> str:
+        return self._prefix + path
 
     def size(self, path: str) -> int | None:
         """None when there is no such file."""
         try:
-            return os.stat(self._prefix + path).st_size  # noqa: PTH116
+            return os.stat(self.location(path)).st_size
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def read(self, path: str, most: int) -> bytes | None:
+        """Up to `most` bytes, or None when there is no such file."""
+        try:
+            descriptor = os.open(self.location(path), _READ_ONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            content = b""
+            while chunk := os.read(
+                descriptor, min(most - len(content), len(content) + _USUAL_BYTES)
+            ):
+                content += chunk
+            return content
+        finally:
+            os.close(descriptor)
+
     def open(self, path: str) -> BinaryIO:
-        return open(self._prefix + path, "rb", buffering=0)  # noqa: PTH123
-
-    def write(self, path: str, chunks: Chunks) -> None:
-        """The file appears whole or not at all, even to a worker that stages the same array."""
-        partial = f"{path}.{os.urandom(4).hex()}.part"
-        self.append(partial, chunks)
-        self.rename(partial, path)
-
-    def append(self, path: str, chunks: Chunks) -> None:
-        target = self.root / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("ab") as file:
-            file.writelines(chunks)
-
-    def rename(self, path: str, new_path: str) -> None:
-        (self.root / path).replace(self.root / new_path)
+        return open(self.location(path), "rb", buffering=0)
 
     def show(self, path: str) -> str:
         """The path as a message gives it."""
         full, here = self.root / path, Path.cwd()
         return str(full.relative_to(here) if full.is_relative_to(here) else full)
+
+
+class Staging(Files):
+    """Files on their way into a goldens folder.
+
+    Each lies directly in the root under a short name, since Windows limits the length of a path.
+    """
+
+    def location(self, path: str) -> str:
+        import xxhash
+
+        return self._prefix + xxhash.xxh3_64_hexdigest(path.encode())
+
+    def write(self, path: str, chunks: Chunks) -> None:
+        """The file appears whole or not at all, even to a worker that stages the same array."""
+        partial = f"{path}.{os.urandom(8).hex()}"
+        self.append(partial, chunks)
+        self.rename(partial, path)
+
+    def append(self, path: str, chunks: Chunks) -> None:
+        with open(self.location(path), "ab") as file:
+            file.writelines(chunks)
+
+    def rename(self, path: str, new_path: str) -> None:
+        os.replace(self.location(path), self.location(new_path))
 
 
 class Overlay(Files):
@@ -54,8 +87,5 @@ class Overlay(Files):
         super().__init__(root)
         self._upper = upper
 
-    def size(self, path: str) -> int | None:
-        return self._upper.size(path) or super().size(path)
-
-    def open(self, path: str) -> BinaryIO:
-        return self._upper.open(path) if self._upper.size(path) else super().open(path)
+    def location(self, path: str) -> str:
+        return self._upper.location(path) if self._upper.size(path) else super().location(path)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -26,8 +26,8 @@ class Folder:
         self._environments = {} if environments is None else environments
 
     def manifest_at(self, path: str) -> Manifest | None:
-        size = self.files.size(path)
-        return None if size is None else decode(self._json(path, size), _Shown(self.files, path))
+        content = jsontext.read(self.files, path)
+        return None if content is None else decode(content, _Shown(self.files, path))
 
     def manifest_of(self, key: str) -> Manifest | None:
         path = names.manifest_path(key)
@@ -42,9 +42,9 @@ class Folder:
         """None if its file is missing, as after a merge or in a sparse checkout."""
         if identifier not in self._environments:
             path = names.environment_path(identifier)
-            if (size := self.files.size(path)) is None:
+            if (content := jsontext.read(self.files, path)) is None:
                 return None
-            self._environments[identifier] = self._read_environment(identifier, path, size)
+            self._environments[identifier] = self._decoded_environment(identifier, path, content)
         return self._environments[identifier]
 
     def references(self, path: str, entry: Entry, case: str | None = None) -> dict[str, Reference]:
@@ -60,18 +60,15 @@ class Folder:
             for x in entry.arrays
         }
 
-    def _read_environment(self, identifier: str, path: str, size: int) -> Environment:
+    def _decoded_environment(self, identifier: str, path: str, content: bytes) -> Environment:
+        data = jsontext.load(content, _Shown(self.files, path))
         try:
-            environment: Environment = msgspec.convert(self._json(path, size), Environment)
+            environment: Environment = msgspec.convert(data, Environment)
             if environment_id(environment) == identifier:
                 return environment
         except msgspec.ValidationError:
             pass
         raise DamagedGoldenError(self.files.show(path), "doesn't fit the digest in its name")
-
-    def _json(self, path: str, size: int) -> Any:
-        with self.files.open(path) as file:
-            return jsontext.load(file, size, _Shown(self.files, path))
 
 
 class Version(NamedTuple):

@@ -1,9 +1,10 @@
 """JSON files laid out for reading in a diff, and read back with their damage named."""
 
 import json
-from typing import Any, BinaryIO
+from typing import Any
 
 from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.store.files import Files
 
 MAX_BYTES = 32 << 20
 GENERATOR = "pytest-numgold"
@@ -11,6 +12,7 @@ FORMAT_VERSION = 2
 
 _LONGEST_LINE = 100
 _LFS_POINTER = b"version https://git-lfs"
+_one_line = json.JSONEncoder(allow_nan=False).encode
 
 
 def dump(data: Any) -> bytes:
@@ -18,24 +20,32 @@ def dump(data: Any) -> bytes:
 
 
 def _text(data: Any, indent: str, key: str = "") -> str:
+    if not isinstance(data, dict | list):
+        return _one_line(data)
     inner = indent + "  "
     if key == "records" and isinstance(data, list):
-        return "[\n" + ",\n".join(inner + json.dumps(item) for item in data) + f"\n{indent}]"
+        return "[\n" + ",\n".join(inner + _one_line(item) for item in data) + f"\n{indent}]"
     if isinstance(data, dict) and data:
         lines = (
-            f"{inner}{json.dumps(name)}: {_text(item, inner, name)}" for name, item in data.items()
+            f"{inner}{_one_line(name)}: {_text(item, inner, name)}" for name, item in data.items()
         )
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-    line = json.dumps(data, allow_nan=False)
+    line = _one_line(data)
     if isinstance(data, list) and (len(line) > _LONGEST_LINE or "{" in line[:2]):
         return "[\n" + ",\n".join(inner + _text(item, inner) for item in data) + f"\n{indent}]"
     return line
 
 
-def load(file: BinaryIO, size: int, shown: object) -> Any:
-    if size > MAX_BYTES:
-        raise DamagedGoldenError(shown, f"is larger than the limit of {MAX_BYTES >> 20} MiB")
-    content = file.read()
+def read(files: Files, path: str) -> bytes | None:
+    """None when there is no such file."""
+    content = files.read(path, MAX_BYTES + 1)
+    if content and len(content) > MAX_BYTES:
+        problem = f"is larger than the limit of {MAX_BYTES >> 20} MiB"
+        raise DamagedGoldenError(files.show(path), problem)
+    return content
+
+
+def load(content: bytes, shown: object) -> Any:
     try:
         return json.loads(content)
     except RecursionError:

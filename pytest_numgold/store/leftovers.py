@@ -11,28 +11,30 @@ import xxhash
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.git import left_out_of_checkout
 from pytest_numgold.store import names, scan
-from pytest_numgold.store.manifest import decode
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.folder import Folder
 
 
 def find_leftovers(root: Path) -> list[str]:
     """A file counts as ours only if its name holds the digest of its content."""
     leftovers: list[str] = []
-    checkout = cache(partial(left_out_of_checkout, root))
+    folder, checkout = Folder(Files(root)), cache(partial(left_out_of_checkout, root))
     for prefix, files in scan.walk(root):
         used, present, unreadable = set(), set(files), set()
         for name in (name for name in files if name.endswith(".json")):
             try:
-                entries = decode(scan.read_json(root / prefix / name), name).entries.values()
-            except GoldenError:
+                manifest = folder.manifest_at(prefix + name)
+            except (GoldenError, OSError):
+                manifest = None
+            if manifest is None:
                 # Damaged or newer: what it names is unknown, so that stays.
                 unreadable.add(name)
                 continue
+            entries = manifest.entries.values()
             used |= {names.array_path(name, x.digest) for e in entries for x in e.arrays}
         for match in filter(None, map(names.ARRAY_FILE.fullmatch, sorted(present - used))):
-            manifest = f"{match['stem']}.json"
-            if manifest in unreadable or (
-                manifest not in present and checkout()(prefix + manifest)
-            ):
+            owner = f"{match['stem']}.json"
+            if owner in unreadable or (owner not in present and checkout()(prefix + owner)):
                 continue
             if file_digest(root / prefix / match[0]) == match["digest"]:
                 leftovers.append(prefix + match[0])

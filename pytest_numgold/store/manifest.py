@@ -4,7 +4,8 @@ import json
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from functools import lru_cache
+from typing import Annotated, Any, Literal
 
 import msgspec
 import xxhash
@@ -192,7 +193,17 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
 
 def bits_of(identities: Mapping[str, tuple[str, tuple[int, ...], str]]) -> str:
     """One digest for a whole value, from the dtype, shape and digest of each array."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(sorted(identities.items())).encode())
+    items = (
+        f'{_identity_start(path, dtype, shape)}{digest}"]]'
+        for path, (dtype, shape, digest) in sorted(identities.items())
+    )
+    return xxhash.xxh3_128_hexdigest(f"[{', '.join(items)}]".encode())
+
+
+@lru_cache(maxsize=4096)
+def _identity_start(path: str, dtype: str, shape: tuple[int, ...]) -> str:
+    """The JSON of `[path, [dtype, shape, digest]]`, up to the digest."""
+    return json.dumps([path, [dtype, shape, ""]]).removesuffix('"]]')
 
 
 class Manifest(Struct):
@@ -212,7 +223,24 @@ def encode(manifest: Manifest) -> bytes:
     return content
 
 
-def decode(data: Any, shown: object) -> Manifest:
+class _Current(Manifest):
+    written_by: Literal["pytest-numgold"]
+    format_version: Literal[2]
+
+
+_decode_current = msgspec.json.Decoder(_Current).decode
+
+
+def decode(content: bytes, shown: object) -> Manifest:
+    try:
+        current = _decode_current(content)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return _decode_any(jsontext.load(content, shown), shown)
+    return Manifest(current.test, current.entries)
+
+
+def _decode_any(data: Any, shown: object) -> Manifest:
+    """Slower, but it takes older formats and what other tools rewrote, and it names damage."""
     version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise GoldenError(

@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store import jsontext, names
+from pytest_numgold.store.files import Files
 
 
 def walk(root: Path, start: str = "") -> Iterator[tuple[str, list[str]]]:
@@ -20,11 +21,10 @@ def walk(root: Path, start: str = "") -> Iterator[tuple[str, list[str]]]:
         yield "" if relative == "." else f"{relative}/", sorted(files)
 
 
-def read_json(file: Path) -> Any:
+def read_json(files: Files, path: str) -> Any:
     """None for a file that can't be read as JSON."""
     try:
-        with file.open("rb") as opened:
-            return jsontext.load(opened, file.stat().st_size, file)
+        return jsontext.load(jsontext.read(files, path) or b"", path)
     except (DamagedGoldenError, OSError):
         return None
 

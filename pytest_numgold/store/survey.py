@@ -6,6 +6,7 @@ from pathlib import Path
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import names, scan
 from pytest_numgold.store.arrays import Reader
+from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.manifest import Manifest
 
@@ -22,7 +23,7 @@ def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
     for prefix, files in scan.walk(root, start):
         with_arrays = {match["stem"] for name in files if (match := names.ARRAY_FILE.match(name))}
         for name in (name for name in files if name.endswith(".json")):
-            data = scan.read_json(root / prefix / name)
+            data = scan.read_json(Files(root), prefix + name)
             shaped_like_ours = isinstance(data, dict) and {"test", "entries"} <= data.keys()
             # No manifest lies at the top, so what can't be read there isn't one.
             suspect = (data is None and prefix) or name.removesuffix(".json") in with_arrays

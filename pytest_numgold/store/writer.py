@@ -7,10 +7,10 @@ the one step that commits, so a kill at any moment leaves each golden wholly old
 import os
 import secrets
 import shutil
-import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -18,7 +18,8 @@ from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.runtime.scratch import LOCK, remove_if_abandoned
 from pytest_numgold.store import jsontext, names
-from pytest_numgold.store.files import Files, Overlay
+from pytest_numgold.store.files import Files, Overlay, Staging
+from pytest_numgold.store.flushing import flush_files, flush_folders
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.leftovers import find_leftovers
 from pytest_numgold.store.manifest import Manifest, encode
@@ -26,14 +27,21 @@ from pytest_numgold.store.manifest import Manifest, encode
 _STAGING_PREFIX = ".numgold-staging-"
 
 
+class Pending(NamedTuple):
+    """The staged files of one golden, by their paths in the goldens folder."""
+
+    parts: list[str]  # arrays and environments
+    manifest: list[str]  # empty if it stays as it is
+
+
 class Writer:
     """Holds a staging folder inside the goldens folder, from `open` until `close`."""
 
-    def __init__(self, root: Path, arrays: Files | None = None) -> None:
+    def __init__(self, root: Path, arrays: Staging | None = None) -> None:
         """`arrays` is where new arrays were staged, if not in its own folder."""
         self.root = root
         self.folder = Folder(Files(root))
-        self.staging = Files(root / f"{_STAGING_PREFIX}{secrets.token_hex(4)}")
+        self.staging = Staging(root / f"{_STAGING_PREFIX}{secrets.token_hex(4)}")
         self._arrays = arrays or self.staging
         self.staged_or_stored = Overlay(root, self._arrays)
         self._alive = FileLock(self.staging.root / LOCK)
@@ -46,7 +54,8 @@ class Writer:
         with self.locked():
             for staging in self.root.glob(f"{_STAGING_PREFIX}*"):
                 remove_if_abandoned(staging)
-            self.staging.write(".gitignore", [b"*\n"])
+            self.staging.root.mkdir(exist_ok=True)
+            (self.staging.root / ".gitignore").write_bytes(b"*\n")
             self._alive.acquire()
 
     def close(self) -> None:
@@ -68,32 +77,48 @@ class Writer:
                 with suppress(OSError):
                     (self.root / LOCK).unlink()
 
-    def commit(
+    def stage(
         self,
         manifest: Manifest,
         environments: Mapping[str, Environment],
-        damaged: Iterable[str] = (),
-    ) -> None:
-        """Put a manifest in place, with the staged arrays that it lacks or that are `damaged`."""
-        path = names.manifest_path(manifest.test)
-        content = encode(manifest)
+        damaged: Collection[str] = (),
+    ) -> Pending:
+        """A manifest, with the staged arrays that the folder lacks or that are `damaged`."""
+        path, content, parts = names.manifest_path(manifest.test), encode(manifest), []
         entries = manifest.entries.values()
         for digest in {x.digest for entry in entries for x in entry.arrays if x.values is None}:
             array = names.array_path(path, digest)
             wanted = digest in damaged or self.folder.files.size(array) is None
             if wanted and self._arrays.size(array) is not None:
                 if self._arrays is not self.staging:
-                    self.stage_copy(self._arrays.root / array, array)
-                self._install(array)
+                    self.stage_copy(self._arrays.location(array), array)
+                parts.append(array)
         for identifier, environment in environments.items():
             if not self._has_environment(identifier):
-                self._put(names.environment_path(identifier), jsontext.dump(environment))
-        if not self._holds(manifest):
-            self._put(path, content)
+                parts.append(file := names.environment_path(identifier))
+                if self.staging.size(file) is None:
+                    self.staging.write(file, [jsontext.dump(environment)])
+        if self._holds(manifest):
+            return Pending(parts, [])
+        self.staging.write(path, [content])
+        return Pending(parts, [path])
 
-    def stage_copy(self, source: Path, path: str) -> None:
-        (self.staging.root / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, self.staging.root / path)
+    def install(self, batch: Mapping[str, Pending]) -> dict[str, Exception]:
+        """Put staged goldens in place. Returns the error of each that met one."""
+        failed: dict[str, Exception] = {}
+        # Of a Pending's two lists, the first must be on disk before the second moves.
+        for step in (0, 1):
+            paths = {key: pending[step] for key, pending in batch.items() if key not in failed}
+            errors = self._move_in(list(dict.fromkeys(x for own in paths.values() for x in own)))
+            failed |= {key: errors[x] for key, own in paths.items() for x in own if x in errors}
+        return failed
+
+    def commit(self, manifest: Manifest, environments: Mapping[str, Environment]) -> None:
+        for error in self.install({manifest.test: self.stage(manifest, environments)}).values():
+            raise error
+
+    def stage_copy(self, source: Path | str, path: str) -> None:
+        shutil.copyfile(source, self.staging.location(path))
 
     def remove(self, manifest: Manifest, entries: Collection[str]) -> None:
         """Remove entries, and the manifest with its last one. `sweep` takes their arrays."""
@@ -127,28 +152,29 @@ class Writer:
             return self.folder.manifest_at(names.manifest_path(manifest.test)) == manifest
         return False
 
-    def _put(self, path: str, content: bytes) -> None:
-        self.staging.write(path, [content])
-        self._install(path)
-
-    def _install(self, path: str) -> None:
-        staged, target = self.staging.root / path, self._inside(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _flush(staged, os.O_RDWR)
-        staged.replace(target)
-        if sys.platform != "win32":
-            _flush(target.parent, os.O_RDONLY)
+    def _move_in(self, paths: list[str]) -> dict[str, Exception]:
+        errors: dict[str, Exception] = {}
+        folders: dict[str, Path] = {}
+        try:
+            flush_files([self.staging.location(path) for path in paths])
+        except OSError as error:
+            return dict.fromkeys(paths, error)
+        for path in paths:
+            try:
+                if (parent := path.rpartition("/")[0]) not in folders:
+                    (folder := self._inside(path).parent).mkdir(parents=True, exist_ok=True)
+                    folders[parent] = folder
+                os.replace(self.staging.location(path), self.folder.files.location(path))
+            except (GoldenError, OSError) as error:
+                errors[path] = error
+        try:
+            flush_folders(folders.values())
+        except OSError as error:
+            return dict.fromkeys(paths, error)
+        return errors
 
     def _inside(self, path: str) -> Path:
         target = self.root / path
         if not target.parent.resolve().is_relative_to(self.root.resolve()):
             raise GoldenError(f"{target.parent} is a link that leads out of the goldens folder")
         return target
-
-
-def _flush(path: Path, mode: int) -> None:
-    descriptor = os.open(path, mode)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -11,6 +11,9 @@ from pytest_numgold.values.dtypes import Array, numpy_dtype
 
 # Elements. Two blocks and their difference fit a level-2 cache.
 BLOCK_SIZE = 1 << 16
+# A transposed array is put into C order a slab at a time, in tiles that fit a level-1 cache.
+_SLAB_BYTES = 2 << 20
+_TILE_SIZE = 1 << 13
 
 Shape = tuple[int, ...]
 
@@ -45,16 +48,19 @@ class Source(Protocol):
         """
 
 
-def partition(shape: Shape) -> Iterator[tuple[int, int, Any]]:
-    """The flat offset, the size and the index of each block of an array."""
+def partition(shape: Shape, most: int = BLOCK_SIZE) -> Iterator[tuple[int, int, Any]]:
+    """The flat offset, the size and the index of each block of an array.
+
+    With a larger `most`, of each run of whole blocks.
+    """
     size = math.prod(shape)
-    if size <= BLOCK_SIZE:
+    if size <= most:
         if size:
             yield 0, size, ...
         return
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK_SIZE)
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
     row = math.prod(shape[axis + 1 :])
-    step, offset = BLOCK_SIZE // row, 0
+    step, offset = most // row - most // row % (BLOCK_SIZE // row or 1), 0
     for outer in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], step):
             size = min(step, shape[axis] - start) * row
@@ -90,12 +96,35 @@ class Leaf:
 
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
         native = numpy_dtype(self.dtype)
+        if only is None and self.array.size > BLOCK_SIZE and _is_transposed(self.array):
+            yield from _tiled_blocks(self.array, native)
+            return
         for offset, _, index in partition(self.shape):
             if only is None or offset in only:
                 yield np.ascontiguousarray(self.array[index], native).ravel()
 
     def copy(self) -> "Leaf":
         return replace(self, array=self.array.copy())
+
+
+def _is_transposed(array: Array) -> bool:
+    strides = [abs(x) for x, length in zip(array.strides, array.shape, strict=True) if length > 1]
+    return strides[-1] > min(strides)
+
+
+def _tiled_blocks(array: Array, dtype: np.dtype[Any]) -> Iterator[Array]:
+    """Copying block by block would fetch each cache line of the array many times."""
+    most = max(BLOCK_SIZE, _SLAB_BYTES // dtype.itemsize)
+    buffer = np.empty(min(most, array.size), dtype)
+    for _, size, index in partition(array.shape, most):
+        source = array[index]
+        slab = buffer[:size].reshape(source.shape)
+        length = max(slab.shape)
+        before, step = (slice(None),) * slab.shape.index(length), _TILE_SIZE * length // size or 1
+        for start in range(0, length, step):
+            tile = (*before, slice(start, start + step))
+            slab[tile] = source[tile]
+        yield from (buffer[offset : offset + count] for offset, count, _ in partition(slab.shape))
 
 
 Leaves = dict[str, Leaf]

@@ -23,12 +23,12 @@ steps = itertools.count()
 
 def dying(real):
     def step(path, *arguments, **options):
-        if "goldens" in path.parts and next(steps) == int(os.environ.get("STEP", -1)):
+        if "goldens" in pathlib.Path(path).parts and next(steps) == int(os.environ.get("STEP", -1)):
             os._exit(9)
         return real(path, *arguments, **options)
     return step
 
-pathlib.Path.replace, pathlib.Path.unlink = map(dying, (pathlib.Path.replace, pathlib.Path.unlink))
+os.replace, pathlib.Path.unlink = map(dying, (os.replace, pathlib.Path.unlink))
 """
 
 
@@ -53,7 +53,7 @@ def test_death_at_every_step_leaves_old_or_new_and_is_cleared_next_time(project)
     assert seen == {0, 1}
 
 
-@pytest.mark.parametrize("call", [(os, "fsync"), (Path, "replace"), (Path, "mkdir")], ids=str)
+@pytest.mark.parametrize("call", [(os, "fsync"), (os, "replace"), (Path, "mkdir")], ids=str)
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_failing_disk_at_every_step(project, monkeypatch, call, code):
     project.write(TWO_ARRAYS).record()
@@ -62,7 +62,7 @@ def test_a_failing_disk_at_every_step(project, monkeypatch, call, code):
         calls = itertools.count()
 
         def failing(target, *arguments, calls=calls, step=step, **options):
-            ours = isinstance(target, int) or "goldens" in target.parts
+            ours = isinstance(target, int) or "goldens" in Path(target).parts
             if ours and next(calls) >= step:
                 raise OSError(code, os.strerror(code))
             return real(target, *arguments, **options)

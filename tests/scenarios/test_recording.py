@@ -112,7 +112,7 @@ def test_only_a_test_that_passed_at_every_width_is_written(recorded, source, rea
 def test_stopping_at_a_failure_records_no_half(project):
     project.write(ARRAY_TEST + "def test_b(): assert 0")
     run = project.run("--regen-goldens", "--widths", "1,3", "-x")
-    assert "missed a width: test_it.py::test_array" in run
+    assert "at every selected width: test_it.py::test_array" in run
     assert not project.goldens.exists()
 
 
