@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -66,8 +65,8 @@ class FromRevision:
         # Goldens outside the repository have no older version.
         goldens = tree.place_of(context.files.root)
         files = Files(goldens if goldens != context.files.root else tree.scratch / "goldens")
-        context = replace(
-            context, root=tree.place_of(context.root), files=files, staging=self._cache
+        context = context._replace(
+            root=tree.place_of(context.root), files=files, staging=self._cache
         )
         return [Child(self.config, context, tree=tree) for _ in range(1 + _RERUNS)]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache, partial
 
 import msgspec
@@ -33,7 +32,7 @@ class Explaining(Afterwards):
 
             @cache
             def child(number: int) -> Child:
-                started = Child(self.config, replace(self.context, staging=None))
+                started = Child(self.config, self.context._replace(staging=None))
                 stack.callback(started.finish)
                 return started
 

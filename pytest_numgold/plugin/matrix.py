@@ -1,13 +1,19 @@
 """One test for each thread width."""
 
-from collections.abc import Generator
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.selection import Selection
 from pytest_numgold.runtime.variables import checked_widths
+
+if TYPE_CHECKING:
+    from pytest_numgold.plugin.selection import Selection
 
 WIDTH = pytest.StashKey[int]()
 # The widths of the same test that this run selected, the reference's first.
@@ -25,21 +31,28 @@ def give_width(item: pytest.Item, width: int | None) -> pytest.Item:
 
 
 class Matrix:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self.config, self.settings = config, settings
+    def __init__(
+        self, config: pytest.Config, settings: Settings, on_widths: Callable[[], None]
+    ) -> None:
+        """`on_widths` is called once, if any test gets a width."""
+        self.config, self.settings, self._on_widths = config, settings, cache(on_widths)
         self._selection: Selection | None = None
         self._twins: list[list[pytest.Item]] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         typed = self.config.args
-        self._selection = Selection(self.config)
-        self.config.args = self._selection.arguments
+        if getattr(self.config.option, "lf", False) or any("[width=" in text for text in typed):
+            from pytest_numgold.plugin.selection import Selection
+
+            self._selection = Selection(self.config)
+            self.config.args = self._selection.arguments
         try:
             return (yield)
         finally:
             self.config.args = typed
-            self._selection.last_failed.withdraw()
+            if self._selection:
+                self._selection.last_failed.withdraw()
             selected = {id(item) for item in session.items} if self._twins else set()
             for twins in self._twins:
                 widths: list[int | None] = [
@@ -58,6 +71,7 @@ class Matrix:
                 give_width(twin, width)
             if widths != [None]:
                 self._twins.append(twins)
+                self._on_widths()
             expanded += twins
         internals.count_as_collected(self.config, len(expanded) - len(items))
         if self._selection:

@@ -4,7 +4,6 @@ import io
 import pickle
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
@@ -52,8 +51,7 @@ def briefed(local: Context, role: Role, brief: Brief, ask: Ask) -> Context:
     def files(area: str, path: Path, kind: type[Files]) -> Any:
         return _RemoteFiles(path, area, ask, lock) if brief.is_remote else kind(path)
 
-    return replace(
-        local,
+    return local._replace(
         role=role,
         root=brief.root,
         owner=brief.owner,

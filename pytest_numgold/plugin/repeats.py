@@ -19,6 +19,15 @@ class Repeats:
         self.failure: str | None = None
         self._names: set[str] | None = None
 
+    def rehearse(self, total: int) -> None:
+        """All the runs but the last."""
+        for number in range(1, total):
+            for report in internals.run_unreported(internals.twin_of(self.item), self.item):
+                if report.failed:
+                    self.failure = f"run {number} of {total} failed:\n{report.longreprtext}"
+                if not report.passed:
+                    return
+
     def end_call(self, item: pytest.Item, names: set[str]) -> None:
         self._names = names if self._names is None else self._names
         if odd := sorted(names ^ self._names):
@@ -26,16 +35,3 @@ class Repeats:
         if item is self.item and self.failure:
             failure, self.failure = self.failure, None
             pytest.fail(failure, pytrace=False)
-
-
-REPEATS = pytest.StashKey[Repeats]()
-
-
-def run_repeats(item: pytest.Item, total: int) -> None:
-    item.stash[REPEATS] = repeats = Repeats(item)
-    for number in range(1, total):
-        for report in internals.run_unreported(internals.twin_of(item), nextitem=item):
-            if report.failed:
-                repeats.failure = f"run {number} of {total} failed:\n{report.longreprtext}"
-            if not report.passed:
-                return

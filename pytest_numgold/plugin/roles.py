@@ -1,6 +1,5 @@
 """The context and the plugins of each kind of process."""
 
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,10 +9,8 @@ from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.cases import Families
 from pytest_numgold.plugin.controller import Controller
-from pytest_numgold.plugin.delegation import Delegation
 from pytest_numgold.plugin.matrix import Matrix
 from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.own_fields import own_fields
 from pytest_numgold.plugin.runner import Runner
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.owners import Owner, launcher_rank
@@ -31,7 +28,7 @@ def plugins_for(config: pytest.Config, settings: Settings) -> Plugins:
         staging=None,
         has_goldens=settings.home.folder.is_dir(),
         start=config.invocation_params.dir,
-        own_fields=cache(partial(own_fields, config)),
+        own_fields=cache(partial(_own_fields, config)),
     )
     if startup.SERVER in config.stash:
         return _child(config, settings, local)
@@ -55,7 +52,7 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
         from pytest_numgold.store.writer import Writer
 
         writer = Writer(settings.home.folder)
-        context = replace(context, staging=writer.staging if settings.policy.stages else None)
+        context = context._replace(staging=writer.staging if settings.policy.stages else None)
     base = None
     if isinstance(settings.against, str):
         from pytest_numgold.plugin.base import find_base
@@ -94,10 +91,21 @@ def _running_tests(runner: Runner, base: Any) -> Plugins:
         "runner": runner,
         "families": Families(),
         "census": runner.census,
-        "matrix": Matrix(runner.config, runner.settings),
+        "matrix": Matrix(runner.config, runner.settings, partial(_delegate, runner, base)),
         **_baseline(runner, base),
-        "delegation": Delegation(runner, base),
     }
+
+
+def _delegate(runner: Runner, base: Any) -> None:
+    from pytest_numgold.plugin.delegation import Delegation
+
+    runner.config.pluginmanager.register(Delegation(runner, base), "numgold-delegation")
+
+
+def _own_fields(config: pytest.Config) -> dict[str, str | int | bool]:
+    from pytest_numgold.plugin.own_fields import own_fields
+
+    return own_fields(config)
 
 
 def _afterwards(runner: Runner) -> Plugins:

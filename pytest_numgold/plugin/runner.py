@@ -19,17 +19,18 @@ from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import WIDTH
 from pytest_numgold.plugin.options import Settings
-from pytest_numgold.plugin.repeats import REPEATS, run_repeats
 from pytest_numgold.runtime.variables import variables_set
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.record import Environment
     from pytest_numgold.golden.against import Baseline
+    from pytest_numgold.plugin.repeats import Repeats
 
 __tracebackhide__ = True
 
 
 BASELINE: pytest.StashKey[Baseline] = pytest.StashKey()
+REPEATS: pytest.StashKey[Repeats] = pytest.StashKey()
 
 
 class Runner:
@@ -59,7 +60,10 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
         if self.settings.repeat > 1 and self.context.role is not Role.CHILD:
-            run_repeats(item, self.settings.repeat)
+            from pytest_numgold.plugin.repeats import Repeats
+
+            item.stash[REPEATS] = repeats = Repeats(item)
+            repeats.rehearse(self.settings.repeat)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:

@@ -7,7 +7,6 @@ from typing import Any
 import pytest
 
 from pytest_numgold.plugin.options import read_widths
-from pytest_numgold.runtime.fixed import startup_variables
 from pytest_numgold.runtime.start import process_start, starting_now
 from pytest_numgold.runtime.variables import (
     CUBLAS_WORKSPACE,
@@ -27,6 +26,8 @@ def prepare_process(config: pytest.Config) -> None:
     if SERVER in config.stash and (first := config.stash[SERVER].job.width):
         widths = (first, *widths)
     if widths:
+        from pytest_numgold.runtime.fixed import startup_variables
+
         set_until_exit(config, startup_variables(widths))
     _reserve_cublas_workspace(config)
     _remember_start(config)

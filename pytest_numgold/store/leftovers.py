@@ -32,7 +32,7 @@ def find_leftovers(root: Path) -> list[str]:
                 continue
             entries = manifest.entries.values()
             used |= {names.array_path(name, x.digest) for e in entries for x in e.arrays}
-        for match in filter(None, map(names.ARRAY_FILE.fullmatch, sorted(present - used))):
+        for match in filter(None, map(scan.ARRAY_FILE.fullmatch, sorted(present - used))):
             owner = f"{match['stem']}.json"
             if owner in unreadable or (owner not in present and checkout()(prefix + owner)):
                 continue

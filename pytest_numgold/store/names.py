@@ -6,10 +6,7 @@ A key is a test's file from the root, then "::" and the rest of its node id.
 import re
 from functools import lru_cache
 
-import xxhash
-
 ENVIRONMENTS = "_environments"
-ARRAY_FILE = re.compile(r"(?P<stem>.+)\.(?P<digest>[0-9a-f]{32})\.npy")
 
 _LONGEST_NAME = 60
 _PLAIN = re.compile(rf"[a-z0-9_][a-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
@@ -63,6 +60,8 @@ def _safe(name: str) -> str:
 
 def _hashed(name: str) -> str:
     """Readable, then made unique even where case is ignored. No plain name has a dot."""
+    import xxhash
+
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", name.removesuffix(".py"))[:_LONGEST_NAME].strip("-")
     if not slug or _RESERVED.fullmatch(slug):
         slug += "_"

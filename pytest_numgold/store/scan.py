@@ -1,6 +1,7 @@
 """Telling our files from anybody else's in a goldens folder. Imports no NumPy."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.files import Files
+
+ARRAY_FILE = re.compile(r"(?P<stem>.+)\.(?P<digest>[0-9a-f]{32})\.npy")
 
 
 def walk(root: Path, start: str = "") -> Iterator[tuple[str, list[str]]]:

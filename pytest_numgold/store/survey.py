@@ -21,7 +21,7 @@ def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
     if (root / start).is_file():
         yield start
     for prefix, files in scan.walk(root, start):
-        with_arrays = {match["stem"] for name in files if (match := names.ARRAY_FILE.match(name))}
+        with_arrays = {match["stem"] for name in files if (match := scan.ARRAY_FILE.match(name))}
         for name in (name for name in files if name.endswith(".json")):
             data = scan.read_json(Files(root), prefix + name)
             shaped_like_ours = isinstance(data, dict) and {"test", "entries"} <= data.keys()

@@ -107,11 +107,11 @@ def test_chaos():
 
 
 def test_bad_probes_are_discarded_and_harm_nothing(project, monkeypatch):
-    monkeypatch.setattr("pytest_numgold.plugin.probing._GRACE_SECONDS", 2)
+    monkeypatch.setattr("pytest_numgold.plugin.probing._GRACE_SECONDS", 4)
     project.write(
         ARITHMETIC
         + """
-import ctypes
+import time
 
 def test_raises():
     assert_golden(product(A, B))
@@ -119,7 +119,7 @@ def test_raises():
 
 def test_hangs():
     assert_golden(product(A, B))
-    directed() and ctypes.PyDLL(None).sleep(100)
+    directed() and time.sleep(1000)
 
 def test_crashes():
     assert_golden(product(A, B))

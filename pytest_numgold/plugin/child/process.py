@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import pytest
@@ -23,6 +23,7 @@ from pytest_numgold.runtime.scratch import scratch_folder
 from pytest_numgold.runtime.start import process_start
 
 _LINES_SHOWN = 30
+_STARTUP_SECONDS = 600
 
 
 class Child:
@@ -83,7 +84,7 @@ class Child:
     def _attempt(self, task: Task) -> Result:
         if not self._process and not self._refusal:
             self._start(task.width)
-        return self._refusal or self._ask(task)
+        return self._refusal or self._ask(task, time_limit=task.time_limit)
 
     def _start(self, width: int | None) -> None:
         config, tree = self.config, self.tree
@@ -122,14 +123,15 @@ class Child:
         assert process.stdout is not None
         # What comes before the greeting was printed as Python started.
         next((line for line in process.stdout if line.endswith(main.GREETING)), None)
-        if (result := self._ask(process_start().import_path, self._job)).trouble:
+        result = self._ask(process_start().import_path, self._job, time_limit=_STARTUP_SECONDS)
+        if result.trouble:
             self._refusal = self._refusal or result._replace(trouble=Trouble.NO_START)
         self.new_output()
 
-    def _ask(self, *messages: object) -> Result:
+    def _ask(self, *messages: object, time_limit: float | None = None) -> Result:
         process = self._process
         assert process and process.stdin and process.stdout
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
+        with self._stopping_after(time_limit), suppress(OSError, EOFError, pickle.UnpicklingError):
             while True:
                 process.stdin.write(b"".join(map(pickle.dumps, messages)))
                 process.stdin.flush()
@@ -143,6 +145,16 @@ class Child:
         self._end()
         ending = f"its process ended with status {process.returncode}"
         return Result(Trouble.CRASHED, "\n".join([ending, *last_lines]))
+
+    @contextmanager
+    def _stopping_after(self, seconds: float | None) -> Iterator[None]:
+        timer = threading.Timer(seconds or 0, self._stop_process)
+        if seconds:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _stop_process(self) -> None:
         if process := self._process:

@@ -1,7 +1,6 @@
 """Inside a child: collect as the parent did, then run each test that it asks for."""
 
 import atexit
-import faulthandler
 import os
 import pickle
 import queue
@@ -29,7 +28,6 @@ from pytest_numgold.plugin.outcome import ATTRIBUTE
 from pytest_numgold.runtime.fixed import can_follow
 from pytest_numgold.store.homes import path_from
 
-_STARTUP_SECONDS = 600
 # These would make the child distribute tests, wait for input, or overwrite the parent's files.
 _SILENCED: dict[str, object] = {
     "allure_report_dir": None,
@@ -111,14 +109,6 @@ class Server:
         self._reports: list[pytest.TestReport] = []
         self._warnings: list[WarningMessage] = []
         self._width = job.width
-        self._stderr = os.dup(2)  # pytest's capture replaces the descriptor itself
-        self._limit_time(_STARTUP_SECONDS)
-
-    def _limit_time(self, seconds: float | None) -> None:
-        """This watchdog needs no interpreter lock, so it also ends a hang inside a library."""
-        faulthandler.cancel_dump_traceback_later()
-        if seconds:
-            faulthandler.dump_traceback_later(seconds, exit=True, file=self._stderr)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -162,7 +152,6 @@ class Server:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None]:
-        self._limit_time(None)
         for item in session.items:
             self.pytest_itemcollected(item)
         result = Result()
@@ -196,7 +185,6 @@ class Server:
         if task.next_test and not following:
             following = self._twin(task.test, task.width)
         self._reports, self._warnings = [], []
-        self._limit_time(task.time_limit)
         try:
             with task.instrument or nullcontext() as observed:
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
@@ -204,8 +192,6 @@ class Server:
             return Result(Trouble.INTERRUPTED)
         except pytest.exit.Exception as stop:
             return Result(Trouble.EXITED, stop.msg, observed=stop.returncode)
-        finally:
-            self._limit_time(None)
         if self.job.tree and (problem := self.job.tree.wrong_code()):
             return Result(Trouble.WRONG_CODE, problem)
         if self.job.role is Role.WORKER:
