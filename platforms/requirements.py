@@ -14,7 +14,7 @@ else:
     import tomli as tomllib
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-FOR_TESTS = ("hypothesis", "pandas", "pytest-xdist", "scipy")
+FOR_TESTS = ("anyio", "hypothesis", "pandas", "pytest-asyncio", "pytest-xdist", "scipy")
 
 
 def lowest(requirement: str) -> str:

@@ -15,7 +15,7 @@ from pytest_numgold.runtime.variables import usable_cores
 from support import normal
 
 X = normal(10**6, dtype=float)
-# Another test may have started XLA, whose pool stays put.
+# Another test may have started XLA, whose pool keeps its width.
 pytestmark = pytest.mark.filterwarnings("ignore:.*didn't reach")
 
 
@@ -26,7 +26,9 @@ def python(source, **variables):
 
 
 def widths():
-    pools = {info["filepath"]: info["num_threads"] for info in threadpoolctl.threadpool_info()}
+    # On Windows, torch also loads a stub of OpenMP, which has no threads.
+    infos = (x for x in threadpoolctl.threadpool_info() if "stubs" not in x["filepath"])
+    pools = {info["filepath"]: info["num_threads"] for info in infos}
     return pools, torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")
 
 
@@ -81,10 +83,12 @@ def test_libraries_imported_inside_are_limited_then_released():
     output = python("""
         from threadpoolctl import threadpool_info
         from pytest_numgold import thread_width
+        def widths():
+            return {x["num_threads"] for x in threadpool_info() if "stubs" not in x["filepath"]}
         with thread_width(7):
             import scipy.linalg, torch
-            print({x["num_threads"] for x in threadpool_info()}, torch.get_num_threads())
-        print({x["num_threads"] for x in threadpool_info()} | {torch.get_num_threads()})
+            print(widths(), torch.get_num_threads())
+        print(widths() | {torch.get_num_threads()})
     """)
     assert output.splitlines() == [
         "{7} 7",
