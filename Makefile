@@ -29,6 +29,7 @@ test-pytest8: $(VENV)/.has-test
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/models.py
 
 bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/tolerances.py

@@ -30,3 +30,9 @@ def run(folder, variables, *flags, python=sys.executable):
         if test.find("skipped") is None:
             passed[rule][name] = passed[rule].get(name, True) and not list(test)
     return passed
+
+
+def commit(folder):
+    identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "Record"]):
+        subprocess.run(["git", *arguments], cwd=folder, check=True)

@@ -1,6 +1,6 @@
 """Time and extra memory of golden checks, beside other tools. Needs Linux, and 12 GiB of disk.
 
-    python benchmarks/speed.py [large] [layouts] [small] [state] [unused] [scale]
+    python benchmarks/speed.py [large] [layouts] [small] [state] [unused] [huge] [many]
 
 Every measurement is a real pytest run. Tools take turns, and each figure is the best of its
 rounds, since other work on a machine only ever adds time.
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -34,15 +35,16 @@ class Project:
         self.tool, self.job = tool, {"tool": tool, "kind": kind, "size": size, "tests": tests}
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         shutil.copy(Path(__file__).with_name("speed_project.py"), self.folder / "test_speed.py")
+        shutil.copy(Path(__file__).with_name("peak.py"), self.folder)
         (self.folder / "pytest.ini").write_text("[pytest]\npythonpath = .\n")
         self.run(record=True)
 
-    def run(self, change=None, record=False, tolerant=False):
+    def run(self, change=None, record=False, tolerant=False, machine="a", flags=()):
         plugins, record_flag = PLUGINS.get(self.tool, ([], "-q"))
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "test_speed", *plugins]
-        command += [record_flag] * record
+        command += [*flags, *[record_flag] * record]
         command += ["--golden-mode=tolerance"] * (tolerant and self.tool == "numgold")
-        job = json.dumps(self.job | {"change": change, "record": record})
+        job = json.dumps(self.job | {"change": change, "record": record, "machine": machine})
         variables = os.environ | QUIET | {"SPEED_JOB": job}
         done = subprocess.run(
             command, cwd=self.folder, env=variables, capture_output=True, text=True
@@ -71,7 +73,7 @@ def race(title, runs, rounds=ROUNDS):
             max(x["mebibytes"] for x in results[name]),
             taken / next(iter(seconds.values())),
         )
-        print(f"  {name:<22}{taken * 1e3:>10.1f} ms{ratio:>9.2f}x{peak:>8.0f} MiB", flush=True)
+        print(f"  {name:<26}{taken * 1e3:>10.1f} ms{ratio:>9.2f}x{peak:>8.0f} MiB", flush=True)
     return seconds
 
 
@@ -94,6 +96,7 @@ def large(scratch):
 def every_way(project):
     return {
         "bitwise pass": project.run,
+        "same bits, unrecorded": lambda: project.run(machine="b"),
         "tolerant pass": lambda: project.run("noise", tolerant=True),
         "failure": lambda: project.run("all"),
         "recording": project.record_anew,
@@ -101,17 +104,21 @@ def every_way(project):
 
 
 def layouts(scratch):
-    for kind in ("torch", "strided", "bfloat16"):
-        race(f"256 MiB, {kind}", every_way(Project(scratch, "numgold", kind)), rounds=1)
+    kinds = ("numpy", "torch", "bfloat16", "transposed", "channels-last")
+    ways = {kind: every_way(Project(scratch, "numgold", kind)) for kind in kinds}
+    race("256 MiB, bitwise pass by layout", {k: x["bitwise pass"] for k, x in ways.items()})
+    for kind, runs in ways.items():
+        race(f"256 MiB, {kind}", runs, rounds=3 if kind == "numpy" else 1)
 
 
-def small(
-    scratch, tests=2000, rounds=10, tools=("numgold", "pytest-regtest", "pytest-regressions")
-):
-    projects = {tool: Project(scratch, tool, tests=tests) for tool in (*tools, "nothing")}
-    seconds = race(f"{tests} tests of 100 elements", each(projects), rounds)
-    for tool in tools:
-        print(f"  {tool}: {(seconds[tool] - seconds['nothing']) / tests * 1e6:.0f} us an assertion")
+def small(scratch, tests=3000):
+    tools = ("nothing", "assert_allclose", "numgold", "pytest-regtest")
+    projects = {tool: Project(scratch, tool, tests=tests) for tool in tools}
+    runs = each(projects) | {"numgold, recording": projects["numgold"].record_anew}
+    seconds = race(f"{tests} tests of 100 elements, in CPU time", runs, 10)
+    costs = {name: (x - seconds["nothing"]) / tests * 1e6 for name, x in seconds.items()}
+    for name, cost in list(costs.items())[1:]:
+        print(f"  {name}: {cost:.0f} us a test, {cost / costs['assert_allclose']:.2f}x by hand")
 
 
 def state(scratch, leaves=500, rounds=ROUNDS):
@@ -138,15 +145,42 @@ def unused(scratch):
     print(f"\nno golden: {statistics.median(added) * 1e3:.1f} ms added", flush=True)
 
 
-def scale(scratch):
+def huge(scratch):
     for size in (256, 2560):
-        race(f"{size} MiB", every_way(Project(scratch, "numgold", size=size)), rounds=1)
-    small(scratch, 20_000, 1, ["numgold"])
-    state(scratch, 5000, 2)
+        race(f"{size} MiB", every_way(Project(scratch, "numgold", size=size)), rounds=2)
+
+
+def command(folder, *arguments):
+    """The CPU time and the memory of `numgold`, once it has loaded."""
+    source = f"""if True:
+        import contextlib, io, json, time, peak, pytest_numgold.cli as cli
+        before, began = peak.reset_peak_memory(), time.process_time()
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert cli.main({arguments!r}) == 0
+        seconds, mebibytes = time.process_time() - began, peak.memory("VmHWM") - before
+        print(json.dumps(dict(seconds=seconds, mebibytes=mebibytes)))"""
+    return json.loads(subprocess.check_output([sys.executable, "-c", source], cwd=folder))
+
+
+def many(scratch):
+    for tests in (2000, 20_000):
+        project = Project(scratch, "numgold", tests=tests)
+        shutil.copytree(project.folder / "goldens", project.folder / "old")
+        runs = {
+            "record": project.record_anew,
+            "check": project.run,
+            "check with a report": partial(project.run, flags=["--golden-report=r.html"]),
+            "verify": partial(command, project.folder, "verify"),
+            "record again, all moved": partial(project.run, "noise", record=True),
+            "diff, all moved": partial(command, project.folder, "diff", "./old", "./goldens"),
+        }
+        race(f"{tests} tests, in CPU time", runs, rounds=1)
+    for leaves in (500, 5000):
+        state(scratch, leaves, 2)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (large, layouts, small, state, unused, scale)}
+    parts = {part.__name__: part for part in (large, layouts, small, state, unused, huge, many)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](folder)

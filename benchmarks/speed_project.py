@@ -5,7 +5,6 @@ pytest-regtest compares after the test returns, and we commit when the session e
 
 import json
 import os
-import re
 import time
 from pathlib import Path
 
@@ -13,26 +12,28 @@ import numpy as np
 import pytest
 import torch
 import xxhash
+from peak import memory, reset_peak_memory
 
 from pytest_numgold import assert_golden
 
 JOB = json.loads(os.environ["SPEED_JOB"])
+# Waiting for the processor would drown the cost of a small test.
+now = time.process_time if JOB["tests"] else time.perf_counter
 clock = {}
 
 
-def memory(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def start():
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    clock.update(memory=memory("VmRSS"), start=time.perf_counter())
+    clock.update(memory=reset_peak_memory(), start=now())
 
 
 def stop():
-    seconds = time.perf_counter() - clock["start"]
-    result = {"seconds": seconds, "mebibytes": memory("VmHWM") - clock["memory"]}
+    result = {"seconds": now() - clock["start"], "mebibytes": memory("VmHWM") - clock["memory"]}
     Path("result.json").write_text(json.dumps(result))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_numgold_environment():
+    return {"machine": JOB["machine"]}
 
 
 def pytest_runtest_logfinish(nodeid):
@@ -40,7 +41,7 @@ def pytest_runtest_logfinish(nodeid):
         stop()
 
 
-def pytest_sessionfinish():
+def pytest_unconfigure():
     if JOB["record"] or JOB["tests"]:
         stop()
 
@@ -58,7 +59,9 @@ def make_value():
         array *= np.float32(1.01)
     if kind == "bfloat16":
         return torch.from_numpy(array).bfloat16()
-    return {"numpy": array, "strided": array.T, "torch": torch.from_numpy(array)}[kind]
+    if kind == "channels-last":
+        return torch.from_numpy(array).reshape(-1, 128, 128, 64).permute(0, 3, 1, 2)
+    return {"numpy": array, "transposed": array.T, "torch": torch.from_numpy(array)}[kind]
 
 
 def save(file, value):
@@ -103,7 +106,7 @@ if JOB["tests"]:
     def test_many(n, request):
         if n == 1:
             start()
-        checker(request)(SMALL + n)
+        checker(request)((SMALL + n) * (1 + 2**-50 * (JOB["change"] == "noise")))
 
 else:
     VALUE = make_value()

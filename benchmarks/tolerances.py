@@ -8,7 +8,6 @@ With `--device cuda`, that device stands for those, and only torch's workloads r
 
 import argparse
 import shutil
-import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -52,12 +51,6 @@ def missed(folder, variables):
     return found
 
 
-def commit(folder):
-    identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]
-    for arguments in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "Record"]):
-        subprocess.run(["git", *arguments], cwd=folder, check=True)
-
-
 def main(folder, device):
     shutil.copy(scoring.HERE / "tolerances_project.py", folder / "test_rules.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
@@ -68,10 +61,10 @@ def main(folder, device):
     run(folder, here, "--widths=1,8", "--regen-goldens", "-k", "default")
     run(folder, here, "--widths=1,8", "--regen-goldens", "--calibrate-goldens", "-k", "calibrated")
     if not device:
-        commit(folder)
+        scoring.commit(folder)
     places = [(there, "1")] if device else [(here, "1,2,3,8"), (OLDEST, "1,2"), (there, "1,3")]
     clean = [check(folder, *place) for place in places]
-    home, elsewhere = missed(folder, here), missed(folder, there)
+    recorded, other = missed(folder, here), missed(folder, there)
 
     names = list(clean[0]["default"])
     print(f"{len(names)} workloads, {sum(len(WORKLOADS[name][1]) for name in names)} bugs\n")
@@ -80,11 +73,11 @@ def main(folder, device):
         "|---|--:|--:|--:|",
         sep="\n",
     )
-    alarms = {x: [name for name in names if not all(r[x][name] for r in clean)] for x in home}
-    for rule in home:
-        print(f"| {rule} | {len(alarms[rule])} | {len(home[rule])} | {len(elsewhere[rule])} |")
-    for rule in home.keys() & {"default", "calibrated", "against"}:
-        print(f"\n{rule}\n  false alarms: {alarms[rule]}\n  missed: {home[rule] + elsewhere[rule]}")
+    alarms = {x: [name for name in names if not all(r[x][name] for r in clean)] for x in recorded}
+    for rule in recorded:
+        print(f"| {rule} | {len(alarms[rule])} | {len(recorded[rule])} | {len(other[rule])} |")
+    for rule in recorded.keys() & {"default", "calibrated", "against"}:
+        print(f"\n{rule}\n  false alarms: {alarms[rule]}\n  missed: {recorded[rule] + other[rule]}")
 
 
 if __name__ == "__main__":

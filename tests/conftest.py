@@ -1,6 +1,8 @@
 import importlib
+import os
 import pkgutil
 import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -10,6 +12,9 @@ import pytest_numgold
 from support import Project
 
 collect_ignore = ["formats"]  # projects of their own, which a scenario runs
+
+# pytester gives each test a home of its own, where a model would be downloaded again.
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
@@ -45,3 +50,16 @@ def project(gpu_project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     return gpu_project
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """For tests whose own processes load it by name."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(
+            "distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"can't download distilgpt2: {error}")

@@ -123,7 +123,7 @@ def _distance(moved: list[Difference]) -> str:
     if not moved:
         return "equal the reference"
     worst = max(moved, key=lambda each: each.share)
-    ulps = f", {worst.worst.ulps:.3g} ulps" if worst.worst and worst.worst.ulps else ""
+    ulps = f", {words.ulps(worst.worst.ulps)}" if worst.worst and worst.worst.ulps else ""
     return (
         f"lie up to {worst.largest_error:.3g} from the reference{ulps} "
         f"(tolerance used: {words.share(worst.share)})"

@@ -65,7 +65,7 @@ def _worst(found: Difference, worst: Element, other: str) -> str:
         return text
     text += f"; error {worst.error:.3g}, allowed {worst.allowed:.3g} ({found.allowance.source})"
     if worst.ulps is not None:
-        text += f", {worst.ulps:.3g} ulp{'' if worst.ulps == 1 else 's'}"
+        text += f", {words.ulps(worst.ulps)}"
     return text
 
 

@@ -46,7 +46,7 @@ def _extent(finding: Finding) -> str:
     if finding.calls:
         parts.append(f"in {finding.count:,} of {words.count(finding.calls, 'call')}")
     if finding.ulps:
-        parts.append(f"by up to {finding.ulps:.3g} ulp{'' if finding.ulps == 1 else 's'}")
+        parts.append(f"by up to {words.ulps(finding.ulps)}")
     if finding.digits:
         parts.append(f"by {finding.digits:.1f} digits")
     return f": {', '.join(filter(None, parts))}" if any(parts) else ""

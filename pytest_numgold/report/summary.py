@@ -38,7 +38,7 @@ def reason_lines(checks: Sequence[Check]) -> Iterator[str]:
     for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
         yield f"{number:,} by tolerance: {reason}"
     if known := sum(check.known_bits for check in checks):
-        yield f"in all, {known:,} of those had the same bits as a recorded environment"
+        yield f"{known:,} of those had the same bits as a recorded environment"
 
 
 def _compared_total(checks: Sequence[Check]) -> Iterator[str]:

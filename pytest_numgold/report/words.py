@@ -44,3 +44,7 @@ def form(dtype: str, shape: tuple[int, ...]) -> str:
 
 def clipped(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def ulps(number: float) -> str:
+    return f"{number:.3g} ulp{'' if number == 1 else 's'}"
