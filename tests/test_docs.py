@@ -1,10 +1,14 @@
 """The examples in the docs run, and do what the pages say."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pytest_numgold.runtime.rounding import portable_variables
 
@@ -44,3 +48,100 @@ def test_the_recipes_pass_on_other_kernels_and_catch_their_bugs(project, distilg
     run.expect(": 0 bitwise", passed=len(BUGS), failed=len(BUGS))
     assert run.text.count("FAILED bugs/") == run.text.count("\nE   AssertionError: golden")
     assert "FAILED test_page" not in run
+
+
+@pytest.fixture
+def shell(project, monkeypatch):
+    """Runs commands as a user would type them, in a new repository."""
+    project.git("init", "-b", "main")
+    project.file(".git/info/exclude", ".pytest_cache\n__pycache__\n*.bak\n*.html\nsummary.md\n")
+    for name, value in (("user.name", "test"), ("user.email", "test@example.invalid")):
+        project.git("config", name, value)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p numgold --tb=short")
+
+    def run(commands, **variables):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run(["bash", "-ec", commands], env=os.environ | variables, **options)
+
+    return run
+
+
+def write_files(project, page):
+    for block in blocks(page, "python") + blocks(page, "ini"):
+        project.file(block.partition("\n")[0].removeprefix("# "), block)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_commands_of_a_page_print_what_it_shows(project, shell, page):
+    write_files(project, page)
+    if page == "README.md":
+        project.record(fresh=True)
+        project.commit()
+        shutil.rmtree(project.goldens)
+    steps = re.findall(r"^\$ (.*)\n((?:[^$\n].*\n)*)", "\n".join(blocks(page, "console")), re.M)
+    assert len(steps) > 3
+    for command, shown in steps:
+        done = shell(command)
+        assert done.returncode == bool(re.search("failed the|moved the bits", shown)), done.stdout
+        for line in shown.splitlines():
+            assert re.search(".*".join(map(re.escape, line.split("..."))), done.stdout), done.stdout
+
+
+@pytest.fixture
+def history(project, shell):
+    """The tutorial's project, recorded on another machine. Returns the commits, oldest first."""
+    write_files(project, "docs/tutorial.md")
+    project.ini("").record("--widths", "5", fresh=True)
+    source, commits = (project.root / "heat.py").read_text(), []
+    moved = source.replace("field + rate * (around - 4 * field)", "0.2 * field + rate * around")
+    for number, text in enumerate([source, source, moved, moved]):
+        project.file("heat.py", text + "#" * number).commit()
+        commits.append(project.git("rev-parse", "HEAD").stdout.strip())
+    return commits
+
+
+@pytest.mark.slow
+def test_the_workflow_fails_on_moved_bits_and_passes_otherwise(project, shell, history):
+    steps = yaml.safe_load(blocks("docs/ci.md", "yaml")[0])["jobs"]["test"]["steps"]
+    install, check, summarise = (step["run"] for step in steps if "run" in step)
+    assert install.startswith("pip install -e")
+    done = shell(check + summarise, BASE="HEAD^", GITHUB_STEP_SUMMARY="summary.md")
+    assert done.returncode == 0 and "1 bitwise against" in done.stdout
+    assert (project.root / "summary.md").read_text()
+    done = shell(check, BASE=history[0])
+    assert done.returncode == 1 and "the code moved the bits" in done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_actionlint_accepts_the_workflow():
+    subprocess.run(
+        ["actionlint", "-"], input=blocks("docs/ci.md", "yaml")[0], text=True, check=True
+    )
+
+
+@pytest.mark.slow
+def test_bisecting_finds_the_commit_that_moved_the_bits(shell, history):
+    done = shell(blocks("docs/ci.md", "sh")[-1], GOOD=history[0], TEST="test_heat.py")
+    assert done.returncode == 0 and f"{history[2]} is the first bad commit" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_examples_of_divergence_run(project, distilgpt2):
+    project.file("test_page.py", "\n\n".join(blocks("docs/divergence.md", "python")))
+    run = project.run("--regen-goldens", "--widths", "1", fresh=True)
+    # Whether the batch size matters is up to the processor's kernels.
+    differs = "is the first operator whose result depends on the batch" in run
+    run.expect(passed=11 - differs, failed=differs)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

@@ -120,7 +120,7 @@ def hold_to_reference(
 
 
 def _distance(moved: list[Difference]) -> str:
-    if not moved:
+    if not any(each.largest_error for each in moved):
         return "equal the reference"
     worst = max(moved, key=lambda each: each.share)
     ulps = f", {words.ulps(worst.worst.ulps)}" if worst.worst and worst.worst.ulps else ""

@@ -15,7 +15,7 @@ from pytest_numgold.values.walk import flatten
 
 FORMATS = Path(__file__).parents[1] / "formats"
 # How many tests and checks each frozen project has.
-SIZES = {"1": (5, 12), "2": (6, 11)}
+SIZES = {"1": (5, 12), "2": (10, 16)}
 
 
 @pytest.fixture(params=SIZES)

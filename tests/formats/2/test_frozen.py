@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from pytest_numgold import assert_golden, golden_given, trace
+from pytest_numgold import assert_golden, golden_given, trace, up_to
 
 RAMP = np.arange(40) / 8
 VALUES = {
@@ -41,3 +41,19 @@ def test_trace():
 @golden_given(examples=2, x=st.lists(st.integers(0, 9), max_size=2))
 def test_given(x):
     return len(x)
+
+
+def test_options():
+    value = {"vectors": np.eye(3), "loose": 0.5, "time": 1.0}
+    assert_golden(value, ignore="time", tol={"loose": 1e-3}, compare={"vectors": up_to.sign(0)})
+    assert_golden(np.arange(2000) / 8, store="sketch")
+
+
+@pytest.mark.golden(across="dtype")
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_cases(dtype):
+    assert_golden(RAMP.astype(dtype))
+
+
+def test_calibrated():
+    assert_golden(np.float64(1) / np.arange(3, 9))
