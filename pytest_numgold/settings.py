@@ -1,7 +1,6 @@
 """The settings of a project, for the plugin and the `numgold` command alike. Imports no NumPy."""
 
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,16 +34,10 @@ def configuration_in(folder: Path) -> Lookup | None:
     return None
 
 
-def read_toml(text: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    return tomllib.loads(text)
-
-
 def _section(file: Path, sections: list[str]) -> Any:
     import configparser
+
+    from pytest_numgold import toml
 
     text = file.read_text(encoding="utf-8-sig", errors="replace")
     try:
@@ -52,7 +45,7 @@ def _section(file: Path, sections: list[str]) -> Any:
             parser = configparser.ConfigParser(interpolation=None, strict=False)
             parser.read_string(text)
             return parser[sections[0]] if parser.has_section(sections[0]) else None
-        document = read_toml(text)
+        document = toml.loads(text)
     except (configparser.Error, ValueError) as error:
         raise UsageError(f"can't read {file}: {error}") from None
     for section in sections:

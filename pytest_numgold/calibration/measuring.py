@@ -164,7 +164,13 @@ class _Measurement:
         bound = min(limits.largest, outlier_bound(magnitude, self.reference.has_outliers))
         scale = noise.Scale(limits._replace(largest=bound), tol, magnitude)
         is_residue = magnitude <= min(math.sqrt(limits.eps), 1e-3)
-        self._refuse_variation(math.inf if is_residue else _UNSEEDED_SHARE * magnitude)
+        unseeded = self._variation(math.inf if is_residue else _UNSEEDED_SHARE * magnitude)
+        # Other widths would be refused for the same cause, under the wrong name.
+        if unseeded and len(self._of(None)) > 1:
+            raise unseeded
+        if unseeded:
+            yield _warning(f"{self.label} not calibrated, and may fail in any run: {unseeded}")
+            return
         yield from self._variation_notes()
         found = noise.measure_noise(runs, scale)
         limit = noise.explained_spread(found, usual, limits, magnitude)
@@ -218,10 +224,11 @@ class _Measurement:
                 if matches(own.run.environment, repeat.run.environment):
                     yield own.run, again, value
 
-    def _refuse_variation(self, limit: float) -> None:
+    def _variation(self, limit: float) -> CaseError | None:
         for run, again, value in self._repeats():
             if found := self._unexplained(again, value, limit):
-                raise _varies(run, found)
+                return _varies(run, found)
+        return None
 
     def _variation_notes(self) -> Iterator[Note]:
         for run, again, value in self._repeats():
@@ -230,7 +237,8 @@ class _Measurement:
                 yield Note(f"{self.label} varies from run to run at width {width}, by {error:.2g}")
 
     def _refuse_spread(self, limit: float, *, ran_serially: bool) -> None:
-        self._refuse_variation(limit)
+        if error := self._variation(limit):
+            raise error
         # Without a serial run of its own, the serial probe is the only other width.
         kinds = (None,) if ran_serially else (None, Probe.PORTABLE)
         for value, other in zip(self.values[1:], self.samples[1:], strict=True):

@@ -1,16 +1,11 @@
 """Telling the project under test from the libraries that it uses."""
 
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_numgold import toml
 from pytest_numgold.environment.distributions import Distribution, canonical
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 BUILD_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
@@ -55,7 +50,7 @@ class Project:
 def _declared_names(folder: Path) -> list[str]:
     names = []
     with suppress(OSError, ValueError):
-        settings = tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
+        settings = toml.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
         tables = settings.get("project", {}), settings.get("tool", {}).get("poetry", {})
         names += [str(table["name"]) for table in tables if "name" in table]
     for file in ("setup.cfg", "setup.py"):

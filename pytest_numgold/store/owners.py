@@ -12,8 +12,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_numgold.settings import read_toml
-
 if TYPE_CHECKING:
     from pytest_numgold.store.manifest import Entry, Manifest
 
@@ -93,8 +91,10 @@ def _is_outside(root: Path, golden_dir: Path) -> bool:
 
 @cache
 def _distribution(root: Path) -> str | None:
+    from pytest_numgold import toml
+
     try:
-        return str(read_toml((root / "pyproject.toml").read_text("utf-8"))["project"]["name"])
+        return str(toml.loads((root / "pyproject.toml").read_text("utf-8"))["project"]["name"])
     except (OSError, ValueError, KeyError):
         return None
 

@@ -202,6 +202,12 @@ def test_variation_from_run_to_run_is_named(project, value, words):
     assert "threading" not in run.expect("varies from run to run", words, passed=2, errors=1)
 
 
+def test_an_unseeded_value_at_one_width_gets_a_warning_and_no_tolerance(project):
+    project.write("def test_array(): assert_golden(np.random.rand(9), bitwise=False)")
+    project.record(*CALIBRATE).expect("warning: #1 not calibrated", "unseeded generator", passed=1)
+    assert project.tolerance() is None
+
+
 def test_conventions_get_a_rule_and_no_wide_tolerance(project):
     source = """
 def eigenvectors():

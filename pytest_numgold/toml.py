@@ -1,0 +1,10 @@
+"""Reading TOML, which joined the standard library in Python 3.11."""
+
+import sys
+
+if sys.version_info >= (3, 11):
+    from tomllib import loads
+else:
+    from tomli import loads
+
+__all__ = ["loads"]
