@@ -9,6 +9,7 @@ import subprocess
 import textwrap
 
 import numpy as np
+import pytest
 
 from pytest_numgold.cli import main
 from pytest_numgold.compare.nests import Comparison
@@ -126,6 +127,8 @@ class Project:
             assert code == 0, output
 
     def git(self, *arguments, check=True):
+        if not shutil.which("git"):
+            pytest.skip("needs git")
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
         done = subprocess.run(
             ["git", *identity, *arguments], cwd=self.root, capture_output=True, text=True

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -124,7 +125,9 @@ def test_rm_deletes_nothing_unless_it_finds_all(project, arguments, words):
 def test_rm_writes_a_manifest_once_however_many_entries_go(project, monkeypatch):
     project.write("def test_array():\n    for n in range(50): assert_golden(n)").record()
     written, replace = [], os.replace
-    monkeypatch.setattr(os, "replace", lambda old, new: written.append(new) or replace(old, new))
+    monkeypatch.setattr(
+        os, "replace", lambda old, new: written.append(Path(new)) or replace(old, new)
+    )
     names = [f"#{n}" for n in range(2, 51)]
     assert project.numgold("rm", "test_it.py::test_array", "--entry", *names)[0] == 0
-    assert (list(project.entries()), written.count(str(project.path()))) == (["#1"], 1)
+    assert (list(project.entries()), written.count(project.path())) == (["#1"], 1)

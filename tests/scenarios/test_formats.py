@@ -84,7 +84,7 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
     for flag in ("--add-goldens", "--regen-goldens"):
         frozen.run(flag).expect(passed=5)
         assert frozen.stored() == before
-    source = (frozen.root / "test_frozen.py").read_text()
+    source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
     frozen.file("test_frozen.py", source.replace("(1.5,", "(np.nextafter(1.5, 2),"))
     frozen.run().expect("failed the bitwise check", passed=4, failed=1)
 
@@ -93,7 +93,7 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
 def test_a_labelled_type_keeps_passing_until_it_is_recorded_again(frozen):
     """Format 1 stored a labelled array as its numbers, just as it stored a plain one."""
     pytest.importorskip("xarray")
-    source = (frozen.root / "test_frozen.py").read_text()
+    source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
     labelled = "import os, xarray\n" + source.replace(
         "(1.5,", "(xarray.DataArray(1.5, {'lat': int(os.environ.get('LAT', 0))}),"
     )
