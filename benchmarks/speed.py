@@ -19,6 +19,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 ROUNDS = 5
+PAIRS = 60
 PEERS = ("pytest-regtest", "pytest-regressions", "torch.testing", "assert_allclose")
 PLUGINS = {
     "numgold": (["-p", "numgold"], "--regen-goldens"),
@@ -115,7 +116,7 @@ def small(scratch, tests=3000):
     tools = ("nothing", "assert_allclose", "numgold", "pytest-regtest")
     projects = {tool: Project(scratch, tool, tests=tests) for tool in tools}
     runs = each(projects) | {"numgold, recording": projects["numgold"].record_anew}
-    seconds = race(f"{tests} tests of 100 elements, in CPU time", runs, 10)
+    seconds = race(f"{tests} tests of 100 elements, in CPU time", runs, 8)
     costs = {name: (x - seconds["nothing"]) / tests * 1e6 for name, x in seconds.items()}
     for name, cost in list(costs.items())[1:]:
         print(f"  {name}: {cost:.0f} us a test, {cost / costs['assert_allclose']:.2f}x by hand")
@@ -140,8 +141,8 @@ def unused(scratch):
         return time.perf_counter() - began
 
     # The effect is smaller than the noise of one run, so take many pairs, in either order.
-    added = [run() - run("-pno:numgold") for _ in range(100)]
-    added += [-(run("-pno:numgold") - run()) for _ in range(100)]
+    added = [run() - run("-pno:numgold") for _ in range(PAIRS)]
+    added += [-(run("-pno:numgold") - run()) for _ in range(PAIRS)]
     print(f"\nno golden: {statistics.median(added) * 1e3:.1f} ms added", flush=True)
 
 

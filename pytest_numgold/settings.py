@@ -1,13 +1,17 @@
 """The settings of a project, for the plugin and the `numgold` command alike. Imports no NumPy."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, checked_tolerance
 from pytest_numgold.errors import UsageError
 from pytest_numgold.runtime.variables import checked_widths
+
+if TYPE_CHECKING:
+    from pytest_numgold.compare.rule import Defaults
 
 # Gives a setting's value as it was written: a string, a number, a list or a table.
 Lookup = Callable[[str], Any]
@@ -67,6 +71,8 @@ def setting(lookup: Lookup, name: str) -> Any:
 
 
 def defaults_of(lookup: Lookup) -> Defaults:
+    from pytest_numgold.compare.rule import Defaults
+
     return Defaults(setting(lookup, "golden_tolerances"), setting(lookup, "golden_floor"))
 
 
@@ -103,6 +109,8 @@ def parse_widths(text: str) -> tuple[int, ...]:
 
 
 def _number(name: str, text: str) -> float:
+    from pytest_numgold.compare.rule import checked_tolerance
+
     try:
         value = float(text)
     except ValueError:
@@ -115,6 +123,8 @@ def _floor(text: str) -> float:
 
 
 def _tolerances(text: str) -> dict[str, float]:
+    from pytest_numgold.compare.rule import DEFAULT_TOLERANCES
+
     tolerances = {}
     for word in _words(re.sub(r"""['"]?\s*[=:]\s*['"]?""", "=", text)):
         dtype, _, value = word.partition("=")

@@ -15,6 +15,7 @@ from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden import strays
 from pytest_numgold.golden.context import Context
 from pytest_numgold.runtime.spawning import Spawning
+from pytest_numgold.runtime.start import before_assertions
 from pytest_numgold.runtime.unmocked import real_files
 from pytest_numgold.store.names import manifest_path
 
@@ -93,10 +94,10 @@ class RunningTest:
         with real_files():
             return self.context.folder.manifest_of(self.key)
 
-    def has_manifest(self) -> bool:
-        """Without reading one, since most tests of a project may have none."""
+    def may_have_unreached_entries(self) -> bool:
+        """Without reading a manifest, since most tests of a project may have none."""
         if "manifest" in vars(self):
-            return self.manifest is not None
+            return bool(self.manifest and self.manifest.entries.keys() - self.names.keys())
         files = self.context.files
         return self.context.has_goldens and files.size(manifest_path(self.key)) is not None
 
@@ -171,6 +172,8 @@ current: RunningTest | None = None
 
 
 def require_test(caller: str, name: object = None) -> RunningTest:
+    if current is None and before_assertions:
+        before_assertions[-1]()
     test, watcher = current, strays.in_this_process()
     if test.process != os.getpid() if test else not watcher:
         strays.tell_parent()

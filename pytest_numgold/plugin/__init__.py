@@ -5,8 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_numgold.plugin import hookspecs, options, startup
-from pytest_numgold.plugin.roles import plugins_for
+from pytest_numgold.plugin import hookspecs, options, standby, startup
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -24,13 +23,18 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     options.add_markers(config)
-    for name, plugin in plugins_for(config, options.read_settings(config)).items():
-        config.pluginmanager.register(plugin, f"numgold-{name}")
+    if standby.is_needed_from_the_start(config):
+        standby.activate(config)
+    else:
+        config.pluginmanager.register(standby.Standby(config), "numgold-standby")
 
 
 # As a hook of this module it runs after the conftests', which may add markers, and before
 # pytest's own, so that -k and --deselect see each width.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    waiting: Any = config.pluginmanager.get_plugin("numgold-standby")
+    if waiting:
+        waiting.look_at(items)
     matrix: Any = config.pluginmanager.get_plugin("numgold-matrix")
     if matrix:  # a child is told the width of each test
         items[:] = matrix.expand(items)

@@ -102,7 +102,7 @@ class Attempt:
         if not self._is_green or test.context.role is Role.CHILD:
             return
         # Its fixtures may still assert as they are torn down.
-        complete = at_end and self._called and self._in_full and test.has_manifest()
+        complete = at_end and self._called and self._in_full and test.may_have_unreached_entries()
         if not (in_child or test.errors or complete):
             return
         from pytest_numgold.golden import gaps

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_numgold.plugin import internals
-from pytest_numgold.plugin.options import Settings
+from pytest_numgold.plugin.configured import Settings
+from pytest_numgold.plugin.options import may_select_widths
 from pytest_numgold.runtime.variables import checked_widths
 
 if TYPE_CHECKING:
@@ -40,9 +41,9 @@ class Matrix:
         self._twins: list[list[pytest.Item]] = []
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+    def pytest_collection(self) -> Generator[None, object, object]:
         typed = self.config.args
-        if getattr(self.config.option, "lf", False) or any("[width=" in text for text in typed):
+        if may_select_widths(self.config):
             from pytest_numgold.plugin.selection import Selection
 
             self._selection = Selection(self.config)
@@ -53,13 +54,16 @@ class Matrix:
             self.config.args = typed
             if self._selection:
                 self._selection.last_failed.withdraw()
-            selected = {id(item) for item in session.items} if self._twins else set()
-            for twins in self._twins:
-                widths: list[int | None] = [
-                    x.stash.get(WIDTH, None) for x in twins if id(x) in selected
-                ]
-                for twin in twins:
-                    twin.stash[SELECTED_WIDTHS] = widths
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        selected = {id(item) for item in session.items} if self._twins else set()
+        for twins in self._twins:
+            widths: list[int | None] = [
+                x.stash.get(WIDTH, None) for x in twins if id(x) in selected
+            ]
+            for twin in twins:
+                twin.stash[SELECTED_WIDTHS] = widths
 
     def expand(self, items: list[pytest.Item]) -> list[pytest.Item]:
         """Tests of one width run together, since a change of width rebuilds every fixture."""

@@ -8,9 +8,10 @@ import pytest
 from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.cases import Families
+from pytest_numgold.plugin.configured import Settings
 from pytest_numgold.plugin.controller import Controller
 from pytest_numgold.plugin.matrix import Matrix
-from pytest_numgold.plugin.options import Settings
+from pytest_numgold.plugin.own_fields import own_fields
 from pytest_numgold.plugin.runner import Runner
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.owners import Owner, launcher_rank
@@ -28,7 +29,7 @@ def plugins_for(config: pytest.Config, settings: Settings) -> Plugins:
         staging=None,
         has_goldens=settings.home.folder.is_dir(),
         start=config.invocation_params.dir,
-        own_fields=cache(partial(_own_fields, config)),
+        own_fields=cache(partial(own_fields, config)),
     )
     if startup.SERVER in config.stash:
         return _child(config, settings, local)
@@ -100,12 +101,6 @@ def _delegate(runner: Runner, base: Any) -> None:
     from pytest_numgold.plugin.delegation import Delegation
 
     runner.config.pluginmanager.register(Delegation(runner, base), "numgold-delegation")
-
-
-def _own_fields(config: pytest.Config) -> dict[str, str | int | bool]:
-    from pytest_numgold.plugin.own_fields import own_fields
-
-    return own_fields(config)
 
 
 def _afterwards(runner: Runner) -> Plugins:

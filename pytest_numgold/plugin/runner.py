@@ -16,15 +16,15 @@ from pytest_numgold.golden.strays import MAILBOX_VARIABLE, Strays, watching
 from pytest_numgold.plugin import internals, markers, outcome
 from pytest_numgold.plugin.attempt import Attempt
 from pytest_numgold.plugin.census import Census
+from pytest_numgold.plugin.configured import Settings
 from pytest_numgold.plugin.keys import key_of
 from pytest_numgold.plugin.matrix import WIDTH
-from pytest_numgold.plugin.options import Settings
+from pytest_numgold.plugin.repeats import Repeats
 from pytest_numgold.runtime.variables import variables_set
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.record import Environment
     from pytest_numgold.golden.against import Baseline
-    from pytest_numgold.plugin.repeats import Repeats
 
 __tracebackhide__ = True
 
@@ -60,15 +60,13 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
         if self.settings.repeat > 1 and self.context.role is not Role.CHILD:
-            from pytest_numgold.plugin.repeats import Repeats
-
             item.stash[REPEATS] = repeats = Repeats(item)
             repeats.rehearse(self.settings.repeat)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         try:
-            self._begin(item)
+            self.begin(item)
         except Exception as error:  # noqa: BLE001
             self._setup_error = error
         yield
@@ -80,7 +78,7 @@ class Runner:
         if error:
             raise error
 
-    def _begin(self, item: pytest.Item) -> None:
+    def begin(self, item: pytest.Item) -> None:
         collected, case = self.census.locate(item)
         repeats = item.stash.get(REPEATS, None)
         test = RunningTest(

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 # Those that choose kernels. Most have no getter, and the rest must count with no library loaded.
@@ -56,6 +56,8 @@ class Start:
 
 
 _starts = [Start()]
+# Called by an assertion that finds no running test, since the plugin may be on standby.
+before_assertions: list[Callable[[], None]] = []
 
 
 def process_start() -> Start:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 Chunks = Iterable[bytes | memoryview]
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _USUAL_BYTES = 1 << 14
@@ -62,7 +64,6 @@ class Staging(Files):
     """
 
     def location(self, path: str) -> str:
-        import xxhash
 
         return self._prefix + xxhash.xxh3_64_hexdigest(path.encode())
 

@@ -27,6 +27,8 @@ class Place(NamedTuple):
 
     @property
     def has_goldens(self) -> bool:
+        if not self.home.folder.is_dir():
+            return False
         mirrors = (names.file_folder(self.file), names.directory_folder(self.file))
         return any((self.home.folder / mirror).is_dir() for mirror in mirrors)
 
