@@ -7,7 +7,7 @@ UPGRADES = 2024 mkl arm
 # The scenarios start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-pytest8 bench bench-tolerances bench-upgrades bench-kills
+.PHONY: demo test test-quick lint test-pytest8 bench bench-tolerances bench-upgrades bench-kills
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -15,6 +15,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: $(VENV)/.has-test
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -25,7 +28,8 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 # pytest 8 goes in a folder ahead of the environment, which saves installing torch twice.
 test-pytest8: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/pytest8 "pytest>=8,<9"
-	PYTHONPATH=$(abspath $(VENV))/pytest8 $(BIN)/python -m pytest -n 2 --dist worksteal tests/scenarios
+	PYTHONPATH=$(abspath $(VENV))/pytest8 $(BIN)/python -m pytest -n 2 --dist worksteal \
+		tests/scenarios -k "$(SELECT)"
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed.py

@@ -2,10 +2,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from pytest_numgold.cli import main
 from pytest_numgold.runtime.rounding import portable_variables
 
 
+@pytest.mark.slow
 def test_the_examples_pass_at_both_widths_under_the_oldest_instruction_set(pytestconfig):
     command = [sys.executable, "-m", "pytest", "tests/examples", "--widths", "1,8"]
     variables = os.environ | portable_variables() | {"NVIDIA_TF32_OVERRIDE": "0"}

@@ -74,6 +74,7 @@ def test_inductors_own_switch_is_restored(monkeypatch):
     assert (inductor.deterministic, torch.are_deterministic_algorithms_enabled()) == (True, False)
 
 
+@pytest.mark.slow
 def test_torch_imported_inside_is_seeded_outside_pytest_too():
     source = """
 import sys

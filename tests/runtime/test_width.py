@@ -97,6 +97,7 @@ def test_libraries_imported_inside_are_limited_then_released():
 
 
 @pytest.mark.skipif(not find_spec("numba"), reason="needs numba")
+@pytest.mark.slow
 def test_launching_numba_leaves_torch_at_the_width():
     source = """
         import torch, numba
@@ -141,6 +142,7 @@ def test_an_openblas_that_is_already_loaded_stops_spinning():
 
 
 @pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
+@pytest.mark.slow
 def test_reading_the_environment_loads_and_starts_nothing():
     output = python("""
         import getpass, pathlib, socket, sys

@@ -10,6 +10,9 @@ import pytest
 
 from support import MACHINE_HOOK
 
+pytestmark = pytest.mark.slow
+
+
 MODEL = "import numpy as np\n\ndef f():\n    return np.linspace(1, 2, 100)\n"
 MOVED = MODEL.replace("100)", "100) * (1 + 2**-50)")
 TEST = """

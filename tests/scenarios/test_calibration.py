@@ -6,7 +6,10 @@ import pytest
 from pytest_numgold.runtime.rounding import can_direct_rounding
 from support import ARRAY_TEST
 
-pytestmark = pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround"),
+]
 
 CALIBRATE = ("--calibrate-goldens", "--widths", "1")
 # Adds in an order that depends on the width, as another machine would.

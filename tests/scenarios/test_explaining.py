@@ -2,6 +2,9 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
+
 SOURCE = """
 import torch
 

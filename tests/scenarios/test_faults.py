@@ -11,6 +11,9 @@ import pytest
 from pytest_numgold import load_golden
 from support import ARRAY_TEST
 
+pytestmark = pytest.mark.slow
+
+
 TWO_ARRAYS = """
 def test_array():
     for n in (100, 200):

@@ -8,6 +8,9 @@ import pytest
 
 from pytest_numgold.runtime.variables import usable_cores
 
+pytestmark = pytest.mark.slow
+
+
 BOTH = ("--widths", "1,3")
 POLARS = """
 import polars

@@ -90,6 +90,7 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
 
 
 @pytest.mark.parametrize("version", ["1"])
+@pytest.mark.slow
 def test_a_labelled_type_keeps_passing_until_it_is_recorded_again(frozen):
     """Format 1 stored a labelled array as its numbers, just as it stored a plain one."""
     pytest.importorskip("xarray")

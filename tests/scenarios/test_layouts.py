@@ -6,6 +6,8 @@ import pytest
 
 from support import ARRAY_TEST
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def monorepo(project):

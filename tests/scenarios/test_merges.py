@@ -6,6 +6,9 @@ import pytest
 
 from support import ARRAY_TEST
 
+pytestmark = pytest.mark.slow
+
+
 VALUE = "def test_value(): assert_golden({{'a': {} + knob('SHIFT'), 'b': 2., 'c': np.ones(99)}})"
 OLD, NEW = 1.0, 100.0
 

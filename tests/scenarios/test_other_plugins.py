@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import execnet
 import pytest
 
+pytestmark = pytest.mark.slow
+
+
 XDIST = ("-p", "xdist")
 SUITE = """
 def test_loads_a_library():

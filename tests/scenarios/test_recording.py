@@ -157,6 +157,7 @@ def test_a_manifest_is_readable_and_says_nothing_of_this_machine(project):
 
 
 @pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n", "1"]], ids=["serial", "xdist"])
+@pytest.mark.slow
 def test_ctrl_c_writes_not_even_the_tests_that_had_passed(recorded, workers):
     before = recorded.stored()
     recorded.write(ARRAY_TEST + "def test_b(): raise KeyboardInterrupt")

@@ -66,6 +66,7 @@ def test_bitwise_false_repeats_within_tolerance(project):
 
 
 @pytest.mark.parametrize("plugins", [[], ["-p", "randomly"]])
+@pytest.mark.slow
 def test_the_marker_seeds_function_fixtures_whatever_ran_before(project, plugins):
     project.write("""
         @pytest.fixture(scope="module")

@@ -4,6 +4,9 @@ import pytest
 
 from support import MACHINE_HOOK
 
+pytestmark = pytest.mark.slow
+
+
 MANY = """
 NEW = knob("NEW")
 
