@@ -29,6 +29,7 @@ from pytest_numgold.values.leaf import Source, whole_shape
 
 # An allowance counts as wider than the default from this factor on.
 _WIDER = 1.2
+_MOST_REMARKS = 6
 # No kernel's order of summation varies a result by this share of its magnitude.
 _UNSEEDED_SHARE = 0.05
 
@@ -59,11 +60,12 @@ class Calibration:
             _Sample(probe, run, self.target._replace(entry=run.entry).sources)
             for probe, run in (*((None, run) for run in runs), *probes)
         ]
-        references, unmoved = self.target.references, []
+        references, unmoved, notes = self.target.references, [], list[Note]()
         for array in self.target.entry.arrays:
             measurement = _Measurement(array, references, samples, self.defaults)
-            yield from measurement.run(PurePosixPath(self.target.path).stem)
+            notes += measurement.run(PurePosixPath(self.target.path).stem)
             unmoved += [measurement.label] if measurement.is_unmoved else []
+        yield from _first_of(notes)
         if unmoved:
             others = f" (and {len(unmoved) - 1} more)" if unmoved[1:] else ""
             yield Note(f"{unmoved[0]}{others} not calibrated: no probe moved it")
@@ -244,6 +246,15 @@ class _Measurement:
         for value, other in zip(self.values[1:], self.samples[1:], strict=True):
             if other.probe in kinds and (found := self._unexplained(value, self.values[0], limit)):
                 raise spread.width_error(other.run, found, spread.EXPECTED_ADVICE)
+
+
+def _first_of(notes: list[Note]) -> Iterator[Note]:
+    """A model has hundreds of arrays. Every warning is kept."""
+    remarks = [note for note in notes if not note.is_warning]
+    yield from (note for note in notes if note.is_warning)
+    yield from remarks[:_MOST_REMARKS]
+    if rest := remarks[_MOST_REMARKS:]:
+        yield Note(f"and {len(rest):,} more; numgold show lists the tolerances")
 
 
 def _varies(run: Observation, found: list[Difference]) -> CaseError:

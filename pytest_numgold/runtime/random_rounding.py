@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from pytest_numgold.runtime.operators import (
@@ -21,6 +23,7 @@ _ROUNDING = re.compile(
     r"add|sub|mul|div|mm|mv|dot|sum|prod|mean|var|std|norm|conv|softmax|attention|exp(?!and)|log"
     r"|sin|cos|tan|pow|sqrt|erf|gelu|silu|sigmoid|linalg|solve|fft"
 )
+_PIECE_SIZE = 1 << 15
 _MULTIPLIERS = {64: -0x61C8864680B583EB, 32: -0x61C88647, 16: -0x61C9}
 
 
@@ -67,13 +70,15 @@ class RandomRounding:
             result = torch.view_as_real(result)
             wide = wide if wide is None else torch.view_as_real(wide.resolve_conj())
         if wide is not None and wide.element_size() > result.element_size():
-            moved = self._rounded(wide.resolve_neg(), result.dtype)
+            source, move = wide.resolve_neg(), partial(self._rounded, dtype=result.dtype)
         elif result.element_size() > 1 and _ROUNDING.search(call.name):
-            moved = self._nudged(result.resolve_neg())
+            source, move = result.resolve_neg(), partial(self._nudged)
         else:
             return
         with suppress(RuntimeError):  # a result whose elements share memory
-            result.copy_(torch.where(moved.isfinite() & result.isfinite(), moved, result))
+            for target, numbers in _pieces(result, source):
+                moved = move(numbers)
+                target.copy_(torch.where(moved.isfinite() & target.isfinite(), moved, target))
 
     def _rounded(self, wide: Any, dtype: Any) -> Any:
         """To either neighbour, the nearer the likelier. An exact result stays as it is."""
@@ -95,6 +100,16 @@ class RandomRounding:
         mixed = (bits + self.seed) * _MULTIPLIERS[width]
         mixed = (mixed ^ (mixed >> width // 2)) * _MULTIPLIERS[width]
         return mixed ^ (mixed >> width // 2)
+
+
+def _pieces(result: Any, source: Any) -> Iterable[tuple[Any, Any]]:
+    """Of two tensors of one shape. On a CPU, temporaries that fit its cache are far faster."""
+    if not result.is_cpu or result.numel() <= _PIECE_SIZE:
+        return [(result, source)]
+    axis = max((x for x in range(result.dim()) if result.shape[x] > 1), key=result.stride)
+    step = _PIECE_SIZE * result.shape[axis] // result.numel() or 1
+    pairs = zip(result.split(step, axis), source.split(step, axis), strict=True)
+    return pairs if step > 1 else (piece for pair in pairs for piece in _pieces(*pair))
 
 
 def _computes(call: Call) -> bool:

@@ -56,3 +56,10 @@ def test_a_training_step_moves_by_rounding_alone():
         with RandomRounding(0):
             probed = train()
     assert 0 < (probed - plain).abs().max() < 1e-5
+
+
+def test_a_large_result_is_rounded_like_its_parts():
+    x = torch.rand(3, 200, 300).permute(2, 0, 1)
+    with RandomRounding(0):
+        whole, parts = x / 3, [part / 3 for part in x]
+    assert torch.equal(whole, torch.stack(parts)) and not torch.equal(whole, x / 3)
