@@ -74,7 +74,9 @@ def race(title, runs, rounds=ROUNDS):
             max(x["mebibytes"] for x in results[name]),
             taken / next(iter(seconds.values())),
         )
-        print(f"  {name:<26}{taken * 1e3:>10.1f} ms{ratio:>9.2f}x{peak:>8.0f} MiB", flush=True)
+        disk = min(x.get("from_disk", 0) for x in results[name])
+        line = f"  {name:<26}{taken * 1e3:>10.1f} ms{ratio:>9.2f}x{peak:>8.0f} MiB"
+        print(line + f", {disk:.0f} MiB read from disk" * (disk > 50), flush=True)
     return seconds
 
 
@@ -168,6 +170,7 @@ def many(scratch):
         project = Project(scratch, "numgold", tests=tests)
         shutil.copytree(project.folder / "goldens", project.folder / "old")
         runs = {
+            "empty tests": Project(scratch, "nothing", tests=tests).run,
             "record": project.record_anew,
             "check": project.run,
             "check with a report": partial(project.run, flags=["--golden-report=r.html"]),

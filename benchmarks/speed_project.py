@@ -5,6 +5,7 @@ pytest-regtest compares after the test returns, and we commit when the session e
 
 import json
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -22,12 +23,18 @@ now = time.process_time if JOB["tests"] else time.perf_counter
 clock = {}
 
 
+def disk_reads():
+    """The MiB so far that weren't in the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock / 2048
+
+
 def start():
-    clock.update(memory=reset_peak_memory(), start=now())
+    clock.update(memory=reset_peak_memory(), disk=disk_reads(), start=now())
 
 
 def stop():
     result = {"seconds": now() - clock["start"], "mebibytes": memory("VmHWM") - clock["memory"]}
+    result["from_disk"] = disk_reads() - clock["disk"]
     Path("result.json").write_text(json.dumps(result))
 
 
