@@ -6,6 +6,8 @@ from typing import Any
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store.files import Files
 
+__tracebackhide__ = True
+
 MAX_BYTES = 32 << 20
 GENERATOR = "pytest-numgold"
 FORMAT_VERSION = 2

@@ -4,6 +4,7 @@ import json
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,8 @@ from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import jsontext
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.values.keys import Key, matches_any
+
+__tracebackhide__ = True
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 EnvironmentId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
@@ -232,11 +235,10 @@ _decode_current = msgspec.json.Decoder(_Current).decode
 
 
 def decode(content: bytes, shown: object) -> Manifest:
-    try:
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
         current = _decode_current(content)
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        return _decode_any(jsontext.load(content, shown), shown)
-    return Manifest(current.test, current.entries)
+        return Manifest(current.test, current.entries)
+    return _decode_any(jsontext.load(content, shown), shown)
 
 
 def _decode_any(data: Any, shown: object) -> Manifest:
