@@ -64,7 +64,7 @@ def test_each_gap_is_named_and_fails_only_under_strict(project, body, words):
     assert words in summary_of(run)
     strict = project.run("--golden-strict", "-rfE", "-W", "ignore", GAP=1)
     assert strict.code == 1
-    assert "test_gap - golden_strict" in strict
+    assert "golden_strict: this test wasn't checked in full" in strict
 
 
 @pytest.mark.parametrize(
