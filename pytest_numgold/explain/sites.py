@@ -14,7 +14,7 @@ from pytest_numgold.runtime.operators import enters_compiled_code
 
 # Forward operators whose site is kept for their backward pass.
 _REMEMBERED = 1 << 18
-_PACKAGE = Path(__file__).parents[1]
+_PLUMBING = ("torch", "_pytest", "pluggy", "pytest_numgold")
 
 
 class Origin(Enum):
@@ -26,11 +26,11 @@ class Origin(Enum):
 @cache
 def origin_of(file: str) -> Origin:
     path = Path(file)
-    if file.startswith("<") or path.is_relative_to(_PACKAGE):
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
+    if file.startswith("<") or any(path.is_relative_to(x) for folders in packages for x in folders):
         return Origin.PLUMBING
-    for folder in {"site-packages", "dist-packages"} & {*path.parts}:
-        package = path.parts[path.parts.index(folder) + 1]
-        return Origin.PLUMBING if package in ("torch", "_pytest", "pluggy") else Origin.LIBRARY
+    if {"site-packages", "dist-packages"} & {*path.parts}:
+        return Origin.LIBRARY
     return Origin.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Origin.PROJECT
 
 

@@ -65,6 +65,7 @@ def test_each_gap_is_named_and_fails_only_under_strict(project, body, words):
     strict = project.run("--golden-strict", "-rfE", "-W", "ignore", GAP=1)
     assert strict.code == 1
     assert "golden_strict: this test wasn't checked in full" in strict
+    assert "FAILED test_it.py::test_gap" in strict or "ERROR test_it.py::test_gap" in strict
 
 
 @pytest.mark.parametrize(
