@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pytest_numgold.errors import UsageError
 from pytest_numgold.golden.policy import Policy
@@ -27,7 +28,8 @@ class Role(Enum):
     CHILD = auto()  # one that only shows its parent what tests compute
 
 
-class _Fields(NamedTuple):
+@dataclass(frozen=True)
+class Context:
     role: Role
     policy: Policy
     root: Path
@@ -37,10 +39,6 @@ class _Fields(NamedTuple):
     has_goldens: bool
     start: Path  # where pytest was started, and where a printed command will be typed
     own_fields: Callable[[], Environment]
-
-
-class Context(_Fields):
-    """A frozen dataclass would take every run of pytest a millisecond to define."""
 
     @cached_property
     def folder(self) -> Folder:
@@ -55,8 +53,8 @@ class Context(_Fields):
     def at(self, home: Home) -> Context:
         """For the tests that another goldens folder serves."""
         owner = Owner(*home, self.owner.rank)
-        return self._replace(
-            owner=owner, files=Files(home.folder), has_goldens=home.folder.is_dir()
+        return replace(
+            self, owner=owner, files=Files(home.folder), has_goldens=home.folder.is_dir()
         )
 
     def typed_id(self, key: str) -> str | None:

@@ -14,6 +14,7 @@ from pytest_numgold.golden.strays import Origin, Strays
 from pytest_numgold.plugin.markers import deterministic_seed
 from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS
 from pytest_numgold.plugin.outcome import Outcome
+from pytest_numgold.runtime.fixed import starting_at
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.records import Check
@@ -49,7 +50,6 @@ class Attempt:
             option.randomly_reset_seed = False
             self.cleanups.callback(setattr, option, "randomly_reset_seed", True)
         if self.width is not None:
-            from pytest_numgold.runtime.fixed import starting_at
             from pytest_numgold.runtime.width import pools_at
 
             self.cleanups.enter_context(pools_at(self.width))

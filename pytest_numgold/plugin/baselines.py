@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -65,8 +66,8 @@ class FromRevision:
         # Goldens outside the repository have no older version.
         goldens = tree.place_of(context.files.root)
         files = Files(goldens if goldens != context.files.root else tree.scratch / "goldens")
-        context = context._replace(
-            root=tree.place_of(context.root), files=files, staging=self._cache
+        context = replace(
+            context, root=tree.place_of(context.root), files=files, staging=self._cache
         )
         return [Child(self.config, context, tree=tree) for _ in range(1 + _RERUNS)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 
 import msgspec
@@ -32,7 +33,7 @@ class Explaining(Afterwards):
 
             @cache
             def child(number: int) -> Child:
-                started = Child(self.config, self.context._replace(staging=None))
+                started = Child(self.config, replace(self.context, staging=None))
                 stack.callback(started.finish)
                 return started
 

@@ -4,6 +4,7 @@ import io
 import pickle
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
@@ -51,7 +52,8 @@ def briefed(local: Context, role: Role, brief: Brief, ask: Ask) -> Context:
     def files(area: str, path: Path, kind: type[Files]) -> Any:
         return _RemoteFiles(path, area, ask, lock) if brief.is_remote else kind(path)
 
-    return local._replace(
+    return replace(
+        local,
         role=role,
         root=brief.root,
         owner=brief.owner,

@@ -1,5 +1,6 @@
 """The context and the plugins of each kind of process."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -53,7 +54,7 @@ def _controller(config: pytest.Config, settings: Settings, context: Context) -> 
         from pytest_numgold.store.writer import Writer
 
         writer = Writer(settings.home.folder)
-        context = context._replace(staging=writer.staging if settings.policy.stages else None)
+        context = replace(context, staging=writer.staging if settings.policy.stages else None)
     base = None
     if isinstance(settings.against, str):
         from pytest_numgold.plugin.base import find_base
