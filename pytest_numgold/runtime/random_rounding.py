@@ -78,7 +78,10 @@ class RandomRounding:
         with suppress(RuntimeError):  # a result whose elements share memory
             for target, numbers in _pieces(result, source):
                 moved = move(numbers)
-                target.copy_(torch.where(moved.isfinite() & target.isfinite(), moved, target))
+                # One sum is far faster than testing each element, and is nearly always finite.
+                if not math.isfinite((moved - target).sum()):
+                    moved = torch.where(moved.isfinite() & target.isfinite(), moved, target)
+                target.copy_(moved)
 
     def _rounded(self, wide: Any, dtype: Any) -> Any:
         """To either neighbour, the nearer the likelier. An exact result stays as it is."""
@@ -86,7 +89,8 @@ class RandomRounding:
 
         dropped = round(math.log2(torch.finfo(dtype).eps / torch.finfo(wide.dtype).eps))
         bits, mask = _bits(wide), (1 << dropped) - 1
-        return ((bits + (self._hash(bits) & mask)) & ~mask).view(wide.dtype).to(dtype)
+        rounded = self._hash(bits).bitwise_and_(mask).add_(bits).bitwise_and_(~mask)
+        return rounded.view(wide.dtype).to(dtype)
 
     def _nudged(self, result: Any) -> Any:
         """With no wider type, by one step at most. Round numbers are likely to be exact."""
@@ -97,9 +101,11 @@ class RandomRounding:
 
     def _hash(self, bits: Any) -> Any:
         width = 8 * bits.element_size()
-        mixed = (bits + self.seed) * _MULTIPLIERS[width]
-        mixed = (mixed ^ (mixed >> width // 2)) * _MULTIPLIERS[width]
-        return mixed ^ (mixed >> width // 2)
+        mixed = bits + self.seed
+        for _ in range(2):
+            mixed *= _MULTIPLIERS[width]
+            mixed ^= mixed >> width // 2
+        return mixed
 
 
 def _pieces(result: Any, source: Any) -> Iterable[tuple[Any, Any]]:
