@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_numgold.compare.findings import Line, Site
+from pytest_numgold.runtime.imports import is_installed
 from pytest_numgold.runtime.operators import enters_compiled_code
 
 # Forward operators whose site is kept for their backward pass.
@@ -29,7 +30,7 @@ def origin_of(file: str) -> Origin:
     packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
     if file.startswith("<") or any(path.is_relative_to(x) for folders in packages for x in folders):
         return Origin.PLUMBING
-    if {"site-packages", "dist-packages"} & {*path.parts}:
+    if is_installed(path):
         return Origin.LIBRARY
     return Origin.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Origin.PROJECT
 

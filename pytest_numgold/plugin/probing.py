@@ -4,7 +4,9 @@ Each kind of probe runs in a pytest process of its own. A crash, a hang or a cac
 another rounding mode therefore can't reach this one, and every fixture is built under the probe.
 """
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -13,18 +15,23 @@ import pytest
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.golden.context import Context
+from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.afterwards import Afterwards
 from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
+from pytest_numgold.plugin.child.template import Template, libraries_among
 from pytest_numgold.plugin.outcome import Outcome
 from pytest_numgold.runtime.random_rounding import RandomRounding
 from pytest_numgold.runtime.rounding import Rounding, portable_variables
+from pytest_numgold.runtime.start import process_start
 from pytest_numgold.runtime.variables import usable_cores
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import Observation
 
 _SLOWDOWN, _RANDOM_SLOWDOWN = 20, 200
 _GRACE_SECONDS = 10
+# A module compiled under directed rounding may hold other constants.
+_NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 # By the place of a test's run in this process's history.
 Needs = dict[int, set[Probe]]
@@ -35,6 +42,25 @@ class Probing(Afterwards):
     def __init__(self, config: pytest.Config, context: Context) -> None:
         super().__init__(config, context)
         self.found: Probed = Probed()
+        self._variables: dict[str, str] = {}
+        self._template: Template | None = None
+
+    def pytest_collection_finish(self) -> None:
+        """The variables that the libraries were imported under, most likely."""
+        self._variables = {**os.environ, **process_start().for_children()}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """From the first test that needs probes on, their libraries load beside the other tests."""
+        result = yield
+        is_needed = any(map(_wants_probes, self.history[-1:]))
+        if is_needed and not self._template and sys.platform == "linux":
+            first = self.config.stash[startup.FIRST_MODULES]
+            libraries = libraries_among(name for name in list(sys.modules) if name not in first)
+            variables = self._variables | _NO_BYTECODE
+            self._template = Template(libraries, variables, self.config.invocation_params.dir)
+            self.config.add_cleanup(self._template.close)
+        return result
 
     def merge(self, found: object) -> None:
         other = msgspec.convert(found, Probed)
@@ -43,17 +69,17 @@ class Probing(Afterwards):
             self.found.runs.setdefault(test, []).extend(runs)
 
     def work(self) -> None:
-        """A test that doesn't repeat alone may need what earlier ones left, so those run too."""
+        """A test that doesn't repeat may need a new process, or what earlier tests left."""
         needs = self._needs()
-        results = self._run(needs, with_history=False)
+        # Only a repeat with the very same bits shows that forks compute as this process did.
+        template = self._template if all(x.digests for x in self._values(needs)) else None
+        results = self._run(needs, template=template)
+        has_forked = template is not None and template.has_forked
         odd = {
             place: probes
             for place, probes in needs.items()
             if not _repeats(self.history[place], results[place, Probe.REPEAT])
-            and any(
-                x not in needs and self.history[x].key != self.history[place].key
-                for x in range(place)
-            )
+            and (has_forked or self._lacked_history(place, needs))
         }
         results |= self._run(odd, with_history=True)
         for (place, probe), result in results.items():
@@ -71,7 +97,7 @@ class Probing(Afterwards):
         failed = {run.key for run in self.history if not run.passed}
         needs, bits = {}, dict[str, list[list[str]]]()
         for place, run in enumerate(self.history):
-            if run.key in failed or not any(x.wants_probes for x in run.observations):
+            if run.key in failed or not _wants_probes(run):
                 continue
             own = [observation.entry.reference_bits for observation in run.observations]
             if run.width == run.selected_widths[0]:
@@ -81,9 +107,18 @@ class Probing(Afterwards):
             bits.setdefault(run.key, []).append(own)
         return needs
 
-    def _run(self, needs: Needs, *, with_history: bool) -> Results:
+    def _lacked_history(self, place: int, needs: Needs) -> bool:
+        key = self.history[place].key
+        return any(x not in needs and self.history[x].key != key for x in range(place))
+
+    def _values(self, needs: Needs) -> Iterator[Observation]:
+        return (x for place in needs for x in _results_of(self.history[place]))
+
+    def _run(
+        self, needs: Needs, *, template: Template | None = None, with_history: bool = False
+    ) -> Results:
         places = {x: [place for place in needs if x in needs[place]] for x in Probe}
-        children = {probe: self._child(probe) for probe in Probe if places[probe]}
+        children = {probe: self._child(probe, template) for probe in Probe if places[probe]}
 
         def run(probe: Probe) -> Results:
             wanted = places[probe]
@@ -97,20 +132,21 @@ class Probing(Afterwards):
             finally:
                 for child in children.values():
                     child.kill()
+                if template:
+                    template.close()
 
     def _side_by_side(self, needs: Needs) -> int:
         """A GPU's memory may not hold the model twice."""
-        observations = (x for place in needs for x in self.history[place].observations)
-        if any(on_accelerator(observation.environment) for observation in observations):
+        if any(on_accelerator(observation.environment) for observation in self._values(needs)):
             return 1
         workers: int = getattr(self.config, "workerinput", {}).get("workercount", 1)
         return max(1, usable_cores() // workers)
 
-    def _child(self, probe: Probe) -> Child:
-        # A module compiled under directed rounding may hold other constants.
-        variables = {"PYTHONDONTWRITEBYTECODE": "1"} if probe in DIRECTED else {}
-        variables |= portable_variables() if probe is Probe.PORTABLE else {}
-        return Child(self.config, self.context, variables=variables)
+    def _child(self, probe: Probe, template: Template | None) -> Child:
+        if probe is Probe.PORTABLE:  # libraries choose their kernels as they load
+            return Child(self.config, self.context, variables=portable_variables())
+        variables = _NO_BYTECODE if probe in DIRECTED else {}
+        return Child(self.config, self.context, variables=variables, template=template)
 
     def _run_in(self, child: Child, probe: Probe, order: Sequence[int]) -> list[Result]:
         runs, results = [self.history[place] for place in order], []
@@ -135,10 +171,18 @@ def _instrument(probe: Probe) -> object:
     return Rounding(probe.value) if probe in DIRECTED else None
 
 
+def _wants_probes(run: Outcome) -> bool:
+    return any(observation.wants_probes for observation in run.observations)
+
+
+def _results_of(run: Outcome) -> list[Observation]:
+    """Without the stored inputs of `golden_given`, which a probe doesn't observe."""
+    return [observation for observation in run.observations if observation.entry.layout is None]
+
+
 def _repeats(run: Outcome, result: Result) -> bool:
-    """The stored inputs of `golden_given` aren't observed in a probe."""
     again = result.outcome.observations if result.outcome and not result.trouble else []
-    first = [observation for observation in run.observations if observation.entry.layout is None]
+    first = _results_of(run)
     return len(again) == len(first) and all(map(_is_like, first, again))
 
 

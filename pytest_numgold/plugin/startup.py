@@ -1,6 +1,7 @@
 """What must be set before a conftest or a test imports a numerical library."""
 
 import os
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,10 +19,12 @@ from pytest_numgold.runtime.variables import (
 SERVER = pytest.StashKey[Any]()
 # Before any conftest has changed them.
 FIRST_VARIABLES = pytest.StashKey[dict[str, str]]()
+FIRST_MODULES = pytest.StashKey[frozenset[str]]()
 
 
 def prepare_process(config: pytest.Config) -> None:
     config.stash[FIRST_VARIABLES] = dict(os.environ)
+    config.stash[FIRST_MODULES] = frozenset(sys.modules)
     widths = read_widths(config, config.known_args_namespace.widths)
     if SERVER in config.stash and (first := config.stash[SERVER].job.width):
         widths = (first, *widths)

@@ -1,12 +1,17 @@
-"""Acting on a library that is first imported in the middle of a block."""
+"""Telling libraries by their place, and acting on one that is imported in the middle of a block."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 _waiting: list[tuple[Sequence[str], Callable[[], None]]] = []
 _hooked: set[str] = set()
+
+
+def is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 @contextmanager

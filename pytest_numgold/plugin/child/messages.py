@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from pytest_numgold.plugin.outcome import Outcome
     from pytest_numgold.plugin.remote import Brief
 
+STARTUP_SECONDS = 600
+
 
 class Job(NamedTuple):
     """Sent once, as the child starts."""

@@ -8,7 +8,8 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import pytest
 
@@ -16,21 +17,31 @@ from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.golden.strays import Origin
 from pytest_numgold.plugin import remote, startup
 from pytest_numgold.plugin.child import main, measuring
-from pytest_numgold.plugin.child.messages import FileRequest, Job, Result, Task, Trouble
+from pytest_numgold.plugin.child.messages import (
+    STARTUP_SECONDS,
+    FileRequest,
+    Job,
+    Result,
+    Task,
+    Trouble,
+)
+from pytest_numgold.plugin.child.template import Fork, Template
 from pytest_numgold.plugin.child.tree import Tree
 from pytest_numgold.runtime.fixed import variables_for_new_process
 from pytest_numgold.runtime.scratch import scratch_folder
 from pytest_numgold.runtime.start import process_start
 
 _LINES_SHOWN = 30
-_STARTUP_SECONDS = 600
+# A template's libraries may have imported one of pytest's plugins.
+_FORK_ARGUMENTS = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
 
 
 class Child:
     """It starts at the first task, and again after a crash or for another fixed width.
 
     It gets the arguments and variables with which this process started, since a conftest may need
-    any of them. With `Role.CHILD` it only stages what the tests assert.
+    any of them. With `Role.CHILD` it only stages what the tests assert. With a template it is a
+    fork, and has the template's variables, until it needs another fixed width.
     """
 
     def __init__(
@@ -42,11 +53,13 @@ class Child:
         variables: Mapping[str, str] = {},
         tree: Tree | None = None,
         base: Any = None,
+        template: Template | None = None,
     ) -> None:
         self.config, self.context, self.role = config, context, role
         self.variables, self.tree, self.base = variables, tree, base
         self.late: list[Origin] = []
-        self._process: subprocess.Popen[bytes] | None = None
+        self._template = template
+        self._process: subprocess.Popen[bytes] | Fork | None = None
         self._resources = ExitStack()
         self._refusal: Result | None = None  # the answer to every task from now on
         self._lock = threading.Lock()
@@ -56,6 +69,7 @@ class Child:
             result = self._attempt(task)
             if result.trouble is Trouble.WRONG_WIDTH:
                 self.finish()
+                self._template = None
                 result = self._attempt(task)
         except BaseException:
             self._end()
@@ -87,46 +101,57 @@ class Child:
         return self._refusal or self._ask(task, time_limit=task.time_limit)
 
     def _start(self, width: int | None) -> None:
-        config, tree = self.config, self.tree
         scratch = self._resources.enter_context(scratch_folder())
-        variables = {**config.stash[startup.FIRST_VARIABLES], **self.variables}
-        variables |= variables_for_new_process(width) if width else {}
-        arguments = list(map(str, config.invocation_params.args))
-        folder = config.invocation_params.dir
-        if tree:
-            arguments, variables = tree.arguments(arguments), tree.variables(variables)
-            (folder := tree.place_of(folder)).mkdir(parents=True, exist_ok=True)
-        self._job = Job(
-            self.role,
-            remote.brief_of(self.context),
-            ["--no-cov", *arguments] if hasattr(config.option, "no_cov") else arguments,
-            _shared_options(config) | {"basetemp": str(scratch / "tmp")},
-            scratch,
-            width,
-            tree,
-            self.base,
-            measuring.settings() if self.role is Role.WORKER else None,
-        )
-        with (scratch / "output").open("ab") as output, self._lock:
-            if self._refusal:
-                return
-            self._process = process = subprocess.Popen(
-                [sys.executable, main.__file__],
-                cwd=folder,
-                env=variables,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                start_new_session=True,  # so that whatever it starts can be ended with it
-            )
+        with (scratch / "output").open("ab") as output:
+            fork = self._template and self._template.fork(output)
+            with self._lock:
+                self._process = fork or (None if self._refusal else self._launch(width, output))
         self._output = self._resources.enter_context((scratch / "output").open(errors="replace"))
-        assert process.stdout is not None
+        if self._refusal:
+            self._end()
+            return
+        assert self._process and self._process.stdout
         # What comes before the greeting was printed as Python started.
-        next((line for line in process.stdout if line.endswith(main.GREETING)), None)
-        result = self._ask(process_start().import_path, self._job, time_limit=_STARTUP_SECONDS)
+        next((line for line in self._process.stdout if line.endswith(main.GREETING)), None)
+        self._job = self._job_for(scratch, width, is_fork=fork is not None)
+        path = () if fork else (process_start().import_path,)
+        result = self._ask(*path, self._job, time_limit=STARTUP_SECONDS)
         if result.trouble:
             self._refusal = self._refusal or result._replace(trouble=Trouble.NO_START)
         self.new_output()
+
+    def _launch(self, width: int | None, output: IO[bytes]) -> subprocess.Popen[bytes]:
+        variables = {**self.config.stash[startup.FIRST_VARIABLES], **self.variables}
+        variables |= variables_for_new_process(width) if width else {}
+        folder = self.config.invocation_params.dir
+        if self.tree:
+            variables = self.tree.variables(variables)
+            (folder := self.tree.place_of(folder)).mkdir(parents=True, exist_ok=True)
+        return subprocess.Popen(
+            [sys.executable, main.__file__],
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            start_new_session=True,  # so that whatever it starts can be ended with it
+        )
+
+    def _job_for(self, scratch: Path, width: int | None, *, is_fork: bool) -> Job:
+        arguments = list(map(str, self.config.invocation_params.args))
+        arguments = self.tree.arguments(arguments) if self.tree else arguments
+        no_coverage = ["--no-cov"] if hasattr(self.config.option, "no_cov") else []
+        return Job(
+            self.role,
+            remote.brief_of(self.context),
+            [*no_coverage, *(_FORK_ARGUMENTS if is_fork else ()), *arguments],
+            _shared_options(self.config) | {"basetemp": str(scratch / "tmp")},
+            scratch,
+            None if is_fork else width,
+            self.tree,
+            self.base,
+            measuring.settings() if self.role is Role.WORKER else None,
+        )
 
     def _ask(self, *messages: object, time_limit: float | None = None) -> Result:
         process = self._process
@@ -169,9 +194,9 @@ class Child:
         with self._lock:
             self._stop_process()
             process, self._process = self._process, None
-        if process:
-            with suppress(OSError), process:  # closes its pipes
-                pass
+        for pipe in filter(None, (process.stdin, process.stdout) if process else ()):
+            with suppress(OSError):
+                pipe.close()
         self._resources.close()
 
 

@@ -11,6 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import pytest_numgold
+from pytest_numgold.runtime.imports import is_installed
 
 
 class Tree:
@@ -34,7 +35,7 @@ class Tree:
         real = Path(path).resolve()
         return (
             real.is_relative_to(self.top)
-            and not {"site-packages", "dist-packages"} & {*real.relative_to(self.top).parts}
+            and not is_installed(real.relative_to(self.top))
             and not any(map(real.is_relative_to, (*self._libraries, self.scratch)))
         )
 

@@ -1,0 +1,67 @@
+"""Inside a template: import the libraries, then fork for each request."""
+
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from pytest_numgold.plugin.child.messages import STARTUP_SECONDS
+
+# pyarrow's allocator starts this one, and does without it in a fork.
+_DISPENSABLE_THREAD = "jemalloc_bg_thd"
+
+
+def become_fork(libraries: Sequence[str], requests: socket.socket) -> None:
+    """Returns only in a fork, which has the standard streams that its request carried."""
+    if not _import_for_forks(libraries):
+        os._exit(0)
+    usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork lingers as a zombie
+    while streams := socket.recv_fds(requests, 1, 3)[1]:
+        is_fork = os.fork() == 0
+        for standard, stream in enumerate(streams):
+            if is_fork:
+                os.dup2(stream, standard)
+            os.close(stream)
+        if is_fork:
+            requests.close()
+            signal.signal(signal.SIGCHLD, usual)
+            os.setsid()
+            os.write(1, pickle.dumps(os.getpid()))
+            return
+    os._exit(0)
+
+
+def _import_for_forks(libraries: Sequence[str]) -> bool:
+    """False if they leave what forks would lack or share: a thread, an open file or a folder."""
+    events: set[str] = set()
+    sys.addaudithook(lambda event, _: events.add(event))
+    files = _open_files()
+    signal.alarm(STARTUP_SECONDS)
+    gc.disable()  # imports make many objects and little garbage
+    for name in libraries:
+        with suppress(Exception):
+            import_module(name)
+    gc.freeze()
+    gc.enable()
+    signal.alarm(0)
+    return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
+
+
+def _open_files() -> set[Path]:
+    """A fork that reads one moves the position of all the others."""
+    return {x for x in Path("/proc/self/fd").iterdir() if x.exists() and not x.is_char_device()}
+
+
+def _has_threads() -> bool:
+    """After a fork, since OpenBLAS ends its threads for one, and starts them again when needed."""
+    if not (trial := os.fork()):
+        os._exit(0)
+    os.waitpid(trial, 0)
+    others = (x for x in Path("/proc/self/task").iterdir() if x.name != str(os.getpid()))
+    return any((x / "comm").read_text().strip() != _DISPENSABLE_THREAD for x in others)
