@@ -4,8 +4,6 @@ Each kind of probe runs in a pytest process of its own. A crash, a hang or a cac
 another rounding mode therefore can't reach this one, and every fixture is built under the probe.
 """
 
-import os
-import sys
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,23 +13,19 @@ import pytest
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.golden.context import Context
-from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.afterwards import Afterwards
 from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
-from pytest_numgold.plugin.child.template import Template, libraries_among
+from pytest_numgold.plugin.child.template import Templates
 from pytest_numgold.plugin.outcome import Outcome
 from pytest_numgold.runtime.random_rounding import RandomRounding
 from pytest_numgold.runtime.rounding import Rounding, portable_variables
-from pytest_numgold.runtime.start import process_start
 from pytest_numgold.runtime.variables import usable_cores
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import Observation
 
 _SLOWDOWN, _RANDOM_SLOWDOWN = 20, 200
 _GRACE_SECONDS = 10
-# A module compiled under directed rounding may hold other constants.
-_NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 # By the place of a test's run in this process's history.
 Needs = dict[int, set[Probe]]
@@ -42,24 +36,20 @@ class Probing(Afterwards):
     def __init__(self, config: pytest.Config, context: Context) -> None:
         super().__init__(config, context)
         self.found: Probed = Probed()
-        self._variables: dict[str, str] = {}
-        self._template: Template | None = None
+        self._templates = Templates(config)
 
-    def pytest_collection_finish(self) -> None:
-        """The variables that the libraries were imported under, most likely."""
-        self._variables = {**os.environ, **process_start().for_children()}
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """A spare core begins the probes' imports before it is known that a test needs them."""
+        self._templates.take_variables()
+        if session.items and self._cores() > 1:
+            self._templates.prepare(_variables(Probe.REPEAT))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        """From the first test that needs probes on, their libraries load beside the other tests."""
         result = yield
-        is_needed = any(map(_wants_probes, self.history[-1:]))
-        if is_needed and not self._template and sys.platform == "linux":
-            first = self.config.stash[startup.FIRST_MODULES]
-            libraries = libraries_among(name for name in list(sys.modules) if name not in first)
-            variables = self._variables | _NO_BYTECODE
-            self._template = Template(libraries, variables, self.config.invocation_params.dir)
-            self.config.add_cleanup(self._template.close)
+        for run in filter(_wants_probes, self.history[-1:]):
+            for probe in probes_for(run.observations):
+                self._templates.prepare(_variables(probe))
         return result
 
     def merge(self, found: object) -> None:
@@ -72,14 +62,15 @@ class Probing(Afterwards):
         """A test that doesn't repeat may need a new process, or what earlier tests left."""
         needs = self._needs()
         # Only a repeat with the very same bits shows that forks compute as this process did.
-        template = self._template if all(x.digests for x in self._values(needs)) else None
-        results = self._run(needs, template=template)
-        has_forked = template is not None and template.has_forked
+        if not all(observation.digests for observation in self._values(needs)):
+            self._templates.close()
+        self._templates.seal()
+        results = self._run(needs, with_history=False)
         odd = {
             place: probes
             for place, probes in needs.items()
             if not _repeats(self.history[place], results[place, Probe.REPEAT])
-            and (has_forked or self._lacked_history(place, needs))
+            and (self._templates.have_forked or self._lacked_history(place, needs))
         }
         results |= self._run(odd, with_history=True)
         for (place, probe), result in results.items():
@@ -114,11 +105,10 @@ class Probing(Afterwards):
     def _values(self, needs: Needs) -> Iterator[Observation]:
         return (x for place in needs for x in _results_of(self.history[place]))
 
-    def _run(
-        self, needs: Needs, *, template: Template | None = None, with_history: bool = False
-    ) -> Results:
+    def _run(self, needs: Needs, *, with_history: bool) -> Results:
+        """It closes the templates, so only the first round has forks."""
         places = {x: [place for place in needs if x in needs[place]] for x in Probe}
-        children = {probe: self._child(probe, template) for probe in Probe if places[probe]}
+        children = {probe: self._child(probe) for probe in Probe if places[probe]}
 
         def run(probe: Probe) -> Results:
             wanted = places[probe]
@@ -132,20 +122,21 @@ class Probing(Afterwards):
             finally:
                 for child in children.values():
                     child.kill()
-                if template:
-                    template.close()
+                self._templates.close()
 
     def _side_by_side(self, needs: Needs) -> int:
         """A GPU's memory may not hold the model twice."""
         if any(on_accelerator(observation.environment) for observation in self._values(needs)):
             return 1
+        return self._cores()
+
+    def _cores(self) -> int:
         workers: int = getattr(self.config, "workerinput", {}).get("workercount", 1)
         return max(1, usable_cores() // workers)
 
-    def _child(self, probe: Probe, template: Template | None) -> Child:
-        if probe is Probe.PORTABLE:  # libraries choose their kernels as they load
-            return Child(self.config, self.context, variables=portable_variables())
-        variables = _NO_BYTECODE if probe in DIRECTED else {}
+    def _child(self, probe: Probe) -> Child:
+        variables = _variables(probe)
+        template = self._templates.get(variables)
         return Child(self.config, self.context, variables=variables, template=template)
 
     def _run_in(self, child: Child, probe: Probe, order: Sequence[int]) -> list[Result]:
@@ -163,6 +154,12 @@ class Probing(Afterwards):
             results.append(result)
         child.finish()
         return results
+
+
+def _variables(probe: Probe) -> dict[str, str]:
+    # A module compiled under directed rounding may hold other constants.
+    variables = {"PYTHONDONTWRITEBYTECODE": "1"}
+    return variables | (portable_variables() if probe is Probe.PORTABLE else {})
 
 
 def _instrument(probe: Probe) -> object:

@@ -17,7 +17,8 @@ _WRITTEN_UNDECLARED = ("running_mean", "running_var")
 
 # They only move numbers, alike on every machine, and often a model's whole weights.
 MOVING = frozenset(
-    {"cat", "clone", "embedding", "fill_", "gather", "index", "index_select", "stack", "zeros"}
+    {"_unsafe_view", "cat", "clone", "fill_", "stack", "zeros"}
+    | {"embedding", "gather", "index", "index_select"}
 )
 CASTS = frozenset({"_to_copy", "copy_", "to"})
 

@@ -6,10 +6,10 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from typing import BinaryIO
 
 from pytest_numgold.plugin.child.messages import STARTUP_SECONDS
 
@@ -17,9 +17,9 @@ from pytest_numgold.plugin.child.messages import STARTUP_SECONDS
 _DISPENSABLE_THREAD = "jemalloc_bg_thd"
 
 
-def become_fork(libraries: Sequence[str], requests: socket.socket) -> None:
+def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
     """Returns only in a fork, which has the standard streams that its request carried."""
-    if not _import_for_forks(libraries):
+    if not _import_for_forks(incoming):
         os._exit(0)
     usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork lingers as a zombie
     while streams := socket.recv_fds(requests, 1, 3)[1]:
@@ -37,19 +37,20 @@ def become_fork(libraries: Sequence[str], requests: socket.socket) -> None:
     os._exit(0)
 
 
-def _import_for_forks(libraries: Sequence[str]) -> bool:
-    """False if they leave what forks would lack or share: a thread, an open file or a folder."""
+def _import_for_forks(incoming: BinaryIO) -> bool:
+    """False if that leaves what forks would lack or share: a thread, an open file or a folder."""
     events: set[str] = set()
     sys.addaudithook(lambda event, _: events.add(event))
     files = _open_files()
-    signal.alarm(STARTUP_SECONDS)
     gc.disable()  # imports make many objects and little garbage
-    for name in libraries:
-        with suppress(Exception):
-            import_module(name)
+    while libraries := pickle.load(incoming):
+        signal.alarm(STARTUP_SECONDS)
+        for name in libraries:
+            with suppress(Exception):
+                import_module(name)
+        signal.alarm(0)
     gc.freeze()
     gc.enable()
-    signal.alarm(0)
     return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
 
 

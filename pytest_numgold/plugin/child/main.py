@@ -12,17 +12,16 @@ AS_TEMPLATE = "--template"
 
 def main() -> None:
     incoming, outgoing = _take_streams()
-    libraries = pickle.load(incoming) if AS_TEMPLATE in sys.argv else None
     sys.path[:] = pickle.load(incoming)
 
     from pytest_numgold.plugin.child.serving import serve
 
-    if libraries is not None:
+    if AS_TEMPLATE in sys.argv:
         from pytest_numgold.plugin.child.forking import become_fork
 
         sys.argv.remove(AS_TEMPLATE)
         with incoming, outgoing:
-            become_fork(libraries, socket.socket(fileno=os.dup(outgoing.fileno())))
+            become_fork(incoming, socket.socket(fileno=os.dup(outgoing.fileno())))
         incoming, outgoing = _take_streams()
     serve(incoming, outgoing)
 

@@ -1,4 +1,4 @@
-"""A process that imports a run's libraries once, so that children can be forked from it.
+"""Processes that import a run's libraries while it runs, so that children can be forked from them.
 
 A fork isn't always like a new process, since its libraries load before the project's own code.
 Whoever uses one must check that it computes the same.
@@ -10,29 +10,19 @@ import select
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from inspect import getattr_static
 from pathlib import Path
 from typing import IO
 
+import pytest
+
+from pytest_numgold.plugin import startup
 from pytest_numgold.plugin.child import main
 from pytest_numgold.runtime.imports import is_installed
 from pytest_numgold.runtime.start import process_start
-
-
-def libraries_among(modules: Iterable[str]) -> list[str]:
-    """Installed ones, without the tests and plugins that pytest loads in its own way."""
-    # An ordinary lookup would load a lazy module.
-    specs = {name: getattr_static(sys.modules.get(name), "__spec__", None) for name in modules}
-    return [
-        name
-        for name, spec in specs.items()
-        if isinstance(getattr(spec, "loader", None), SourceFileLoader | ExtensionFileLoader)
-        and spec.name == name
-        and is_installed(Path(spec.origin))
-    ]
 
 
 class Fork:
@@ -51,27 +41,34 @@ class Fork:
 
 
 class Template:
-    """For Linux only."""
+    """It imports what it is sent until `seal`, and forks from then on."""
 
-    def __init__(self, libraries: Sequence[str], variables: Mapping[str, str], cwd: Path) -> None:
+    def __init__(self, config: pytest.Config, variables: Mapping[str, str]) -> None:
         self.has_forked = False
+        self._seen = set(config.stash[startup.FIRST_MODULES])
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, main.__file__, main.AS_TEMPLATE],
-                cwd=cwd,
+                cwd=config.invocation_params.dir,
                 env=variables,
                 stdin=subprocess.PIPE,
                 stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        assert self._process.stdin
-        with suppress(OSError), self._process.stdin as stdin:
-            stdin.write(pickle.dumps(libraries) + pickle.dumps(process_start().import_path))
+        self._send(process_start().import_path)
+
+    def catch_up(self) -> None:
+        """Have it import the libraries that this process has loaded since the last call."""
+        if libraries := list(self._new_libraries()):
+            self._send(libraries)
+
+    def seal(self) -> None:
+        self._send(None)
 
     def fork(self, output: IO[bytes]) -> Fork | None:
-        """Waits for the imports. None if the template has ended, as it does when it's unfit."""
+        """Waits for the imports. None if the template has ended, as it does when it is unfit."""
         (their_input, writing), (reading, their_output) = os.pipe(), os.pipe()
         stdin, stdout = os.fdopen(writing, "wb"), os.fdopen(reading, "rb")
         with suppress(OSError):
@@ -88,6 +85,57 @@ class Template:
         return fork
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._requests.close()
+        with suppress(OSError), self._requests, self._process:
+            self._process.kill()
+
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        with suppress(OSError):
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _new_libraries(self) -> Iterator[str]:
+        """Installed modules, without the tests and plugins that pytest loads in its own way."""
+        for name in [name for name in list(sys.modules) if name not in self._seen]:
+            self._seen.add(name)
+            # An ordinary lookup would load a lazy module.
+            spec = getattr_static(sys.modules.get(name), "__spec__", None)
+            loader = getattr(spec, "loader", None)
+            is_ordinary = isinstance(loader, SourceFileLoader | ExtensionFileLoader)
+            if is_ordinary and spec.name == name and is_installed(Path(spec.origin)):
+                yield name
+
+
+class Templates:
+    """One for each set of added variables, since libraries read them as they load."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.have_forked = False
+        self._config = config
+        self._variables: dict[str, str] = {}
+        self._started: dict[frozenset[tuple[str, str]], Template] = {}
+        config.add_cleanup(self.close)
+
+    def take_variables(self) -> None:
+        """As the conftests have left them, which they often do before importing a library."""
+        self._variables = {**os.environ, **process_start().for_children()}
+
+    def prepare(self, added: Mapping[str, str]) -> None:
+        """Only on Linux can a template tell whether it is safe to fork."""
+        if sys.platform == "linux":
+            template = self.get(added) or Template(self._config, {**self._variables, **added})
+            self._started[frozenset(added.items())] = template
+            template.catch_up()
+
+    def get(self, added: Mapping[str, str]) -> Template | None:
+        return self._started.get(frozenset(added.items()))
+
+    def seal(self) -> None:
+        for template in self._started.values():
+            template.seal()
+
+    def close(self) -> None:
+        while self._started:
+            _, template = self._started.popitem()
+            template.close()
+            self.have_forked |= template.has_forked
