@@ -53,11 +53,13 @@ def pools_at(width: int) -> Iterator[None]:
     resized: set[str] = set()
 
     def resize_new_pools() -> None:
-        for pool in loaded_pools():
-            if pool.resize and pool.identity not in resized:
+        # Resizing one may load another, as numba loads its OpenMP.
+        while new := [pool for pool in loaded_pools() if pool.identity not in resized]:
+            for pool in new:
                 resized.add(pool.identity)
-                _prepare(pool, width, stack)
-                pool.resize(width)
+                if pool.resize:
+                    _prepare(pool, width, stack)
+                    pool.resize(width)
 
     def restore() -> None:
         # In reverse, since torch also sets OpenMP, whose own width may have differed.

@@ -108,6 +108,19 @@ def test_launching_numba_leaves_torch_at_the_width():
     assert python(source, NUMBA_NUM_THREADS="3") == "1 1"
 
 
+@pytest.mark.skipif(not find_spec("numba"), reason="needs numba")
+@pytest.mark.slow
+def test_the_openmp_that_numba_loads_gets_the_width():
+    source = """
+        import numba
+        from threadpoolctl import threadpool_info
+        from pytest_numgold import thread_width
+        with thread_width(1):
+            print({pool["num_threads"] for pool in threadpool_info()})
+    """
+    assert python(source, NUMBA_NUM_THREADS="3") == "{1}"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs torch's GNU OpenMP")
 def test_openmp_settings_that_would_fake_a_width():
     source = """
