@@ -48,6 +48,7 @@ def test_switches_are_set_then_restored_after_an_error(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.setattr("pytest_numgold.runtime.determinism.cuda_started", lambda: False)
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    torch.use_deterministic_algorithms(False)  # its first call sets a variable of torch's own
     variables = dict(os.environ)
     with pytest.raises(KeyError), deterministic():
         assert switches() == (True, True, False)
