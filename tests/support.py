@@ -7,6 +7,8 @@ import shlex
 import shutil
 import subprocess
 import textwrap
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,6 +163,17 @@ class Project:
         data = json.loads(self.path(test).read_text())
         change(data)
         self.path(test).write_text(json.dumps(data))
+
+
+def wait_for(condition):
+    assert any(condition() or time.sleep(0.05) for _ in range(1200))
+
+
+def is_running(process):
+    try:
+        return " Z " not in Path("/proc", process, "stat").read_text()
+    except OSError:
+        return False
 
 
 def failures(actual, expected, *, bitwise=False, rule=None, **options):

@@ -3,12 +3,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
-from support import MACHINE_HOOK
+from support import MACHINE_HOOK, is_running, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -244,13 +242,6 @@ def test_nothing_is_left_behind(branch, log, tmp_path_factory, stop):
     scratch = tmp_path_factory.mktemp("scratch")
     variables = os.environ | {"HANG": "1", "TMPDIR": str(scratch)}
     command = [sys.executable, "-m", "pytest", "-p", "numgold", *AGAINST]
-
-    def wait_for(condition):
-        assert any(condition() or time.sleep(0.05) for _ in range(1200))
-
-    def is_running(process):
-        status = Path("/proc", process, "stat")
-        return status.exists() and " Z " not in status.read_text()
 
     with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
         wait_for(log.read_text)

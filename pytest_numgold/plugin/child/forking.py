@@ -1,5 +1,6 @@
 """Inside a template: import the libraries, then fork for each request."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -15,10 +16,13 @@ from pytest_numgold.plugin.child.messages import STARTUP_SECONDS
 
 # pyarrow's allocator starts this one, and does without it in a fork.
 _DISPENSABLE_THREAD = "jemalloc_bg_thd"
+_PR_SET_PDEATHSIG = 1
 
 
 def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
     """Returns only in a fork, which has the standard streams that its request carried."""
+    # While it imports, nothing else would tell it that pytest was killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if not _import_for_forks(incoming):
         os._exit(0)
     usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork lingers as a zombie

@@ -1,0 +1,153 @@
+"""Probes that are forked from a process which has imported the libraries already."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pytest_numgold.runtime.rounding import can_direct_rounding
+from support import is_running, wait_for
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="probes are forked on Linux only"),
+    pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround"),
+]
+
+CALIBRATE = ("--calibrate-goldens", "--widths", "1")
+LIBRARY = """
+import os
+import numpy as np
+
+def log(name):
+    with open(name, "a") as file:
+        print(os.getpid(), file=file)
+
+log("imports")
+SCALE = float(os.environ.get("SCALE", 1))
+
+def residual():
+    log("calls")
+    a, b = np.random.default_rng(0).standard_normal((2, 30, 30))
+    return SCALE * (a @ np.linalg.solve(a, b) - b)
+"""
+TEST = """
+import library
+
+def test_array():
+    assert_golden(library.residual())
+"""
+THREAD = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()"
+PROBES = 4  # the repeat, down, up and portable
+
+
+@pytest.fixture
+def install(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(project.root / "site-packages"), prepend=os.pathsep)
+
+    def install(on_import=""):
+        return project.file("site-packages/library.py", LIBRARY + on_import)
+
+    return install
+
+
+def logged(project, name):
+    return set((project.root / name).read_text().split())
+
+
+def forks(project):
+    """The processes that called the library without having imported it."""
+    return logged(project, "calls") - logged(project, "imports")
+
+
+def calibrate(project, *flags, **variables):
+    """From nothing. Returns the stored files."""
+    shutil.rmtree(project.goldens, ignore_errors=True)
+    project.file("imports", "").file("calls", "")
+    assert "discarded" not in project.record(*CALIBRATE, *flags, fresh=True, **variables)
+    assert project.tolerance()["source"] == "calibration"
+    return project.stored()
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "xdist", "-n", "1"]], ids=["serial", "xdist"])
+def test_forks_share_their_imports_and_measure_the_same(install, flags):
+    project = install().write(TEST)
+    forked = calibrate(project, *flags)
+    assert len(forks(project)) == PROBES
+    assert calibrate(install(THREAD), *flags) == forked
+    assert not forks(project)
+
+
+@pytest.mark.parametrize(
+    "on_import",
+    ["data = open(__file__)", "import tempfile\ntempfile.mkdtemp(dir='.')"],
+    ids=["file", "folder"],
+)
+def test_no_probe_is_forked_after_an_import_that_forks_cant_share(install, on_import):
+    project = install(on_import).write(TEST)
+    calibrate(project)
+    assert not forks(project)
+
+
+def test_a_library_that_is_configured_before_its_import(install):
+    project = install().write(TEST)
+    expected = calibrate(project, SCALE=2**20)
+    project.write("""
+        def test_array(monkeypatch):
+            monkeypatch.setenv("SCALE", str(2**20))
+            import library
+            assert_golden(library.residual())
+    """)
+    assert calibrate(project) == expected
+
+
+def test_a_value_whose_bits_cant_vouch_for_a_fork_gets_new_processes(install):
+    project = install().write(TEST.replace("residual()", "residual(), bitwise=False"))
+    calibrate(project)
+    assert not forks(project)
+
+
+def test_a_library_may_import_a_plugin_while_warnings_are_errors(install):
+    project = install("import plugin").file("site-packages/plugin.py", "").write(TEST)
+    project.ini("filterwarnings = error").file("conftest.py", "pytest_plugins = ['plugin']")
+    calibrate(project)
+    assert len(forks(project)) == PROBES
+
+
+def test_a_pool_that_is_fixed_at_import(project):
+    project.write("""
+        import numba
+        def test_array():
+            assert numba.get_num_threads() == width()
+            assert_golden(nudged(np.sqrt(np.arange(1.0, 50)), width()))
+    """)
+    calibrate(project, "--widths", "1,3")
+    assert project.widths() == [1, 3]
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("hanging", ["import", "probe"])
+def test_no_process_is_left_behind(install, hanging, stop):
+    hang = """
+def hang(where):
+    with open("imports") as file:
+        is_probe = file.readline().strip() != str(os.getpid())
+    if is_probe and where == os.environ["HANG"]:
+        log("hanging")
+        __import__("time").sleep(100)
+
+hang("import")
+"""
+    project = install(hang).write(TEST + "    library.hang('probe')\n").file("hanging", "")
+    command = [sys.executable, "-m", "pytest", "-p", "numgold", "--regen-goldens", *CALIBRATE]
+    variables = os.environ | {"HANG": hanging}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
+        wait_for(lambda: logged(project, "hanging"))
+        run.send_signal(getattr(signal, stop))
+    assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
+    processes = logged(project, "imports") | logged(project, "hanging")
+    wait_for(lambda: not any(map(is_running, processes)))
+    assert not list(project.goldens.rglob("test_array*"))
