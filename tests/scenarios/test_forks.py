@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -117,6 +118,7 @@ def test_a_library_may_import_a_plugin_while_warnings_are_errors(install):
     assert len(forks(project)) == PROBES
 
 
+@pytest.mark.skipif(not find_spec("numba"), reason="needs numba")
 def test_a_pool_that_is_fixed_at_import(project):
     project.write("""
         import numba
@@ -128,10 +130,7 @@ def test_a_pool_that_is_fixed_at_import(project):
     assert project.widths() == [1, 3]
 
 
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-@pytest.mark.parametrize("hanging", ["import", "probe"])
-def test_no_process_is_left_behind(install, hanging, stop):
-    hang = """
+HANG = """
 def hang(where):
     with open("imports") as file:
         is_probe = file.readline().strip() != str(os.getpid())
@@ -141,7 +140,23 @@ def hang(where):
 
 hang("import")
 """
-    project = install(hang).write(TEST + "    library.hang('probe')\n").file("hanging", "")
+SLOW_START = """
+import os, sys, time
+
+def outlast_pytest(event, arguments):
+    if event == "import" and arguments[0].endswith("child.forking"):
+        parent = os.getppid()
+        with open("hanging", "a") as file:
+            print(os.getpid(), file=file)
+        while os.getppid() == parent != 1:
+            time.sleep(0.05)
+
+sys.addaudithook(outlast_pytest)
+"""
+
+
+def assert_all_processes_end(project, hanging, stop):
+    project.write(TEST + "    library.hang('probe')\n").file("hanging", "")
     command = [sys.executable, "-m", "pytest", "-p", "numgold", "--regen-goldens", *CALIBRATE]
     variables = os.environ | {"HANG": hanging}
     with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
@@ -151,3 +166,14 @@ hang("import")
     processes = logged(project, "imports") | logged(project, "hanging")
     wait_for(lambda: not any(map(is_running, processes)))
     assert not list(project.goldens.rglob("test_array*"))
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("hanging", ["import", "probe"])
+def test_no_process_is_left_behind(install, hanging, stop):
+    assert_all_processes_end(install(HANG), hanging, stop)
+
+
+def test_pytest_is_killed_while_a_template_starts(install):
+    project = install(HANG).file("site-packages/sitecustomize.py", SLOW_START)
+    assert_all_processes_end(project, "import", "SIGKILL")

@@ -23,6 +23,7 @@ def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
     """Returns only in a fork, which has the standard streams that its request carried."""
     # While it imports, nothing else would tell it that pytest was killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    requests.send(b".")  # raises if that has happened already
     if not _import_for_forks(incoming):
         os._exit(0)
     usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork lingers as a zombie
