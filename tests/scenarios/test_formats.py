@@ -15,7 +15,12 @@ from pytest_numgold.values.walk import flatten
 
 FORMATS = Path(__file__).parents[1] / "formats"
 # How many tests and checks each frozen project has.
-SIZES = {"1": (5, 12), "2": (10, 16)}
+SIZES = {"1": (5, 12), "2": (10, 16), "2-measured": (5, 5)}
+SHOWN = {
+    "1": ["tolerance: 1.5e-09 (tol=1e-09, floor=1)"],
+    "2": ["tolerance: 1.5e-09 (tol=1e-09, floor=1)"],
+    "2-measured": ["in [0, :]", "tolerance for float32", "from before an accepted change"],
+}
 
 
 @pytest.fixture(params=SIZES)
@@ -36,6 +41,7 @@ def test_checks(frozen, version, mode):
     assert "unused" not in run.expect(f"{checks} checks", passed=tests)
 
 
+@pytest.mark.parametrize("version", ["1", "2"])
 def test_loads_whole(version):
     values = runpy.run_path(str(FORMATS / version / "test_frozen.py"))["VALUES"]
     loaded = load_golden(FORMATS / version / "goldens" / "test_frozen" / "test_values.json")
@@ -54,7 +60,8 @@ def test_verifies_shows_and_takes_a_new_environment(frozen, version):
         ]
 
     assert frozen.numgold("verify")[0] == 0
-    assert "tolerance: 1.5e-09 (tol=1e-09, floor=1)" in frozen.numgold("show")[1]
+    for text in SHOWN[version]:
+        assert text in frozen.numgold("show")[1]
     before = arrays()
     frozen.run("--add-goldens", "--widths", "5").expect(
         "environments only", passed=SIZES[version][0]
@@ -103,3 +110,12 @@ def test_a_labelled_type_keeps_passing_until_it_is_recorded_again(frozen):
     frozen.run("--add-goldens", fresh=True).expect("will check its labels", passed=5)
     frozen.record(fresh=True)
     frozen.run(fresh=True, LAT=1).expect("['lat']", passed=4, failed=1)
+
+
+@pytest.mark.parametrize("version", ["2-measured"])
+@pytest.mark.parametrize(("row", "passes"), [(0, True), (1, False)])
+def test_a_region_still_covers_only_its_own_elements(frozen, row, passes):
+    source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
+    moved = f"large) - large + 1e-7 * (np.arange(10) == {row})[:, None])"
+    frozen.file("test_frozen.py", source.replace("large) - large)", moved))
+    frozen.run("--golden-mode=tolerance").expect(passed=4 + passes, failed=1 - passes)
