@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pytest_numgold.up_to as up_to
     from pytest_numgold.assertion import assert_golden
-    from pytest_numgold.batches import assert_batch_invariant
-    from pytest_numgold.explain.tracing import trace
+    from pytest_numgold.explain.trace import trace
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
-    from pytest_numgold.live import assert_agrees, assert_unchanged
-    from pytest_numgold.reproducible import assert_reproducible
+    from pytest_numgold.live import (
+        assert_agrees,
+        assert_batch_invariant,
+        assert_reproducible,
+        assert_unchanged,
+    )
     from pytest_numgold.runtime.determinism import deterministic
-    from pytest_numgold.runtime.width import thread_width
+    from pytest_numgold.runtime.pools import thread_width
     from pytest_numgold.store.folder import load_golden
     from pytest_numgold.values.converters import register_type
 
@@ -39,17 +42,17 @@ __all__ = [
 # pytest imports this package in every run, so NumPy waits until a name is asked for.
 _HOMES = {
     "assert_agrees": "live",
-    "assert_batch_invariant": "batches",
+    "assert_batch_invariant": "live",
     "assert_golden": "assertion",
     "assert_gradients": "gradients",
-    "assert_reproducible": "reproducible",
+    "assert_reproducible": "live",
     "assert_unchanged": "live",
     "deterministic": "runtime.determinism",
     "golden_given": "given",
     "load_golden": "store.folder",
     "register_type": "values.converters",
-    "thread_width": "runtime.width",
-    "trace": "explain.tracing",
+    "thread_width": "runtime.pools",
+    "trace": "explain.trace",
 }
 
 if not TYPE_CHECKING:

@@ -4,7 +4,6 @@ import sys
 from contextlib import suppress
 from typing import Literal
 
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.options import (
     Compare,
     Ignore,
@@ -14,19 +13,20 @@ from pytest_numgold.compare.options import (
     make_options,
 )
 from pytest_numgold.compare.records import Check, Notice, Reason, Topic
+from pytest_numgold.compare.values import Comparison
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import voids_bitwise
-from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.golden.against import check_against
 from pytest_numgold.golden.checking import Checker
 from pytest_numgold.golden.context import Role
-from pytest_numgold.golden.observation import Asserted, observe, warn_of_nans
+from pytest_numgold.golden.observation import Capture, observe, warn_of_nans
 from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.records import may_calibrate
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
-from pytest_numgold.runtime.unmocked import real_files
-from pytest_numgold.store.folder import Version
+from pytest_numgold.runtime.real_open import real_files
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.leaf import snapshot
 from pytest_numgold.values.walk import flatten_ignoring
@@ -104,7 +104,7 @@ def _assert(test: RunningTest, value: object, name: str, options: Options) -> No
     repeats = next((x.bitwise for x in reversed(layers) if x.bitwise is not None), True)
     by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
     varies = by_environment if repeats else Reason.VARIES
-    asserted = Asserted(name, flat.leaves, layers, varies, test.case, flat.in_format_1)
+    asserted = Capture(name, flat.leaves, layers, varies, test.case, flat.in_format_1)
     _compare_with_earlier_repeat(test, asserted, environment)
     if test.is_rehearsal:
         return
@@ -136,7 +136,7 @@ def _assert(test: RunningTest, value: object, name: str, options: Options) -> No
             warn_of_nans(asserted, observation.entry.arrays)
 
 
-def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> Check:
+def _check(test: RunningTest, asserted: Capture, environment: Environment) -> Check:
     context = test.context
     if context.policy.replaces(Standing.CHANGED) or context.role is Role.CHILD:
         check = Check(asserted.name, "recording", True, environment)
@@ -148,7 +148,7 @@ def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> C
     if entry is None:
         adding = context.policy.replaces(Standing.ABSENT)
         return Check(asserted.name, "recording" if adding else "missing", adding, environment)
-    golden = Version(
+    golden = Golden(
         entry.without(asserted.ignore), context.folder, manifest_path(test.key), test.case
     )
     checker = Checker(asserted, environment, golden, context.policy)
@@ -175,7 +175,7 @@ def _check(test: RunningTest, asserted: Asserted, environment: Environment) -> C
 
 
 def _compare_with_earlier_repeat(
-    test: RunningTest, asserted: Asserted, environment: Environment
+    test: RunningTest, asserted: Capture, environment: Environment
 ) -> None:
     if test.repeat is None:
         return

@@ -13,7 +13,7 @@ from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.examples import Example, draw, examples_for, running
 from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report import words
-from pytest_numgold.runtime.unmocked import real_files
+from pytest_numgold.runtime.real_open import real_files
 
 __tracebackhide__ = True
 

@@ -1,25 +1,45 @@
 """Assertions between live values. They need no golden, and work outside pytest too."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
 
-from pytest_numgold.compare.nests import Comparison
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.options import Compare, Ignore, Tolerance, make_options, rules_for
 from pytest_numgold.compare.records import Difference
+from pytest_numgold.compare.rule import Rules, make_rule
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
+from pytest_numgold.explain.instruments import Instrument, InstrumentResult
+from pytest_numgold.explain.rows import explain_row
+from pytest_numgold.explain.search import explain
+from pytest_numgold.golden import running
 from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report.explanations import explanation_lines
 from pytest_numgold.report.failure import tf32_lines
-from pytest_numgold.runtime.unmocked import real_files
+from pytest_numgold.runtime.determinism import deterministic, generator_states, generators_kept
+from pytest_numgold.runtime.pools import pools_at, thread_width
+from pytest_numgold.runtime.real_open import real_files
+from pytest_numgold.runtime.variables import checked_widths
+from pytest_numgold.values.dtypes import is_number
 from pytest_numgold.values.encoding import identity
-from pytest_numgold.values.leaf import Leaves, has_trace
+from pytest_numgold.values.leaf import Leaves, has_trace, snapshot
+from pytest_numgold.values.libraries import is_tensor
 from pytest_numgold.values.walk import Flattened, flatten, flatten_ignoring
 
 __tracebackhide__ = True
 
+
 # Copies show which element changed. Beyond this many bytes, digests show which array did.
 _MOST_COPIED_BYTES = 256 << 20
+
+
+# A rare variation may take this many times as long to show again.
+_SPARE_RUNS = 3
 
 
 def assert_agrees(
@@ -96,3 +116,184 @@ def _remember(leaves: Leaves) -> tuple[Leaves, dict[str, tuple[str, tuple[int, .
 
 def _fail(*lines: str) -> None:
     raise AssertionError("\n".join(lines))
+
+
+def assert_reproducible(
+    fn: Callable[[], object],
+    *,
+    widths: Sequence[int] = (1, 8),
+    repeats: int = 2,
+    bitwise_across_widths: bool = False,
+    tol: float | None = None,
+    floor: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Call `fn` `repeats` times at each width.
+
+    Its results must be bitwise equal at one width, and within tolerance of the first width's at
+    the others; with `bitwise_across_widths`, bitwise equal there too. A failure calls `fn` a few
+    more times, to name the operators or the line to blame.
+    """
+    comparison = Comparison(
+        Rules(make_rule(tol=tol, floor=floor, rtol=rtol, atol=atol)), current_defaults()
+    )
+    widths = checked_widths(widths)
+    if not isinstance(repeats, int) or repeats < 1 or repeats * len(widths) < 2:
+        raise ValueError("repeats and widths must come to at least two runs to compare")
+    reference: Leaves | None = None
+    for width in widths:
+        with thread_width(width):
+            first = _repeated(fn, width, repeats, comparison)
+        reference = reference or first
+        if reference is not first and (
+            failures := comparison.run_live(first, reference, bitwise=bitwise_across_widths)
+        ):
+            verdict = "depends on the width" + (", or on the run" if repeats == 1 else "")
+            fail_explained(
+                partial(explain, partial(_watched, fn), (widths[0], width)),
+                f"the result {verdict}: width {width} differs from width {widths[0]}",
+                *difference_lines(
+                    "result", failures, f"at width {widths[0]}", traced=has_trace(first)
+                ),
+            )
+
+
+def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Comparison) -> Leaves:
+    """The result that `fn` gave every time."""
+    result = fn()
+    if result is None:
+        raise TypeError("the function returned None: return the result that should repeat")
+    first = snapshot(flatten(result))
+    for run in range(2, repeats + 1):
+        if failures := comparison.run_live(flatten(fn()), first, bitwise=True):
+            fail_explained(
+                partial(_explain_variation, fn, width, _SPARE_RUNS * run),
+                f"the result varies from run to run: run {run} differs from run 1 at width {width}",
+                *difference_lines("result", failures, "in run 1", traced=has_trace(first)),
+            )
+    return first
+
+
+def _watched(
+    fn: Callable[[], object], watch: Instrument, width: int | None, number: int
+) -> InstrumentResult:
+    assert width is not None
+    with pools_at(width):
+        return watch.run(fn)
+
+
+def _explain_variation(fn: Callable[[], object], width: int, runs: int) -> Explanation:
+    before = generator_states()
+    explanation = explain(partial(_watched, fn), [width], repeats=runs)
+    if generator_states() != before and not any(x.cure for x in explanation.findings):
+        with suppress(RuntimeError):  # an operator has no deterministic form
+            if _repeats_when_seeded(fn, runs):
+                explanation.notes.append(
+                    "Fix, which was tried and worked: enter deterministic() inside the function, "
+                    "so that each run draws the same random numbers."
+                )
+    return explanation
+
+
+def _repeats_when_seeded(fn: Callable[[], object], runs: int) -> bool:
+    seeded = deterministic()(fn)
+    first = snapshot(flatten(seeded()))
+    return not any(
+        Comparison().run_live(flatten(seeded()), first, bitwise=True) for _ in range(runs)
+    )
+
+
+def assert_batch_invariant(fn: Callable[..., object], *inputs: Any) -> None:
+    """Check that each row of `fn(*inputs)` has the same bits when it is computed alone.
+
+    Arrays and lists among the inputs, also inside dicts and tuples, are split along their first
+    axis. A failure names the first operator, or line, at which the two part.
+    """
+    sizes = set(_lengths(inputs))
+    if len(sizes) != 1 or (size := min(sizes)) < 2:
+        raise ValueError(
+            "the inputs must have one batch size of at least 2 along their first axis, but have "
+            f"{sorted(sizes) or 'none'}. Bind other arrays to the function, as with a lambda."
+        )
+
+    def run(rows: slice) -> object:
+        return fn(*_rows(inputs, rows))
+
+    result = run(slice(None))
+    if result is None:
+        raise TypeError("the function returned None: return the result of each row")
+    batch = snapshot(flatten(result))
+    for row in range(size):
+        run_alone = partial(run, slice(row, row + 1))
+        alone = flatten(run_alone())
+        if failures := Comparison().run_live(alone, _row_of(batch, alone, row, size), bitwise=True):
+            fail_explained(
+                partial(explain_row, run_alone, partial(run, slice(None)), row, size),
+                f"the result depends on the batch: row {row} alone differs from "
+                f"row {row} of {size}",
+                *difference_lines("result", failures, "in the batch", traced=has_trace(alone)),
+            )
+
+
+def _is_batched(value: Any) -> bool:
+    return isinstance(value, list) or bool(getattr(value, "shape", ()))
+
+
+def _lengths(value: Any) -> Iterator[int]:
+    if _is_batched(value):
+        yield len(value) if isinstance(value, list) else value.shape[0]
+    elif isinstance(value, Mapping | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _lengths(item)
+
+
+def _rows(value: Any, rows: slice) -> Any:
+    """Copies, since the function may write to its inputs."""
+    if _is_batched(value):
+        return value[rows].clone() if is_tensor(value) else value[rows].copy()
+    if isinstance(value, Mapping):
+        return {name: _rows(item, rows) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(_rows(item, rows) for item in value)
+    return value
+
+
+def _row_of(batch: Leaves, alone: Leaves, row: int, size: int) -> Leaves:
+    """A list of arrays has an item for each row, and any other array has rows of its own."""
+    rows, is_checked = {}, False
+    for path, leaf in alone.items():
+        whole = batch.get(path, leaf)
+        head, bracket, tail = path.partition("[0]")
+        if whole.shape and leaf.shape and whole.shape[0] == size * leaf.shape[0]:
+            length = leaf.shape[0]
+            rows[path] = replace(whole, array=whole.array[row * length : (row + 1) * length])
+        elif bracket and f"{head}[1]{tail}" not in alone and f"{head}[{size - 1}]{tail}" in batch:
+            rows[path] = batch[f"{head}[{row}]{tail}"]
+        elif path in batch and (leaf.exact or not is_number(leaf.dtype)):
+            rows[path] = whole
+            continue
+        else:
+            raise ValueError(
+                f"result{path} has no rows for each input: its shape is {whole.shape} in the batch "
+                f"and {leaf.shape} alone. Return only results whose first axis is the batch."
+            )
+        is_checked = True
+    if not is_checked:
+        raise ValueError("the result holds nothing for each row, so nothing would be checked")
+    return rows
+
+
+def fail_explained(explain: Callable[[], Explanation], *lines: str) -> NoReturn:
+    explanation = Explanation()
+    try:
+        if not Instrument.is_active:
+            with generators_kept():
+                explanation = explain()
+    except Exception as error:  # noqa: BLE001
+        explanation.notes.append(f"The search for the cause stopped at {error!r}.")
+    if not explanation.findings and not explanation.notes:
+        explanation.notes.append("No operator or line of the project differed when it ran again.")
+    if running.current:
+        running.current.explanations.append(explanation)
+    raise AssertionError("\n".join([*lines, *explanation_lines(explanation)]))

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from pytest_numgold.cli import main
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.rule import Rules
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.values.walk import flatten
 
 PREAMBLE = """\

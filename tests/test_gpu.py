@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pytest_numgold import assert_agrees, assert_gradients, deterministic
-from pytest_numgold.environment.health import gpu_health
+from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.reading import read_environment
 from support import normal
 

@@ -1,16 +1,19 @@
 """From reruns of a test to the tolerance that its rounding noise calls for."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from pytest_numgold.compare.measure import in_region
+from pytest_numgold.calibration import noise
+from pytest_numgold.compare.arrays import Pair, in_region
 from pytest_numgold.compare.records import Allowance, Region
-from pytest_numgold.compare.tolerance import round_up
+from pytest_numgold.compare.tolerance import EXACT, round_up
 from pytest_numgold.values.dtypes import Array, FloatFormat, arithmetic_dtype
-from pytest_numgold.values.leaf import Source
+from pytest_numgold.values.leaf import Source, gather
 
 SOURCE = "calibration"
 
@@ -24,6 +27,23 @@ _TIGHT_MARGIN = 16
 _BLIND_RATIO = 100
 # 16-bit types are rounded in software, which the rounding mode doesn't reach.
 _UNSEEN_STEPS = 16
+
+_MOST_ELEMENTS = 1 << 22
+_MOST_INDICES = 64
+# A region is worth its place in the manifest if it makes the rest this much tighter.
+_LEAST_GAIN = 100
+
+_LABEL_NAME = re.compile(
+    r"(?<![a-z])(label|token|id|class|ind(ex|ices)|idx|arg(m|s)|sequence|pred|cluster|categor"
+    r"|segment|mask|status|code|rank|order)",
+    re.IGNORECASE,
+)
+_COUNT_NAME = re.compile(
+    r"iter|step|count|eval|calls|hist|(?<![a-z])n(it|[fjh]ev|lu)", re.IGNORECASE
+)
+_FEWEST_LEVELS = 64
+_MOST_PIXEL_STEPS = 2
+_MARGIN = 3
 
 
 class Noise(NamedTuple):
@@ -139,3 +159,66 @@ def _bad_luck(noise: Noise) -> float:
 def _margin(noise: Noise) -> float:
     samples = 1 if noise.is_one_mode else max(1, noise.moving)
     return max(_MARGIN_FOR_MANY, _MARGIN_FOR_ONE / float(samples**0.25))
+
+
+@np.errstate(all="ignore")
+def confined(
+    runs: noise.Runs, scale: noise.Scale, whole: Allowance, usual: float
+) -> Allowance | None:
+    """`whole` is what the noisiest elements need."""
+    if whole.atol < _LEAST_GAIN * usual or not 2 <= math.prod(runs.first.shape) <= _MOST_ELEMENTS:
+        return None
+    first = _wide(runs.first)
+    probes = (*runs.directed, *runs.random, runs.baseline)
+    moves = np.sort([np.nan_to_num(np.abs(_wide(x) - first)) for x in probes], axis=0)
+    # An element that only one probe moved may be any element on another machine.
+    noisy = moves[-2] > max(usual, _LEAST_GAIN**1.5 * float(np.quantile(moves[-1], 0.4)))
+    if not (region := _box(noisy)):
+        return None
+    rest = noise.widened(noise.measure_noise(runs, scale, region), usual)
+    if rest.atol * _LEAST_GAIN > whole.atol:
+        return None
+    return replace(rest, region=region, region_atol=whole.atol)
+
+
+def _wide(source: Source) -> Array:
+    return gather(source).astype(complex if "complex" in source.dtype else float)
+
+
+def _box(noisy: Array) -> Region | None:
+    """The rows and columns that hold the noisy elements, if those are few and fill them."""
+    if not noisy.any():
+        return None
+    sides = [np.unique(along) for along in np.nonzero(noisy)]
+    region = tuple(
+        tuple(side.tolist()) if len(side) <= min(length / 2, _MOST_INDICES) else None
+        for side, length in zip(sides, noisy.shape, strict=True)
+    )
+    size = math.prod(len(x) if x else n for x, n in zip(region, noisy.shape, strict=True))
+    return region if 2 * size <= noisy.size and size <= 4 * noisy.sum() else None
+
+
+class CountNoise(NamedTuple):
+    moved: float
+    allowed: float = 0.0
+
+
+def measure_count(
+    first: Source, probed: Sequence[Source], others: Sequence[Source], name: str
+) -> CountNoise:
+    """Only what the probes move is noise. `others` ran at other widths, or a second time."""
+    by_probes, by_others = (
+        max((Pair(x, first).measure("", EXACT, 0.0).largest_error for x in runs), default=0.0)
+        for runs in (probed, others)
+    )
+    if not by_probes or first.sketch_of or _LABEL_NAME.search(name):
+        return CountNoise(by_probes)
+    values, moved = gather(first), max(by_probes, min(by_others, _MARGIN * by_probes))
+    is_image = first.dtype in ("uint8", "int8") and len(np.unique(values)) >= _FEWEST_LEVELS
+    if is_image and moved <= _MOST_PIXEL_STEPS:
+        return CountNoise(moved, moved)
+    # A near tie has two outcomes, so a third one close by shows a count.
+    outcomes = {gather(x).item() for x in (first, *probed, *others)} if values.size == 1 else set()
+    if (_COUNT_NAME.search(name) or len(outcomes) > 2) and _MARGIN * moved < values.max():
+        return CountNoise(moved, _MARGIN * moved)
+    return CountNoise(moved)

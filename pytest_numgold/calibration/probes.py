@@ -7,7 +7,7 @@ import msgspec
 
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.runtime.rounding import can_direct_rounding
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.dtypes import float_format
 
 
@@ -24,10 +24,10 @@ class Probe(Enum):
 
 DIRECTED = (Probe.DOWN, Probe.UP)
 RANDOM = (Probe.RANDOM, Probe.RANDOM_AGAIN)
-ProbeRun = tuple[Probe, Observation]
+ProbeRun = tuple[Probe, StagedCapture]
 
 
-def probes_for(observations: Sequence[Observation]) -> set[Probe]:
+def probes_for(observations: Sequence[StagedCapture]) -> set[Probe]:
     """Those that can move these values. The rounding mode reaches neither GPUs nor 16 bits."""
     formats = [float_format(x.dtype) for each in observations for x in each.entry.arrays]
     narrow = [limits.eps > 1e-4 for limits in formats if limits]

@@ -10,9 +10,9 @@ from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.findings import EXPLAIN_ADVICE
+from pytest_numgold.report.explanations import EXPLAIN_ADVICE
 from pytest_numgold.store.manifest import StoredArray
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.dtypes import float_format
 
 SOURCE = "spread between widths"
@@ -29,7 +29,7 @@ _CONVENTIONS = (
 )
 
 
-def refuse_unrepeatable(runs: Sequence[Observation]) -> None:
+def refuse_unrepeatable(runs: Sequence[StagedCapture]) -> None:
     for first, second in combinations(runs, 2):
         repeats = not (first.digests and second.digests) or first.digests == second.digests
         if not repeats and matches(first.environment, second.environment):
@@ -50,7 +50,7 @@ def is_rounding(found: Difference) -> bool:
     return found.largest_error <= math.sqrt(limits.eps) * found.magnitude
 
 
-def width_error(run: Observation, failures: list[Difference], advice: str) -> GoldenError:
+def width_error(run: StagedCapture, failures: list[Difference], advice: str) -> GoldenError:
     verdict = "depends on the width by more than rounding explains: a likely threading bug"
     advice += f" {EXPLAIN_ADVICE}"
     if all(found.cause in _CONVENTIONS for found in failures):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_numgold.cli import diff, inspect, move, remove
+from pytest_numgold.cli import diff, edit, inspect
 from pytest_numgold.errors import GitError, GoldenError, UsageError
 
 
@@ -54,12 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     delete.add_argument(
         "--entry", nargs="+", action="extend", metavar="NAME", help="delete only these assertions"
     )
-    delete.set_defaults(run=remove.remove)
+    delete.set_defaults(run=edit.remove)
 
     rename = commands.add_parser("mv", help="make goldens follow tests that were renamed or moved")
     rename.add_argument(
         "ids", nargs="+", metavar="OLD NEW", help="ids of cases, functions or classes, or paths"
     )
     rename.add_argument("--golden-dir", type=Path, help="the goldens folder; ids are then its keys")
-    rename.set_defaults(run=move.move)
+    rename.set_defaults(run=edit.move)
     return parser

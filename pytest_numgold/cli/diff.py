@@ -9,16 +9,16 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from pytest_numgold.cli.locate import defaults_in, main_home
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.errors import GitError, UsageError
 from pytest_numgold.git import export, git, revision_label
 from pytest_numgold.golden.changes import describe_change
 from pytest_numgold.report.changes import change_lines
-from pytest_numgold.report.content import Report
 from pytest_numgold.report.markdown import markdown_report
+from pytest_numgold.report.model import Report
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.folder import Folder, Version
+from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.store.survey import manifest_paths
 
 # A manifest's path, and the name of an entry in it.
@@ -52,7 +52,7 @@ def diff(options: Namespace) -> int:
     else:
         print(*change_lines(changes, all_of_them=options.verbose), sep="\n")
     if options.html:
-        from pytest_numgold.report.page import html_report
+        from pytest_numgold.report.html import html_report
 
         options.html.parent.mkdir(parents=True, exist_ok=True)
         options.html.write_bytes(html_report(report))
@@ -61,7 +61,7 @@ def diff(options: Namespace) -> int:
 
 class _Golden(NamedTuple):
     test: str
-    version: Version
+    version: Golden
     reference: str
 
 
@@ -117,7 +117,7 @@ def _origins(before: dict[Spot, _Golden], after: dict[Spot, _Golden]) -> dict[Sp
 def _versions(root: Path) -> dict[Spot, _Golden]:
     folder = Folder(Files(root))
     return {
-        (path, name): _Golden(manifest.test, Version(entry, folder, path), entry.reference_bits)
+        (path, name): _Golden(manifest.test, Golden(entry, folder, path), entry.reference_bits)
         for path in manifest_paths(root)
         if (manifest := folder.manifest_at(path))
         for name, entry in manifest.entries.items()

@@ -8,24 +8,24 @@ from pytest_numgold.errors import UsageError
 from pytest_numgold.runtime.variables import WIDTH_SUFFIX
 from pytest_numgold.settings import configuration_in, defaults_of
 from pytest_numgold.store import names
-from pytest_numgold.store.homes import Home, Homes, home_around
+from pytest_numgold.store.homes import GoldensFolder, GoldensFolders, home_around
 from pytest_numgold.store.survey import root_of
 
 
-def main_home() -> Home:
+def main_home() -> GoldensFolder:
     """That of the project around the working directory."""
-    return home_around(Path.cwd()) or Home(Path.cwd(), Path.cwd() / "goldens")
+    return home_around(Path.cwd()) or GoldensFolder(Path.cwd(), Path.cwd() / "goldens")
 
 
-def defaults_in(home: Home) -> Defaults:
+def defaults_in(home: GoldensFolder) -> Defaults:
     configuration = configuration_in(home.root)
     return defaults_of(configuration) if configuration else Defaults()
 
 
-def key_of(argument: str) -> tuple[Home, str]:
+def key_of(argument: str) -> tuple[GoldensFolder, str]:
     """For a test's id, or its start. A file may be given from the root, as pytest prints it."""
     file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
-    homes = Homes(main_home())
+    homes = GoldensFolders(main_home())
     paths = [
         Path(os.path.normpath(x / file.replace("\\", "/"))) for x in (Path.cwd(), homes.main.root)
     ]
@@ -34,7 +34,7 @@ def key_of(argument: str) -> tuple[Home, str]:
     return home, file + colons + test
 
 
-def mirror(home: Home, key: str) -> str:
+def mirror(home: GoldensFolder, key: str) -> str:
     """Where the goldens of a test, a test file or a folder of tests lie."""
     if "::" in key:
         return names.manifest_path(key)
@@ -42,7 +42,7 @@ def mirror(home: Home, key: str) -> str:
     return names.directory_folder(key) if is_folder else names.file_folder(key)
 
 
-def locate(argument: str) -> tuple[Home, str]:
+def locate(argument: str) -> tuple[GoldensFolder, str]:
     """A goldens folder, and the manifest or subfolder in it that `argument` means."""
     home, start, path = main_home(), "", Path(argument).resolve()
     folder = (root_of(path) if argument else None) or home.folder.resolve()

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from pytest_numgold.compare.findings import Explanation
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
 
 Region = tuple[tuple[int, ...] | None, ...]
 
@@ -167,14 +167,14 @@ class Notice(Struct, frozen=True):
         return self.topic is not Topic.RECORD
 
 
-class Stamp(Struct):
+class GoldenRevision(Struct):
     """Enough of a golden to tell whether it was changed on purpose."""
 
     reference: str
     accepted: str | None
     bits: dict[str, str]  # the start of each record's
 
-    def was_recorded_since(self, older: "Stamp") -> bool:
+    def was_recorded_since(self, older: "GoldenRevision") -> bool:
         moved = any(older.bits.get(record, bits) != bits for record, bits in self.bits.items())
         return moved or self.reference != older.reference
 
@@ -224,7 +224,7 @@ class Check(Struct):
     reference_is_own: bool = True  # False where this environment's bits aren't the reference's
     traced: bool = False
     known_bits: bool = False  # it passed its tolerance by having another environment's bits
-    golden: Stamp | None = None
+    golden: GoldenRevision | None = None
     against: Against | None = None
     move: Move | None = None
     points: list[str] = []  # of a trace that failed, in order, for the report

@@ -9,9 +9,8 @@ import sys
 from functools import lru_cache
 from pathlib import Path
 
-from pytest_numgold.environment.distributions import Distribution, installed_on
-from pytest_numgold.environment.project import Project
-from pytest_numgold.environment.record import HELPERS, LIBRARY, LOADED, Environment
+from pytest_numgold.environment.distributions import Distribution, Project, installed_on
+from pytest_numgold.environment.fields import HELPERS, LIBRARY, LOADED, Environment
 from pytest_numgold.runtime.start import Start
 
 # These also give the version of their module, which may name the build: "2.9.1+cu128".

@@ -1,9 +1,10 @@
 """Decisions about environment records. Fields that only one of two records has never count."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 
-from pytest_numgold.environment.record import (
+from pytest_numgold.environment.fields import (
     BLAS,
     CPU_HAS_TF32,
     HAS_TF32,
@@ -17,17 +18,20 @@ from pytest_numgold.environment.record import (
     XLA_AUTOTUNES,
     XLA_HOLDS_VALUE,
     Environment,
+    environment_id,
     remembered,
 )
-from pytest_numgold.runtime import fixed, spawning
+from pytest_numgold.runtime import fixed, subprocesses
 
 Drift = list[tuple[str, str, str]]
 
 _THREADS = ".threads"
-_STUBBORN_POOLS = (*fixed.NAMES, "numba", spawning.POOL_NAME)
+_STUBBORN_POOLS = (*fixed.NAMES, "numba", subprocesses.POOL_NAME)
 _FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
 _JAX_TF32 = ("default", "high", "tensorfloat32")
 _FREELY_NAMED = (PROJECT, PACKAGE, LIBRARY, HELPERS)
+
+_LONGEST_VALUE = 48
 
 
 def differing_fields(first: Environment, second: Environment) -> list[str]:
@@ -181,3 +185,31 @@ def lasting_fields(environment: Environment) -> Environment:
         for name, value in environment.items()
         if name.startswith(prefixes) or name in ("os", "cpu", "numpy.dispatch", BLAS)
     }
+
+
+def labels(environments: Sequence[Environment]) -> list[str]:
+    """Each one's width and device, then what tells it from the others with the same."""
+    places = [f"width {width_of(each)} on {each['device']}" for each in environments]
+    details: list[dict[str, str]] = [{} for _ in environments]
+    for first, second in combinations(range(len(environments)), 2):
+        if places[first] != places[second]:
+            continue
+        if changes := drift(environments[first], environments[second]):
+            told = details[first].keys() | details[second].keys()
+            # A field that is already shown keeps the labels short.
+            name, old, new = min(changes, key=lambda change: change[0] not in told)
+            details[first][name], details[second][name] = old, new
+    return [place + _in_brackets(each) for place, each in zip(places, details, strict=True)]
+
+
+def _in_brackets(details: dict[str, str]) -> str:
+    names = sorted(details, key=prominence)
+    text = ", ".join(f"{name} {_shortened(details[name]) or 'unset'}" for name in names)
+    return f" ({text})" if text else ""
+
+
+def _shortened(value: str) -> str:
+    """Ends with a digest, since two long values may differ anywhere."""
+    if len(value) <= _LONGEST_VALUE:
+        return value
+    return f"{value[: _LONGEST_VALUE - 9]}...{environment_id({'value': value})[:6]}"

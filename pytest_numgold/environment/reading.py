@@ -3,19 +3,21 @@
 Reading it imports no library, initialises no CUDA and starts no JAX backend.
 """
 
+import ctypes
+import os
 import platform
+import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 
 import numpy as np
 
 from pytest_numgold.environment.accelerators import accelerator_fields
-from pytest_numgold.environment.blas import linked_blas
-from pytest_numgold.environment.libraries import libraries_of
-from pytest_numgold.environment.record import (
+from pytest_numgold.environment.fields import (
     BLAS,
     CPU_HAS_TF32,
     NOW,
@@ -23,6 +25,7 @@ from pytest_numgold.environment.record import (
     VARIABLE,
     Environment,
 )
+from pytest_numgold.environment.libraries import libraries_of
 from pytest_numgold.environment.switches import library_switches
 from pytest_numgold.runtime.fixed import numpy_blas
 from pytest_numgold.runtime.pools import UNKNOWN_WIDTH, loaded_pools
@@ -30,6 +33,8 @@ from pytest_numgold.runtime.start import KERNEL_VARIABLES, Start, process_start
 from pytest_numgold.runtime.variables import usable_cores
 
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "cpu")
+
+UNKNOWN = "unknown"  # one with no pool to be seen, such as netlib's
 
 
 def read_environment(devices: Iterable[str] = (), project: Path | None = None) -> Environment:
@@ -113,3 +118,26 @@ def _variables(start: Start) -> Environment:
 
 def _without_paths(text: str) -> str:
     return " ".join(word for word in text.split() if "/" not in word)
+
+
+@cache
+def linked_blas() -> str:
+    """Not just any that is loaded, since which others are depends on the tests so far."""
+    pools = [x for x in loaded_pools() if x.library and x.library.user_api == "blas"]
+    if sys.platform == "win32":
+        # There a library doesn't lead to the symbols of those that it links.
+        names = {pool.name: str(pool.library.internal_api) for pool in pools}
+        return names.get("numpy.blas") or names.get("system.blas", UNKNOWN)
+    preloaded = re.findall(r"[^\s:]+", os.environ.get("LD_PRELOAD", ""))
+    extension = import_module("numpy._core._multiarray_umath").__file__
+    return next((x for file in (*preloaded, extension) if (x := blas_behind(str(file)))), UNKNOWN)
+
+
+def blas_behind(file: str) -> str | None:
+    """The BLAS that a loaded shared library is, or links."""
+    with suppress(OSError):
+        shared = ctypes.CDLL(file, mode=os.RTLD_NOLOAD)
+        for library in (x.library for x in loaded_pools() if x.library and not x.is_openmp):
+            if any(hasattr(shared, symbol) for symbol in library.check_symbols):
+                return str(library.internal_api)
+    return None

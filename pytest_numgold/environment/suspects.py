@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from pytest_numgold.environment.fields import INDUCTOR_AUTOTUNES, XLA_AUTOTUNES, Environment
 from pytest_numgold.environment.matching import Drift, tf32_switches
-from pytest_numgold.environment.record import INDUCTOR_AUTOTUNES, XLA_AUTOTUNES, Environment
 
 # Errors of TF32's size, relative to the magnitude: it keeps 10 bits of each factor.
 _TF32_ERRORS = (2.0**-10 / 50, 2.0**-10 * 8)

@@ -8,7 +8,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
 
 Getters = dict[str, Callable[[], Any]]
 

@@ -1,14 +1,16 @@
-"""An operator's result beside the CPU's, and a 16-bit one beside that of a wider type."""
+"""Comparing an operator's results: with another run's, the CPU's, or those of a wider type."""
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.findings import Fault, Finding, Site
-from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.explain.tensors import ulps_between
-from pytest_numgold.runtime.operators import CASTS, Call, in_wider_type
+from pytest_numgold.compare.tolerance import EXACT
+from pytest_numgold.compare.values import Comparison
+from pytest_numgold.runtime.operators import CASTS, Call, in_wider_type, is_inexact
+from pytest_numgold.values.leaf import Leaf
 from pytest_numgold.values.walk import flatten
 
 _DIFFERENCES = ("add", "add_", "sub", "sub_", "rsub")
@@ -76,3 +78,40 @@ def _cancellation(call: Call, size: float) -> float:
     if call.name not in _DIFFERENCES:
         return 0.0
     return float(call.inputs[0].float().nan_to_num(0, 0, 0).abs().max().item()) / size
+
+
+def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(
+        a.shape == b.shape and _bits(a).equal(_bits(b)) for a, b in zip(first, second, strict=True)
+    )
+
+
+def _bits(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    reals = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return reals.resolve_neg().view(getattr(torch, f"int{8 * reals.element_size()}"))
+
+
+def ulps_between(first: Sequence[Any], second: Sequence[Any]) -> float | None:
+    """At the element that is furthest off, of the result where that is the most."""
+    pairs = zip(first, second, strict=False)
+    found = (leaf_ulps(flatten(a)[""], flatten(b)[""]) for a, b in pairs if a.shape == b.shape)
+    return max(filter(None, found), default=None)
+
+
+def leaf_ulps(first: Leaf, second: Leaf) -> float | None:
+    worst = Pair(first, second).measure("", EXACT, 0.0).worst
+    return worst.ulps if worst and math.isfinite(worst.ulps or math.inf) else None
+
+
+def describe(finding: Finding, call: Call, site: Site) -> Finding:
+    inputs = call.inputs
+    finding.site, finding.operator = site, str(call.operator.overloadpacket)
+    finding.shapes, finding.dtype = shapes_and_dtype(inputs)
+    return finding
+
+
+def shapes_and_dtype(tensors: Sequence[Any]) -> tuple[list[tuple[int, ...]], str | None]:
+    typed = [*filter(is_inexact, tensors), *tensors]
+    dtype = str(typed[0].dtype).removeprefix("torch.") if typed else None
+    return [tuple(x.shape) for x in tensors[:4]], dtype

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Site
+from pytest_numgold.explain.instruments import Stepping
+from pytest_numgold.explain.precision import leaf_ulps, shapes_and_dtype
 from pytest_numgold.explain.search import COMPILED_NOTE, located
-from pytest_numgold.explain.spool import Step, leaves_of
-from pytest_numgold.explain.tensors import leaf_ulps, shapes_and_dtype
-from pytest_numgold.explain.watching import Stepping
+from pytest_numgold.explain.steps import Step, leaves_of
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import Leaf, Shape

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
-from pytest_numgold.explain.spool import first_differences
-from pytest_numgold.explain.watching import Replaying, Seen, Spooling, Watch
+from pytest_numgold.explain.instruments import Instrument, InstrumentResult, Replaying, Spooling
+from pytest_numgold.explain.steps import first_differences
 
 # Makes one run under a watch at a width. Runs with one number may share a process.
-Run = Callable[[Watch, int | None, int], Seen]
+Run = Callable[[Instrument, int | None, int], InstrumentResult]
 
 COMPILED_NOTE = (
     "Operators can't be seen inside the graphs of torch.compile, so those were examined as they "
@@ -30,7 +30,7 @@ def explain(
     run: Run, widths: Sequence[int | None], *, repeats: int = 2, thorough: bool = False
 ) -> Explanation:
     """Replay first. If no operator is guilty, compare whole runs step by step."""
-    seen = Seen()
+    seen = InstrumentResult()
     if "torch" in sys.modules:
         seen = run(Replaying([x for x in widths if x], thorough=thorough), widths[0], 0)
     found = Explanation(seen.findings, [COMPILED_NOTE] * seen.compiled_code, seen.operators)

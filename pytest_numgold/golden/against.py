@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pytest_numgold.compare.nests import Comparison
-from pytest_numgold.compare.records import Against, Check, Reason, Stamp, Verdict
+from pytest_numgold.compare.records import Against, Check, GoldenRevision, Reason, Verdict
+from pytest_numgold.compare.values import Comparison
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import drift
-from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.golden.observation import Asserted
-from pytest_numgold.store.folder import Version
+from pytest_numgold.golden.observation import Capture
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.values.encoding import digest
 
 __tracebackhide__ = True
@@ -20,8 +20,8 @@ __tracebackhide__ = True
 class BaseValue(NamedTuple):
     digests: dict[str, str]  # empty where its bits aren't expected to repeat
     environment: Environment
-    golden: Stamp | None  # as the base has it
-    arrays: Version | None  # a report has none
+    golden: GoldenRevision | None  # as the base has it
+    arrays: Golden | None  # a report has none
 
 
 class BaseRun(NamedTuple):
@@ -40,7 +40,7 @@ class Baseline(NamedTuple):
 
 
 def check_against(
-    baseline: Baseline, asserted: Asserted, golden: Version, check: Check, comparison: Comparison
+    baseline: Baseline, asserted: Capture, golden: Golden, check: Check, comparison: Comparison
 ) -> None:
     """Amend a check that its stored golden has passed."""
     runs = baseline.runs()
@@ -66,7 +66,7 @@ def check_against(
         check.differences = comparison.run(asserted.stored_form, references, same=same)
 
 
-def _reason_to_skip(asserted: Asserted, stamp: Stamp, run: BaseRun) -> Verdict | None:
+def _reason_to_skip(asserted: Capture, stamp: GoldenRevision, run: BaseRun) -> Verdict | None:
     base = run.values.get(asserted.name)
     if asserted.varies or (base and not base.digests):
         return Verdict.VARIES

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 
 from pytest_numgold.calibration import noise, spread
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Action, Change, Difference, Note
 from pytest_numgold.compare.tolerance import widest
-from pytest_numgold.report.content import natural
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.report.listing import record_labels
+from pytest_numgold.report.model import natural
 from pytest_numgold.store.arrays import nbytes
-from pytest_numgold.store.folder import Version
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Entry, Record
 
 _MOST_LISTED = 6
 
 
-def differences(new: Version, old: Version, comparison: Comparison) -> list[Difference]:
+def differences(new: Golden, old: Golden, comparison: Comparison) -> list[Difference]:
     """Of the arrays whose bits aren't the same."""
     before, after = (
         {(x.path, x.dtype, x.shape, x.sketch_of, x.pattern, x.digest) for x in version.entry.arrays}
@@ -26,7 +26,7 @@ def differences(new: Version, old: Version, comparison: Comparison) -> list[Diff
 
 
 def describe_change(
-    test: str, name: str, old: Version | None, new: Version | None, comparison: Comparison
+    test: str, name: str, old: Golden | None, new: Golden | None, comparison: Comparison
 ) -> Change:
     """`comparison` has the rules of the new version."""
     latest = new or old
@@ -68,7 +68,7 @@ def _action(old: Entry, new: Entry, moved: list[Difference]) -> Action:
     return "unchanged" if old == new else "tolerance only"
 
 
-def _listed(verb: str, version: Version, records: list[Record]) -> list[str]:
+def _listed(verb: str, version: Golden, records: list[Record]) -> list[str]:
     if not records:
         return []
     labels = record_labels(version.entry.records, version.folder)

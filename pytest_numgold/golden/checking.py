@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Check, Notice, Reason, Topic
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment import matching
-from pytest_numgold.environment.record import Environment
-from pytest_numgold.golden.observation import Asserted
+from pytest_numgold.environment.fields import Environment
+from pytest_numgold.golden.observation import Capture
 from pytest_numgold.golden.policy import Policy
-from pytest_numgold.report.blindness import blind_check_texts
+from pytest_numgold.report.notices import blind_check_texts
 from pytest_numgold.store.arrays import Reader
-from pytest_numgold.store.folder import Version
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Record, bits_of
 from pytest_numgold.store.names import environment_path
 from pytest_numgold.values.encoding import digest, raw_digest
@@ -26,7 +26,7 @@ class Checker:
     """Of one value against one entry."""
 
     def __init__(
-        self, asserted: Asserted, environment: Environment, golden: Version, policy: Policy
+        self, asserted: Capture, environment: Environment, golden: Golden, policy: Policy
     ) -> None:
         self.asserted, self.environment = asserted.as_recorded(golden.entry), environment
         self._lacks_labels = self.asserted.leaves.keys() != asserted.leaves.keys()
@@ -188,7 +188,7 @@ class Checker:
 
 
 def _has_bits(
-    asserted: Asserted,
+    asserted: Capture,
     wanted: Collection[str | None],
     hashes: Sequence[Callable[[Leaf], str]] = (raw_digest, digest),
 ) -> tuple[bool, dict[str, str]]:

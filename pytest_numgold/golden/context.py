@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from pytest_numgold.errors import UsageError
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.store.files import Files, Staging
-from pytest_numgold.store.homes import Home, Homes, home_around, path_from
+from pytest_numgold.store.homes import GoldensFolder, GoldensFolders, home_around, path_from
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 
 if TYPE_CHECKING:
-    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.environment.fields import Environment
     from pytest_numgold.store.folder import Folder
 
 
@@ -47,10 +47,10 @@ class Context:
         return Folder(self.files)
 
     @property
-    def home(self) -> Home:
-        return Home(self.owner.root, self.files.root)
+    def home(self) -> GoldensFolder:
+        return GoldensFolder(self.owner.root, self.files.root)
 
-    def at(self, home: Home) -> Context:
+    def at(self, home: GoldensFolder) -> Context:
         """For the tests that another goldens folder serves."""
         owner = Owner(*home, self.owner.rank)
         return replace(
@@ -65,9 +65,11 @@ class Context:
         return path_from(self.start, path) + colons + test if is_found else None
 
     @cached_property
-    def _homes_of_command(self) -> Homes | None:
+    def _homes_of_command(self) -> GoldensFolders | None:
         with suppress(UsageError):
-            return Homes(home_around(self.start) or Home(self.start, self.start / "goldens"))
+            return GoldensFolders(
+                home_around(self.start) or GoldensFolder(self.start, self.start / "goldens")
+            )
         return None
 
     def address(self, key: str) -> str:
@@ -79,8 +81,8 @@ class Context:
 
     @cached_property
     def _read_environment(self) -> Callable[[set[str]], Environment]:
+        from pytest_numgold.environment.fields import shared
         from pytest_numgold.environment.reading import package_versions, read_environment
-        from pytest_numgold.environment.record import shared
 
         given = package_versions(self.policy.packages) | self.own_fields()
         return lambda devices: shared(read_environment(devices, self.root) | given)

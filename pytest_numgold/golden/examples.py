@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from pytest_numgold.compare.records import Reason
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.golden.context import Role
-from pytest_numgold.golden.observation import Asserted, observe
+from pytest_numgold.golden.observation import Capture, observe
 from pytest_numgold.golden.policy import Standing
 from pytest_numgold.golden.running import RunningTest
 from pytest_numgold.report.failure import missing_text
-from pytest_numgold.runtime.unmocked import real_files
+from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.inputs import rebuild, take_apart
 from pytest_numgold.values.leaf import Leaf, Leaves, gather
@@ -81,7 +81,7 @@ def running(test: RunningTest, number: int, example: Example) -> Iterator[None]:
     name = _inputs_name(number)
     test.names[name] = None
     if test.context.staging and test.context.role is not Role.CHILD and not test.is_rehearsal:
-        asserted = Asserted(name, example.leaves, varies=Reason.VARIES)
+        asserted = Capture(name, example.leaves, varies=Reason.VARIES)
         with real_files():
             environment = test.context.environment(set())
             staged = observe(asserted, environment, test.context.staging, test.key, example.layout)

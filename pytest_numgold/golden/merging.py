@@ -7,26 +7,26 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_numgold.calibration import noise, spread
-from pytest_numgold.calibration.measuring import Calibration
 from pytest_numgold.calibration.probes import Probe, ProbeRun
+from pytest_numgold.calibration.tolerances import Calibration
 from pytest_numgold.compare.records import Allowance, Note
 from pytest_numgold.compare.tolerance import loosest
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import usual_width
-from pytest_numgold.environment.record import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.golden import records, vetting
 from pytest_numgold.golden.policy import Policy, Standing, Update
 from pytest_numgold.store.arrays import Reader
-from pytest_numgold.store.folder import Folder, Version
+from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.store.manifest import Entry, StoredArray
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.store.writer import Writer
 
 
 class Staged(NamedTuple):
     """One assertion of one case."""
 
-    runs: list[Observation]  # of each width that reached it, the reference's first
+    runs: list[StagedCapture]  # of each width that reached it, the reference's first
     probes: Sequence[ProbeRun]
     width_count: int
     # The widths that were asked for but deselected; None where only a pasted id or --lf named any.
@@ -65,9 +65,9 @@ class Merger:
         self.damaged: set[str] = set()
         self._folder = Folder(writer.staged_or_stored, self.known)
 
-    def version(self, entry: Entry, case: str | None = None) -> Version:
+    def version(self, entry: Entry, case: str | None = None) -> Golden:
         """Each array is read from where it is: staged if this run computed it, else in place."""
-        return Version(entry, self._folder, self.path, case)
+        return Golden(entry, self._folder, self.path, case)
 
     def merge(self, stored: Entry | None, cases: list[Staged], *, is_own: bool) -> Merged:
         for case in cases:
@@ -99,7 +99,7 @@ class Merger:
         is_repaired, is_replaced = sound != stored or bool(restored), update is Update.REPLACE
         return Merged(entry, sound, notes, is_replaced, is_repaired, self._some_widths(entry, lead))
 
-    def _sound_part(self, stored: Entry, first: Observation) -> Entry | None:
+    def _sound_part(self, stored: Entry, first: StagedCapture) -> Entry | None:
         """The entry without its damage, or None if this run can't make up for that."""
         entry, fresh = stored.copy(), {x.path: x for x in first.entry.arrays}
         forgiven = (DamagedGoldenError,) if self.policy.replaces(Standing.DAMAGED) else ()
@@ -253,7 +253,7 @@ class Merger:
             entry.records = records.with_records(entry, proven, self.known)
         return notes + more
 
-    def _unvetted(self, entry: Entry, runs: list[Observation], *, again: bool) -> vetting.Runs:
+    def _unvetted(self, entry: Entry, runs: list[StagedCapture], *, again: bool) -> vetting.Runs:
         return [
             (run, self.version(run.entry))
             for run in runs

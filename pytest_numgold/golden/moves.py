@@ -8,15 +8,15 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from pytest_numgold.compare.records import Move
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden.checking import Checker
 from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.definitions import SourceFile
-from pytest_numgold.golden.observation import Asserted
+from pytest_numgold.golden.observation import Capture
 from pytest_numgold.golden.unused import split_key
 from pytest_numgold.store import names, scan
-from pytest_numgold.store.folder import Version
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Manifest, bits_of
 from pytest_numgold.values.encoding import digest
 
@@ -44,7 +44,7 @@ class Moves:
         self._can_move_whole = cache(self._all_have_tests)
 
     def find(
-        self, key: str, asserted: Asserted, environment: Environment, *, is_missing: bool
+        self, key: str, asserted: Capture, environment: Environment, *, is_missing: bool
     ) -> Move | None:
         family = _family(key)
         if family != key and family in self._numbered:
@@ -119,7 +119,7 @@ class Moves:
         return shelf
 
     def _same_value(
-        self, shelf: _Shelf, key: str, asserted: Asserted, environment: Environment
+        self, shelf: _Shelf, key: str, asserted: Capture, environment: Environment
     ) -> str | None:
         """Of several, the one with the most similar id."""
         name, leaves = asserted.name, asserted.leaves
@@ -138,12 +138,12 @@ class Moves:
         return None
 
     def _tolerating(
-        self, keys: list[str], asserted: Asserted, environment: Environment
+        self, keys: list[str], asserted: Capture, environment: Environment
     ) -> Iterator[str]:
         context = self.context
         for key in keys:
             entry = self._manifests[key].entries[asserted.name].without(asserted.ignore)
-            golden = Version(entry, context.folder, names.manifest_path(key), asserted.case)
+            golden = Golden(entry, context.folder, names.manifest_path(key), asserted.case)
             checker = Checker(asserted, environment, golden, context.policy)
             comparison = checker.comparison._replace(diagnoses=False, pictures=False)
             with suppress(GoldenError):
@@ -175,5 +175,5 @@ def _parameters(key: str) -> str:
     return key.partition("[")[2]
 
 
-def _form_of(asserted: Asserted) -> str:
+def _form_of(asserted: Capture) -> str:
     return repr(sorted((path, x.dtype, x.shape) for path, x in asserted.leaves.items()))

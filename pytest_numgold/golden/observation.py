@@ -17,14 +17,14 @@ from pytest_numgold.compare.options import Options, ignored_keys, rules_for
 from pytest_numgold.compare.records import Reason
 from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.sketch import sketch
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.store import names
 from pytest_numgold.store.arrays import describe
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry, StoredArray
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values import encoding
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.keys import Key
@@ -34,7 +34,7 @@ __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
-class Asserted:
+class Capture:
     """A value with what its assertion asked for."""
 
     name: str
@@ -71,7 +71,7 @@ class Asserted:
             for path, x in self.leaves.items()
         }
 
-    def as_recorded(self, entry: Entry | None) -> "Asserted":
+    def as_recorded(self, entry: Entry | None) -> "Capture":
         """By the rules of the entry's format; itself, where they give the same arrays."""
         if entry is None or entry.format == self.format or self.in_format_1 is None:
             return self
@@ -86,8 +86,8 @@ def _dtypes(leaves: Leaves) -> dict[str, str]:
 
 
 def observe(
-    asserted: Asserted, environment: Environment, staging: Staging, key: str, layout: Any = None
-) -> Observation:
+    asserted: Capture, environment: Environment, staging: Staging, key: str, layout: Any = None
+) -> StagedCapture:
     arrays, digests = [], {}
     for path, stored in asserted.stored_form.items():
         whole, array = asserted.leaves[path], describe(path, stored)
@@ -101,7 +101,7 @@ def observe(
         digests[path] = array.digest if stored is whole else encoding.digest(whole)
     entry = Entry(trace=asserted.traced, layout=layout, arrays=arrays)
     entry.ask(asserted.rules)
-    return Observation(
+    return StagedCapture(
         asserted.name,
         entry,
         environment,
@@ -113,7 +113,7 @@ def observe(
     )
 
 
-def _pickled_functions(asserted: Asserted) -> bytes:
+def _pickled_functions(asserted: Capture) -> bytes:
     """The process that commits compares widths and cases, and may not have imported the tests."""
     own = {path: x for path, x in asserted.rules.up_to.items() if not isinstance(x, BuiltIn)}
     if not own:
@@ -138,7 +138,7 @@ def _pickled_functions(asserted: Asserted) -> bytes:
             ) from None
 
 
-def warn_of_nans(asserted: Asserted, arrays: list[StoredArray]) -> None:
+def warn_of_nans(asserted: Capture, arrays: list[StoredArray]) -> None:
     for array in arrays:
         leaf = asserted.leaves[array.path]
         candidate = array.min is None and leaf.array.size and float_format(leaf.dtype)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Change, Note
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.errors import DamagedGoldenError, GitError
 from pytest_numgold.git import git
 from pytest_numgold.golden.changes import describe_change

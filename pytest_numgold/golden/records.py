@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.environment.matching import is_upgrade, matches, width_of
-from pytest_numgold.environment.record import Environment, environment_id
 from pytest_numgold.golden.policy import Policy, Standing
 from pytest_numgold.store.manifest import Entry, Record
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 
 # Room for a CI matrix of library versions on one kind of machine; older records make way.
 MOST_VERSIONS = 4
@@ -15,7 +15,7 @@ MOST_VERSIONS = 4
 Environments = Mapping[str, Environment]
 
 
-def knows_bits(stored: Entry, runs: Sequence[Observation], known: Environments) -> bool:
+def knows_bits(stored: Entry, runs: Sequence[StagedCapture], known: Environments) -> bool:
     """Whether the runs bring nothing new but their environments."""
     first = runs[0]
     if (stored.structure, stored.trace) != (first.entry.structure, first.entry.trace):
@@ -25,18 +25,18 @@ def knows_bits(stored: Entry, runs: Sequence[Observation], known: Environments) 
     return first.entry.reference_bits == stored.reference_bits or holds_bits(stored, first)
 
 
-def holds_bits(entry: Entry, run: Observation) -> bool:
+def holds_bits(entry: Entry, run: StagedCapture) -> bool:
     """Whether any environment has recorded the bits of this run."""
     return (bits := run.bits) is not None and any(bits == x.bits for x in entry.records)
 
 
-def has_moved(entry: Entry, run: Observation, known: Environments) -> bool:
+def has_moved(entry: Entry, run: StagedCapture, known: Environments) -> bool:
     """Whether the entry has recorded other bits for the environment of this run."""
     own = own_bits(entry, run, known)
     return bool(run.bits and own and run.bits not in own)
 
 
-def may_calibrate(policy: Policy, entry: Entry | None, run: Observation) -> bool:
+def may_calibrate(policy: Policy, entry: Entry | None, run: StagedCapture) -> bool:
     """Whether the recording may want probes of this run. It knows for certain only at its end."""
     if policy.calibrate or not policy.probes:
         return policy.calibrate
@@ -46,12 +46,12 @@ def may_calibrate(policy: Policy, entry: Entry | None, run: Observation) -> bool
     return policy.replaces(Standing.CHANGED) and not is_known
 
 
-def own_bits(entry: Entry, run: Observation, known: Environments) -> list[str]:
+def own_bits(entry: Entry, run: StagedCapture, known: Environments) -> list[str]:
     """What the entry has recorded for the environment of this run."""
     return [x.bits for x in _own(entry.records, run, known) if x.bits and not x.outdated]
 
 
-def _own(records: Sequence[Record], run: Observation, known: Environments) -> list[Record]:
+def _own(records: Sequence[Record], run: StagedCapture, known: Environments) -> list[Record]:
     return [
         x
         for x in records
@@ -67,7 +67,7 @@ def outdate(entry: Entry, case: str | None) -> None:
 
 
 def with_records(
-    entry: Entry, runs: Sequence[Observation], known: dict[str, Environment]
+    entry: Entry, runs: Sequence[StagedCapture], known: dict[str, Environment]
 ) -> list[Record]:
     """The entry's records, and one for each run whose environment they lack.
 
@@ -94,7 +94,7 @@ def with_records(
     return added + records
 
 
-def _record(entry: Entry, run: Observation) -> Record:
+def _record(entry: Entry, run: StagedCapture) -> Record:
     cuda = run.environment.get("cuda.version")
     return Record(
         case=run.case,

@@ -14,20 +14,20 @@ from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.golden import strays
 from pytest_numgold.golden.context import Context
-from pytest_numgold.runtime.spawning import Spawning
+from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.runtime.start import before_assertions
-from pytest_numgold.runtime.unmocked import real_files
+from pytest_numgold.runtime.subprocesses import Spawning
 from pytest_numgold.store.names import manifest_path
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.compare.options import Options
     from pytest_numgold.compare.records import Check, Notice
-    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.environment.fields import Environment
     from pytest_numgold.golden.against import Baseline
     from pytest_numgold.golden.moves import Moves
     from pytest_numgold.store.manifest import Entry, Manifest
-    from pytest_numgold.store.staged import Observation
+    from pytest_numgold.store.staged import StagedCapture
     from pytest_numgold.values.leaf import Leaves
 
 __tracebackhide__ = True
@@ -85,7 +85,7 @@ class RunningTest:
         self.notices: list[Notice] = []
         self.explanations: list[Explanation] = []
         self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names
-        self.observations: list[Observation] = []
+        self.observations: list[StagedCapture] = []
         self._unnamed: dict[str, int] = {}
         self._lock = threading.Lock()
 

@@ -23,7 +23,7 @@ class Origin(NamedTuple):
     nodeid: str
 
 
-class Strays:
+class ThreadWatcher:
     """Of one process that runs tests."""
 
     def __init__(self, root: Path) -> None:
@@ -112,11 +112,11 @@ def _is_thread_target(frame: FrameType) -> bool:
     return frame.f_back is not None and frame.f_back.f_code.co_filename == threading.__file__
 
 
-_watching: Strays | None = None
+_watching: ThreadWatcher | None = None
 
 
 @contextmanager
-def watching(strays: Strays) -> Iterator[None]:
+def watching(strays: ThreadWatcher) -> Iterator[None]:
     global _watching
     outer, _watching = _watching, strays
     try:
@@ -126,7 +126,7 @@ def watching(strays: Strays) -> Iterator[None]:
         strays.child_asserted()
 
 
-def in_this_process() -> Strays | None:
+def in_this_process() -> ThreadWatcher | None:
     """None in a child, or where pytest isn't running."""
     return _watching if _watching and _watching.process == os.getpid() else None
 

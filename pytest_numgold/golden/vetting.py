@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_numgold.calibration import spread
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.records import Blindness, Difference, Note
 from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.matching import width_of
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.golden.changes import differences
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.golden.records import holds_bits
 from pytest_numgold.report import words
-from pytest_numgold.report.blindness import blind_check_texts
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.store.folder import Version
+from pytest_numgold.report.notices import blind_check_texts
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Entry
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 
 # Each with its staged arrays.
-Runs = Sequence[tuple[Observation, Version]]
+Runs = Sequence[tuple[StagedCapture, Golden]]
 
 _CALIBRATION_ADVICE = (
     "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens or "
@@ -28,7 +28,7 @@ _CALIBRATION_ADVICE = (
 
 
 def distance(
-    run: Observation, staged: Version, golden: Version, defaults: Defaults
+    run: StagedCapture, staged: Golden, golden: Golden, defaults: Defaults
 ) -> list[Difference]:
     """The arrays of a run that don't have the reference's bits."""
     comparison = Comparison(run.rules, defaults, mixed_dtypes=golden.case is not None)
@@ -39,7 +39,7 @@ def _advice(policy: Policy) -> str:
     return spread.EXPECTED_ADVICE if policy.probes else _CALIBRATION_ADVICE
 
 
-def cover_spread(golden: Version, runs: Runs, policy: Policy) -> Iterator[Note]:
+def cover_spread(golden: Golden, runs: Runs, policy: Policy) -> Iterator[Note]:
     """Widen the tolerance for runs that differ by rounding, and refuse the others."""
     arrays, defaults = {array.path: array for array in golden.entry.arrays}, policy.defaults
     for run, staged in runs:
@@ -56,7 +56,7 @@ def cover_spread(golden: Version, runs: Runs, policy: Policy) -> Iterator[Note]:
                 yield Note(text, is_warning=True)
 
 
-def require_agreement(golden: Version, runs: Runs, policy: Policy, *, has_lead: bool) -> None:
+def require_agreement(golden: Golden, runs: Runs, policy: Policy, *, has_lead: bool) -> None:
     """Of a later case with the first."""
     first, advice = golden.entry.first_case, _advice(policy)
     if not has_lead:
@@ -76,12 +76,12 @@ def require_agreement(golden: Version, runs: Runs, policy: Policy, *, has_lead: 
             raise CaseError(run.case, "\n".join(lines))
 
 
-def require_same_inputs(entry: Entry, runs: Sequence[Observation]) -> None:
+def require_same_inputs(entry: Entry, runs: Sequence[StagedCapture]) -> None:
     if any(run.entry.arrays != entry.arrays or run.entry.layout != entry.layout for run in runs):
         raise GoldenError("its runs drew different inputs: record it at one width first")
 
 
-def bare_type_notes(run: Observation) -> Iterator[Note]:
+def bare_type_notes(run: StagedCapture) -> Iterator[Note]:
     for name in run.bare_types:
         yield Note(
             f"only the numbers of {name} are stored, so any labels or units of it aren't checked. "
@@ -91,8 +91,8 @@ def bare_type_notes(run: Observation) -> Iterator[Note]:
 
 
 def hold_to_reference(
-    golden: Version, runs: Runs, policy: Policy
-) -> tuple[list[Observation], list[Note]]:
+    golden: Golden, runs: Runs, policy: Policy
+) -> tuple[list[StagedCapture], list[Note]]:
     """For a recording that may change no value. Returns the runs that no check vouches for."""
     unproven, notes, places = [], [], dict[str, list[str]]()
     for run, staged in runs:
@@ -130,7 +130,7 @@ def _distance(moved: list[Difference]) -> str:
     )
 
 
-def scale_notes(run: Observation, golden: Version, defaults: Defaults) -> Iterator[Note]:
+def scale_notes(run: StagedCapture, golden: Golden, defaults: Defaults) -> Iterator[Note]:
     """What the tolerance will and won't see, said when there is still time to change the test."""
     name, rules, found, apart = run.name, run.rules, [], []
     for path, reference in golden.references.items():

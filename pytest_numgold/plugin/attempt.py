@@ -10,7 +10,7 @@ import pytest
 from pytest_numgold.golden import running
 from pytest_numgold.golden.context import Role
 from pytest_numgold.golden.running import RunningTest
-from pytest_numgold.golden.strays import Origin, Strays
+from pytest_numgold.golden.strays import Origin, ThreadWatcher
 from pytest_numgold.plugin.markers import deterministic_seed
 from pytest_numgold.plugin.matrix import PLANNED_WIDTHS, SELECTED_WIDTHS
 from pytest_numgold.plugin.outcome import Outcome
@@ -18,21 +18,21 @@ from pytest_numgold.runtime.fixed import starting_at
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.records import Check
-    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.environment.fields import Environment
 
 __tracebackhide__ = True
 
 
 class Attempt:
     def __init__(
-        self, item: pytest.Item, key: str, position: int, test: RunningTest, strays: Strays
+        self, item: pytest.Item, key: str, position: int, test: RunningTest, strays: ThreadWatcher
     ) -> None:
         self.item, self.test, self.position, self.strays = item, test, position, strays
         self.key = key
         self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
         self.passed = True
-        self.stragglers = ""
+        self.unresized_pools = ""
         self.environment: Environment | None = None
         self._seed: int | None = None
         self._called, self._in_full, self._seconds = False, True, 0.0
@@ -50,7 +50,7 @@ class Attempt:
             option.randomly_reset_seed = False
             self.cleanups.callback(setattr, option, "randomly_reset_seed", True)
         if self.width is not None:
-            from pytest_numgold.runtime.width import pools_at
+            from pytest_numgold.runtime.pools import pools_at
 
             self.cleanups.enter_context(pools_at(self.width))
             self.cleanups.enter_context(starting_at(self.width))
@@ -69,9 +69,9 @@ class Attempt:
         """At the end of the test. `environment` is given when it is news to a recording."""
         self.environment = environment
         if self.width is not None:
-            from pytest_numgold.runtime.width import pools_not_at
+            from pytest_numgold.runtime.pools import pools_not_at
 
-            self.stragglers = pools_not_at(self.width, self.test.spawning.widths())
+            self.unresized_pools = pools_not_at(self.width, self.test.spawning.widths())
 
     def end_call(self) -> None:
         self._call_ended = True
@@ -125,7 +125,7 @@ class Attempt:
             passed=self.passed and self._called,
             skipped=self.passed and not self._called,
             seconds=self._seconds,
-            stragglers=self.stragglers,
+            unresized_pools=self.unresized_pools,
             environment=self.environment,
             checks=test.checks if test.context.policy.report else [*map(_slimmed, test.checks)],
             observations=test.observations,

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import pytest
 from filelock import FileLock
 
-from pytest_numgold.environment.distributions import installed_on
-from pytest_numgold.environment.project import BUILD_FILES, Project
+from pytest_numgold.environment.distributions import BUILD_FILES, Project, installed_on
 from pytest_numgold.errors import GitError
 from pytest_numgold.git import export, git
 from pytest_numgold.golden.context import Context

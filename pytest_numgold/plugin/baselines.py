@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from pytest_numgold.compare.records import Stamp
+from pytest_numgold.compare.records import GoldenRevision
+from pytest_numgold.environment.fields import environment_id
 from pytest_numgold.environment.matching import drift, lasting_fields
-from pytest_numgold.environment.record import environment_id
 from pytest_numgold.errors import GitError, GoldenError
 from pytest_numgold.golden.against import Baseline, BaseRun, BaseValue, other_environment_text
 from pytest_numgold.plugin.base import REPORT_FORM, Base
@@ -19,11 +19,11 @@ from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
 from pytest_numgold.plugin.delegation import RESULT, task_for
 from pytest_numgold.plugin.runner import BASELINE, Runner
-from pytest_numgold.report.jsonreport import read_report
+from pytest_numgold.report.json import read_report
 from pytest_numgold.store.files import Files, Staging
-from pytest_numgold.store.folder import Folder, Version
+from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.store.names import manifest_path
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 
 __tracebackhide__ = True
 
@@ -34,8 +34,8 @@ class _Computed(msgspec.Struct):
     """One run of a test at the base, as it is cached."""
 
     key: str = ""
-    observations: list[Observation] = []
-    goldens: dict[str, Stamp | None] = {}
+    observations: list[StagedCapture] = []
+    goldens: dict[str, GoldenRevision | None] = {}
     problem: str | None = None
     refusal: str | None = None
 
@@ -128,7 +128,7 @@ class FromRevision:
         folder, path = Folder(self._cache), manifest_path(computed.key)
         values = {
             x.name: BaseValue(
-                x.digests, x.environment, computed.goldens[x.name], Version(x.entry, folder, path)
+                x.digests, x.environment, computed.goldens[x.name], Golden(x.entry, folder, path)
             )
             for x in computed.observations
         }

@@ -10,13 +10,13 @@ import pytest
 from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.running import Collected
 from pytest_numgold.plugin.cases import Case, case_of
-from pytest_numgold.store.homes import Home, Homes
+from pytest_numgold.store.homes import GoldensFolder, GoldensFolders
 
 
 class Census:
     def __init__(self, context: Context, *, is_only_home: bool) -> None:
-        home = Home(context.root, context.files.root)
-        self._homes = Homes(home, is_only=is_only_home or context.files.is_remote)
+        home = GoldensFolder(context.root, context.files.root)
+        self._homes = GoldensFolders(home, is_only=is_only_home or context.files.is_remote)
         self._collected = cache(lambda x: Collected(context if x == home else context.at(x)))
         self.main = self._collected(home)
 

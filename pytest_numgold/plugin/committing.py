@@ -9,19 +9,18 @@ import pytest
 
 from pytest_numgold.calibration.probes import Probed
 from pytest_numgold.compare.records import Change
+from pytest_numgold.environment.fields import Environment, remembered
 from pytest_numgold.environment.matching import completed
-from pytest_numgold.environment.record import Environment, remembered
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.merging import Staged
 from pytest_numgold.golden.recording import Recording
 from pytest_numgold.plugin.outcome import Outcome, left_out_widths, passed_everywhere, report_error
 from pytest_numgold.report.changes import change_lines
-from pytest_numgold.runtime.interrupts import interrupts_deferred
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.homes import Home
-from pytest_numgold.store.staged import Observation
-from pytest_numgold.store.writer import Pending, Writer
+from pytest_numgold.store.homes import GoldensFolder
+from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.store.writer import Pending, Writer, interrupts_deferred
 
 # The tests that share one golden, each at its widths. Without `across` there is one.
 Cases = list[list[Outcome]]
@@ -54,7 +53,7 @@ class Commits:
             if Path(folder) == self.writer.root:
                 self._commit(self.writer, self.context, ready)
                 continue
-            context = self.context.at(Home(Path(root), Path(folder)))
+            context = self.context.at(GoldensFolder(Path(root), Path(folder)))
             with closing(Writer(Path(folder), self.writer.staging)) as writer:
                 self._commit(writer, context, ready)
 
@@ -100,7 +99,7 @@ class Commits:
     def _plan(self, recording: Recording, cases: Cases) -> tuple[Pending, list[Change]] | None:
         staged: dict[str, list[Staged]] = {}
         for runs in cases:
-            by_name: dict[str, list[Observation]] = {}
+            by_name: dict[str, list[StagedCapture]] = {}
             for observation in _observations(runs):
                 by_name.setdefault(observation.name, []).append(observation)
                 for each in filter(None, (observation, observation.former)):
@@ -138,7 +137,7 @@ class Commits:
             yield f"not recorded, since it {reason}: {key}"
 
 
-def _observations(runs: list[Outcome]) -> list[Observation]:
+def _observations(runs: list[Outcome]) -> list[StagedCapture]:
     return [observation for run in runs for observation in run.observations]
 
 

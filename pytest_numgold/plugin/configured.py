@@ -11,7 +11,7 @@ from pytest_numgold.golden.policy import Action, Policy
 from pytest_numgold.plugin.internals import ini_value
 from pytest_numgold.plugin.options import as_usage_errors, main_home, read_widths
 from pytest_numgold.settings import defaults_of, setting
-from pytest_numgold.store.homes import Home
+from pytest_numgold.store.homes import GoldensFolder
 
 _ACTIONS = {
     "--regen-goldens": Action.REGEN,
@@ -22,7 +22,7 @@ _ACTIONS = {
 
 class Settings(NamedTuple):
     policy: Policy
-    home: Home
+    home: GoldensFolder
     is_only_home: bool  # its folder was named on the command line
     widths: tuple[int, ...]
     repeat: int

@@ -149,7 +149,9 @@ class Controller:
             lines += self.explaining.summary_lines()
         if self.commits:
             lines += self.commits.summary_lines()
-        for width, pools in sorted({(x.width, x.stragglers) for x in runs if x.stragglers}):
+        for width, pools in sorted(
+            {(x.width, x.unresized_pools) for x in runs if x.unresized_pools}
+        ):
             lines.append(f"at width {width}, these pools couldn't follow: {pools}")
         if lines := lines + self.closing_lines:
             terminalreporter.section("goldens")

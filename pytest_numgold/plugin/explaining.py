@@ -10,14 +10,14 @@ import pytest
 
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.errors import GoldenError
+from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.search import explain
-from pytest_numgold.explain.watching import Seen, Watch
 from pytest_numgold.golden.context import Context
 from pytest_numgold.plugin.afterwards import Afterwards
 from pytest_numgold.plugin.child.messages import Task
 from pytest_numgold.plugin.child.process import Child
 from pytest_numgold.report import words
-from pytest_numgold.report.findings import explanation_lines
+from pytest_numgold.report.explanations import explanation_lines
 
 
 class Explaining(Afterwards):
@@ -37,9 +37,11 @@ class Explaining(Afterwards):
                 stack.callback(started.finish)
                 return started
 
-            def run(key: str, watch: Watch, width: int | None, number: int) -> Seen:
+            def run(
+                key: str, watch: Instrument, width: int | None, number: int
+            ) -> InstrumentResult:
                 result = child(number).run(Task(key, width, instrument=watch))
-                if not isinstance(result.observed, Seen):
+                if not isinstance(result.observed, InstrumentResult):
                     raise GoldenError(result.details)
                 return result.observed
 

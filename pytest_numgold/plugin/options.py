@@ -10,7 +10,7 @@ import pytest
 from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin.internals import ini_value
 from pytest_numgold.settings import parse_widths, parsed, setting
-from pytest_numgold.store.homes import Home, home_around
+from pytest_numgold.store.homes import GoldensFolder, home_around
 
 _SWITCHES = {
     "--regen-goldens": "accept what the selected tests compute now",
@@ -87,9 +87,9 @@ def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
 
 
 @as_usage_errors()
-def main_home(config: pytest.Config) -> Home:
+def main_home(config: pytest.Config) -> GoldensFolder:
     folder = setting(partial(ini_value, config), "golden_dir")
-    home = Home(config.rootpath, config.rootpath / Path(folder).expanduser())
+    home = GoldensFolder(config.rootpath, config.rootpath / Path(folder).expanduser())
     if not config.inipath:  # then the rootdir follows the working directory
         home = home_around(config.rootpath, folder) or home
     if home.root.resolve().is_relative_to(home.folder.resolve()):

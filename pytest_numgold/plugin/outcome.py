@@ -9,8 +9,8 @@ import pytest
 if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.compare.records import Check, Notice
-    from pytest_numgold.environment.record import Environment
-    from pytest_numgold.store.staged import Observation
+    from pytest_numgold.environment.fields import Environment
+    from pytest_numgold.store.staged import StagedCapture
 
 # The attribute of a teardown report that carries an Outcome. Unlike user_properties, it stays
 # out of JUnit XML.
@@ -32,10 +32,10 @@ class Outcome(NamedTuple):
     passed: bool  # from setup to teardown
     skipped: bool  # or it is xfail
     seconds: float
-    stragglers: str  # pools that had another width
+    unresized_pools: str  # pools that had another width
     environment: Environment | None  # at its end, when that is news to a recording
     checks: list[Check]
-    observations: list[Observation]
+    observations: list[StagedCapture]
     notices: list[Notice]
     explanations: list[Explanation]
 
@@ -56,9 +56,9 @@ class Outcome(NamedTuple):
 
         from pytest_numgold.compare.findings import Explanation
         from pytest_numgold.compare.records import Check, Notice
-        from pytest_numgold.store.staged import Observation
+        from pytest_numgold.store.staged import StagedCapture
 
-        kinds = list[Check], list[Observation], list[Notice], list[Explanation]
+        kinds = list[Check], list[StagedCapture], list[Notice], list[Explanation]
         records = zip(_RECORDS, kinds, strict=True)
         return Outcome(**data | {name: msgspec.convert(data[name], kind) for name, kind in records})
 

@@ -11,7 +11,7 @@ __tracebackhide__ = True
 
 
 def own_fields(config: pytest.Config) -> dict[str, str | int | bool]:
-    from pytest_numgold.environment.record import PROJECT
+    from pytest_numgold.environment.fields import PROJECT
 
     fields: dict[str, str | int | bool] = {}
     for answer in config.hook.pytest_numgold_environment(config=config):

@@ -18,11 +18,10 @@ from pytest_numgold.plugin.child.messages import Result, Task, Trouble
 from pytest_numgold.plugin.child.process import Child
 from pytest_numgold.plugin.child.template import Templates
 from pytest_numgold.plugin.outcome import Outcome
-from pytest_numgold.runtime.random_rounding import RandomRounding
-from pytest_numgold.runtime.rounding import Rounding, portable_variables
+from pytest_numgold.runtime.rounding import RandomRounding, Rounding, portable_variables
 from pytest_numgold.runtime.variables import usable_cores
 from pytest_numgold.store.manifest import StoredArray
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 
 _SLOWDOWN, _RANDOM_SLOWDOWN = 20, 200
 _GRACE_SECONDS = 10
@@ -102,7 +101,7 @@ class Probing(Afterwards):
         key = self.history[place].key
         return any(x not in needs and self.history[x].key != key for x in range(place))
 
-    def _values(self, needs: Needs) -> Iterator[Observation]:
+    def _values(self, needs: Needs) -> Iterator[StagedCapture]:
         return (x for place in needs for x in _results_of(self.history[place]))
 
     def _run(self, needs: Needs, *, with_history: bool) -> Results:
@@ -172,7 +171,7 @@ def _wants_probes(run: Outcome) -> bool:
     return any(observation.wants_probes for observation in run.observations)
 
 
-def _results_of(run: Outcome) -> list[Observation]:
+def _results_of(run: Outcome) -> list[StagedCapture]:
     """Without the stored inputs of `golden_given`, which a probe doesn't observe."""
     return [observation for observation in run.observations if observation.entry.layout is None]
 
@@ -183,7 +182,7 @@ def _repeats(run: Outcome, result: Result) -> bool:
     return len(again) == len(first) and all(map(_is_like, first, again))
 
 
-def _is_like(first: Observation, second: Observation) -> bool:
+def _is_like(first: StagedCapture, second: StagedCapture) -> bool:
     """Where bits aren't expected to repeat, other inputs still show in the statistics."""
     if first.digests or first.entry.structure != second.entry.structure:
         return first.bits is not None and first.bits == second.bits

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pytest
 
 from pytest_numgold.golden.context import Context, Role
-from pytest_numgold.golden.strays import Strays
+from pytest_numgold.golden.strays import ThreadWatcher
 from pytest_numgold.plugin.census import Census
 from pytest_numgold.plugin.outcome import ATTRIBUTE
 from pytest_numgold.store.files import Chunks, Files, Staging
@@ -134,7 +134,7 @@ def worker_base(config: Any) -> Any:
 
 
 class Worker:
-    def __init__(self, config: Any, census: Census, strays: Strays) -> None:
+    def __init__(self, config: Any, census: Census, strays: ThreadWatcher) -> None:
         self.config, self.census, self.strays = config, census, strays
         self.interrupted = False
 

@@ -13,7 +13,7 @@ from pytest_numgold.golden.context import Context
 from pytest_numgold.golden.gaps import LATE_THREAD
 from pytest_numgold.golden.strays import Origin
 from pytest_numgold.plugin.outcome import Outcome
-from pytest_numgold.report.content import Report
+from pytest_numgold.report.model import Report
 
 if TYPE_CHECKING:
     from pytest_numgold.plugin.committing import Commits
@@ -47,7 +47,7 @@ def write_report(
     title = "Golden recording" if commits else "Golden check"
     report = Report(title, _revisions(results, context.root), results, changes, refusals)
     if path.suffix.lower() == ".json":
-        from pytest_numgold.report.jsonreport import json_report
+        from pytest_numgold.report.json import json_report
 
         content = json_report(report)
     elif path.suffix.lower() == ".md":
@@ -55,7 +55,7 @@ def write_report(
 
         content = f"{markdown_report(report)}\n".encode(errors="backslashreplace")
     else:
-        from pytest_numgold.report.page import html_report
+        from pytest_numgold.report.html import html_report
 
         content = html_report(report)
     path.parent.mkdir(parents=True, exist_ok=True)

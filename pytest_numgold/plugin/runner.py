@@ -12,7 +12,7 @@ import pytest
 
 from pytest_numgold.golden.context import Context, Role
 from pytest_numgold.golden.running import Repeat, RunningTest
-from pytest_numgold.golden.strays import MAILBOX_VARIABLE, Strays, watching
+from pytest_numgold.golden.strays import MAILBOX_VARIABLE, ThreadWatcher, watching
 from pytest_numgold.plugin import internals, markers, outcome
 from pytest_numgold.plugin.attempt import Attempt
 from pytest_numgold.plugin.census import Census
@@ -23,7 +23,7 @@ from pytest_numgold.plugin.repeats import Repeats
 from pytest_numgold.runtime.variables import variables_set
 
 if TYPE_CHECKING:
-    from pytest_numgold.environment.record import Environment
+    from pytest_numgold.environment.fields import Environment
     from pytest_numgold.golden.against import Baseline
 
 __tracebackhide__ = True
@@ -37,7 +37,7 @@ class Runner:
     def __init__(self, config: pytest.Config, settings: Settings, context: Context) -> None:
         self.config, self.settings, self.context = config, settings, context
         self.census = Census(context, is_only_home=settings.is_only_home)
-        self.strays = Strays(context.root)
+        self.strays = ThreadWatcher(context.root)
         self._attempt: Attempt | None = None
         self._setup_error: Exception | None = None
         self._environments: list[Environment] = []
@@ -175,7 +175,13 @@ class Runner:
             if test.repeat and test.repeat.is_last and attempt.passed:
                 test.repeat.values.clear()
             is_wanted = self.context.staging or self.context.policy.explain
-            if is_wanted or test.names or test.notices or test.explanations or attempt.stragglers:
+            if (
+                is_wanted
+                or test.names
+                or test.notices
+                or test.explanations
+                or attempt.unresized_pools
+            ):
                 result, travels = attempt.outcome(), self.context.role is Role.WORKER
                 setattr(report, outcome.ATTRIBUTE, result.to_builtins() if travels else result)
         return report

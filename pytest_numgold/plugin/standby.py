@@ -7,7 +7,7 @@ import pytest
 
 from pytest_numgold.plugin import options, startup
 from pytest_numgold.runtime.start import before_assertions
-from pytest_numgold.store.homes import Homes
+from pytest_numgold.store.homes import GoldensFolders
 
 if TYPE_CHECKING:
     from pytest_numgold.plugin.runner import Runner
@@ -37,7 +37,7 @@ class Standby:
     """While it stands in, nothing is recorded, and no test that was collected has a golden."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._homes = config, Homes(options.main_home(config))
+        self._config, self._homes = config, GoldensFolders(options.main_home(config))
         self._item: pytest.Item | None = None
         before_assertions.append(self._activate)
         config.add_cleanup(self._withdraw)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_numgold.compare.records import Action, Change
 from pytest_numgold.report import words
-from pytest_numgold.report.content import cause_in, natural
+from pytest_numgold.report.model import cause_in, natural
 
 # Real changes before rounding.
 _ORDER: tuple[Action, ...] = (

@@ -2,8 +2,8 @@
 
 import math
 
-from pytest_numgold.compare.nests import MOST_EXPLAINED
 from pytest_numgold.compare.records import Difference, Element
+from pytest_numgold.compare.values import MOST_EXPLAINED
 from pytest_numgold.report import words
 
 _MOST_NAMED = 12

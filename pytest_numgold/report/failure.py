@@ -3,9 +3,9 @@
 import math
 
 from pytest_numgold.compare.records import Cause, Check, Difference, Move, Reason, Verdict
-from pytest_numgold.environment.health import gpu_health
+from pytest_numgold.environment.accelerators import gpu_health
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import Drift, width_of
-from pytest_numgold.environment.record import Environment
 from pytest_numgold.environment.suspects import (
     is_of_tf32_size,
     new_tf32_switches,
@@ -14,7 +14,7 @@ from pytest_numgold.environment.suspects import (
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.findings import EXPLAIN_ADVICE
+from pytest_numgold.report.explanations import EXPLAIN_ADVICE
 from pytest_numgold.values.dtypes import float_format
 
 _MOST_FIELDS = 4

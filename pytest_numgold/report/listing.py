@@ -6,8 +6,8 @@ from contextlib import suppress
 from pytest_numgold.compare.records import Allowance
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve
-from pytest_numgold.environment.labels import labels
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
+from pytest_numgold.environment.matching import labels
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.report import words
 from pytest_numgold.store.folder import Folder

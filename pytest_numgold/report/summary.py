@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pytest_numgold.compare.records import Check, Reason, TestResult, Verdict
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_commands
-from pytest_numgold.report.content import environment_changes, movements
+from pytest_numgold.report.model import environment_changes, movements
 
 _CLOSEST = 3
 _MOST_PROBLEMS = 3

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from pytest_numgold.compare.nests import Reference
-from pytest_numgold.environment.record import Environment, environment_id
+from pytest_numgold.compare.values import Reference
+from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.arrays import Reader, to_numpy
@@ -71,7 +71,7 @@ class Folder:
         raise DamagedGoldenError(self.files.show(path), "doesn't fit the digest in its name")
 
 
-class Version(NamedTuple):
+class Golden(NamedTuple):
     """An entry, with the folder and the manifest's path under which its arrays lie."""
 
     entry: Entry

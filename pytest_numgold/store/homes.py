@@ -16,13 +16,13 @@ from pytest_numgold.settings import configuration_in, setting
 from pytest_numgold.store import names
 
 
-class Home(NamedTuple):
+class GoldensFolder(NamedTuple):
     root: Path  # the keys of its goldens start here
     folder: Path
 
 
 class Place(NamedTuple):
-    home: Home
+    home: GoldensFolder
     file: str  # as its keys name it
 
     @property
@@ -33,14 +33,18 @@ class Place(NamedTuple):
         return any((self.home.folder / mirror).is_dir() for mirror in mirrors)
 
 
-def home_at(root: Path, folder: str = "goldens") -> Home | None:
+def home_at(root: Path, folder: str = "goldens") -> GoldensFolder | None:
     """A folder is a root if it has pytest's settings, or goldens under the name `folder`."""
     if configuration := configuration_in(root):
-        return Home(root, root / Path(setting(configuration, "golden_dir")).expanduser())
-    return Home(root, root / folder) if (root / folder / names.ENVIRONMENTS).is_dir() else None
+        return GoldensFolder(root, root / Path(setting(configuration, "golden_dir")).expanduser())
+    return (
+        GoldensFolder(root, root / folder)
+        if (root / folder / names.ENVIRONMENTS).is_dir()
+        else None
+    )
 
 
-def home_around(start: Path, folder: str = "goldens") -> Home | None:
+def home_around(start: Path, folder: str = "goldens") -> GoldensFolder | None:
     return next(filter(None, (home_at(root, folder) for root in (start, *start.parents))), None)
 
 
@@ -57,8 +61,8 @@ def _relative(root: Path, path: Path) -> str:
     return "" if relative == "." else relative
 
 
-class Homes:
-    def __init__(self, main: Home, *, is_only: bool = False) -> None:
+class GoldensFolders:
+    def __init__(self, main: GoldensFolder, *, is_only: bool = False) -> None:
         self.main, self.is_only = main, is_only
         self.place_of = cache(self._place_of)
         self._home_at = cache(self._other_home_at)
@@ -85,7 +89,7 @@ class Homes:
                 return place
         return own
 
-    def _other_home_at(self, root: Path) -> Home | None:
+    def _other_home_at(self, root: Path) -> GoldensFolder | None:
         with suppress(UsageError, OSError):
             return home_at(root) if path_from(self.main.root, root) else None
         return None
@@ -99,4 +103,4 @@ class Homes:
                 for above in ("", "*/", "*/*/"):
                     for found in folder.glob(above + names.file_folder(file)):
                         start = found.relative_to(folder).parts[: above.count("/")]
-                        yield Place(Home(root, folder), "/".join([*start, file]))
+                        yield Place(GoldensFolder(root, folder), "/".join([*start, file]))

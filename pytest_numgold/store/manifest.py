@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from pytest_numgold.compare.equivalences import BuiltIn, name_of
-from pytest_numgold.compare.records import Allowance, Stamp
+from pytest_numgold.compare.records import Allowance, GoldenRevision
 from pytest_numgold.compare.rule import Rule, Rules, make_rule
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.store import jsontext
@@ -167,11 +167,11 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return self.reference_bits[:_REFERENCE_LENGTH]
 
     @property
-    def stamp(self) -> Stamp:
+    def stamp(self) -> GoldenRevision:
         bits = {
             x.name: x.bits[:_REFERENCE_LENGTH] for x in self.records if x.bits and not x.outdated
         }
-        return Stamp(self.reference, self.accepted, bits)
+        return GoldenRevision(self.reference, self.accepted, bits)
 
     def bits(self, digests: Mapping[str, str]) -> str:
         """Of a value with this structure."""

@@ -5,12 +5,12 @@ import pickle
 from msgspec import Struct
 
 from pytest_numgold.compare.rule import Rules
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.values.keys import Key
 
 
-class Observation(Struct):
+class StagedCapture(Struct):
     """`entry` has no records yet. `digests` are empty where bits aren't expected to repeat."""
 
     name: str
@@ -23,7 +23,7 @@ class Observation(Struct):
     bare_types: tuple[str, ...] = ()  # of which only the numbers are stored
     wants_probes: bool = False
     # The same value by the rules of its golden's older format, where those make other arrays of it.
-    former: "Observation | None" = None
+    former: "StagedCapture | None" = None
 
     @property
     def bits(self) -> str | None:

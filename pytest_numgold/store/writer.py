@@ -4,27 +4,33 @@ Arrays and environments are named by their content and arrive first. Replacing t
 the one step that commits, so a kill at any moment leaves each golden wholly old or wholly new.
 """
 
+import ctypes
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+import signal
+import sys
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
-from pytest_numgold.environment.record import Environment
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.runtime.scratch import LOCK, remove_if_abandoned
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.files import Files, Overlay, Staging
-from pytest_numgold.store.flushing import flush_files, flush_folders
 from pytest_numgold.store.folder import Folder
-from pytest_numgold.store.leftovers import find_leftovers
 from pytest_numgold.store.manifest import Manifest, encode
+from pytest_numgold.store.survey import find_leftovers
 
 _STAGING_PREFIX = ".numgold-staging-"
+
+# Each fsync commits the journal, so from here on it is cheaper to flush the file system once.
+_MANY_FILES = 200
 
 
 class Pending(NamedTuple):
@@ -178,3 +184,43 @@ class Writer:
         if not target.parent.resolve().is_relative_to(self.root.resolve()):
             raise GoldenError(f"{target.parent} is a link that leads out of the goldens folder")
         return target
+
+
+def flush_files(files: Sequence[str]) -> None:
+    """They lie on one file system."""
+    if sys.platform == "linux" and len(files) >= _MANY_FILES:
+        with Path(files[0]).open("rb") as file:
+            if ctypes.CDLL(None).syncfs(file.fileno()) == 0:
+                return
+    for each in files:
+        _flush(each, os.O_RDWR)
+
+
+def flush_folders(folders: Iterable[Path]) -> None:
+    for folder in folders if sys.platform != "win32" else ():
+        _flush(folder, os.O_RDONLY)
+
+
+def _flush(path: Path | str, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """A Ctrl-C during the block takes effect after it."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or usual is None:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if received:
+            signal.raise_signal(signal.SIGINT)

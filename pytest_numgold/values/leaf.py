@@ -160,3 +160,10 @@ def gather(source: Source) -> Array:
     for (offset, size, _), block in zip(partition(source.shape), source.blocks(), strict=True):
         flat[offset : offset + size] = block
     return flat.reshape(source.shape)
+
+
+class Points:
+    """Named leaves whose order means something, unlike a mapping's."""
+
+    def __init__(self) -> None:
+        self.points: dict[str, Leaves] = {}

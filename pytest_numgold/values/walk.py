@@ -13,9 +13,8 @@ from pytest_numgold.values.converters.converter import Bare
 from pytest_numgold.values.converters.tensors import bare_numbers, is_numpys_own
 from pytest_numgold.values.converters.times import in_standard_unit
 from pytest_numgold.values.dtypes import Array, dtype_name
-from pytest_numgold.values.leaf import Exact, Leaf, Leaves, object_leaf
+from pytest_numgold.values.leaf import Exact, Leaf, Leaves, Points, object_leaf
 from pytest_numgold.values.packing import LONGEST_RECORD, masked_series, pack, scalar_leaf, stack
-from pytest_numgold.values.traces import Points
 
 __tracebackhide__ = True
 

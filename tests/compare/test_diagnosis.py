@@ -108,7 +108,7 @@ def test_one_ulp_in_a_scalar_is_no_corruption():
 
 
 def test_a_pass_is_not_diagnosed(monkeypatch):
-    monkeypatch.setattr("pytest_numgold.compare.nests.diagnose", pytest.fail)
+    monkeypatch.setattr("pytest_numgold.compare.values.diagnose", pytest.fail)
     assert not failures(*PLANTED["last-bit noise throughout"])
 
 

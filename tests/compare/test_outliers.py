@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from pytest_numgold.compare.nests import Comparison, Reference
 from pytest_numgold.compare.records import Blindness
 from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.statistics import summarize
+from pytest_numgold.compare.values import Comparison, Reference
 from pytest_numgold.values.walk import flatten
 from support import failures, normal
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pytest_numgold.compare.nests import Comparison
 from pytest_numgold.compare.sketch import sketch
+from pytest_numgold.compare.values import Comparison
 from pytest_numgold.values.walk import flatten
 from support import failures, normal
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from faked_cuda import start_cuda
 
-from pytest_numgold.environment.health import gpu_health
+from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.matching import (
     differing_fields,
     matches,

@@ -1,4 +1,4 @@
-from pytest_numgold.environment.labels import labels
+from pytest_numgold.environment.matching import labels
 
 HERE = {"device": "cpu", "torch.threads": 1, "cpu": "Intel", "numpy.version": "2.0"}
 

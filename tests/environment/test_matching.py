@@ -5,12 +5,12 @@ import pytest
 
 from pytest_numgold.environment import matching
 from pytest_numgold.golden.checking import Checker
-from pytest_numgold.golden.observation import Asserted, observe
+from pytest_numgold.golden.observation import Capture, observe
 from pytest_numgold.golden.policy import Policy
 from pytest_numgold.golden.records import MOST_VERSIONS, with_records
 from pytest_numgold.report.failure import failure_text
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.folder import Folder, Version
+from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.values.walk import flatten
 
 CPU = {"device": "cpu", "torch.threads": 1, "cudnn.conv.fp32_precision": "tf32"}
@@ -26,7 +26,7 @@ VALUE = np.float32(1.5)
 
 
 def asserted(value):
-    return Asserted("x", flatten(value), {}, varies=None)
+    return Capture("x", flatten(value), {}, varies=None)
 
 
 def check(recorded, current, value, tmp_path):
@@ -36,7 +36,7 @@ def check(recorded, current, value, tmp_path):
     folder = Folder(files)
     folder.environment = known.get
     policy = Policy()
-    return Checker(asserted(value), current, Version(run.entry, folder, "a.json"), policy).run()
+    return Checker(asserted(value), current, Golden(run.entry, folder, "a.json"), policy).run()
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pytest_numgold.environment.blas import blas_behind
 from pytest_numgold.environment.matching import differing_fields, drift, is_upgrade
-from pytest_numgold.environment.reading import read_environment
+from pytest_numgold.environment.reading import blas_behind, read_environment
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from torch import nn
 from pytest_numgold import assert_batch_invariant, assert_reproducible, thread_width
 from pytest_numgold.compare.findings import Fault
 from pytest_numgold.explain import precision
+from pytest_numgold.explain.instruments import Replaying, Spooling
 from pytest_numgold.explain.search import explain
-from pytest_numgold.explain.watching import Replaying, Spooling
 from support import normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*didn't reach")

@@ -267,7 +267,7 @@ def test_the_key_is_the_same_from_any_folder_and_at_any_width(project, has_ini, 
 def test_golden_packages_join_the_environment(project):
     project.ini("golden_packages = mykernels, absent")
     project.write(ARRAY_TEST).pytester.syspathinsert()
-    metadata = "Metadata-Version: 2.1\nName: mykernels\nVersion: {}\n"
+    metadata = "Metadata-Golden: 2.1\nName: mykernels\nVersion: {}\n"
     project.file("mykernels.dist-info/METADATA", metadata.format(1)).record(fresh=True)
     project.file("mykernels.dist-info/METADATA", metadata.format(2))
     project.run(fresh=True, ULPS=1).expect("package.mykernels 1 -> 2", passed=1)

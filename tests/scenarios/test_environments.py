@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pytest_numgold.cli import main
-from pytest_numgold.environment.record import environment_id
+from pytest_numgold.environment.fields import environment_id
 from support import ARRAY_TEST, MACHINE_HOOK
 
 SETS_FLAGS = "import os\nos.environ['XLA_FLAGS'] = '--xla_cpu_enable_fast_math=false'\n"

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pytest_numgold import load_golden
+from pytest_numgold.environment.fields import environment_id
 from pytest_numgold.environment.reading import read_environment
-from pytest_numgold.environment.record import environment_id
 from pytest_numgold.store import jsontext
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.walk import flatten

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from pytest_numgold import load_golden
-from pytest_numgold.golden.observation import Asserted, observe
+from pytest_numgold.golden.observation import Capture, observe
 from pytest_numgold.store.manifest import Manifest
 from pytest_numgold.store.writer import Writer
 from pytest_numgold.values.encoding import identity
@@ -34,7 +34,7 @@ values = plain_arrays | exotic_arrays | long_doubles | scalars | st.lists(text, 
 def store(value, root):
     writer = Writer(Path(root))
     writer.open()
-    run = observe(Asserted("x", flatten(value), {}, varies=None), {}, writer.staging, KEY)
+    run = observe(Capture("x", flatten(value), {}, varies=None), {}, writer.staging, KEY)
     writer.commit(Manifest(KEY, {"x": run.entry}), {})
     writer.close()
     return Path(root, "test_a", "test_b.json")

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import causes, conventions, patterns, tokens
 from pytest_numgold.compare.diagnosis.evidence import Evidence
-from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Cause, Difference
 from pytest_numgold.values.leaf import Source
 

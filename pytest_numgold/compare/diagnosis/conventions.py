@@ -8,9 +8,9 @@ import numpy as np
 
 from pytest_numgold.compare import equivalences as rules
 from pytest_numgold.compare.alignment import align, suits
+from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.evidence import Evidence
-from pytest_numgold.compare.measure import Pair
 from pytest_numgold.compare.records import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import summarize

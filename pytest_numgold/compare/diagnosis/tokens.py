@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_numgold.compare.arrays import coarser
 from pytest_numgold.compare.diagnosis.causes import coarsest_fit
-from pytest_numgold.compare.measure import coarser
 from pytest_numgold.compare.records import Cause, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import default_tolerance

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_numgold.compare.records import Cause, Change, Check, Difference, TestResult
-from pytest_numgold.environment.record import PACKAGE
+from pytest_numgold.environment.fields import PACKAGE
 
 _CAUSES = {
     Cause.FLIPPED_BITS: "single flipped bits",

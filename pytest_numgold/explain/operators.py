@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_numgold.compare.findings import Fault, Finding, Site
 from pytest_numgold.explain import precision
-from pytest_numgold.explain.tensors import describe, same_bits, ulps_between
+from pytest_numgold.explain.precision import describe, same_bits, ulps_between
 from pytest_numgold.runtime.determinism import generators_kept
 from pytest_numgold.runtime.operators import (
     CASTS,

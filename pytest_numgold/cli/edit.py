@@ -1,4 +1,4 @@
-"""`numgold mv`."""
+"""`numgold mv` and `numgold rm`."""
 
 import os
 from argparse import Namespace
@@ -7,23 +7,23 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_numgold.cli.locate import key_of, main_home, mirror
+from pytest_numgold.cli.locate import key_of, locate, main_home, mirror
 from pytest_numgold.errors import UsageError
 from pytest_numgold.report import words
-from pytest_numgold.runtime.interrupts import interrupts_deferred
 from pytest_numgold.runtime.variables import WIDTH_SUFFIX
 from pytest_numgold.store import names
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder
-from pytest_numgold.store.homes import Home
+from pytest_numgold.store.homes import GoldensFolder
 from pytest_numgold.store.manifest import Entry, Manifest
+from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 from pytest_numgold.store.survey import manifest_paths
-from pytest_numgold.store.writer import Writer
+from pytest_numgold.store.writer import Writer, interrupts_deferred
 
 
 class Spot(NamedTuple):
-    home: Home
+    home: GoldensFolder
     key: str
 
     def read(self) -> tuple[dict[str, Entry], dict[str, Entry]]:
@@ -64,7 +64,7 @@ def _spot(argument: str, folder: Path | None) -> Spot:
     if folder is None:
         return Spot(*key_of(argument))
     file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
-    home = Home(main_home().root, Path(os.path.normpath(Path.cwd() / folder)))
+    home = GoldensFolder(main_home().root, Path(os.path.normpath(Path.cwd() / folder)))
     return Spot(home, Path(file).as_posix() + colons + test)
 
 
@@ -128,3 +128,46 @@ def _move(old: Spot, new: Spot, source: Writer, target: Writer) -> None:
     environments = {x: fields for x in used if (fields := source.folder.environment(x))}
     target.commit(Manifest(new.key, new.read()[1] | entries), environments)
     source.remove(Manifest(old.key, others | entries), entries)
+
+
+def remove(options: Namespace) -> int:
+    """Deletes nothing unless all that it is given exists."""
+    places = {locate(argument): argument for argument in options.ids}
+    with ExitStack() as stack:
+        writers = {x.folder: stack.enter_context(closing(Writer(x.folder))) for x, _ in places}
+        for writer in writers.values():
+            writer.open()
+            stack.enter_context(writer.locked())
+        chosen = [
+            (writers[home.folder], *_choose(home, path, argument, options.entry))
+            for (home, path), argument in places.items()
+        ]
+        for writer, manifest, entries in chosen:
+            writer.remove(manifest, entries)
+            print(f"deleted {words.count(len(entries), 'golden')} of {manifest.test}")
+        for writer in writers.values():
+            writer.sweep()
+    return 0
+
+
+def _choose(
+    home: GoldensFolder, path: str, argument: str, named: list[str] | None
+) -> tuple[Manifest, set[str]]:
+    folder, manifest = Folder(Files(home.folder)), None
+    if "::" in argument:
+        home, key = key_of(argument)
+        manifest = folder.manifest_of(key)
+    elif (home.folder / path).is_file():
+        manifest = folder.manifest_at(path)
+    if manifest is None or manifest_path(manifest.test) != path:
+        raise UsageError(f"{argument} isn't one test: give its id, such as test_a.py::test_b")
+    entries = set(manifest.entries)
+    if "::" in argument:
+        owner = Owner(*home)
+        entries = {x for x in entries if owner.has_project_of(manifest.entries[x], manifest.test)}
+    if not entries:
+        raise UsageError(f"the golden of {manifest.test} belongs to another project")
+    if unknown := sorted(set(named or ()) - entries):
+        known = words.clipped(", ".join(map(repr, sorted(entries))), 200)
+        raise UsageError(f"{manifest.test} has no entry {unknown[0]!r}; it has {known}")
+    return manifest, set(named or entries)

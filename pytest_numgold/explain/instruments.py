@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from pytest_numgold.compare.findings import Finding
 from pytest_numgold.explain.lines import Lines
-from pytest_numgold.explain.replay import Replay
+from pytest_numgold.explain.operators import Replay
 from pytest_numgold.explain.sites import Sites
-from pytest_numgold.explain.spool import Spool, Step
+from pytest_numgold.explain.steps import Spool, Step
 from pytest_numgold.runtime.operators import Call, gives_numbers, intercepted, is_plain, uncompiled
 
 
-class Seen(Struct):
+class InstrumentResult(Struct):
     """Filled in as the run ends."""
 
     findings: list[Finding] = []
@@ -24,23 +24,23 @@ class Seen(Struct):
     compiled_code: bool = False
 
 
-class Watch:
+class Instrument:
     is_active = False  # any one: they can't be nested
 
-    def __enter__(self) -> Seen:
-        seen, self._stack = Seen(), ExitStack()
-        self._stack.callback(setattr, Watch, "is_active", False)
-        Watch.is_active = True
+    def __enter__(self) -> InstrumentResult:
+        seen, self._stack = InstrumentResult(), ExitStack()
+        self._stack.callback(setattr, Instrument, "is_active", False)
+        Instrument.is_active = True
         self._stack.enter_context(self._watching(seen))
         return seen
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
 
-    def _watching(self, seen: Seen) -> Any:
+    def _watching(self, seen: InstrumentResult) -> Any:
         raise NotImplementedError
 
-    def run(self, function: Callable[[], object]) -> Seen:
+    def run(self, function: Callable[[], object]) -> InstrumentResult:
         """Coverage and debuggers pause meanwhile. They need that to begin and end in one frame."""
         outer = sys.gettrace()
         sys.settrace(None)
@@ -52,12 +52,12 @@ class Watch:
         return seen
 
 
-class Replaying(Watch):
+class Replaying(Instrument):
     def __init__(self, widths: Sequence[int], *, thorough: bool) -> None:
         self.widths, self.thorough = widths, thorough
 
     @contextmanager
-    def _watching(self, seen: Seen) -> Iterator[None]:
+    def _watching(self, seen: InstrumentResult) -> Iterator[None]:
         replay, sites = Replay(self.widths, thorough=self.thorough), Sites()
         with uncompiled(), intercepted(lambda call: replay.run(call, sites.here())):
             yield
@@ -65,14 +65,14 @@ class Replaying(Watch):
         seen.compiled_code = sites.saw_compiled_code
 
 
-class Stepping(Watch):
+class Stepping(Instrument):
     """Tells `hear` of each line of the project, and of each operator if asked."""
 
     def __init__(self, hear: Callable[[Step], None], *, operators: bool) -> None:
         self.hear, self.operators = hear, operators
 
     @contextmanager
-    def _watching(self, seen: Seen) -> Iterator[None]:
+    def _watching(self, seen: InstrumentResult) -> Iterator[None]:
         lines, sites = Lines(lambda site, arrays: self.hear(Step(site, None, (), arrays))), Sites()
 
         def handle(call: Call) -> Any:
@@ -97,11 +97,11 @@ class Stepping(Watch):
         seen.compiled_code = sites.saw_compiled_code
 
 
-class Spooling(Watch):
+class Spooling(Instrument):
     def __init__(self, path: Path, *, operators: bool) -> None:
         self.path, self.operators = path, operators
 
     @contextmanager
-    def _watching(self, seen: Seen) -> Iterator[None]:
+    def _watching(self, seen: InstrumentResult) -> Iterator[None]:
         with closing(Spool(self.path)) as spool, Stepping(spool.hear, operators=self.operators):
             yield

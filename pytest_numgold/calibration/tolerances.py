@@ -7,23 +7,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_numgold.calibration import counts, noise, regions, spread
-from pytest_numgold.calibration.conventions import moved_by_convention
+from pytest_numgold.calibration import noise, spread
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, ProbeRun
+from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import cures
-from pytest_numgold.compare.measure import Pair
-from pytest_numgold.compare.nests import Comparison, Reference
+from pytest_numgold.compare.diagnosis.conventions import left_unexplained, plausible_rules
+from pytest_numgold.compare.equivalences import BuiltIn, Sign
 from pytest_numgold.compare.records import Allowance, Difference, Note
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import outlier_bound
 from pytest_numgold.compare.tolerance import EXACT, default_tolerance, resolve, widest
+from pytest_numgold.compare.values import Comparison, Reference
 from pytest_numgold.environment.matching import matches, tf32_switches, usual_width, width_of
 from pytest_numgold.errors import CaseError
 from pytest_numgold.report import words
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.store.folder import Version
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import StoredArray
-from pytest_numgold.store.staged import Observation
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.dtypes import FloatFormat, float_format, is_integer
 from pytest_numgold.values.leaf import Source, whole_shape
 
@@ -33,20 +34,23 @@ _MOST_REMARKS = 6
 # No kernel's order of summation varies a result by this share of its magnitude.
 _UNSEEDED_SHARE = 0.05
 
+# A flip or a swap moves some element by at least this share of the magnitude.
+_LEAST_MOVE = 0.01
+
 
 class _Sample(NamedTuple):
     probe: Probe | None  # None for a run of the recording itself
-    run: Observation
+    run: StagedCapture
     arrays: Mapping[str, Source]
 
 
 class Calibration:
     """Of one entry."""
 
-    def __init__(self, target: Version, defaults: Defaults) -> None:
+    def __init__(self, target: Golden, defaults: Defaults) -> None:
         self.target, self.defaults = target, defaults
 
-    def apply(self, runs: Sequence[Observation], probes: Sequence[ProbeRun]) -> Iterator[Note]:
+    def apply(self, runs: Sequence[StagedCapture], probes: Sequence[ProbeRun]) -> Iterator[Note]:
         """The notes say what was measured, and what couldn't be."""
         if any(run.entry.structure != runs[0].entry.structure for run in runs):
             return  # the check of the spread refuses this
@@ -130,7 +134,7 @@ class _Measurement:
         probed = self._of(*DIRECTED, *RANDOM, Probe.PORTABLE)
         is_named = self.path or not self.label.startswith("#")
         name = self.label if is_named else test
-        verdict = counts.measure(self.values[0], probed, self._of(None, Probe.REPEAT), name)
+        verdict = noise.measure_count(self.values[0], probed, self._of(None, Probe.REPEAT), name)
         if verdict.allowed:
             self.array.tolerance = Allowance(noise.SOURCE, verdict.allowed)
             yield Note(
@@ -189,7 +193,7 @@ class _Measurement:
             self.is_unmoved = True
         else:
             scaled = noise.widened(found, usual)
-            measured = regions.confined(runs, scale, scaled, usual) or self._tightest(
+            measured = noise.confined(runs, scale, scaled, usual) or self._tightest(
                 noise.tightened(found, scaled, limits, tol), scaled
             )
             near_zero = is_residue and 10 * widest(measured) >= magnitude
@@ -218,7 +222,7 @@ class _Measurement:
         found = self._difference(actual, expected, explained)
         return [found] if found.beyond and self._difference(actual, expected, asked).beyond else []
 
-    def _repeats(self) -> Iterator[tuple[Observation, Source, Source]]:
+    def _repeats(self) -> Iterator[tuple[StagedCapture, Source, Source]]:
         """Each run of the recording that was repeated, with its two values."""
         samples = list(zip(self.values, self.samples, strict=True))
         for again, repeat in (x for x in samples if x[1].probe is Probe.REPEAT):
@@ -257,7 +261,7 @@ def _first_of(notes: list[Note]) -> Iterator[Note]:
         yield Note(f"and {len(rest):,} more; numgold show lists the tolerances")
 
 
-def _varies(run: Observation, found: list[Difference]) -> CaseError:
+def _varies(run: StagedCapture, found: list[Difference]) -> CaseError:
     lines = [
         f"{run.name!r} varies from run to run by more than rounding explains, as with an unseeded "
         f"generator. In two runs at width {width_of(run.environment)}:",
@@ -303,3 +307,37 @@ def _result_notes(
         # An atol near the smallest normal number only allows for flushing to zero.
         atol = f", atol={measured.atol:g}" if measured.atol > 100 * limits.tiny else ""
         yield Note(f"{label} tightened to rtol={measured.rtol:g}{atol}")
+
+
+def moved_by_convention(
+    samples: Sequence[Mapping[str, Source]],
+    references: Mapping[str, Reference],
+    path: str,
+    comparison: Comparison,
+) -> BuiltIn | None:
+    """The rule that accounts for the far moves that the test's own rule leaves."""
+    own_rule, moved = comparison.rules.up_to.get(path), []
+    for sample in samples:
+        value, reference = comparison.aligned(sample, references, path)
+        found = Pair(value, reference.source).measure(path, EXACT, reference.magnitude)
+        found.sketched = value.sketch_of is not None
+        least = _LEAST_MOVE * found.magnitude if float_format(found.dtype) else 0
+        if least < found.largest_error < math.inf:
+            moved.append((sample, found))
+    if not moved or not isinstance(own_rule, BuiltIn | None):
+        return None
+    sources = {path: each.source for path, each in references.items()}
+
+    def left(rule: BuiltIn | None) -> int:
+        return sum(left_unexplained(rule, sample, sources, found) for sample, found in moved)
+
+    # Where some vectors are noisy as well, a rule for signs still saves the others.
+    best, fewest = None, min(left(own_rule), len(moved) * math.prod(sources[path].shape) // 2)
+    for rule in plausible_rules(sources, path):
+        count = left(rule)
+        if count == 0:
+            return None if rule == own_rule else rule
+        if isinstance(rule, Sign) and rule.axis is not None:
+            is_better = count <= fewest - sources[path].shape[rule.axis]
+            best, fewest = (rule, count) if is_better else (best, fewest)
+    return best

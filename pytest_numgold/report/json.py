@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from pytest_numgold.compare.records import Stamp
-from pytest_numgold.environment.record import Environment, environment_id
-from pytest_numgold.report.content import Report, environment_changes
+from pytest_numgold.compare.records import GoldenRevision
+from pytest_numgold.environment.fields import Environment, environment_id
+from pytest_numgold.report.model import Report, environment_changes
 
 REPORT_VERSION = 1
 
@@ -34,7 +34,7 @@ class ReportedCheck(msgspec.Struct):
     name: str
     environment: Any  # an id in the file, and its fields once it is read
     digests: dict[str, str]
-    golden: Stamp | None = None
+    golden: GoldenRevision | None = None
 
 
 class ReportedTest(msgspec.Struct):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jinja2
 
 from pytest_numgold.compare.records import TestResult
-from pytest_numgold.report import changes, charts, content, failure, findings, summary, words
-from pytest_numgold.report.content import Report, natural, test_label
+from pytest_numgold.report import changes, charts, explanations, failure, model, summary, words
 from pytest_numgold.report.differences import array_lines, point_name
+from pytest_numgold.report.model import Report, natural, test_label
 from pytest_numgold.report.notices import notices_by_test
 
 # Beyond this many, failures and changes keep their text but lose their charts.
@@ -29,7 +29,7 @@ def html_report(report: Report) -> bytes:
     # Under `--dist each` a test has several results at one width; a failure must win the cell.
     for result in sorted(results, key=lambda result: not result.passed):
         grid.setdefault(result.test, {})[result.width] = _cell(result)
-    failures, groups = content.failures_of(results), changes.groups_of(report.changes)
+    failures, groups = model.failures_of(results), changes.groups_of(report.changes)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pytest_numgold", "report"),
         autoescape=True,
@@ -42,7 +42,7 @@ def html_report(report: Report) -> bytes:
         changes=changes,
         charts=charts,
         failure=failure,
-        findings=findings,
+        explanations=explanations,
         most_charted=_MOST_CHARTED,
         point_name=point_name,
         words=words,
@@ -50,11 +50,11 @@ def html_report(report: Report) -> bytes:
     page = templates.get_template("page.html").render(
         report=report,
         totals=summary.total_lines(results),
-        drift=content.environment_changes(checks),
+        drift=model.environment_changes(checks),
         failures=failures,
         causes=Counter(each.cause for each in failures),
         reasons=list(summary.reason_lines(checks)),
-        closest=[x for x in content.movements(results) if x.passed][:_CLOSEST],
+        closest=[x for x in model.movements(results) if x.passed][:_CLOSEST],
         notices=notices_by_test(results),
         explained=[(test_label(x), each) for x in results for each in x.explanations],
         groups=groups,
@@ -68,7 +68,7 @@ def _cell(result: TestResult) -> Cell:
     share = max((found.share for x in result.checks if (found := x.closest)), default=0.0)
     methods = {check.method for check in result.checks}
     if failed := next((check for check in result.checks if not check.passed), None):
-        state, text = "failed", f"failed: {content.cause_of(failed)}"
+        state, text = "failed", f"failed: {model.cause_of(failed)}"
     elif not result.passed:
         state, text = "failed", "failed: the test didn't pass"
     elif "tolerance" in methods:
