@@ -1,9 +1,18 @@
-"""`assert_golden`: from a value to a check, a staged recording, or both."""
+"""`assert_golden`: capture a value, decide, and raise. It starts no process."""
 
 import sys
+import traceback
 from contextlib import suppress
 from typing import Literal
 
+from msgspec.structs import replace
+
+from pytest_numgold.check.capture import Capture, pickled_rules, stage, warn_of_nans
+from pytest_numgold.check.context import Role
+from pytest_numgold.check.current import RunningTest, require_test
+from pytest_numgold.check.decide import Decision, decide, records_for
+from pytest_numgold.check.stored import check_stored, tolerance_notices
+from pytest_numgold.compare.findings import Line
 from pytest_numgold.compare.options import (
     Compare,
     Ignore,
@@ -12,22 +21,16 @@ from pytest_numgold.compare.options import (
     ignored_keys,
     make_options,
 )
-from pytest_numgold.compare.records import Check, Notice, Reason, Topic
 from pytest_numgold.compare.values import Comparison
-from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import voids_bitwise
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
-from pytest_numgold.golden.against import check_against
-from pytest_numgold.golden.checking import Checker
-from pytest_numgold.golden.context import Role
-from pytest_numgold.golden.observation import Capture, observe, warn_of_nans
-from pytest_numgold.golden.policy import Standing
-from pytest_numgold.golden.records import may_calibrate
-from pytest_numgold.golden.running import RunningTest, require_test
 from pytest_numgold.report.failure import failure_text, missing_text
+from pytest_numgold.results import Check, Notice, Reason, Topic
 from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.store.folder import Golden
+from pytest_numgold.store.manifest import Entry
 from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.leaf import snapshot
 from pytest_numgold.values.walk import flatten_ignoring
 
@@ -78,7 +81,11 @@ def assert_golden(
         _refuse_under_given()
         name = test.claim(name)
         with real_files():
-            _assert(test, value, name, options)
+            capture = _capture(test, value, name, options)
+            if check := _check(test, capture):
+                test.checks.append(check)
+                _stage(test, capture, check)
+                _raise_if_failed(test, check)
     except Exception as error:
         test.note_failure(str(name or "an unnamed call"), error)
         raise
@@ -95,98 +102,159 @@ def _refuse_under_given() -> None:
         )
 
 
-def _assert(test: RunningTest, value: object, name: str, options: Options) -> None:
+def _capture(test: RunningTest, value: object, name: str, options: Options) -> Capture:
     layers = [*test.marked(), options]
     flat = flatten_ignoring(value, ignored_keys(layers))
     options.require_matches(flat.paths)
     test.paths.update(flat.paths)
     environment = test.environment({leaf.device for leaf in flat.leaves.values()})
-    repeats = next((x.bitwise for x in reversed(layers) if x.bitwise is not None), True)
-    by_environment = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
-    varies = by_environment if repeats else Reason.VARIES
-    asserted = Capture(name, flat.leaves, layers, varies, test.case, flat.in_format_1)
-    _compare_with_earlier_repeat(test, asserted, environment)
-    if test.is_rehearsal:
-        return
-    check = _check(test, asserted, environment)
-    test.checks.append(check)
-    if not check.passed and not check.against:
-        is_missing = check.method == "missing"
-        # A test that has other goldens wasn't renamed.
-        if test.manifest is None or not is_missing:
-            check.move = test.collected.moves.find(
-                test.key, asserted, environment, is_missing=is_missing
-            )
-    if check.method == "missing":
-        file = test.context.files.show(manifest_path(test.key))
-        raise AssertionError(missing_text(name, file, check.move))
-    if not check.passed:
-        raise AssertionError(failure_text(check))
-    if staging := test.context.staging:
-        observation = observe(asserted, environment, staging, test.key)
-        entry = None
-        with suppress(DamagedGoldenError):  # the recording deals with that
-            entry = test.entry(name)
-        if (former := asserted.as_recorded(entry)) is not asserted:
-            observation.former = observe(former, environment, staging, test.key)
-        observation.wants_probes = may_calibrate(test.context.policy, entry, observation)
-        test.observations.append(observation)
-        if check.method == "recording":
-            check.digests = observation.digests
-            warn_of_nans(asserted, observation.entry.arrays)
-
-
-def _check(test: RunningTest, asserted: Capture, environment: Environment) -> Check:
-    context = test.context
-    if context.policy.replaces(Standing.CHANGED) or context.role is Role.CHILD:
-        check = Check(asserted.name, "recording", True, environment)
-        with suppress(DamagedGoldenError):
-            if context.role is Role.CHILD and (entry := test.entry(asserted.name)):
-                check.golden = entry.stamp
-        return check
-    entry = test.entry(asserted.name)
-    if entry is None:
-        adding = context.policy.replaces(Standing.ABSENT)
-        return Check(asserted.name, "recording" if adding else "missing", adding, environment)
-    golden = Golden(
-        entry.without(asserted.ignore), context.folder, manifest_path(test.key), test.case
+    varies = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
+    if not next((x.bitwise for x in reversed(layers) if x.bitwise is not None), True):
+        varies = Reason.VARIES
+    return Capture(
+        name=name,
+        value=flat,
+        environment=environment,
+        options=layers,
+        varies=varies,
+        case=test.case,
     )
-    checker = Checker(asserted, environment, golden, context.policy)
-    check = checker.run()
-    test.notices += checker.notices(check)
-    if len(golden.entry.records) < len(entry.records):
-        text = (
-            f"the golden {asserted.name!r} holds parts that are now ignored, so some of its "
+
+
+def _check(test: RunningTest, capture: Capture) -> Check | None:
+    """None in all but the last run of `--golden-repeat`, unless the value varied."""
+    if (varied := _check_repeat(test, capture)) or test.is_extra_repeat:
+        return varied
+    context, is_reported = test.context, bool(test.context.settings.report)
+    if context.settings.regenerates or context.role is Role.CHILD:
+        return _unchecked(capture, "recording", is_reported)
+    if entry := test.entry(capture.name):
+        check = _check_entry(test, capture, entry)
+    else:
+        check = _unchecked(
+            capture, "recording" if context.settings.adds else "missing", is_reported
+        )
+    # A test that has other goldens wasn't renamed.
+    if check.passed or (test.manifest and not entry):
+        return check
+    from pytest_numgold.unused.renames import renames_in
+
+    move = renames_in(test.collected).find(test.key, capture, is_missing=not entry)
+    return replace(check, move=move)
+
+
+def _unchecked(
+    capture: Capture, method: Literal["recording", "missing"], is_reported: bool
+) -> Check:
+    return Check(
+        name=capture.name,
+        method=method,
+        passed=method == "recording",
+        environment=capture.environment,
+        digests=capture.digests if is_reported and not capture.varies else {},
+    )
+
+
+def _check_repeat(test: RunningTest, capture: Capture) -> Check | None:
+    if test.repeat is None:
+        return None
+    earlier = test.repeat.values.get(capture.name)
+    if earlier is None:
+        test.repeat.values[capture.name] = snapshot(capture.leaves)
+        return None
+    settings = test.context.settings
+    comparison = Comparison(capture.rules, settings.defaults, pictures=bool(settings.report))
+    if not (failures := comparison.run_live(capture.leaves, earlier, bitwise=not capture.varies)):
+        return None
+    return Check(
+        name=capture.name,
+        method="repeat",
+        passed=False,
+        environment=capture.environment,
+        differences=failures,
+        traced=capture.traced,
+    )
+
+
+def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
+    context, name, recorded = test.context, capture.name, capture.as_recorded(entry)
+    rest = entry.without(capture.ignore)
+    golden = Golden(rest, context.folder, manifest_path(test.key), test.case)
+    check = check_stored(recorded, golden, context.settings)
+    if context.settings.report or context.settings.against:
+        check = replace(check, golden=entry.revision(test.case))
+    remarks = []
+    if recorded is not capture and recorded.leaves.keys() != capture.leaves.keys():
+        remarks.append(
+            f"the golden {name!r} is from a release that stored less of this type. "
+            "Recording it again with --regen-goldens will check its labels and units too."
+        )
+    if rest is not entry and len(rest.records_of(test.case)) < len(entry.records_of(test.case)):
+        remarks.append(
+            f"the golden {name!r} holds parts that are now ignored, so some of its "
             "records can't be used. --add-goldens deletes those parts and records it again."
         )
-        test.notices.append(Notice(Topic.RECORD, text))
-    if context.policy.report:
-        check.golden = entry.stamp
-        check.points = [*checker.asserted.leaves] if check.traced and not check.passed else []
-    if test.baseline and check.passed:
-        check_against(test.baseline, asserted, golden, check, checker.comparison)
     if not context.owner.has_project_of(entry, test.key):
-        text = (
-            f"{asserted.name!r} was checked against a golden of another project that shares the "
+        remarks.append(
+            f"{name!r} was checked against a golden of another project that shares the "
             "folder. --regen-goldens records this project's own beside it."
         )
-        test.notices.append(Notice(Topic.RECORD, text))
+    test.notices += [Notice(Topic.RECORD, text) for text in remarks]
+    if check.method == "tolerance":
+        notices = list(tolerance_notices(check, recorded, golden))
+        if context.settings.against:
+            test.tolerance_notices[name] = notices
+        else:
+            test.notices += notices
     return check
 
 
-def _compare_with_earlier_repeat(
-    test: RunningTest, asserted: Capture, environment: Environment
-) -> None:
-    if test.repeat is None:
+def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
+    """For the commit of a recording, or for the comparison with a base."""
+    staging, settings = test.context.staging, test.context.settings
+    if not staging or not (check.passed or (settings.against and check.golden)):
         return
-    earlier = test.repeat.values.get(asserted.name)
-    if earlier is None:
-        test.repeat.values[asserted.name] = snapshot(asserted.leaves)
-        return
-    policy = test.context.policy
-    comparison = Comparison(asserted.rules, policy.defaults, pictures=policy.report)
-    if failures := comparison.run_live(asserted.leaves, earlier, bitwise=not asserted.varies):
-        check = Check(asserted.name, "repeat", False, environment, traced=asserted.traced)
-        check.differences = failures
-        test.checks.append(check)
+    staged, entry = stage(capture, staging, test.key), None
+    with suppress(DamagedGoldenError):  # the recording deals with that
+        entry = test.entry(capture.name)
+    if (older := capture.as_recorded(entry)) is not capture:
+        staged.older = stage(older, staging, test.key)
+    if settings.commits:
+        staged.own_rules = staged.as_recorded.own_rules = pickled_rules(capture)
+        staged.wants_probes = _may_calibrate(test, staged, entry)
+    if settings.against:
+        staged.line = _calling_line()
+    test.captures.append(staged)
+    if check.method == "recording" and test.context.role is not Role.CHILD:
+        warn_of_nans(capture, staged.entry.arrays)
+
+
+def _may_calibrate(test: RunningTest, staged: StagedCapture, entry: Entry | None) -> bool:
+    """The recording knows for certain only at its end."""
+    settings = test.context.settings
+    if settings.calibrate or not settings.probes:
+        return settings.calibrate
+    if entry is None or (staged.case and staged.case not in entry.cases):
+        return True
+    with suppress(DamagedGoldenError):
+        look_up = test.context.folder.environment
+        records = records_for(entry, staged.case, staged.environment, look_up)
+        is_known = decide(staged, records) in (Decision.SAME, Decision.KNOWN)
+        if is_known and entry.structure.keys() == staged.entry.structure.keys():
+            return False
+    return settings.regenerates
+
+
+def _calling_line() -> Line | None:
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith("pytest_numgold."):
+            return Line(frame.f_code.co_filename, number)
+    return None
+
+
+def _raise_if_failed(test: RunningTest, check: Check) -> None:
+    if check.method == "missing":
+        file = test.context.files.show(manifest_path(test.key))
+        raise AssertionError(missing_text(check.name, file, check.move))
+    if not check.passed:
         raise AssertionError(failure_text(check))

@@ -1,28 +1,63 @@
 """Asking git."""
 
 import os
-import re
 import subprocess
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pytest_numgold.errors import GitError
+from pytest_numgold.errors import GitError, UsageError
+
+# What `git rev-parse --local-env-vars` lists, but for the settings that CI passes in that way.
+_OF_A_REPOSITORY = frozenset(
+    {"GIT_DIR", "GIT_WORK_TREE", "GIT_IMPLICIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE"}
+    | {"GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_CONFIG", "GIT_PREFIX"}
+    | {"GIT_GRAFT_FILE", "GIT_SHALLOW_FILE", "GIT_NO_REPLACE_OBJECTS", "GIT_REPLACE_REF_BASE"}
+    | {"GIT_INTERNAL_SUPER_PREFIX"}
+)
+LFS_POINTER = b"version https://git-lfs"
+_LARGEST_LFS_POINTER = 1024
 
 
-def git(near: Path, *arguments: str, index: Path | None = None) -> str:
-    """Run it in the nearest folder that exists, with a scratch `index` if one is given."""
+def git(near: Path, *arguments: str, variables: Mapping[str, str] = {}, stdin: str = "") -> str:
+    """Run it in the nearest folder that exists."""
     folder = next(path for path in (near, *near.parents) if path.is_dir())
-    variables = os.environ | ({"GIT_INDEX_FILE": str(index)} if index else {})
     command = ["git", "--literal-pathspecs", *arguments]
+    variables = without_repository(os.environ) | dict(variables)
     try:
-        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True)
+        done = subprocess.run(
+            command, cwd=folder, env=variables, input=os.fsencode(stdin), capture_output=True
+        )
     except FileNotFoundError:
         raise GitError("git isn't installed") from None
     if done.returncode:
         raise GitError(f"git {arguments[0]}: {os.fsdecode(done.stderr).strip()}")
     return os.fsdecode(done.stdout).strip()
+
+
+def without_repository(variables: Mapping[str, str]) -> dict[str, str]:
+    """Under those that a hook gets, git would take any folder for the top of the working tree."""
+    return {name: value for name, value in variables.items() if name not in _OF_A_REPOSITORY}
+
+
+def merge_base(top: Path, revision: str) -> str:
+    is_shallow = git(top, "rev-parse", "--is-shallow-repository") == "true"
+    problem = (
+        f"git knows no revision {revision!r}. Check its name, or fetch it; a fresh clone may "
+        "know a branch only as origin/NAME."
+    )
+    try:
+        other = git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        problem = f"HEAD and {revision} have no commit in common. Name a revision of this history."
+        return git(top, "merge-base", "HEAD", other)
+    except GitError:
+        if is_shallow:
+            problem += (
+                " This clone is shallow: run `git fetch --unshallow`, or give actions/checkout "
+                "`fetch-depth: 0`."
+            )
+        raise UsageError(f"--golden-against: {problem}") from None
 
 
 def revision_label(near: Path, revision: str = "HEAD") -> str | None:
@@ -52,21 +87,49 @@ def left_out_of_checkout(root: Path) -> Callable[[str], bool]:
     return lambda path: path in skipped or path.startswith(tuple(submodules))
 
 
-def export(top: Path, revision: str, target: Path, folder: str = "") -> None:
-    """Check out a revision, or a folder of it, without touching the repository.
-
-    A scratch index lets filters such as Git LFS apply.
-    """
-    target.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory() as scratch:
-        index = Path(scratch, "index")
-        part = [f"--prefix={folder}/", f"{revision}:{folder}"] if folder else [revision]
-        git(top, "read-tree", *part, index=index)
-        git(
-            top, "checkout-index", "--all", "--force", f"--prefix={target.as_posix()}/", index=index
-        )
-        listing = git(top, "ls-files", "--stage", "-z", index=index)
-    for commit, path in re.findall(r"(?:^|\0)160000 (\w+) \d\t([^\0]+)", listing):
-        if (top / path / ".git").exists():
+def export(top: Path, commit: str, target: Path) -> None:
+    """Check out as much of a commit as the working tree has, without touching the repository."""
+    with _scratch_checkout(top, target) as run:
+        run("read-tree", "-mu", "--no-recurse-submodules", commit, GIT_LFS_SKIP_SMUDGE="1")
+        entries = [x.partition("\t") for x in run("ls-files", "--stage", "-z").split("\0") if x]
+        pointers = [path for _, _, path in entries if _is_lfs_pointer(target / path)]
+        skipped = {path for path in pointers if _is_lfs_pointer(top / path)}
+        # Where the clone has skipped any, one that the working tree lacks is skipped too.
+        wanted = [x for x in pointers if x not in skipped and ((top / x).exists() or not skipped)]
+        for path in wanted:
+            (target / path).unlink()
+        if wanted:
+            run("checkout-index", "-z", "--stdin", stdin="\0".join(wanted))
+    for facts, _, path in entries:
+        if facts.startswith("160000") and (top / path / ".git").exists():
             with suppress(GitError):  # a submodule without that commit stays empty
-                export(top / path, commit, target / path)
+                export(top / path, facts.split()[1], target / path)
+
+
+def export_folder(top: Path, tree: str, folder: str, target: Path) -> None:
+    """Check out all of one folder, with the files that Git LFS keeps."""
+    with _scratch_checkout(top, target) as run:
+        run("read-tree", "--no-sparse-checkout", tree)
+        run("checkout-index", "-z", "--stdin", stdin=run("ls-files", "-z", "--", folder))
+
+
+@contextmanager
+def _scratch_checkout(top: Path, target: Path) -> Iterator[Callable[..., str]]:
+    """Gives git with another working tree and index. Filters and sparse patterns still apply."""
+    target.mkdir(parents=True, exist_ok=True)
+    repository = git(top, "rev-parse", "--absolute-git-dir")
+    with TemporaryDirectory(dir=target.parent) as scratch:
+        own = {"GIT_DIR": repository, "GIT_WORK_TREE": str(target)}
+        own["GIT_INDEX_FILE"] = str(Path(scratch, "index"))
+
+        def run(*arguments: str, stdin: str = "", **variables: str) -> str:
+            return git(target, *arguments, variables=own | variables, stdin=stdin)
+
+        yield run
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    with suppress(OSError):
+        is_small = file.stat().st_size <= _LARGEST_LFS_POINTER
+        return is_small and file.read_bytes().startswith(LFS_POINTER)
+    return False

@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from pytest_numgold.check import current
+from pytest_numgold.check.current import current_defaults
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.options import Compare, Ignore, Tolerance, make_options, rules_for
-from pytest_numgold.compare.records import Difference
 from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.matching import tf32_switches
@@ -16,8 +18,6 @@ from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.rows import explain_row
 from pytest_numgold.explain.search import explain
-from pytest_numgold.golden import running
-from pytest_numgold.golden.running import current_defaults
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import explanation_lines
 from pytest_numgold.report.failure import tf32_lines
@@ -78,9 +78,9 @@ def assert_agrees(
 
 
 def _comparable(left: Flattened, right: Flattened) -> tuple[Leaves, Leaves]:
-    """Beside plain arrays, a labelled value stands for its numbers, which is what format 1 held."""
+    """Beside plain arrays, a labelled value stands for its numbers."""
     if left.leaves.keys() != right.leaves.keys():
-        bare = left.in_format_1(), right.in_format_1()
+        bare = left.bare(), right.bare()
         if bare[0].keys() == bare[1].keys() in (left.leaves.keys(), right.leaves.keys()):
             return bare
     return left.leaves, right.leaves
@@ -294,6 +294,6 @@ def fail_explained(explain: Callable[[], Explanation], *lines: str) -> NoReturn:
         explanation.notes.append(f"The search for the cause stopped at {error!r}.")
     if not explanation.findings and not explanation.notes:
         explanation.notes.append("No operator or line of the project differed when it ran again.")
-    if running.current:
-        running.current.explanations.append(explanation)
+    if current.running:
+        current.running.explanations.append(explanation)
     raise AssertionError("\n".join([*lines, *explanation_lines(explanation)]))

@@ -62,7 +62,7 @@ def _section(file: Path, sections: list[str]) -> Any:
 
 
 def setting(lookup: Lookup, name: str) -> Any:
-    parse, unset = _PARSERS[name]
+    _, parse, unset = SETTINGS[name]
     value = lookup(name)
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     # The ini format keeps a comment at the end of a line as part of the value.
@@ -136,12 +136,29 @@ def _tolerances(text: str) -> dict[str, float]:
     return tolerances
 
 
-_PARSERS: dict[str, tuple[Callable[[str], Any], Any]] = {
-    "golden_dir": (_folder, "goldens"),
-    "golden_strict": (_switch, False),
-    "golden_calibrate": (_switch, False),
-    "golden_widths": (parse_widths, ()),
-    "golden_tolerances": (_tolerances, {}),
-    "golden_floor": (_floor, 0.0),
-    "golden_packages": (_names, ()),
+# Of each: its line of help, its parser, and its value where it isn't set.
+SETTINGS: dict[str, tuple[str, Callable[[str], Any], Any]] = {
+    "golden_dir": (
+        "folder of the goldens, from the rootdir (default: goldens)",
+        _folder,
+        "goldens",
+    ),
+    "golden_strict": ("true to run as with --golden-strict", _switch, False),
+    "golden_calibrate": (
+        "true to calibrate each golden that a recording adds or replaces",
+        _switch,
+        False,
+    ),
+    "golden_widths": (
+        "thread widths to run at when --widths isn't given, such as 1,8",
+        parse_widths,
+        (),
+    ),
+    "golden_tolerances": (
+        "tolerances by dtype, such as float32=1e-4 float64=1e-10",
+        _tolerances,
+        {},
+    ),
+    "golden_floor": ("least magnitude that a tolerance is scaled by (default: 0)", _floor, 0.0),
+    "golden_packages": ("more distributions whose version is part of the environment", _names, ()),
 }

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pytest_numgold.calibration import noise
 from pytest_numgold.compare.arrays import Pair, in_region
-from pytest_numgold.compare.records import Allowance, Region
+from pytest_numgold.compare.differences import Allowance, Region
 from pytest_numgold.compare.tolerance import EXACT, round_up
 from pytest_numgold.values.dtypes import Array, FloatFormat, arithmetic_dtype
 from pytest_numgold.values.leaf import Source, gather

@@ -27,12 +27,12 @@ RANDOM = (Probe.RANDOM, Probe.RANDOM_AGAIN)
 ProbeRun = tuple[Probe, StagedCapture]
 
 
-def probes_for(observations: Sequence[StagedCapture]) -> set[Probe]:
+def probes_for(captures: Sequence[StagedCapture]) -> set[Probe]:
     """Those that can move these values. The rounding mode reaches neither GPUs nor 16 bits."""
-    formats = [float_format(x.dtype) for each in observations for x in each.entry.arrays]
+    formats = [float_format(x.dtype) for each in captures for x in each.entry.arrays]
     narrow = [limits.eps > 1e-4 for limits in formats if limits]
-    has_torch = any("torch.version" in each.environment for each in observations)
-    on_device = any(on_accelerator(each.environment) for each in observations)
+    has_torch = any("torch.version" in each.environment for each in captures)
+    on_device = any(on_accelerator(each.environment) for each in captures)
     probes = {Probe.REPEAT}
     if not (has_torch and narrow and all(narrow)):
         probes |= {*DIRECTED} if can_direct_rounding() else set()
@@ -47,8 +47,13 @@ class Probed(msgspec.Struct):
     runs: dict[str, list[ProbeRun]] = {}  # by the test's key
     notes: list[str] = []
 
+    def update(self, other: "Probed") -> None:
+        self.notes += other.notes
+        for test, runs in other.runs.items():
+            self.runs.setdefault(test, []).extend(runs)
+
     def by_name(self, test: str) -> dict[str, list[ProbeRun]]:
         runs: dict[str, list[ProbeRun]] = {}
-        for probe, observation in self.runs.get(test, ()):
-            runs.setdefault(observation.name, []).append((probe, observation))
+        for probe, capture in self.runs.get(test, ()):
+            runs.setdefault(capture.name, []).append((probe, capture))
         return runs

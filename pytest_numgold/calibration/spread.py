@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
-from pytest_numgold.compare.records import Allowance, Cause, Difference
+from pytest_numgold.compare.differences import Allowance, Cause, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of

@@ -12,8 +12,8 @@ from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, ProbeRun
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.conventions import left_unexplained, plausible_rules
+from pytest_numgold.compare.differences import Allowance, Difference
 from pytest_numgold.compare.equivalences import BuiltIn, Sign
-from pytest_numgold.compare.records import Allowance, Difference, Note
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import outlier_bound
 from pytest_numgold.compare.tolerance import EXACT, default_tolerance, resolve, widest
@@ -22,6 +22,7 @@ from pytest_numgold.environment.matching import matches, tf32_switches, usual_wi
 from pytest_numgold.errors import CaseError
 from pytest_numgold.report import words
 from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.results import Note
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import StagedCapture

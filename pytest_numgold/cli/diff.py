@@ -1,28 +1,21 @@
 """`numgold diff`."""
 
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 from pytest_numgold.cli.locate import defaults_in, main_home
-from pytest_numgold.compare.records import Change
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.errors import GitError, UsageError
-from pytest_numgold.git import export, git, revision_label
-from pytest_numgold.golden.changes import describe_change
+from pytest_numgold.git import export_folder, git, revision_label
+from pytest_numgold.record.changes import describe_change
 from pytest_numgold.report.changes import change_lines
 from pytest_numgold.report.markdown import markdown_report
 from pytest_numgold.report.model import Report
-from pytest_numgold.store.files import Files
-from pytest_numgold.store.folder import Folder, Golden
-from pytest_numgold.store.survey import manifest_paths
-
-# A manifest's path, and the name of an entry in it.
-Spot = tuple[str, str]
+from pytest_numgold.results import Change
+from pytest_numgold.store.survey import Address, Found, goldens_in, origins_of
 
 
 def diff(options: Namespace) -> int:
@@ -43,7 +36,7 @@ def diff(options: Namespace) -> int:
         if not (old.is_dir() or new.is_dir()):
             raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
         comparison = Comparison(defaults=defaults_in(home), pictures=bool(options.html))
-        changes = list(_changes(_versions(old), _versions(new), comparison))
+        changes = list(_changes(goldens_in(old), goldens_in(new), comparison))
     report = Report("Changes to goldens", f"From {old_name} to {new_name}.", changes=changes)
     if not changes:
         print("no golden changed")
@@ -59,27 +52,21 @@ def diff(options: Namespace) -> int:
     return 0
 
 
-class _Golden(NamedTuple):
-    test: str
-    version: Golden
-    reference: str
-
-
 def _changes(
-    before: dict[Spot, _Golden], after: dict[Spot, _Golden], comparison: Comparison
+    before: dict[Address, Found], after: dict[Address, Found], comparison: Comparison
 ) -> Iterator[Change]:
-    origins = _origins(before, after)
+    origins = origins_of(before, after)
     left = set(origins.values())
     for spot in sorted(before.keys() | after.keys()):
         was, now = None if spot in left else before.get(spot), after.get(spot)
         if spot in origins:
             if was:  # it was overwritten
-                yield describe_change(was.test, spot[1], was.version, None, comparison)
+                yield describe_change(was.test, spot[1], was.golden, None, comparison)
             was = before[origins[spot]]
         if not (latest := now or was):
             continue
-        rules = latest.version.entry.rules
-        versions = (was and was.version, now and now.version)
+        rules = latest.golden.entry.rules
+        versions = (was and was.golden, now and now.golden)
         change = describe_change(latest.test, spot[1], *versions, comparison._replace(rules=rules))
         if was and spot in origins:
             change.action, change.old_test = "moved to another test", was.test
@@ -87,41 +74,6 @@ def _changes(
                 change.test = spot[0]
         if change.action != "unchanged":
             yield change
-
-
-def _origins(before: dict[Spot, _Golden], after: dict[Spot, _Golden]) -> dict[Spot, Spot]:
-    """For each golden that was moved, where from."""
-
-    def has_changed(spot: Spot) -> bool:
-        if spot not in before or spot not in after:
-            return True
-        return before[spot].reference != after[spot].reference
-
-    origins: dict[Spot, Spot] = {}
-    gone, come = ([x for x in side if has_changed(x)] for side in (before, after))
-    # Equal values are told apart by their parameters or their name, as far as that goes.
-    for mark in ("::", "[", "\0"):
-        taken, waiting = set(origins.values()), defaultdict(list)
-        for spot in (x for x in reversed(gone) if x not in taken):
-            waiting[spot[1], before[spot].reference, before[spot].test.partition(mark)[2]].append(
-                spot
-            )
-        for spot in (x for x in come if x not in origins):
-            if found := waiting[
-                spot[1], after[spot].reference, after[spot].test.partition(mark)[2]
-            ]:
-                origins[spot] = found.pop()
-    return origins
-
-
-def _versions(root: Path) -> dict[Spot, _Golden]:
-    folder = Folder(Files(root))
-    return {
-        (path, name): _Golden(manifest.test, Golden(entry, folder, path), entry.reference_bits)
-        for path in manifest_paths(root)
-        if (manifest := folder.manifest_at(path))
-        for name, entry in manifest.entries.items()
-    }
 
 
 def _tree(revision: str, near: Path) -> str:
@@ -141,5 +93,5 @@ def _export(revision: str, golden_dir: Path, scratch: Path) -> Path:
         raise UsageError(f"{revision!r} is neither a git revision nor a folder")
     folder, tree = golden_dir.relative_to(top.resolve()).as_posix(), _tree(revision, top)
     if git(top, "ls-tree", tree, "--", folder):
-        export(top, tree, scratch, folder)
-    return scratch / folder
+        export_folder(top, tree, folder, scratch / "tree")
+    return scratch / "tree" / folder

@@ -2,13 +2,13 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_numgold.cli.locate import key_of, locate, main_home, mirror
-from pytest_numgold.errors import UsageError
+from pytest_numgold.errors import DamagedGoldenError, UsageError
 from pytest_numgold.report import words
 from pytest_numgold.runtime.variables import WIDTH_SUFFIX
 from pytest_numgold.store import names
@@ -19,10 +19,10 @@ from pytest_numgold.store.manifest import Entry, Manifest
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 from pytest_numgold.store.survey import manifest_paths
-from pytest_numgold.store.writer import Writer, interrupts_deferred
+from pytest_numgold.store.writer import Writer, locked_writers
 
 
-class Spot(NamedTuple):
+class _Test(NamedTuple):
     home: GoldensFolder
     key: str
 
@@ -35,40 +35,35 @@ class Spot(NamedTuple):
 
 
 def move(options: Namespace) -> int:
-    """Moves nothing unless all can be moved. Each golden arrives before it leaves its old place."""
+    """All or nothing. Against a kill, each golden arrives before it leaves its old place."""
     if len(options.ids) % 2:
         raise UsageError("mv takes pairs of ids: OLD NEW")
-    spots = [_spot(argument, options.golden_dir) for argument in options.ids]
-    with ExitStack() as stack:
-        writers = {}
-        for folder in sorted({spot.home.folder for spot in spots}):
-            writers[folder] = writer = stack.enter_context(closing(Writer(folder)))
-            writer.open()
-            stack.enter_context(writer.locked())
+    tests = [_test_of(argument, options.golden_dir) for argument in options.ids]
+    with locked_writers(test.home.folder for test in tests) as writers:
         pairs = [
-            x for old, new in zip(spots[::2], spots[1::2], strict=True) for x in _expanded(old, new)
+            x for old, new in zip(tests[::2], tests[1::2], strict=True) for x in _expanded(old, new)
         ]
         _refuse_collisions(pairs)
-        stack.enter_context(interrupts_deferred())
-        for old, new in _in_safe_order(dict(pairs)):
-            _move(old, new, writers[old.home.folder], writers[new.home.folder])
-        for writer in writers.values():
-            writer.sweep()
+        with ExitStack() as undo:
+            for old, new in _in_safe_order(dict(pairs)):
+                _move(old, new, writers)
+                undo.callback(_move, new, old, writers)
+            undo.pop_all()
     for old, new in pairs if len(pairs) <= 20 else ():
         print(f"{old.key} -> {new.key}")
     print(f"moved the goldens of {words.count(len(pairs), 'test')}")
     return 0
 
 
-def _spot(argument: str, folder: Path | None) -> Spot:
+def _test_of(argument: str, folder: Path | None) -> _Test:
     if folder is None:
-        return Spot(*key_of(argument))
+        return _Test(*key_of(argument))
     file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
     home = GoldensFolder(main_home().root, Path(os.path.normpath(Path.cwd() / folder)))
-    return Spot(home, Path(file).as_posix() + colons + test)
+    return _Test(home, Path(file).as_posix() + colons + test)
 
 
-def _expanded(old: Spot, new: Spot) -> list[tuple[Spot, Spot]]:
+def _expanded(old: _Test, new: _Test) -> list[tuple[_Test, _Test]]:
     (file, colons, _), folder = old.key.partition("::"), Folder(Files(old.home.folder))
     if Path(file).suffix and not Path(new.key).suffix and "::" not in new.key:
         new = new._replace(key=f"{new.key}/{old.key.rpartition('/')[2]}".lstrip("/"))
@@ -83,16 +78,18 @@ def _expanded(old: Spot, new: Spot) -> list[tuple[Spot, Spot]]:
             here = f"{file}::{manifest.test.partition('::')[2]}"
             keys += [x for x in {here, manifest.test} if names.manifest_path(x) == path]
     chosen = [
-        x for x in sorted(keys) if names.lies_under(x, old.key) and Spot(old.home, x).read()[0]
+        x for x in sorted(keys) if names.lies_under(x, old.key) and _Test(old.home, x).read()[0]
     ]
     if not chosen:
         raise UsageError(f"found no goldens of {old.key}")
     if any("[" in new.key.partition("::")[2] and key != old.key for key in chosen):
         raise UsageError(f"{old.key} has goldens for parameters, so {new.key} can't name one")
-    return [(Spot(old.home, x), Spot(new.home, new.key + x.removeprefix(old.key))) for x in chosen]
+    return [
+        (_Test(old.home, x), _Test(new.home, new.key + x.removeprefix(old.key))) for x in chosen
+    ]
 
 
-def _refuse_collisions(pairs: list[tuple[Spot, Spot]]) -> None:
+def _refuse_collisions(pairs: list[tuple[_Test, _Test]]) -> None:
     olds, news = {old for old, _ in pairs}, {new for _, new in pairs}
     if not len(olds) == len(news) == len(pairs):
         raise UsageError("two of the moves have the same source or the same target")
@@ -104,7 +101,7 @@ def _refuse_collisions(pairs: list[tuple[Spot, Spot]]) -> None:
             )
 
 
-def _in_safe_order(pending: dict[Spot, Spot]) -> Iterator[tuple[Spot, Spot]]:
+def _in_safe_order(pending: dict[_Test, _Test]) -> Iterator[tuple[_Test, _Test]]:
     """No move overwrites a golden that has yet to leave. A circle takes a detour."""
     while pending:
         chain = [next(iter(pending))]
@@ -118,12 +115,16 @@ def _in_safe_order(pending: dict[Spot, Spot]) -> Iterator[tuple[Spot, Spot]]:
         yield from ((old, pending.pop(old)) for old in reversed(chain))
 
 
-def _move(old: Spot, new: Spot, source: Writer, target: Writer) -> None:
+def _move(old: _Test, new: _Test, writers: Mapping[Path, Writer]) -> None:
+    source, target = writers[old.home.folder], writers[new.home.folder]
     entries, others = old.read()
     paths = names.manifest_path(old.key), names.manifest_path(new.key)
     for digest in {x.digest for each in entries.values() for x in each.arrays if x.values is None}:
         here, there = (names.array_path(path, digest) for path in paths)
-        target.stage_copy(source.root / here, there)
+        if source.folder.files.size(here) is None:
+            raise DamagedGoldenError(source.folder.files.show(here), "is missing, so nothing moved")
+        if target.folder.files.size(there) is None:
+            target.stage_copy(source.root / here, there)
     used = {record.environment for entry in entries.values() for record in entry.records}
     environments = {x: fields for x in used if (fields := source.folder.environment(x))}
     target.commit(Manifest(new.key, new.read()[1] | entries), environments)
@@ -133,11 +134,7 @@ def _move(old: Spot, new: Spot, source: Writer, target: Writer) -> None:
 def remove(options: Namespace) -> int:
     """Deletes nothing unless all that it is given exists."""
     places = {locate(argument): argument for argument in options.ids}
-    with ExitStack() as stack:
-        writers = {x.folder: stack.enter_context(closing(Writer(x.folder))) for x, _ in places}
-        for writer in writers.values():
-            writer.open()
-            stack.enter_context(writer.locked())
+    with locked_writers(home.folder for home, _ in places) as writers:
         chosen = [
             (writers[home.folder], *_choose(home, path, argument, options.entry))
             for (home, path), argument in places.items()
@@ -145,8 +142,6 @@ def remove(options: Namespace) -> int:
         for writer, manifest, entries in chosen:
             writer.remove(manifest, entries)
             print(f"deleted {words.count(len(entries), 'golden')} of {manifest.test}")
-        for writer in writers.values():
-            writer.sweep()
     return 0
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.compare.records import Allowance, Difference, Element, Region
+from pytest_numgold.compare.differences import Allowance, Difference, Element, Region
 from pytest_numgold.values.dtypes import (
     Array,
     arithmetic_dtype,

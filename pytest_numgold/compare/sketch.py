@@ -19,16 +19,16 @@ _FEWEST_SUMS, _MOST_SUMS, _ELEMENTS_PER_SUM = 256, 4096, 512
 _WEIGHT_PERIOD = 65521  # a prime, so that rows don't repeat each other's weights
 
 
-def sketch(leaf: Leaf, format_version: int = 2) -> Leaf:
-    """A small leaf stays whole."""
-    is_float = float_format(leaf.dtype) is not None
-    largest_whole = _LARGEST_WHOLE_FLOATS if is_float else _LARGEST_WHOLE_INTEGERS
-    if leaf.array.size <= largest_whole or not is_number(leaf.dtype):
+def stays_whole(leaf: Leaf) -> bool:
+    largest = _LARGEST_WHOLE_FLOATS if float_format(leaf.dtype) else _LARGEST_WHOLE_INTEGERS
+    return leaf.array.size <= largest or not is_number(leaf.dtype)
+
+
+def sketch(leaf: Leaf) -> Leaf:
+    if stays_whole(leaf):
         return leaf
     with np.errstate(all="ignore"):
-        if format_version == 1:
-            numbers, pattern = _format_1(leaf), None
-        elif is_float and not leaf.exact:
+        if float_format(leaf.dtype) and not leaf.exact:
             sums, pattern = _sums(leaf)
             numbers = np.concatenate([_ranges(leaf), sums])
         else:
@@ -86,29 +86,12 @@ def _kinds(values: Array) -> Array:
 @cache
 def _weights() -> Array:
     """Irregular, and from 0.5 to 1.5 in size: equal weights would let two elements swap unseen."""
-    bits = _scrambled(_WEIGHT_PERIOD)
+    bits = scrambled(_WEIGHT_PERIOD)
     sizes = 0.5 + (bits << np.uint64(1) >> np.uint64(40)) / 2**24
     return np.resize(np.where(bits >> np.uint64(63), sizes, -sizes), _WEIGHT_PERIOD + BLOCK_SIZE)
 
 
-def _scrambled(count: int) -> Array:
+def scrambled(count: int) -> Array:
     mixed = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     scrambled: Array = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
     return scrambled
-
-
-def _format_1(leaf: Leaf) -> Array:
-    """The minimum, maximum and a signed sum of each of 256 runs."""
-    limits, rows = float_format(leaf.dtype), []
-    all_signs = np.where(_scrambled(leaf.array.size // 256 + 1) >> np.uint64(63), 1, -1)
-    for run in np.array_split(leaf.array.ravel(), 256):
-        run = run.astype(arithmetic_dtype(leaf.dtype))
-        signs = all_signs[: len(run)]
-        if limits:
-            terms = np.where(np.abs(run) < limits.largest, run, 0) * signs.astype(float)
-            total = terms.sum() / math.sqrt(len(run))
-        else:
-            total = (run.astype(np.int64) * signs * np.arange(1, 2 * len(run), 2)).sum()
-        rows.append((run.real.min(), run.real.max(), total))
-    columns = [np.array(column).astype(leaf.array.dtype) for column in zip(*rows, strict=True)]
-    return np.stack(columns, axis=1)

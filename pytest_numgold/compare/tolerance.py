@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from pytest_numgold.compare.records import Allowance, Blindness
+from pytest_numgold.compare.differences import Allowance, Blindness
 from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, Rule, is_elementwise
 from pytest_numgold.values.dtypes import float_format, is_number
 

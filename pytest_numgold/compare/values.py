@@ -11,8 +11,8 @@ from pytest_numgold.compare.alignment import align
 from pytest_numgold.compare.arrays import Pair, coarser
 from pytest_numgold.compare.diagnosis import diagnose, diagnose_with_neighbours
 from pytest_numgold.compare.diagnosis.picture import draw
+from pytest_numgold.compare.differences import Allowance, Blindness, Difference
 from pytest_numgold.compare.equivalences import Offset, name_of
-from pytest_numgold.compare.records import Allowance, Blindness, Difference
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.statistics import summarize, typical_size
 from pytest_numgold.compare.tolerance import (

@@ -13,11 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_numgold.compare.findings import Line, Site
-from pytest_numgold.explain.sites import Origin, origin_of
+from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.runtime.operators import enters_compiled_code
-from pytest_numgold.values.libraries import is_array, is_instance
+from pytest_numgold.values.libraries import is_array, is_instance, is_tensor
 
 _MOST_ITEMS = 64
+_ALLOCATORS = {
+    "numpy": ("empty", "empty_like"),
+    "cupy": ("empty", "empty_like"),
+    "torch": ("empty", "empty_like", "empty_strided"),
+}
 _DEEPEST = 2
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -31,7 +36,7 @@ _CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "defau
 class Statement(NamedTuple):
     line: int
     changes: tuple[Chain, ...]  # what it assigns to, calls a method of, or passes to a call
-    allocates: bool  # it binds memory that nothing has written to
+    allocator: Chain  # the function in `target = function(...)`, whose target then comes first
     is_timing: bool  # its plain floats are clock readings, which always differ
 
 
@@ -57,7 +62,7 @@ class Lines:
         if enters_compiled_code(code):
             self._compiled_depth += 1
             return self._in_compiled_code
-        if self._compiled_depth or origin_of(code.co_filename) is not Origin.PROJECT:
+        if self._compiled_depth or author_of(code.co_filename) is not Author.PROJECT:
             return None
         statements, running = statements_of(code.co_filename), None
 
@@ -65,9 +70,13 @@ class Lines:
             nonlocal running
             now = statements.get(frame.f_lineno)
             # The lines of one statement run in any order, and a loop may hold just one statement.
-            if running and (event == "return" or (event == "line" and now is not running)):
+            if running and (
+                event == "return" or (event == "line" and (now and now.line) != running.line)
+            ):
                 self._end(running, frame, argument)
             running = now if event == "line" else running
+            if event == "exception" and running:  # so it has bound nothing
+                running = running._replace(allocator=())
             return on_event
 
         return on_event
@@ -82,8 +91,8 @@ class Lines:
             names = frame.f_locals
             values = [returned, *(_resolved(x, names, frame.f_globals) for x in statement.changes)]
             arrays = [x for value in values for x in _arrays(value, not statement.is_timing)]
-            if statement.allocates:
-                _clear(arrays)
+            if _is_allocator(statement.allocator, names, frame.f_globals):
+                _clear(_bound(statement.changes[0], names, frame.f_globals))
             elif arrays:
                 self.hear(Site(Line(frame.f_code.co_filename, statement.line)), arrays)
         finally:
@@ -126,10 +135,34 @@ def _arrays(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
             yield from _arrays(item, False, _DEEPEST)
 
 
-def _clear(arrays: list[Any]) -> None:
-    """What `empty` leaves in memory would differ in every line that fills a part of it."""
-    for array in arrays:
-        with suppress(TypeError, ValueError, RuntimeError):
+def _is_allocator(function: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
+    """By what it is, since a function of the project may have any name."""
+    if not function:
+        return False
+    if function[1:] and function[-1] == "new_empty":
+        return is_tensor(_bound(function[:-1], names, others))
+    called = _bound(function, names, others)
+    return called is not None and any(
+        called is getattr(sys.modules.get(library), name, None)
+        for library, allocators in _ALLOCATORS.items()
+        for name in allocators
+    )
+
+
+def _bound(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> Any:
+    """None unless each name of the chain is a plain attribute."""
+    value = names.get(chain[0], others.get(chain[0]))
+    for name in chain[1:]:
+        if hasattr(type(value), name):  # such as a property
+            return None
+        value = getattr(value, "__dict__", {}).get(name)
+    return value
+
+
+def _clear(array: Any) -> None:
+    """Memory that was just allocated would differ in every line that fills a part of it."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        if getattr(array, "dtype", object) != object:  # noqa: E721
             array[...] = 0
 
 
@@ -151,13 +184,22 @@ def statements_of(file: str) -> dict[int, Statement]:
             _chain(part) in readings for part in parts
         )
         readings |= targets - {()} if is_timing else set()
-        value = node.value if isinstance(node, ast.Assign) else None
-        allocates = isinstance(value, ast.Call) and "empty" in _called(value).split("_")
-        changes = tuple(sorted((targets if allocates else targets | passed) - {()}))
+        changes = (*sorted(targets - {()}), *sorted(passed - targets - {()}))
         last = max(getattr(part, "end_lineno", 0) or 0 for part in parts) if parts else node.lineno
         for line in range(node.lineno, max(last, node.lineno) + 1):
-            statements[line] = Statement(node.lineno, changes, allocates, is_timing)
+            statements[line] = Statement(node.lineno, changes, _assigned_call(node), is_timing)
     return statements
+
+
+def _assigned_call(node: ast.stmt) -> Chain:
+    """The function of a statement such as `self.x = np.empty(n)`, without a subscript or `out=`."""
+    if not (isinstance(node, ast.Assign) and isinstance(call := node.value, ast.Call)):
+        return ()
+    parts = (x for side in (*node.targets, call.func) for x in ast.walk(side))
+    is_plain = all(isinstance(x, ast.Name | ast.Attribute | ast.expr_context) for x in parts)
+    binds_more = any(isinstance(x, ast.NamedExpr) for x in ast.walk(call))
+    has_out = any(keyword.arg in ("out", None) for keyword in call.keywords)
+    return _chain(call.func) if is_plain and not (binds_more or has_out) else ()
 
 
 def _head(node: ast.stmt) -> list[ast.AST]:

@@ -27,15 +27,21 @@ _OUTSIDE_NOTE = (
 
 
 def explain(
-    run: Run, widths: Sequence[int | None], *, repeats: int = 2, thorough: bool = False
+    run: Run,
+    widths: Sequence[int | None],
+    *,
+    has_torch: bool | None = None,
+    repeats: int = 2,
+    thorough: bool = False,
 ) -> Explanation:
     """Replay first. If no operator is guilty, compare whole runs step by step."""
     seen = InstrumentResult()
-    if "torch" in sys.modules:
+    has_torch = "torch" in sys.modules if has_torch is None else has_torch
+    if has_torch:
         seen = run(Replaying([x for x in widths if x], thorough=thorough), widths[0], 0)
     found = Explanation(seen.findings, [COMPILED_NOTE] * seen.compiled_code, seen.operators)
     if seen.compiled_code or not any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings):
-        operators = "torch" in sys.modules and not seen.compiled_code
+        operators = has_torch and not seen.compiled_code
         with TemporaryDirectory(prefix="numgold-") as folder:
             forks = _forks(run, widths, repeats, Path(folder), operators=operators)
             found.findings += next(filter(None, forks), [])

@@ -1,38 +1,16 @@
 """Where in the user's code, and in which module, the running operator was called."""
 
 import sys
-import sysconfig
-from enum import Enum, auto
-from functools import cache
-from pathlib import Path
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_numgold.compare.findings import Line, Site
-from pytest_numgold.runtime.imports import is_installed
+from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.runtime.operators import enters_compiled_code
 
 # Forward operators whose site is kept for their backward pass.
 _REMEMBERED = 1 << 18
-_PLUMBING = ("torch", "_pytest", "pluggy", "pytest_numgold")
-
-
-class Origin(Enum):
-    PROJECT = auto()
-    LIBRARY = auto()
-    PLUMBING = auto()  # torch, the standard library, pytest and this package
-
-
-@cache
-def origin_of(file: str) -> Origin:
-    path = Path(file)
-    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
-    if file.startswith("<") or any(path.is_relative_to(x) for folders in packages for x in folders):
-        return Origin.PLUMBING
-    if is_installed(path):
-        return Origin.LIBRARY
-    return Origin.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Origin.PROJECT
 
 
 class Sites:
@@ -71,10 +49,10 @@ class Sites:
                 modules.append(frame)
             elif code.co_name == "_engine_run_backward" and inside_backward:
                 break
-            elif caller is None and (origin := origin_of(code.co_filename)) is not Origin.PLUMBING:
+            elif caller is None and (author := author_of(code.co_filename)) is not Author.PLUMBING:
                 line = line or Line(code.co_filename, frame.f_lineno)
                 caller = (
-                    Line(code.co_filename, frame.f_lineno) if origin is Origin.PROJECT else None
+                    Line(code.co_filename, frame.f_lineno) if author is Author.PROJECT else None
                 )
             self.saw_compiled_code |= enters_compiled_code(code)
         return Site(line, None if caller == line else caller, self._module_path(modules))

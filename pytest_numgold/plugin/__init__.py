@@ -1,15 +1,27 @@
 """The pytest entry point. Every run imports it, so what only some runs need is imported late."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
 
-from pytest_numgold.plugin import hookspecs, options, standby, startup
+from pytest_numgold.plugin import options, standby
+
+
+class Hooks:
+    """Those that a project may implement."""
+
+    @pytest.hookspec
+    def pytest_numgold_environment(self, config: pytest.Config) -> Mapping[str, object] | None:
+        """Return the project's own fields of the environment, such as its compiler and flags.
+
+        Values are strings, numbers, bools, None or lists of them. It is called once in each
+        process, when the environment is first read.
+        """
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    pluginmanager.add_hookspecs(hookspecs)
+    pluginmanager.add_hookspecs(Hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -18,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    startup.prepare_process(early_config)
+    standby.prepare_process(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,9 +47,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     waiting: Any = config.pluginmanager.get_plugin("numgold-standby")
     if waiting:
         waiting.look_at(items)
-    matrix: Any = config.pluginmanager.get_plugin("numgold-matrix")
-    if matrix:  # a child is told the width of each test
-        items[:] = matrix.expand(items)
+    widths: Any = config.pluginmanager.get_plugin("numgold-widths")
+    if widths:  # a child is told the width of each test
+        items[:] = widths.expand(items)
 
 
 # Session-scoped, because Hypothesis refuses function-scoped fixtures.

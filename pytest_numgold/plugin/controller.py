@@ -1,42 +1,75 @@
-"""The process that hears every outcome, and alone changes the goldens folder."""
+"""The process that hears of every test, and alone changes the goldens folder."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import os
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_numgold.golden.strays import Origin
-from pytest_numgold.plugin.outcome import ATTRIBUTE, Ledger, Outcome, report_error
-from pytest_numgold.plugin.runner import Runner
+from pytest_numgold.check.context import Context
+from pytest_numgold.compare.findings import Line
+from pytest_numgold.errors import UsageError
+from pytest_numgold.plugin import internals, xdist
+from pytest_numgold.plugin.options import as_usage_errors
+from pytest_numgold.plugin.runtest import ATTRIBUTE
+from pytest_numgold.plugin.session import Session, scratch_of
+from pytest_numgold.results import Check, TestRun
+from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.store.files import Staging
+from pytest_numgold.store.homes import path_from
 
 if TYPE_CHECKING:
-    from pytest_numgold.plugin.committing import Commits
+    from pytest_numgold.compare.findings import Explanation
+    from pytest_numgold.record.commit import Commit
+    from pytest_numgold.rerun.base import Base
     from pytest_numgold.store.writer import Writer
 
+_NARROWING = {
+    "keyword": "-k",
+    "markexpr": "-m",
+    "maxfail": "-x or --maxfail",
+    "lf": "--lf",
+    "stepwise": "--stepwise",
+    "ignore": "--ignore",
+    "ignore_glob": "--ignore-glob",
+    "deselect": "--deselect",
+    "setuponly": "--setup-only",
+    "collectonly": "--collect-only",
+    "pyargs": "--pyargs",
+}
 
-class Controller:
-    def __init__(
-        self,
-        runner: Runner,
-        writer: Writer | None,
-        base: Any,
-        afterwards: dict[str, Any],
-    ) -> None:
-        self.base = base
-        self.probing, self.explaining = afterwards.get("probing"), afterwards.get("explaining")
-        self.config, self.settings, self.context = runner.config, runner.settings, runner.context
-        self.strays, self.census, self.writer = runner.strays, runner.census, writer
-        self.ledger = Ledger()
-        self.commits: Commits | None = None
-        self.late: list[Origin] = []  # tests whose threads asserted after they had ended
-        self.interrupted = False
-        self.trouble: str | None = None  # why this run proves no golden unused
-        self.closing_lines: list[str] = []
+
+class Controller(Session):
+    @as_usage_errors()
+    def __init__(self, config: pytest.Config, context: Context) -> None:
+        settings = context.settings
+        _refuse_ranks(context)
+        self.writer: Writer | None = None
+        if (settings.commits or settings.prune) and not config.option.collectonly:
+            from pytest_numgold.store.writer import Writer
+
+            self.writer = Writer(context.files.root)
+        if self.writer and settings.commits:
+            context = replace(context, staging=self.writer.staging)
+        elif settings.against:
+            context = replace(context, staging=Staging(scratch_of(config).folder))
+        super().__init__(config, context)
+        self.base: Base | None = None
+        self.commit: Commit | None = None
+        self.explained: dict[str, Explanation] = {}
+        self._logged: dict[tuple[str, str], internals.Logged] = {}
+        self._had_collection_error = False
+        self._closing_lines: list[str] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
+        with as_usage_errors():
+            self.base = self._find_base()
         if self.writer:
             self.config.add_cleanup(self.writer.close)
             try:
@@ -44,116 +77,223 @@ class Controller:
             except OSError as error:
                 raise pytest.UsageError(f"can't write to {self.writer.root}: {error}") from None
 
+    def _find_base(self) -> Base | None:
+        if not (against := self.settings.against):
+            return None
+        from pytest_numgold.rerun.base import FromReport, FromRevision
+
+        if isinstance(against, Path):
+            return FromReport(self.context, against)
+        return FromRevision(self.context, against, self.reruns, self._cache_folder)
+
+    def _cache_folder(self) -> Path | None:
+        return self.config.cache.mkdir("numgold-base") if hasattr(self.config, "cache") else None
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        from pytest_numgold.plugin.remote import brief_worker
-
-        brief_worker(node, self.context, self.base)
+        xdist.configure_worker(node, self.context)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        output = getattr(node, "workeroutput", {})
-        if facts := output.get(ATTRIBUTE):
-            self.census.merge(facts["collected"], facts["files"])
-            self.late += [Origin(*each) for each in facts["late"]]
-            self.interrupted |= facts["interrupted"]
+        if output := xdist.output_of(node):
+            self.runner.collection.merge(output.keys, output.files)
+            self.late += output.late
+            self.probed += output.probed
+            self.interrupted |= output.interrupted
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self.trouble = "had a collection error"
+        self._had_collection_error |= report.failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        outcome = vars(report).pop(ATTRIBUTE, None)
-        if isinstance(outcome, dict):
-            outcome = Outcome.from_builtins(outcome)
-        if outcome:
-            self.ledger.add(getattr(report, "worker_id", ""), outcome)
+        run, worker = vars(report).pop(ATTRIBUTE, None), getattr(report, "worker_id", "")
+        if run:
+            run = pickle.loads(run) if isinstance(run, bytes) else run
+            run.worker = worker
+            self.add(run)
         elif report.failed and report.when not in ("setup", "call", "teardown"):
             self.ledger.add_failure(report.nodeid)
+        if self.base:
+            logged = self._logged.setdefault((report.nodeid, worker), internals.Logged(self.config))
+            logged.add(report)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        try:
-            return (yield)
-        except BaseException as error:
-            self.trouble = self.trouble or "stopped early"
-            # pytest's own stops, as for -x, are subclasses.
-            self.interrupted |= type(error) is KeyboardInterrupt
-            raise
-        finally:
-            if not self.interrupted:
-                self._finish(session)
-            elif self.writer:
-                self.closing_lines.append("nothing was written, since the run was interrupted")
+    def finish(self, session: pytest.Session) -> None:
+        super().finish(session)
+        self._fail_late_threads()
+        self._compare_with_base()
+        self._explain()
+        self._commit()
+        self._handle_unused(session)
 
-    def _finish(self, session: pytest.Session) -> None:
-        self.late += self.strays.take_late(at_end=True)
-        for origin in self.late if self.settings.policy.strict else ():
-            from pytest_numgold.golden.gaps import LATE_THREAD
+    def _fail_late_threads(self) -> None:
+        if self.late and self.settings.strict:
+            from pytest_numgold.check.gaps import LATE_THREAD
             from pytest_numgold.report.notices import strict_failure_text
 
-            report_error(self.config, *origin, strict_failure_text([LATE_THREAD]))
-            self.ledger.add_failure(origin.nodeid)
-        tests = self.ledger.by_test()
-        if self.writer and self.settings.policy.stages:
-            from pytest_numgold.calibration.probes import Probed
-            from pytest_numgold.plugin.committing import Commits
+            for origin in dict.fromkeys(self.late):
+                self._log_error(*origin, strict_failure_text([LATE_THREAD]))
+                self.ledger.add_failure(origin.nodeid)
 
-            probed = self.probing.found if self.probing else Probed()
-            self.commits = Commits(
-                self.config, self.context, self.writer, probed, self.ledger.environments
-            )
-            self.commits.run(tests)
-        if self.context.has_goldens:
-            from pytest_numgold.plugin.pruning import handle_unused
+    def _compare_with_base(self) -> None:
+        if not self.base:
+            return
+        from pytest_numgold.report.notices import strict_failure_text
 
-            pruner = self.writer if self.settings.prune else None
-            self.closing_lines = handle_unused(
-                session, self.context, self.census.main, tests, pruner, self.trouble
-            )
+        runs = self.ledger.in_order()
+        if any(run.captures for run in runs):
+            self._say(f"comparing with {self.base.label}")
+        mismatches = {id(run): found for run, found in self.base.compare(runs)}
+        for run in runs:
+            errors = [
+                (x.text, self._shown(x.line), x.replaces) for x in mismatches.get(id(run), ())
+            ]
+            run.notices += [x for notices in run.tolerance_notices.values() for x in notices]
+            gaps = [notice for notice in run.notices if notice.is_gap]
+            if gaps and self.settings.strict and run.passed and not errors:
+                errors = [(strict_failure_text(gaps), None, None)]
+            if errors:
+                run.passed = False
+                self._logged[run.nodeid, run.worker].fail(errors)
 
-    @property
-    def _explained(self) -> dict[str, Any]:
-        return self.explaining.found if self.explaining else {}
+    def _shown(self, line: Line | None) -> tuple[str, int] | None:
+        if line is None or author_of(line.file) is not Author.PROJECT:
+            return None
+        return path_from(Path.cwd(), Path(line.file)), line.number
+
+    def _explain(self) -> None:
+        if self.settings.explain:
+            from pytest_numgold.rerun.explanations import explain_tests
+
+            self.explained = explain_tests(self.reruns())
+
+    def _commit(self) -> None:
+        if not (self.writer and self.settings.commits):
+            return
+        from pytest_numgold.calibration.probes import Probed
+        from pytest_numgold.record.commit import Commit
+
+        probed = Probed()
+        for share in self.probed:
+            probed.update(share)
+        self.commit = Commit(self.context, self.writer, probed, self.ledger.environments)
+        self.commit.run(self.ledger.by_test())
+        for run, error in self.commit.refusals:
+            self._log_error(run.test, run.nodeid, f"golden not recorded: {error}")
+
+    def _handle_unused(self, session: pytest.Session) -> None:
+        if not self.context.has_goldens:
+            return
+        from pytest_numgold.unused.find import Facts
+        from pytest_numgold.unused.prune import handle_unused
+
+        checks = [check for run in self.ledger.in_order() for check in run.checks]
+        if obstacle := self._obstacle_to_pruning(checks):
+            if self.settings.prune:
+                self._closing_lines.append(f"nothing pruned: this run {obstacle}")
+            return
+        collected = self.runner.collection.main
+        devices = {"cpu", *(str(check.environment["device"]) for check in checks)}
+        scopes = _scopes(self.config, self.context.root)
+        facts = Facts(scopes, collected.files, collected.keys, devices)
+        lines, failed = handle_unused(
+            self.context, facts, self.writer if self.settings.prune else None
+        )
+        self._closing_lines += lines
+        session.testsfailed += failed
+
+    def _obstacle_to_pruning(self, checks: list[Check]) -> str | None:
+        if narrowing := _narrowing(self.config):
+            return narrowing
+        if self._had_collection_error:
+            return "had a collection error"
+        if self.stopped_early:
+            return "stopped early"
+        if any(check.move for check in checks):
+            return "found goldens that may only have to be moved"
+        return None
+
+    def _log_error(self, key: str, nodeid: str, text: str) -> None:
+        """For a test that has ended, so that the counts, the exit code and JUnit XML show it."""
+        file, _, name = key.partition("::")
+        report = pytest.TestReport(nodeid, (file, None, name), {}, "failed", text, "teardown")
+        self.config.hook.pytest_runtest_logreport(report=report)
+
+    def _say(self, line: str) -> None:
+        terminal: Any = self.config.pluginmanager.get_plugin("terminalreporter")
+        if terminal:
+            terminal.write_line(line)
+            terminal.flush()
+
+    def _results(self) -> list[TestRun]:
+        from pytest_numgold.report.model import reported_runs
+
+        late = []
+        if self.late:
+            from pytest_numgold.check.gaps import LATE_THREAD
+
+            late = [(key, LATE_THREAD) for key in dict(self.late)]
+        return reported_runs(self.ledger.by_test(), late, self.explained)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if path := self.settings.report:
-            from pytest_numgold.plugin.reporting import results_of, write_report
+        if not (path := self.settings.report):
+            return
+        from pytest_numgold.report.files import write_report
 
-            try:
-                write_report(
-                    path,
-                    results_of(self.ledger.by_test(), self.late, self._explained),
-                    self.commits,
-                    self.context,
-                )
-                self.closing_lines.append(f"report: {path}")
-            except OSError as error:
-                self.closing_lines.append(f"can't write the report: {error}")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        changes = self.commit.changes if self.commit else None
+        refusals = {run.golden: text for run, text in self.commit.refusals} if self.commit else {}
+        try:
+            write_report(path, self.context.root, self._results(), changes, refusals)
+            self._closing_lines.append(f"report: {path}")
+        except OSError as error:
+            self._closing_lines.append(f"can't write the report: {error}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        tests = self.ledger.by_test()
-        runs = [run for each in tests.values() for run in each]
-        lines: list[str] = []
-        if self.late or any(run.checks or run.notices for run in runs):
-            from pytest_numgold.plugin.reporting import results_of
-            from pytest_numgold.report.notices import notice_lines
-            from pytest_numgold.report.summary import check_lines
-
-            results = results_of(tests, self.late, {})
-            lines += check_lines(results)
-            lines += notice_lines(results, strict=self.settings.policy.strict)
-        if self.explaining:
-            lines += self.explaining.summary_lines()
-        if self.commits:
-            lines += self.commits.summary_lines()
-        for width, pools in sorted(
-            {(x.width, x.unresized_pools) for x in runs if x.unresized_pools}
-        ):
-            lines.append(f"at width {width}, these pools couldn't follow: {pools}")
-        if lines := lines + self.closing_lines:
+        if lines := list(self._summary_lines()):
             terminalreporter.section("goldens")
             for line in lines:
                 terminalreporter.line(line)
+
+    def _summary_lines(self) -> Iterator[str]:
+        runs = self.ledger.in_order()
+        if self.late or self.explained or any(run.checks or run.notices for run in runs):
+            from pytest_numgold.report.summary import summary_lines
+
+            yield from summary_lines(self._results(), self.explained, strict=self.settings.strict)
+        if self.commit:
+            yield from self.commit.summary_lines(verbose=self.config.option.verbose > 0)
+        for width, pools in sorted(
+            {(x.width, x.unresized_pools) for x in runs if x.unresized_pools}
+        ):
+            yield f"at width {width}, these pools couldn't follow: {pools}"
+        if self.interrupted and self.writer and not self.commit:
+            yield "nothing was written, since the run was interrupted"
+        yield from self._closing_lines
+
+
+def _refuse_ranks(context: Context) -> None:
+    if context.owner.rank is not None and context.settings.probes:
+        raise UsageError(
+            "calibration reruns tests in other processes, which can't take a rank's place. "
+            "Calibrate without the launcher, and here leave out --calibrate-goldens or pass "
+            "-o golden_calibrate=false."
+        )
+    if context.owner.rank is not None and context.settings.explain:
+        raise UsageError(
+            "--golden-explain reruns tests in other processes, which can't take a rank's place. "
+            "Run it without the launcher."
+        )
+
+
+def _narrowing(config: pytest.Config) -> str | None:
+    used = [flag for name, flag in _NARROWING.items() if getattr(config.option, name, None)]
+    if any("::" in argument for argument in config.args):
+        used.append("node ids")
+    return f"used {' and '.join(used)}, so it can't tell which goldens are unused" if used else None
+
+
+def _scopes(config: pytest.Config, root: Path) -> list[str]:
+    if config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        return [""]
+    paths = (Path(os.path.normpath(config.invocation_params.dir / x)) for x in config.args)
+    return ["" if root.is_relative_to(path) else path_from(root, path) for path in paths]

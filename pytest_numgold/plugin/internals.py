@@ -1,10 +1,21 @@
 """Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
 import copy
-from collections.abc import Iterable
+import linecache
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest._code.code import (
+    ExceptionRepr,
+    ReprEntry,
+    ReprExceptionInfo,
+    ReprFileLocation,
+    ReprTraceback,
+)
+from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 
 
@@ -108,3 +119,74 @@ class LastFailed:
     def withdraw(self) -> None:
         while self._added:
             self._ids.pop(self._added.pop(), None)
+
+
+def basetemp(config: Any) -> Path:
+    return Path(config._tmp_path_factory.getbasetemp())
+
+
+def unconfigure(config: pytest.Config) -> None:
+    config._ensure_unconfigure()
+
+
+class Logged:
+    """The reports of one test, which can be logged again once a later step has failed it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._reports: dict[str | None, pytest.TestReport] = {}
+        self._junit: Any = config.stash.get(xml_key, None)
+
+    def add(self, report: pytest.TestReport) -> None:
+        """Before JUnit XML sees it."""
+        self._reports[report.when] = report
+        self._junit_case = self._junit and self._junit.node_reporter(report)
+
+    def fail(self, errors: Sequence[tuple[str, tuple[str, int] | None, str | None]]) -> None:
+        """Each error has its text, its line, and the start of a message that it replaces."""
+        old = self._reports.get("call") or self._reports["setup"]
+        new = copy.copy(old)
+        new.outcome, new.when = "failed", "call"
+        if not isinstance(old.longrepr, ExceptionRepr):
+            new.longrepr = _failure_of(errors[0][0], old)
+        for text, line, replaces in errors:
+            _add_error(new, text, line, replaces)
+        reports = [new]
+        # An error in the teardown has a test case of its own there, which stays.
+        if old.when == "call" and self._reports["teardown"].passed:
+            self._withdraw(old)
+            reports.append(self._reports["teardown"])
+        for report in reports:
+            self._config.hook.pytest_runtest_logreport(report=report)
+
+    def _withdraw(self, call: pytest.TestReport) -> None:
+        terminal: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal:
+            with suppress(KeyError, ValueError):  # another plugin has counted it otherwise
+                terminal.stats[call.outcome].remove(call)
+        if self._junit:
+            self._junit.node_reporters_ordered.remove(self._junit_case)
+            self._junit.stats["passed" if call.passed else "failure"] -= 1
+
+
+def _failure_of(message: str, report: pytest.TestReport) -> ExceptionRepr:
+    """One that has no lines yet, but for what the report said before."""
+    path, line, _ = report.location
+    crash = ReprFileLocation(path, (line or 0) + 1, message)
+    said = [ReprEntry(report.longreprtext.splitlines(), None, None, None, "value")]
+    traceback = ReprTraceback(said if report.failed else [], None, "short")
+    return ReprExceptionInfo(reprtraceback=traceback, reprcrash=crash)
+
+
+def _add_error(report: Any, text: str, line: tuple[str, int] | None, replaces: str | None) -> None:
+    traceback, crash = report.longrepr.reprtraceback, report.longrepr.reprcrash
+    lines = [f"E   {each}" for each in text.splitlines()]
+    if replaces and crash and replaces in crash.message and traceback.reprentries:
+        last = traceback.reprentries[-1]
+        last.lines = [each for each in last.lines if not each.startswith("E ")] + lines
+        crash.message = text
+        return
+    place = line and ReprFileLocation(*line, f"in {report.location[2]}")
+    source = [f"    {linecache.getline(*line).strip()}"] if line else []
+    entry = ReprEntry(source + lines, None, None, place, "short")
+    traceback.reprentries = [*traceback.reprentries, entry]

@@ -1,17 +1,28 @@
-"""The flags, ini settings and markers, and what every run must know of them."""
+"""The flags, ini settings and markers, and the `Settings` that they come to."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin.internals import ini_value
-from pytest_numgold.settings import parse_widths, parsed, setting
+from pytest_numgold.settings import SETTINGS, defaults_of, parse_widths, parsed, setting
 from pytest_numgold.store.homes import GoldensFolder, home_around
 
+if TYPE_CHECKING:
+    from pytest_numgold.check.context import Settings
+
+_RECORDING_FLAGS = {
+    "--regen-goldens": "REGEN",
+    "--add-goldens": "ADD",
+    "--accept-goldens": "ACCEPT",
+}
 _SWITCHES = {
     "--regen-goldens": "accept what the selected tests compute now",
     "--add-goldens": "record missing goldens and this environment's bits; changes no value",
@@ -21,15 +32,6 @@ _SWITCHES = {
     "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
     "--golden-explain": "name the operators and lines that make the selected tests' bits differ",
     "--golden-deterministic": "run every test as if it had the deterministic marker",
-}
-_SETTINGS = {
-    "golden_dir": "folder of the goldens, from the rootdir (default: goldens)",
-    "golden_strict": "true to run as with --golden-strict",
-    "golden_calibrate": "true to calibrate each golden that a recording adds or replaces",
-    "golden_widths": "thread widths to run at when --widths isn't given, such as 1,8",
-    "golden_tolerances": "tolerances by dtype, such as float32=1e-4 float64=1e-10",
-    "golden_floor": "least magnitude that a tolerance is scaled by (default: 0)",
-    "golden_packages": "more distributions whose version is part of the environment",
 }
 _MARKERS = {
     "golden": "(across=, tol=, ...): defaults of assert_golden, and parameters that share a golden",
@@ -62,7 +64,7 @@ def add_options(parser: pytest.Parser) -> None:
         help="demand the bits that a git revision computes here, or those of a .json report",
     )
     group.addoption("--golden-report", metavar="PATH", help="write a .html, .json or .md report")
-    for name, text in _SETTINGS.items():
+    for name, (text, _, _) in SETTINGS.items():
         parser.addini(name, text)
 
 
@@ -97,13 +99,62 @@ def main_home(config: pytest.Config) -> GoldensFolder:
     return home
 
 
+@as_usage_errors()
+def read_settings(config: pytest.Config) -> Settings:
+    from pytest_numgold.check.context import Settings
+    from pytest_numgold.check.decide import Action
+
+    option, ini = config.option, partial(ini_value, config)
+    if option.golden_repeat < 1:
+        raise UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
+    given = [flag for flag in _RECORDING_FLAGS if config.getoption(flag)]
+    if len(given) > 1:
+        raise UsageError(f"give {given[0]} or {given[1]}, not both")
+    if option.golden_against is not None and given and given != ["--add-goldens"]:
+        raise UsageError(f"{given[0]} accepts changes, so leave out --golden-against")
+    return Settings(
+        action=Action[_RECORDING_FLAGS[given[0]]] if given else Action.CHECK,
+        mode=option.golden_mode,
+        defaults=defaults_of(ini),
+        packages=setting(ini, "golden_packages"),
+        widths=read_widths(config, option.widths),
+        repeat=option.golden_repeat,
+        calibrate=option.calibrate_goldens,
+        calibrate_new=setting(ini, "golden_calibrate"),
+        prune=option.prune_goldens,
+        strict=setting(ini, "golden_strict") or option.golden_strict,
+        explain=option.golden_explain,
+        deterministic=option.golden_deterministic,
+        has_one_folder=any(each.startswith("golden_dir") for each in option.override_ini or ()),
+        report=_report_path(config, option.golden_report),
+        against=_against(config, option.golden_against),
+    )
+
+
+def _against(config: pytest.Config, text: str | None) -> str | Path | None:
+    if text is not None and not text.strip():
+        raise UsageError("--golden-against needs a revision or a report, but its value is empty")
+    if text is None or not text.lower().endswith(".json"):
+        return text
+    return config.invocation_params.dir / Path(text).expanduser()
+
+
+def _report_path(config: pytest.Config, text: str | None) -> Path | None:
+    if text is None:
+        return None
+    path = config.invocation_params.dir / Path(text).expanduser()
+    if path.suffix.lower() not in (".html", ".json", ".md"):
+        raise UsageError(f"--golden-report needs a .md, .html or .json path, not {text!r}")
+    return path
+
+
 def is_any_given(config: pytest.Config) -> bool:
     option = config.option
     values = option.widths, option.golden_against, option.golden_report
     return (
         any(map(config.getoption, _SWITCHES))
         or (*values, option.golden_mode, option.golden_repeat) != (None, None, None, "auto", 1)
-        or any(ini_value(config, name) != "" for name in _SETTINGS)
+        or any(ini_value(config, name) != "" for name in SETTINGS)
     )
 
 

@@ -1,32 +1,88 @@
-"""Most runs of pytest use no golden, so the rest of the plugin loads at the first sign of one."""
+"""What every run of pytest does: set variables early, and wait for the first sign of a golden.
 
+Most runs use none, so the rest of the plugin loads only then.
+"""
+
+import os
 import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_numgold.plugin import options, startup
-from pytest_numgold.runtime.start import before_assertions
+from pytest_numgold.plugin import options
+from pytest_numgold.plugin.options import read_widths
+from pytest_numgold.runtime.start import before_assertions, process_start, starting_now
+from pytest_numgold.runtime.variables import (
+    CUBLAS_WORKSPACE,
+    cuda_started,
+    variables_set,
+)
 from pytest_numgold.store.homes import GoldensFolders
 
 if TYPE_CHECKING:
-    from pytest_numgold.plugin.runner import Runner
+    from pytest_numgold.plugin.runtest import Runner
+    from pytest_numgold.plugin.server import Server
+
+# In a child process, the plugin that takes the parent's requests.
+SERVER: "pytest.StashKey[Server]" = pytest.StashKey()
+# Before any conftest has changed them.
+FIRST_VARIABLES = pytest.StashKey[dict[str, str]]()
+FIRST_MODULES = pytest.StashKey[frozenset[str]]()
+
+
+def prepare_process(config: pytest.Config) -> None:
+    config.stash[FIRST_VARIABLES] = dict(os.environ)
+    config.stash[FIRST_MODULES] = frozenset(sys.modules)
+    widths = read_widths(config, config.known_args_namespace.widths)
+    if SERVER in config.stash and (first := config.stash[SERVER].job.width):
+        widths = (first, *widths)
+    if widths:
+        from pytest_numgold.runtime.fixed import startup_variables
+
+        set_until_exit(config, startup_variables(widths))
+    _reserve_cublas_workspace(config)
+    _remember_start(config)
+
+
+def _reserve_cublas_workspace(config: pytest.Config) -> None:
+    """In every run: it changes bits, so it can't depend on a deterministic test being selected."""
+    if CUBLAS_WORKSPACE.keys().isdisjoint(os.environ) and not cuda_started():
+        set_until_exit(config, CUBLAS_WORKSPACE)
+
+
+def _remember_start(config: pytest.Config) -> None:
+    stack = ExitStack()
+    stack.enter_context(starting_now())
+    config.add_cleanup(stack.close)
+    config.pluginmanager.register(_StartForWorkers(), "numgold-start")
+
+
+class _StartForWorkers:
+    """xdist's workers inherit what the first conftests have set, and must see through it."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        set_until_exit(session.config, process_start().for_children())
+
+
+def set_until_exit(config: pytest.Config, variables: dict[str, str]) -> None:
+    stack = ExitStack()
+    stack.enter_context(variables_set(variables))
+    config.add_cleanup(stack.close)
 
 
 def activate(config: pytest.Config) -> "Runner":
-    from pytest_numgold.plugin.configured import read_settings
-    from pytest_numgold.plugin.roles import plugins_for
+    from pytest_numgold.plugin.session import register_plugins
 
-    for name, plugin in plugins_for(config, read_settings(config)).items():
-        config.pluginmanager.register(plugin, f"numgold-{name}")
-    return config.pluginmanager.get_plugin("numgold-runner")  # type: ignore[return-value]
+    return register_plugins(config)
 
 
 def is_needed_from_the_start(config: pytest.Config) -> bool:
     return (
         options.is_any_given(config)
         or options.may_select_widths(config)
-        or startup.SERVER in config.stash
+        or SERVER in config.stash
         or hasattr(config, "workerinput")
         or bool(getattr(config.option, "tx", None))
         or options.main_home(config).folder.is_dir()

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare.records import Action, Change
 from pytest_numgold.report import words
 from pytest_numgold.report.model import cause_in, natural
+from pytest_numgold.results import Change, ChangeKind
 
 # Real changes before rounding.
-_ORDER: tuple[Action, ...] = (
+_ORDER: tuple[ChangeKind, ...] = (
     "moved beyond tolerance",
     "removed",
     "repaired",
@@ -28,7 +28,7 @@ _MOST_WARNED = 100
 
 
 class Group(NamedTuple):
-    action: Action
+    action: ChangeKind
     cause: str | None
     changes: list[Change]  # those with a warning, and then those that moved furthest
 
@@ -52,7 +52,7 @@ def largest_share(change: Change) -> float:
 
 
 def groups_of(changes: Sequence[Change]) -> list[Group]:
-    groups: dict[tuple[Action, str | None], list[Change]] = {}
+    groups: dict[tuple[ChangeKind, str | None], list[Change]] = {}
     listed = (change for change in changes if change.action != "unchanged" or change.notes)
     for change in sorted(
         listed, key=lambda x: (not x.has_warning, -largest_share(x), natural(x.test))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare.records import Difference, Picture
+from pytest_numgold.compare.differences import Difference, Picture
 from pytest_numgold.report.differences import point_name
 
 _SHADES = 5

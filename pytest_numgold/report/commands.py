@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from pytest_numgold.compare.records import Check, Move
+from pytest_numgold.results import Check, Move
 
 
 def rm_command(address: str, entries: Sequence[str] = ()) -> str:

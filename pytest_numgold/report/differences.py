@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_numgold.compare.records import Difference, Element
+from pytest_numgold.compare.differences import Difference, Element
 from pytest_numgold.compare.values import MOST_EXPLAINED
 from pytest_numgold.report import words
 

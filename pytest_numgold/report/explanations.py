@@ -1,6 +1,6 @@
 """The lines of a message that say which operator or line changed the bits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.report import words
@@ -50,3 +50,18 @@ def _extent(finding: Finding) -> str:
     if finding.digits:
         parts.append(f"by {finding.digits:.1f} digits")
     return f": {', '.join(filter(None, parts))}" if any(parts) else ""
+
+
+def explained_lines(found: Mapping[str, Explanation]) -> Iterator[str]:
+    """For the summary, from the explanation of each test."""
+    plain = [x for x in found.values() if not (x.findings or x.notes)]
+    for key, explanation in found.items():
+        if explanation.findings or explanation.notes:
+            yield f"explained {key}:"
+            yield from (f"  {line}" for line in explanation_lines(explanation))
+    if plain:
+        operators = words.count(sum(each.operators for each in plain), "operator call")
+        yield (
+            f"nothing to explain in {words.count(len(plain), 'test')}: {operators} and all "
+            "lines gave the same bits in each run and at each selected width"
+        )

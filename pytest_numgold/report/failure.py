@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_numgold.compare.records import Cause, Check, Difference, Move, Reason, Verdict
+from pytest_numgold.compare.differences import Cause, Difference
 from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import Drift, width_of
@@ -15,6 +15,7 @@ from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE
+from pytest_numgold.results import BaseVerdict, Check, Move, Reason
 from pytest_numgold.values.dtypes import float_format
 
 _MOST_FIELDS = 4
@@ -55,6 +56,7 @@ def failure_text(check: Check) -> str:
     other = other_value(check)
     lines = [
         headline(check),
+        *base_lines(check),
         *_drift_lines(check),
         *difference_lines(check.name, failures, other, traced=check.traced),
         *health_lines(check.environment, failures),
@@ -77,14 +79,25 @@ def headline(check: Check) -> str:
         return f"{check.name!r} varies from run to run ({place})"
     if check.method == "missing":
         return f"there is no golden {check.name!r}"
-    if check.against and check.against.verdict is Verdict.UNREPEATABLE:
+    if check.against and check.against.verdict is BaseVerdict.UNREPEATABLE:
         return (
             f"{check.name!r} varies from run to run: {check.against.base} doesn't repeat its own "
             f"bits, so it says nothing about the code ({place})"
         )
-    if check.against:
+    if check.against and check.reason is Reason.BASE:
         return f"the code moved the bits of {check.name!r} since {check.against.base} ({place})"
     return f"golden {check.name!r} failed the {check.method} check: {check.reason.value} ({place})"
+
+
+def base_lines(check: Check) -> list[str]:
+    """What the base says of a value that failed against its stored golden."""
+    if check.against is None or check.reason is Reason.BASE:
+        return []
+    if check.against.verdict is BaseVerdict.SAME:
+        return [f"  {check.against.base} computes the same bits here, so no edit since moved them"]
+    if check.against.verdict is BaseVerdict.MOVED:
+        return [f"  the code moved its bits since {check.against.base}, but only within tolerance"]
+    return []
 
 
 def _drift_lines(check: Check) -> list[str]:
@@ -124,7 +137,7 @@ def advice(check: Check) -> list[str]:
     if check.move or check.method == "missing":
         return missing_advice(check.move)
     if check.method == "repeat" or (
-        check.against and check.against.verdict is Verdict.UNREPEATABLE
+        check.against and check.against.verdict is BaseVerdict.UNREPEATABLE
     ):
         return [
             f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as deterministic() "
@@ -144,7 +157,8 @@ def advice(check: Check) -> list[str]:
             regen += f" Then {EXPLAIN_ADVICE}"
         return [regen]
 
-    within = check.against or all(each.tolerated for each in failures)
+    is_base = check.reason is Reason.BASE
+    within = all(each.tolerated for each in failures)
     verdict = "It would fail the tolerance too."
     if within:
         verdict = "It would pass the tolerance, but a real bug can be that small too."
@@ -157,7 +171,7 @@ def advice(check: Check) -> list[str]:
         f"them with --accept-goldens{at_widths}; or replace the reference with "
         f"--regen-goldens{at_widths}."
     )
-    if check.against and check.reference_is_own:
+    if is_base and check.reference_is_own:
         return [verdict, accept]
     accept += f" If it varies from run to run, pass bitwise=False; {EXPLAIN_ADVICE}"
     if check.reason is not Reason.RECORDED:

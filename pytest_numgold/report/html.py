@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import jinja2
 
-from pytest_numgold.compare.records import TestResult
 from pytest_numgold.report import changes, charts, explanations, failure, model, summary, words
 from pytest_numgold.report.differences import array_lines, point_name
 from pytest_numgold.report.model import Report, natural, test_label
 from pytest_numgold.report.notices import notices_by_test
+from pytest_numgold.results import TestRun
 
 # Beyond this many, failures and changes keep their text but lose their charts.
 _MOST_CHARTED = 100
@@ -64,7 +64,7 @@ def html_report(report: Report) -> bytes:
     return page.encode(errors="xmlcharrefreplace")
 
 
-def _cell(result: TestResult) -> Cell:
+def _cell(result: TestRun) -> Cell:
     share = max((found.share for x in result.checks if (found := x.closest)), default=0.0)
     methods = {check.method for check in result.checks}
     if failed := next((check for check in result.checks if not check.passed), None):

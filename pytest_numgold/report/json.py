@@ -5,16 +5,18 @@ from typing import Any, Literal
 
 import msgspec
 
-from pytest_numgold.compare.records import GoldenRevision
 from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.report.model import Report, environment_changes
+from pytest_numgold.results import GoldenRevision
 
 REPORT_VERSION = 1
+_TEST_FIELDS = ("test", "width", "passed", "checks", "notices", "explanations")
 
 
 def json_report(content: Report) -> bytes:
     environments: dict[str, Environment] = {}
-    tests: list[dict[str, Any]] = msgspec.to_builtins(list(content.results))
+    chosen = [{name: getattr(run, name) for name in _TEST_FIELDS} for run in content.results]
+    tests: list[dict[str, Any]] = msgspec.to_builtins(chosen)
     for check in (check for test in tests for check in test["checks"]):
         environment = check["environment"]
         check["environment"] = environment_id(environment)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve
 from pytest_numgold.environment.fields import Environment

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_numgold.compare.records import Change
 from pytest_numgold.report import words
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
 from pytest_numgold.report.model import Report, environment_changes, failures_of, movements
 from pytest_numgold.report.notices import notices_by_test
 from pytest_numgold.report.summary import reason_lines, total_lines
+from pytest_numgold.results import Change
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_CHARACTERS = 60_000

@@ -5,8 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare.records import Cause, Change, Check, Difference, TestResult
+from msgspec.structs import replace
+
+from pytest_numgold.compare.differences import Cause, Difference
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
+from pytest_numgold.results import Change, Check, Notice, TestRun
 
 _CAUSES = {
     Cause.FLIPPED_BITS: "single flipped bits",
@@ -25,13 +29,30 @@ _CAUSES = {
 class Report(NamedTuple):
     title: str
     subtitle: str
-    results: Sequence[TestResult] = ()
+    results: Sequence[TestRun] = ()
     changes: Sequence[Change] = ()
     refusals: Mapping[str, str] = {}
 
     @property
     def checks(self) -> list[Check]:
         return [check for result in self.results for check in result.checks]
+
+
+def reported_runs(
+    tests: Mapping[str, list[TestRun]],
+    late: Sequence[tuple[str, Notice]],
+    explained: Mapping[str, Explanation],
+) -> list[TestRun]:
+    """Those with something to say, and with what was found out about each test after its end."""
+    results, notices = [], dict(late)
+    for key, runs in tests.items():
+        first, *others = runs
+        explanations = first.explanations + ([explained[key]] if key in explained else [])
+        own = first.notices + ([notices.pop(key)] if key in notices else [])
+        results += [replace(first, explanations=explanations, notices=own), *others]
+    for key, notice in notices.items():
+        results.append(TestRun(test=key, nodeid=key, width=None, passed=True, notices=[notice]))
+    return [run for run in results if run.checks or run.notices or run.explanations]
 
 
 class EnvironmentChange(NamedTuple):
@@ -63,7 +84,7 @@ class Movement(NamedTuple):
     passed: bool
 
 
-def movements(results: Sequence[TestResult]) -> list[Movement]:
+def movements(results: Sequence[TestRun]) -> list[Movement]:
     """Of each check, the array that used most of its tolerance. The largest come first."""
     moved = [
         Movement(test_label(result), check.name + found.path, found, check.passed)
@@ -74,7 +95,7 @@ def movements(results: Sequence[TestResult]) -> list[Movement]:
     return sorted(moved, key=lambda each: (-each.found.share, natural(each.test)))
 
 
-def test_label(result: TestResult) -> str:
+def test_label(result: TestRun) -> str:
     return result.test if result.width is None else f"{result.test}[width={result.width}]"
 
 
@@ -92,7 +113,7 @@ class Failure(NamedTuple):
     widths: list[int | None]
 
 
-def failures_of(results: Sequence[TestResult]) -> list[Failure]:
+def failures_of(results: Sequence[TestRun]) -> list[Failure]:
     """Real changes come before rounding, and those of one cause stay together."""
     failures: dict[tuple[object, ...], Failure] = {}
     for result in results:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_numgold.compare.records import Allowance, Blindness, Difference, Notice, TestResult
+from pytest_numgold.compare.differences import Allowance, Blindness, Difference
 from pytest_numgold.compare.tolerance import allowed_at
 from pytest_numgold.report import words
+from pytest_numgold.results import Notice, TestRun
 
 _MOST_REMARKS = 10
 
@@ -24,12 +25,12 @@ _CURES = {
 }
 
 
-def notices_by_test(results: Sequence[TestResult]) -> list[tuple[str, Notice]]:
+def notices_by_test(results: Sequence[TestRun]) -> list[tuple[str, Notice]]:
     """Each once, however many widths have it."""
     return list(dict.fromkeys((x.test, notice) for x in results for notice in x.notices))
 
 
-def notice_lines(results: Sequence[TestResult], *, strict: bool) -> Iterator[str]:
+def notice_lines(results: Sequence[TestRun], *, strict: bool) -> Iterator[str]:
     notices = notices_by_test(results)
     if gaps := [(test, notice) for test, notice in notices if notice.is_gap]:
         tests = words.count(len(dict(gaps)), "test")

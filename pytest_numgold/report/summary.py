@@ -1,18 +1,29 @@
 """The lines that sum up the checks of a run."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_numgold.compare.records import Check, Reason, TestResult, Verdict
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_commands
+from pytest_numgold.report.explanations import explained_lines
 from pytest_numgold.report.model import environment_changes, movements
+from pytest_numgold.report.notices import notice_lines
+from pytest_numgold.results import BaseVerdict, Check, Reason, TestRun
 
 _CLOSEST = 3
 _MOST_PROBLEMS = 3
 
 
-def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
+def summary_lines(
+    results: Sequence[TestRun], explained: Mapping[str, Explanation], *, strict: bool
+) -> Iterator[str]:
+    yield from _check_lines(results)
+    yield from notice_lines(results, strict=strict)
+    yield from explained_lines(explained)
+
+
+def _check_lines(results: Sequence[TestRun]) -> Iterator[str]:
     checks = [check for result in results for check in result.checks]
     if versions := [x for x in environment_changes(checks) if x.is_version]:
         listed = ", ".join(f"{x.name} {x.old or 'unset'} -> {x.new or 'unset'}" for x in versions)
@@ -26,7 +37,7 @@ def check_lines(results: Sequence[TestResult]) -> Iterator[str]:
     yield from _other_totals(checks)
 
 
-def total_lines(results: Sequence[TestResult]) -> list[str]:
+def total_lines(results: Sequence[TestRun]) -> list[str]:
     checks = [check for result in results for check in result.checks]
     against = (line.strip() for line in _against_lines(results))
     return [*_compared_total(checks), *against, *_other_totals(checks)]
@@ -51,16 +62,19 @@ def _compared_total(checks: Sequence[Check]) -> Iterator[str]:
         )
 
 
-def _against_lines(results: Sequence[TestResult]) -> Iterator[str]:
+def _against_lines(results: Sequence[TestRun]) -> Iterator[str]:
     found = [(x, check.against) for x in results for check in x.checks if check.against]
     if not found:
         return
     base, verdicts = found[0][1].base, Counter(against.verdict for _, against in found)
-    compared = (Verdict.SAME, Verdict.MOVED, Verdict.UNREPEATABLE)
-    yield f"  {sum(verdicts[each] for each in compared):,} bitwise against {base}"
-    for verdict in (x for x in Verdict if verdicts[x] and x not in compared):
+    compared = (BaseVerdict.SAME, BaseVerdict.MOVED, BaseVerdict.UNREPEATABLE)
+    passed = (x.against for result in results for x in result.checks if x.passed and x.against)
+    yield f"  {sum(x.verdict is BaseVerdict.SAME for x in passed):,} bitwise against {base}"
+    if moved := verdicts[BaseVerdict.MOVED]:
+        yield f"  {moved:,} moved since {base}"
+    for verdict in (x for x in BaseVerdict if verdicts[x] and x not in compared):
         yield f"  {verdicts[verdict]:,} not compared with {base}: {verdict.value}"
-        if verdict is Verdict.CANT_RUN:
+        if verdict is BaseVerdict.CANT_RUN:
             problems = {x.problem: result.test for result, x in found if x.verdict is verdict}
             for problem, test in list(problems.items())[:_MOST_PROBLEMS]:
                 yield from (f"    {line}" for line in f"{test}: {problem}".splitlines())

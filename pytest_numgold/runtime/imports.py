@@ -1,10 +1,14 @@
 """Telling libraries by their place, and acting on one that is imported in the middle of a block."""
 
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from enum import Enum, auto
+from functools import cache, partial
 from pathlib import Path
+
+_PLUMBING = ("torch", "_pytest", "pluggy", "pytest_numgold")
 
 _waiting: list[tuple[Sequence[str], Callable[[], None]]] = []
 _hooked: set[str] = set()
@@ -12,6 +16,23 @@ _hooked: set[str] = set()
 
 def is_installed(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+class Author(Enum):
+    PROJECT = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()  # torch, the standard library, pytest and this package
+
+
+@cache
+def author_of(file: str) -> Author:
+    path = Path(file)
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
+    if file.startswith("<") or any(path.is_relative_to(x) for folders in packages for x in folders):
+        return Author.PLUMBING
+    if is_installed(path):
+        return Author.LIBRARY
+    return Author.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Author.PROJECT
 
 
 @contextmanager

@@ -1,18 +1,20 @@
 """Reading a goldens folder."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from pytest_numgold.compare.values import Reference
 from pytest_numgold.environment.fields import Environment, environment_id
-from pytest_numgold.errors import DamagedGoldenError
-from pytest_numgold.store import jsontext, names
+from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.store import format_1, jsontext, names
 from pytest_numgold.store.arrays import Reader, to_numpy
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.manifest import Entry, Manifest, decode
+from pytest_numgold.store.jsontext import FORMAT_VERSION
+from pytest_numgold.store.manifest import Entry, Manifest
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.leaf import Source
 
@@ -27,7 +29,7 @@ class Folder:
 
     def manifest_at(self, path: str) -> Manifest | None:
         content = jsontext.read(self.files, path)
-        return None if content is None else decode(content, _Shown(self.files, path))
+        return None if content is None else _decode(content, _Shown(self.files, path))
 
     def manifest_of(self, key: str) -> Manifest | None:
         path = names.manifest_path(key)
@@ -96,6 +98,43 @@ class _Shown:
 
     def __str__(self) -> str:
         return self.files.show(self.path)
+
+
+class _Current(Manifest):
+    written_by: Literal["pytest-numgold"]
+    format_version: Literal[2]
+
+
+_decode_current = msgspec.json.Decoder(_Current).decode
+
+
+def _decode(content: bytes, shown: object) -> Manifest:
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        current = _decode_current(content)
+        return Manifest(current.test, current.entries)
+    return _decode_any(jsontext.load(content, shown), shown)
+
+
+def _decode_any(data: Any, shown: object) -> Manifest:
+    """Slower, but it takes older formats and what other tools rewrote, and it names damage."""
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int | float) and version > FORMAT_VERSION:
+        raise GoldenError(
+            f"{shown} has format version {version}, newer than the version {FORMAT_VERSION} "
+            "that this release reads. It is left as it is: upgrade pytest-numgold."
+        )
+    if (
+        version not in (format_1.VERSION, FORMAT_VERSION)
+        or data.get("written_by") != jsontext.GENERATOR
+    ):
+        raise DamagedGoldenError(shown, "is not a manifest of pytest-numgold")
+    try:
+        # Not strict, since some tools write 3 as 3.0.
+        if version == format_1.VERSION:
+            return format_1.decode(data)
+        return msgspec.convert(data, Manifest, strict=False)
+    except msgspec.ValidationError as error:
+        raise DamagedGoldenError(shown, f"doesn't fit the format ({error})") from None
 
 
 def load_golden(path: str | os.PathLike[str]) -> dict[str, Array]:

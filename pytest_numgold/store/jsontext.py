@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from pytest_numgold.errors import DamagedGoldenError
+from pytest_numgold.git import LFS_POINTER
 from pytest_numgold.store.files import Files
 
 __tracebackhide__ = True
@@ -13,7 +14,6 @@ GENERATOR = "pytest-numgold"
 FORMAT_VERSION = 2
 
 _LONGEST_LINE = 100
-_LFS_POINTER = b"version https://git-lfs"
 _one_line = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -61,5 +61,5 @@ def load(content: bytes, shown: object) -> Any:
 
 
 def refuse_lfs_pointer(start: bytes, shown: object) -> None:
-    if start.startswith(_LFS_POINTER):
+    if start.startswith(LFS_POINTER):
         raise DamagedGoldenError(shown, "is a Git LFS pointer", "run `git lfs pull`") from None

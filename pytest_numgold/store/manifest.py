@@ -4,19 +4,20 @@ import json
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
+from urllib.parse import quote
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
+from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.equivalences import BuiltIn, name_of
-from pytest_numgold.compare.records import Allowance, GoldenRevision
 from pytest_numgold.compare.rule import Rule, Rules, make_rule
-from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.errors import GoldenError
+from pytest_numgold.results import GoldenRevision
 from pytest_numgold.store import jsontext
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.values.keys import Key, matches_any
@@ -98,7 +99,8 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     format: int = FORMAT_VERSION  # whose rules turned the value into these arrays
     project: str | None = None
     rank: int | None = None
-    accepted: str | None = None  # changes with each --accept-goldens
+    # Changes with each --accept-goldens. A case has its own mark, as in "cpu=1a2b3c4d".
+    accepted: str | None = None
     # Under golden(across=...), the dtypes of each case. The first gave the reference.
     cases: dict[str, str] = {}
     some_widths: bool = False  # the test passes without it at others
@@ -138,16 +140,18 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return " ".join(sorted({array.dtype for array in self.arrays}))
 
     def without(self, ignore: Sequence[Key]) -> "Entry":
-        """Only a record of the reference's own bits says what the bits of the rest are."""
+        """It keeps the records that say what the bits of the rest are."""
         arrays = [x for x in self.arrays if not matches_any(ignore, x.path)] if ignore else []
         if len(arrays) in (0, len(self.arrays)):
             return self
         rest = replace(self, arrays=arrays)
-        rest.records = [
-            replace(x, reference=rest.reference, bits=x.bits and rest.reference_bits)
-            for x in self.records
-            if x.reference == self.reference and x.bits in (None, self.reference_bits)
-        ]
+        rest.records = []
+        for record in (x for x in self.records if x.reference == self.reference):
+            if record.bits == self.reference_bits:
+                record = replace(record, bits=rest.reference_bits)
+            elif record.bits and len(record.parts) != _PART_LENGTH * len(arrays):
+                continue
+            rest.records.append(replace(record, reference=rest.reference))
         return rest
 
     def copy(self) -> "Entry":
@@ -166,19 +170,37 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         """The name by which records refer to these arrays."""
         return self.reference_bits[:_REFERENCE_LENGTH]
 
+    def revision(self, case: str | None) -> GoldenRevision:
+        records = (record for record in self.records_of(case) if not record.outdated)
+        bits = {x.name: x.bits[:_REFERENCE_LENGTH] for x in records if x.bits}
+        marks = self._acceptances
+        return GoldenRevision(self.reference, marks.get(quote(case or ""), marks.get("")), bits)
+
+    def accept(self, case: str | None, mark: str) -> None:
+        marks = sorted((self._acceptances | {quote(case or ""): mark}).items())
+        self.accepted = " ".join(f"{name}={x}" if name else x for name, x in marks)
+
     @property
-    def stamp(self) -> GoldenRevision:
-        bits = {
-            x.name: x.bits[:_REFERENCE_LENGTH] for x in self.records if x.bits and not x.outdated
-        }
-        return GoldenRevision(self.reference, self.accepted, bits)
+    def _acceptances(self) -> dict[str, str]:
+        """By case. A mark without one is for all that have none of their own."""
+        return dict(word.rpartition("=")[::2] for word in (self.accepted or "").split())
+
+    def records_of(self, case: str | None) -> list[Record]:
+        return [record for record in self.records if record.case == case]
+
+    @property
+    def is_current(self) -> bool:
+        """An entry of an older format names no rank, project or widths."""
+        return self.format == FORMAT_VERSION
 
     def bits(self, digests: Mapping[str, str]) -> str:
         """Of a value with this structure."""
         return bits_of({x.path: (x.dtype, x.whole_shape, digests[x.path]) for x in self.arrays})
 
     def parts(self, digests: Mapping[str, str]) -> str:
-        if len(digests) == 1 or self.bits(digests) == self.reference_bits:
+        """A case that ignores some arrays always has parts, whose number shows that."""
+        is_whole = len(digests) == len(self.arrays)
+        if is_whole and (len(digests) == 1 or self.bits(digests) == self.reference_bits):
             return ""
         return "".join(digests[path][:_PART_LENGTH] for path in sorted(digests))
 
@@ -224,69 +246,3 @@ def encode(manifest: Manifest) -> bytes:
             "stack the many small arrays into one"
         )
     return content
-
-
-class _Current(Manifest):
-    written_by: Literal["pytest-numgold"]
-    format_version: Literal[2]
-
-
-_decode_current = msgspec.json.Decoder(_Current).decode
-
-
-def decode(content: bytes, shown: object) -> Manifest:
-    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-        current = _decode_current(content)
-        return Manifest(current.test, current.entries)
-    return _decode_any(jsontext.load(content, shown), shown)
-
-
-def _decode_any(data: Any, shown: object) -> Manifest:
-    """Slower, but it takes older formats and what other tools rewrote, and it names damage."""
-    version = data.get("format_version") if isinstance(data, dict) else None
-    if isinstance(version, int | float) and version > FORMAT_VERSION:
-        raise GoldenError(
-            f"{shown} has format version {version}, newer than the version {FORMAT_VERSION} "
-            "that this release reads. It is left as it is: upgrade pytest-numgold."
-        )
-    if version not in (1, FORMAT_VERSION) or data.get("written_by") != jsontext.GENERATOR:
-        raise DamagedGoldenError(shown, "is not a manifest of pytest-numgold")
-    try:
-        # Not strict, since some tools write 3 as 3.0.
-        if version == 1:
-            return _from_format_1(msgspec.convert(data, _Manifest1, strict=False))
-        return msgspec.convert(data, Manifest, strict=False)
-    except msgspec.ValidationError as error:
-        raise DamagedGoldenError(shown, f"doesn't fit the format ({error})") from None
-
-
-class _Record1(Struct):
-    width: int | str
-    device: str
-    cuda: str | None
-    environment: EnvironmentId
-    digests: dict[str, Digest]
-
-
-class _Entry1(Entry, kw_only=True):
-    records: list[_Record1] = []  # type: ignore[assignment]
-
-
-class _Manifest1(Struct):
-    test: str
-    entries: dict[str, _Entry1]
-
-
-def _from_format_1(manifest: _Manifest1) -> Manifest:
-    entries = {}
-    for name, old in manifest.entries.items():
-        entries[name] = entry = replace(Entry(**asdict(old)), format=1, records=[])
-        for fields in map(asdict, reversed(old.records)):
-            digests = fields.pop("digests")
-            record = Record(**fields, reference=entry.reference)
-            if digests.keys() == entry.structure.keys():
-                record.bits, record.parts = entry.bits(digests), entry.parts(digests)
-            elif digests:
-                record.reference = "unknown"
-            entry.records.append(record)
-    return Manifest(manifest.test, entries)

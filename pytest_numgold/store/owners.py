@@ -68,13 +68,13 @@ class Owner(NamedTuple):
         return serial if serial and serial.rank is None else None
 
     def own_entries(self, manifest: Manifest) -> dict[str, Entry]:
-        """Rank 0 has those of a run without ranks. Format 1 doesn't say which rank recorded."""
+        """Rank 0 has those of a run without ranks."""
         return {
             key: entry
             for key, entry in manifest.entries.items()
             if self.has_project_of(entry, manifest.test)
             and (entry.rank or 0) == (self.rank or 0)
-            and (self.rank is None or entry.format > 1)
+            and (self.rank is None or entry.is_current)
         }
 
     def _ranked(self, name: str) -> str:

@@ -1,33 +1,43 @@
-"""What a process that ran a test has staged for the controller to commit."""
+"""A value whose arrays lie in a staging folder, for the controller to commit or compare."""
 
 import pickle
+from collections.abc import Collection
 
 from msgspec import Struct
 
+from pytest_numgold.compare.findings import Line
 from pytest_numgold.compare.rule import Rules
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.values.keys import Key
 
 
-class StagedCapture(Struct):
-    """`entry` has no records yet. `digests` are empty where bits aren't expected to repeat."""
-
+class StagedCapture(Struct, kw_only=True):
     name: str
-    entry: Entry
+    entry: Entry  # without records
     environment: Environment
-    digests: dict[str, str]
+    digests: dict[str, str]  # empty where bits aren't expected to repeat
     case: str | None = None
     ignore: tuple[Key, ...] = ()
-    own_rules: bytes = b""  # the user's functions of `compare=` by path, pickled
     bare_types: tuple[str, ...] = ()  # of which only the numbers are stored
+    own_rules: bytes = b""  # the user's functions of `compare=` by path, pickled
     wants_probes: bool = False
-    # The same value by the rules of its golden's older format, where those make other arrays of it.
-    former: "StagedCapture | None" = None
+    line: Line | None = None  # of the assertion
+    # The same value by the rules of its golden's format, where those make other arrays of it.
+    older: "StagedCapture | None" = None
+
+    @property
+    def as_recorded(self) -> "StagedCapture":
+        return self.older or self
 
     @property
     def bits(self) -> str | None:
         return self.entry.bits(self.digests) if self.digests else None
+
+    quick_bits = bits
+
+    def has_bits(self, wanted: Collection[str | None]) -> bool:
+        return self.bits in wanted
 
     @property
     def rules(self) -> Rules:

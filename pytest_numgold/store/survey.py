@@ -1,8 +1,10 @@
-"""Going through a whole goldens folder, for damage and for arrays that no manifest names."""
+"""Going through a whole goldens folder, for damage, leftover arrays and goldens that were moved."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
@@ -11,7 +13,7 @@ from pytest_numgold.git import left_out_of_checkout
 from pytest_numgold.store import names, scan
 from pytest_numgold.store.arrays import Reader
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.folder import Folder
+from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.store.manifest import Manifest
 
 
@@ -102,3 +104,48 @@ def file_digest(path: Path) -> str | None:
     except OSError:
         return None
     return hasher.hexdigest()
+
+
+# A manifest's path, and the name of an entry in it.
+Address = tuple[str, str]
+
+
+class Found(NamedTuple):
+    test: str
+    golden: Golden
+    reference: str
+
+
+def origins_of(before: dict[Address, Found], after: dict[Address, Found]) -> dict[Address, Address]:
+    """For each golden that was moved, where from."""
+
+    def has_changed(spot: Address) -> bool:
+        if spot not in before or spot not in after:
+            return True
+        return before[spot].reference != after[spot].reference
+
+    origins: dict[Address, Address] = {}
+    gone, come = ([x for x in side if has_changed(x)] for side in (before, after))
+    # Equal values are told apart by their parameters or their name, as far as that goes.
+    for mark in ("::", "[", "\0"):
+        taken, waiting = set(origins.values()), defaultdict(list)
+        for spot in (x for x in reversed(gone) if x not in taken):
+            waiting[spot[1], before[spot].reference, before[spot].test.partition(mark)[2]].append(
+                spot
+            )
+        for spot in (x for x in come if x not in origins):
+            if found := waiting[
+                spot[1], after[spot].reference, after[spot].test.partition(mark)[2]
+            ]:
+                origins[spot] = found.pop()
+    return origins
+
+
+def goldens_in(root: Path) -> dict[Address, Found]:
+    folder = Folder(Files(root))
+    return {
+        (path, name): Found(manifest.test, Golden(entry, folder, path), entry.reference_bits)
+        for path in manifest_paths(root)
+        if (manifest := folder.manifest_at(path))
+        for name, entry in manifest.entries.items()
+    }

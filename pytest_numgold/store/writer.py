@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.runtime.scratch import LOCK, remove_if_abandoned
 from pytest_numgold.store import jsontext, names
-from pytest_numgold.store.files import Files, Overlay, Staging
+from pytest_numgold.store.files import Files, Staging
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.manifest import Manifest, encode
 from pytest_numgold.store.survey import find_leftovers
@@ -48,8 +48,7 @@ class Writer:
         self.root = root
         self.folder = Folder(Files(root))
         self.staging = Staging(root / f"{_STAGING_PREFIX}{secrets.token_hex(4)}")
-        self._arrays = arrays or self.staging
-        self.staged_or_stored = Overlay(root, self._arrays)
+        self.arrays = arrays or self.staging
         self._alive = FileLock(self.staging.root / LOCK)
         self._created: list[Path] = []
 
@@ -57,7 +56,7 @@ class Writer:
         if self._alive.is_locked:
             return
         self._created = [path for path in (self.root, *self.root.parents) if not path.exists()]
-        with self.locked():
+        with self._lock():
             for staging in self.root.glob(f"{_STAGING_PREFIX}*"):
                 remove_if_abandoned(staging)
             self.staging.root.mkdir(exist_ok=True)
@@ -73,7 +72,14 @@ class Writer:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other recordings out. The system frees the lock if this process dies."""
+        """Open it, and keep other recordings out."""
+        self.open()
+        with self._lock():
+            yield
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        """The system frees it if this process dies."""
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / LOCK):
             try:
@@ -95,9 +101,9 @@ class Writer:
         for digest in {x.digest for entry in entries for x in entry.arrays if x.values is None}:
             array = names.array_path(path, digest)
             wanted = digest in damaged or self.folder.files.size(array) is None
-            if wanted and self._arrays.size(array) is not None:
-                if self._arrays is not self.staging:
-                    self.stage_copy(self._arrays.location(array), array)
+            if wanted and self.arrays.size(array) is not None:
+                if self.arrays is not self.staging:
+                    self.stage_copy(self.arrays.location(array), array)
                 parts.append(array)
         for identifier, environment in environments.items():
             if not self._has_environment(identifier):
@@ -184,6 +190,19 @@ class Writer:
         if not target.parent.resolve().is_relative_to(self.root.resolve()):
             raise GoldenError(f"{target.parent} is a link that leads out of the goldens folder")
         return target
+
+
+@contextmanager
+def locked_writers(roots: Iterable[Path]) -> Iterator[dict[Path, Writer]]:
+    """They are swept at the end. The locks are taken in one order, so that none waits for ever."""
+    with ExitStack() as stack:
+        writers = {root: stack.enter_context(closing(Writer(root))) for root in sorted(set(roots))}
+        for writer in writers.values():
+            stack.enter_context(writer.locked())
+        stack.enter_context(interrupts_deferred())
+        for writer in writers.values():
+            stack.callback(writer.sweep)
+        yield writers
 
 
 def flush_files(files: Sequence[str]) -> None:

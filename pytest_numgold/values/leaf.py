@@ -167,3 +167,5 @@ class Points:
 
     def __init__(self) -> None:
         self.points: dict[str, Leaves] = {}
+        # They are copied as they come, before it is known which format will be asked for.
+        self.format_1_points: dict[str, Leaves] = {}

@@ -21,18 +21,14 @@ __tracebackhide__ = True
 MAX_DEPTH = 64
 
 
-class PointsInBothFormats(Points):
-    """A trace copies its values as they come, before it is known which format will be asked for."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.format_1_points: dict[str, Leaves] = {}
-
-
 class Flattened(NamedTuple):
     leaves: Leaves
-    ignored: list[str]  # the paths of the parts that were left out
-    in_format_1: Callable[[], Leaves]  # gives `leaves` itself where the two can't differ
+    ignored: Sequence[str] = ()  # the paths of the parts that were left out
+    in_format_1: Callable[[], Leaves] | None = None
+
+    def bare(self) -> Leaves:
+        """With labelled types as their numbers, which is what format 1 held."""
+        return self.in_format_1() if self.in_format_1 else self.leaves
 
     @property
     def paths(self) -> list[str]:
@@ -178,9 +174,8 @@ class _Walk:
     def _trace(self, trace: Points, path: str) -> None:
         if not trace.points:
             raise ValueError("the trace is empty: run the module inside it, or check its filter")
-        points, self.left_format_1 = trace.points, True
-        if self.as_format_1 and isinstance(trace, PointsInBothFormats):
-            points = trace.format_1_points
+        self.left_format_1 = True
+        points = trace.format_1_points if self.as_format_1 else trace.points
         for name, leaves in points.items():
             for inner, leaf in leaves.items():
                 whole = f"{path}[{name!r}]{inner}"

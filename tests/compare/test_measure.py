@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from pytest_numgold.compare.arrays import Pair
-from pytest_numgold.compare.records import Allowance
+from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.rule import Defaults, make_rule, override
 from pytest_numgold.compare.statistics import summarize
 from pytest_numgold.compare.tolerance import resolve

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pytest_numgold.compare.records import Blindness
+from pytest_numgold.compare.differences import Blindness
 from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.statistics import summarize
 from pytest_numgold.compare.values import Comparison, Reference

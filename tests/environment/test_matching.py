@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
+from pytest_numgold.check.capture import Capture, stage
+from pytest_numgold.check.context import Settings
+from pytest_numgold.check.stored import check_stored
 from pytest_numgold.environment import matching
-from pytest_numgold.golden.checking import Checker
-from pytest_numgold.golden.observation import Capture, observe
-from pytest_numgold.golden.policy import Policy
-from pytest_numgold.golden.records import MOST_VERSIONS, with_records
+from pytest_numgold.record.plan import MOST_VERSIONS, add_records
 from pytest_numgold.report.failure import failure_text
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder, Golden
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.values.walk import flatten_ignoring
 
 CPU = {"device": "cpu", "torch.threads": 1, "cudnn.conv.fp32_precision": "tf32"}
 H100 = CPU | {
@@ -25,18 +25,17 @@ OTHER_GPU = {"gpu": "H100 (capability 9.0, 114 multiprocessors)"}
 VALUE = np.float32(1.5)
 
 
-def asserted(value):
-    return Capture("x", flatten(value), {}, varies=None)
+def captured(value, environment):
+    return Capture(name="x", value=flatten_ignoring(value), environment=environment)
 
 
 def check(recorded, current, value, tmp_path):
     files, known = Files(tmp_path), {}
-    run = observe(asserted(VALUE), recorded, files, "a.py::test")
-    run.entry.records = with_records(run.entry, [run], known)
+    run = stage(captured(VALUE, recorded), files, "a.py::test")
+    add_records(run.entry, [run], known)
     folder = Folder(files)
     folder.environment = known.get
-    policy = Policy()
-    return Checker(asserted(value), current, Golden(run.entry, folder, "a.json"), policy).run()
+    return check_stored(captured(value, current), Golden(run.entry, folder, "a.json"), Settings())
 
 
 @pytest.mark.parametrize(
@@ -86,9 +85,10 @@ def test_a_width_names_the_pools_that_lack_it():
 def test_upgrades_evict_only_their_own_kind(tmp_path):
     known, records = {}, []
     for environment in (CPU, *(H100 | {"cuda.version": f"12.{n}"} for n in range(9))):
-        run = observe(asserted(VALUE), environment, Files(tmp_path), "a.py::test")
+        run = stage(captured(VALUE, environment), Files(tmp_path), "a.py::test")
         run.entry.records = records
-        records = with_records(run.entry, [run], known)
+        add_records(run.entry, [run], known)
+        records = run.entry.records
     assert [x.cuda for x in reversed(records)] == [
         None,
         *(f"12.{n}" for n in range(9 - MOST_VERSIONS, 9)),

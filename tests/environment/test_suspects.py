@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_numgold.compare.records import Difference
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.environment.matching import drift
 from pytest_numgold.report.failure import tf32_lines
 

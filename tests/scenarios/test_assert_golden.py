@@ -230,7 +230,7 @@ def test_bad_input_is_named_and_loses_nothing(project, body, words):
 
 
 def test_outside_a_test(monkeypatch):
-    monkeypatch.setattr("pytest_numgold.golden.running.current", None)
+    monkeypatch.setattr("pytest_numgold.check.current.running", None)
     with pytest.raises(RuntimeError, match="outside a test"):
         assert_golden(1)
 

@@ -110,7 +110,7 @@ def test_chaos():
 
 
 def test_bad_probes_are_discarded_and_harm_nothing(project, monkeypatch):
-    monkeypatch.setattr("pytest_numgold.plugin.probing._GRACE_SECONDS", 4)
+    monkeypatch.setattr("pytest_numgold.rerun.probes._GRACE_SECONDS", 4)
     project.write(
         ARITHMETIC
         + """

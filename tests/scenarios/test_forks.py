@@ -144,7 +144,7 @@ SLOW_START = """
 import os, sys, time
 
 def outlast_pytest(event, arguments):
-    if event == "import" and arguments[0].endswith("child.forking"):
+    if event == "import" and arguments[0].endswith("rerun.fork"):
         parent = os.getppid()
         with open("hanging", "a") as file:
             print(os.getpid(), file=file)

@@ -92,7 +92,7 @@ def test_a_socket_worker(project, serial, far_away):
 
 
 def test_a_worker_is_kept_inside_the_folder(tmp_path):
-    from pytest_numgold.plugin.remote import answer
+    from pytest_numgold.rerun.remote import answer
     from pytest_numgold.store.files import Files
 
     areas = SimpleNamespace(files=Files(tmp_path / "inside"), staging=Files(tmp_path / "inside"))

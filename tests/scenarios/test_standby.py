@@ -13,7 +13,7 @@ import sys
 
 def test_plain():
     assert "pytest_numgold.plugin" in sys.modules
-    assert not {"numpy", "msgspec", "pytest_numgold.plugin.runner"} & sys.modules.keys()
+    assert not {"numpy", "msgspec", "pytest_numgold.plugin.runtest"} & sys.modules.keys()
 """
     project.file("test_it.py", source).run(fresh=True).expect(passed=1)
 

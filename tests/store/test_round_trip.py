@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from pytest_numgold import load_golden
-from pytest_numgold.golden.observation import Capture, observe
+from pytest_numgold.check.capture import Capture, stage
 from pytest_numgold.store.manifest import Manifest
 from pytest_numgold.store.writer import Writer
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.inputs import rebuild, take_apart
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.values.walk import flatten, flatten_ignoring
 
 KEY = "test_a.py::test_b"
 EXOTIC = [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn]
@@ -34,7 +34,9 @@ values = plain_arrays | exotic_arrays | long_doubles | scalars | st.lists(text, 
 def store(value, root):
     writer = Writer(Path(root))
     writer.open()
-    run = observe(Capture("x", flatten(value), {}, varies=None), {}, writer.staging, KEY)
+    run = stage(
+        Capture(name="x", value=flatten_ignoring(value), environment={}), writer.staging, KEY
+    )
     writer.commit(Manifest(KEY, {"x": run.entry}), {})
     writer.close()
     return Path(root, "test_a", "test_b.json")

@@ -10,7 +10,7 @@ import numpy as np
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import causes, conventions, patterns, tokens
 from pytest_numgold.compare.diagnosis.evidence import Evidence
-from pytest_numgold.compare.records import Cause, Difference
+from pytest_numgold.compare.differences import Cause, Difference
 from pytest_numgold.values.leaf import Source
 
 # The most specific first: a flipped bit is also an error confined to one place.

@@ -11,7 +11,7 @@ from pytest_numgold.compare.alignment import align, suits
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.evidence import Evidence
-from pytest_numgold.compare.records import Allowance, Difference
+from pytest_numgold.compare.differences import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import summarize
 from pytest_numgold.compare.tolerance import default_tolerance

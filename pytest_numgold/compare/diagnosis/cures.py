@@ -2,8 +2,8 @@
 
 import json
 
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.equivalences import BuiltIn
-from pytest_numgold.compare.records import Difference
 from pytest_numgold.compare.tolerance import round_up
 from pytest_numgold.values.keys import key_of
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_numgold.compare.arrays import Pair
-from pytest_numgold.compare.records import Difference
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.values.dtypes import Array, float_format
 from pytest_numgold.values.leaf import paired_blocks, partition
 

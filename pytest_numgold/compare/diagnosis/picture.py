@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pytest_numgold.compare.arrays import Pair, block_errors, ulp
-from pytest_numgold.compare.records import Picture
+from pytest_numgold.compare.differences import Picture
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import paired_blocks
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_numgold.compare.arrays import coarser
 from pytest_numgold.compare.diagnosis.causes import coarsest_fit
-from pytest_numgold.compare.records import Cause, Difference
+from pytest_numgold.compare.differences import Cause, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import default_tolerance
 from pytest_numgold.values.dtypes import Array, float_format, is_integer, largest_value

@@ -1,0 +1,1 @@
+"""Checking one value: against its golden, and against the base."""

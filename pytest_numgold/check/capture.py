@@ -1,0 +1,162 @@
+"""One asserted value, and what is staged of it for the end of the run."""
+
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.compare.alignment import align
+from pytest_numgold.compare.equivalences import BuiltIn
+from pytest_numgold.compare.options import Options, ignored_keys, rules_for
+from pytest_numgold.compare.rule import Rules
+from pytest_numgold.compare.sketch import sketch
+from pytest_numgold.environment.fields import Environment
+from pytest_numgold.errors import GoldenError, GoldenWarning
+from pytest_numgold.results import Reason
+from pytest_numgold.store import format_1, names
+from pytest_numgold.store.arrays import describe
+from pytest_numgold.store.files import Staging
+from pytest_numgold.store.manifest import Entry, StoredArray, bits_of
+from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.values import encoding
+from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.keys import Key
+from pytest_numgold.values.leaf import Leaf, Leaves, has_trace
+from pytest_numgold.values.walk import Flattened
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capture:
+    """A value in memory, with what its assertion asked for."""
+
+    name: str
+    value: Flattened
+    environment: Environment
+    options: Sequence[Options] = ()  # of the markers, the widest first, and then of the call
+    varies: Reason | None = None  # why its bits aren't expected to repeat
+    case: str | None = None
+    sketch: Callable[[Leaf], Leaf] = sketch
+
+    @property
+    def leaves(self) -> Leaves:
+        return self.value.leaves
+
+    @property
+    def traced(self) -> bool:
+        return has_trace(self.leaves)
+
+    @property
+    def ignore(self) -> tuple[Key, ...]:
+        return ignored_keys(self.options)
+
+    @cached_property
+    def rules(self) -> Rules:
+        rules = rules_for(self.options, self.leaves)
+        for path in rules.up_to:
+            if self.stored_form[path].sketch_of:
+                raise ValueError(
+                    f"compare= can't align value{path}, because only its sketch is stored. "
+                    "Assert that array on its own."
+                )
+        return rules
+
+    @cached_property
+    def stored_form(self) -> Leaves:
+        store = next((x.store for x in reversed(self.options) if x.store), None)
+        return {
+            path: self.sketch(x) if x.is_point or store == "sketch" else x
+            for path, x in self.leaves.items()
+        }
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return {path: encoding.digest(leaf) for path, leaf in self.leaves.items()}
+
+    @property
+    def bits(self) -> str:
+        return self._bits(self.digests)
+
+    @cached_property
+    def quick_bits(self) -> str | None:
+        if self.varies:
+            return None
+        return self._bits({path: encoding.raw_digest(x) for path, x in self.leaves.items()})
+
+    def has_bits(self, wanted: Collection[str | None]) -> bool:
+        return self.quick_bits in wanted or self.bits in wanted
+
+    def _bits(self, digests: Mapping[str, str]) -> str:
+        return bits_of({path: (x.dtype, x.shape, digests[path]) for path, x in self.leaves.items()})
+
+    def as_recorded(self, entry: Entry | None) -> "Capture":
+        """By the rules of the entry's format; itself, where they give the same arrays."""
+        if older := format_1.view(self.value, entry):
+            return replace(self, value=older, sketch=format_1.sketch)
+        return self
+
+
+def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> StagedCapture:
+    arrays, digests = [], {}
+    for path, stored in capture.stored_form.items():
+        whole, array = capture.leaves[path], describe(path, stored)
+        file = names.array_path(names.manifest_path(key), array.digest)
+        try:
+            if array.values is None and staging.size(file) is None:
+                staging.write(file, encoding.encode(stored))
+        except OSError as error:
+            raise GoldenError(f"can't record {capture.name!r}: {error}") from None
+        arrays.append(array)
+        digests[path] = array.digest if stored is whole else encoding.digest(whole)
+    entry = Entry(trace=capture.traced, layout=layout, arrays=arrays)
+    entry.ask(capture.rules)
+    return StagedCapture(
+        name=capture.name,
+        entry=entry,
+        environment=capture.environment,
+        digests={} if capture.varies else digests,
+        case=capture.case,
+        ignore=capture.ignore,
+        bare_types=tuple(sorted({x.bare_type for x in capture.leaves.values() if x.bare_type})),
+    )
+
+
+def pickled_rules(capture: Capture) -> bytes:
+    """The process that commits compares widths and cases, and may not have imported the tests."""
+    own = {path: x for path, x in capture.rules.up_to.items() if not isinstance(x, BuiltIn)}
+    if not own:
+        return b""
+    import cloudpickle
+
+    for path, function in own.items():
+        # A first recording would otherwise never call it, and so accept a broken one.
+        align(function, capture.leaves, capture.leaves, path, lambda _: 0.0)
+    plain = (getattr(x, "func", x) for x in own.values())
+    modules = {sys.modules.get(getattr(x, "__module__", "")) for x in plain}
+    with ExitStack() as stack:
+        for module in filter(None, modules):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return bytes(cloudpickle.dumps(own))
+        except (pickle.PicklingError, TypeError) as error:
+            raise GoldenError(
+                f"can't record {capture.name!r}: its function of compare= must be picklable, to "
+                f"compare the widths at the end of the run ({error})"
+            ) from None
+
+
+def warn_of_nans(capture: Capture, arrays: list[StoredArray]) -> None:
+    for array in arrays:
+        leaf = capture.leaves[array.path]
+        candidate = array.min is None and leaf.array.size and float_format(leaf.dtype)
+        if candidate and all(np.isnan(block).all() for block in leaf.blocks()):
+            message = f"{capture.name}{array.path} is all NaN, so its golden checks no number"
+            warnings.warn(message, GoldenWarning, stacklevel=4)

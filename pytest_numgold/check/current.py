@@ -1,0 +1,200 @@
+"""The test that is running, as the plugin describes it to the assertions. Imports no NumPy."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_numgold.check import threads
+from pytest_numgold.check.context import Context
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.errors import GoldenError
+from pytest_numgold.runtime.real_open import real_files
+from pytest_numgold.runtime.start import before_assertions
+from pytest_numgold.runtime.subprocesses import Spawning
+from pytest_numgold.store.names import manifest_path
+
+if TYPE_CHECKING:
+    from pytest_numgold.compare.findings import Explanation
+    from pytest_numgold.compare.options import Options
+    from pytest_numgold.environment.fields import Environment
+    from pytest_numgold.results import Check, Notice
+    from pytest_numgold.store.manifest import Entry, Manifest
+    from pytest_numgold.store.staged import StagedCapture
+    from pytest_numgold.values.leaf import Leaves
+
+__tracebackhide__ = True
+
+_LONGEST_NAME = 200
+
+
+class Repeat(NamedTuple):
+    """One of the runs of a test under `--golden-repeat`."""
+
+    values: dict[str, Leaves]  # of the first run; shared by all
+    is_last: bool  # only the last is checked against the golden
+
+
+class Collected:
+    """The tests of this run that one goldens folder serves, selected or not."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.keys: set[str] = set()
+        self.files: set[str] = set()  # test modules collected without an error or a skip
+
+
+class RunningTest:
+    def __init__(
+        self,
+        collected: Collected,
+        *,
+        key: str,
+        case: str | None,
+        width: int | None,
+        marked: Callable[[], list[Options]],
+        repeat: Repeat | None,
+    ) -> None:
+        """`key` is that of its golden, which the cases of `golden(across=...)` share."""
+        self.collected, self.context = collected, collected.context
+        self.key, self.case, self.width = key, case, width
+        self.marked, self.repeat = marked, repeat
+        self.spawning = Spawning(width)
+        self.wide_fixtures: list[str] = []
+        self.process = os.getpid()
+        self.thread = threading.current_thread()
+        self._thread_failure: Exception | None = None
+        self.prefix = ""
+        self.prefixes_used: set[str] = set()
+        self.names: dict[str, None] = {}
+        self.paths: set[str] = set()  # of all that it asserted
+        self.checks: list[Check] = []
+        self.notices: list[Notice] = []
+        self.tolerance_notices: dict[str, list[Notice]] = {}
+        self.explanations: list[Explanation] = []
+        self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names
+        self.captures: list[StagedCapture] = []
+        self._unnamed: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        with real_files():
+            return self.context.folder.manifest_of(self.key)
+
+    def may_have_unreached_entries(self) -> bool:
+        """Without reading a manifest, since most tests of a project may have none."""
+        if "manifest" in vars(self):
+            return bool(self.manifest and self.manifest.entries.keys() - self.names.keys())
+        files = self.context.files
+        return self.context.has_goldens and files.size(manifest_path(self.key)) is not None
+
+    def entry(self, name: str) -> Entry | None:
+        """What the assertion of this name is checked against."""
+        return self.context.owner.find(name, self.manifest) if self.manifest else None
+
+    def takes_late_call(self, name: object) -> bool:
+        """Whether its golden holds an assertion of a thread that an earlier test started."""
+        from pytest_numgold.store.format_1 import may_hold_late_calls
+
+        return isinstance(name, str) and may_hold_late_calls(self.entry(name))
+
+    def environment(self, devices: set[str]) -> Environment:
+        pools = {f"{name}.threads": width for name, width in self.spawning.widths().items()}
+        environment = self.context.environment(devices)
+        return environment | pools if pools else environment
+
+    @property
+    def is_extra_repeat(self) -> bool:
+        return self.repeat is not None and not self.repeat.is_last
+
+    @contextmanager
+    def prefixed(self, prefix: str) -> Iterator[None]:
+        """Put `prefix` before the name of each assertion in the block."""
+        self.prefix = prefix
+        try:
+            yield
+        finally:
+            self.prefix = ""
+
+    def note_failure(self, name: str, error: Exception) -> None:
+        self.errors[name] = error
+        # pytest only warns of an exception in another thread.
+        if threading.current_thread() is not self.thread:
+            self._thread_failure = error
+
+    def raise_thread_failure(self) -> None:
+        failure, self._thread_failure = self._thread_failure, None
+        if failure:
+            raise failure
+
+    def claim(self, name: str | None) -> str:
+        """The entry that an assertion of this name uses."""
+        if self.wide_fixtures:
+            raise GoldenError(
+                f"assert_golden was called in the fixture {self.wide_fixtures[-1]!r}, which "
+                "outlives one test. Call it in the test, or in a function-scoped fixture."
+            )
+        if name is None:
+            name = self._next_number()
+        elif not isinstance(name, str):
+            raise TypeError(f"a golden's name must be a string, not {type(name).__name__}")
+        elif not (name.strip() and name.isprintable() and len(name) <= _LONGEST_NAME):
+            raise ValueError(f"a golden's name must be 1 to {_LONGEST_NAME} printable characters")
+        elif re.fullmatch(r"#\d+", name):
+            raise ValueError(f"the name {name!r} is kept for unnamed calls")
+        name = self.prefix + name
+        with self._lock:
+            if name in self.names:
+                raise GoldenError(f"the name {name!r} is used twice in this test")
+            self.names[name] = None
+            if self.prefix:
+                self.prefixes_used.add(self.prefix)
+        return name
+
+    def _next_number(self) -> str:
+        if threading.current_thread() is not self.thread:
+            raise GoldenError(
+                "assert_golden needs a name in another thread, where calls have no fixed order"
+            )
+        self._unnamed[self.prefix] = self._unnamed.get(self.prefix, 0) + 1
+        return f"#{self._unnamed[self.prefix]}"
+
+
+# A ContextVar would be empty in threads, and stale on some async runners.
+running: RunningTest | None = None
+
+
+def require_test(caller: str, name: object = None) -> RunningTest:
+    if running is None and before_assertions:
+        before_assertions[-1]()
+    test, watcher = running, threads.in_this_process()
+    if test.process != os.getpid() if test else not watcher:
+        threads.tell_parent()
+        if test:
+            raise GoldenError(f"{caller} was called in a child process: return the value")
+    elif watcher and threading.current_thread() is not (
+        test.thread if test else threading.main_thread()
+    ):
+        origin = watcher.origin_of_this_thread()
+        if not test or (origin and not test.takes_late_call(name)):
+            watcher.note_late(origin)
+            raise GoldenError(
+                f"{caller} was called in a thread that outlived its test. Join the thread in the "
+                "test, or, if it serves many tests, start it in a fixture of a wider scope."
+            )
+    if test is None:
+        raise GoldenError(
+            f"{caller} was called outside a test, or with the numgold plugin disabled. "
+            "To compare two live values anywhere, use assert_agrees."
+        )
+    return test
+
+
+def current_defaults() -> Defaults:
+    return running.context.settings.defaults if running else Defaults()

@@ -1,0 +1,120 @@
+"""What comparisons return. Plain data, fit for a message, a report or another process."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+Region = tuple[tuple[int, ...] | None, ...]
+
+
+class Allowance(Struct, frozen=True, omit_defaults=True):
+    """An element may be off by `min(cap, atol + rtol * |ref|)`, or by `outlier_rtol * |ref|`."""
+
+    source: str
+    atol: float
+    rtol: float = 0.0
+    cap: float | None = None
+    outlier_rtol: float = 0.0
+    # The indices along each axis of a few noisy elements, which may be off by `region_atol`.
+    region: Region | None = None
+    region_atol: float = 0.0
+    near_zero: bool = False  # the reference is nothing but rounding, so this limits only its size
+
+
+class Blindness(Enum):
+    """Why a tolerance would pass values that have nothing to do with the reference."""
+
+    WIDE = "wide"  # it is of the size of the values
+    NEAR_ZERO = "near zero"  # and rightly so, since the reference stands for zero
+    OUTLIERS = "outliers"  # it is scaled by a few huge ones
+
+
+class Element(Struct):
+    """One place in two arrays. The values are text, so that they are exact for every dtype."""
+
+    index: tuple[int, ...]
+    actual: str
+    expected: str
+    error: float
+    allowed: float
+    ulps: float | None
+
+
+class Picture(Struct):
+    """The largest error in each cell of a coarse grid, and how many elements are off by how much.
+
+    `ulps[0]` counts equal elements; `ulps[i]` those off by at most `4 ** (i - 1)` ulps, and the
+    last bin all the rest.
+    """
+
+    errors: list[list[float]]  # of the finite ones
+    ulps: list[int]
+    non_finite: list[tuple[int, int]] = []  # cells with a NaN or an infinity on one side only
+
+
+class Cause(Enum):
+    """What a diagnosis found."""
+
+    FLIPPED_BITS = "flipped bits"
+    NON_FINITE = "non-finite"
+    UNDERFLOW = "underflow"
+    FLIPPED_SIGNS = "flipped signs"
+    LOST_PRECISION = "lost precision"
+    NOISE = "noise"
+    FACTOR = "factor"
+    OFFSET = "offset"
+    ORDER = "order"
+    CONFINED = "confined"
+    TF32 = "tf32"
+    UNRELATED = "unrelated"
+    WRAPPED_ANGLE = "wrapped angle"
+    RENUMBERED_LABELS = "renumbered labels"
+    OFF_BY_ONE = "off by one"
+    COARSER_TYPE = "coarser type"
+    PHASES = "phases"
+    MIXED_EIGENVECTORS = "mixed eigenvectors"
+    ROW_OFFSETS = "row offsets"
+    NEAR_TIE = "near tie"
+    OTHER_SCORES = "other scores"
+
+
+class Difference(Struct):
+    """How one array differs from its reference."""
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    problem: str | None = None  # why the elements can't be compared
+    allowance: Allowance | None = None
+    magnitude: float = 0.0
+    changed: int = 0
+    beyond: int = 0
+    largest_error: float = 0.0
+    share: float = 0.0  # of the allowance, at the worst element
+    worst: Element | None = None
+    first: Element | None = None  # where integers fork
+    other_bits: bool = False
+    sketched: bool = False
+    up_to: str | None = None  # the rule by which it was aligned first
+    blindness: Blindness | None = None
+    cause: Cause | None = None
+    diagnosis: str | None = None  # the cause in words
+    picture: Picture | None = None
+
+    @property
+    def tolerated(self) -> bool:
+        return not self.problem and not self.beyond
+
+    @property
+    def is_blind(self) -> bool:
+        return self.blindness not in (None, Blindness.NEAR_ZERO)
+
+    @property
+    def failed(self) -> bool:
+        return self.other_bits or not self.tolerated
+
+    @property
+    def relative_error(self) -> float:
+        if self.magnitude:
+            return self.largest_error / self.magnitude
+        return float("inf") if self.largest_error else 0.0

@@ -1,1 +1,0 @@
-"""Checking a value against its golden, and deciding what a recording stores."""

@@ -1,1 +1,0 @@
-"""Running tests in another process."""

@@ -1,0 +1,375 @@
+"""pytest's hooks around each test, in whichever process runs it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Collection, Generator
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pytest
+from msgspec.structs import replace
+
+from pytest_numgold.check import current
+from pytest_numgold.check.context import Context, Role
+from pytest_numgold.check.current import Repeat, RunningTest
+from pytest_numgold.check.threads import MAILBOX_VARIABLE, Origin, ThreadWatcher, watching
+from pytest_numgold.plugin import internals
+from pytest_numgold.plugin.collection import CollectedTests, key_of
+from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
+from pytest_numgold.results import Check, TestRun
+from pytest_numgold.runtime.fixed import starting_at
+from pytest_numgold.runtime.variables import variables_set
+
+__tracebackhide__ = True
+
+if TYPE_CHECKING:
+    from pytest_numgold.compare.options import Options
+    from pytest_numgold.environment.fields import Environment
+    from pytest_numgold.values.leaf import Leaves
+
+
+# The attribute of a teardown report that carries a TestRun. Unlike user_properties, it stays out
+# of JUnit XML.
+ATTRIBUTE = "numgold"
+REPEATS: pytest.StashKey[Repeats] = pytest.StashKey()
+
+
+_GOLDEN_KEYWORDS = ("tol", "floor", "rtol", "atol", "bitwise", "ignore", "compare", "store")
+
+
+class Runner:
+    def __init__(self, config: pytest.Config, context: Context) -> None:
+        self.config, self.settings, self.context = config, context.settings, context
+        self.collection = CollectedTests(context, has_one_folder=self.settings.has_one_folder)
+        self.threads = ThreadWatcher(context.root)
+        self._attempt: Attempt | None = None
+        self._setup_error: Exception | None = None
+        self._environments: list[Environment] = []
+
+    def pytest_sessionstart(self) -> None:
+        stack = ExitStack()
+        self.config.add_cleanup(stack.close)
+        stack.enter_context(watching(self.threads))
+        stack.enter_context(variables_set({MAILBOX_VARIABLE: self.threads.mailbox}))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.threads.share_threads(before=set())
+        if self.settings.records:
+            # Hypothesis draws on constants of loaded modules, and now every worker has the same.
+            for item in session.items:
+                if draw := getattr(getattr(item, "obj", None), "numgold_draw", None):
+                    with suppress(Exception):  # the test itself will raise it again
+                        draw()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> None:
+        if self.settings.repeat > 1 and self.context.role is not Role.CHILD:
+            item.stash[REPEATS] = repeats = Repeats(item)
+            repeats.run_extra(self.settings.repeat)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        try:
+            self.begin(item)
+        except Exception as error:  # noqa: BLE001
+            self._setup_error = error
+        yield
+
+    # Raised inside the other plugins' wrappers, whose teardown needs their setup to have begun.
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_raise_setup_error(self) -> None:
+        error, self._setup_error = self._setup_error, None
+        if error:
+            raise error
+
+    def begin(self, item: pytest.Item) -> None:
+        collected, case = self.collection.locate(item)
+        repeats = item.stash.get(REPEATS, None)
+        test = RunningTest(
+            collected,
+            key=case.golden,
+            case=case.name,
+            width=item.stash.get(WIDTH, None),
+            marked=partial(golden_options, item),
+            repeat=Repeat(repeats.values, item is repeats.item) if repeats else None,
+        )
+        self._attempt = Attempt(
+            item, key_of(item, self.context.root), case.position, test, self.threads
+        )
+        self._attempt.begin(always_deterministic=self.settings.deterministic)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        if request.scope == "function":
+            if self._attempt:
+                self._attempt.start_determinism()
+            return (yield)
+        self._enter_wide_fixture(fixturedef.argname)
+        threads = set(threading.enumerate())
+        try:
+            return (yield)
+        finally:
+            self.threads.share_threads(before=threads)
+            self.pytest_fixture_post_finalizer(fixturedef)
+            # The last finalizer added runs first, just before the fixture's own teardown.
+            request.addfinalizer(partial(self._enter_wide_fixture, fixturedef.argname))
+
+    def _enter_wide_fixture(self, name: str) -> None:
+        if self._attempt:
+            self._attempt.test.wide_fixtures.append(name)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if self._attempt and fixturedef.argname in self._attempt.test.wide_fixtures:
+            self._attempt.test.wide_fixtures.remove(fixturedef.argname)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        attempt = self._attempt
+        if attempt is None:
+            return (yield)
+        attempt.start_determinism()
+        try:
+            yield
+        finally:
+            attempt.end_call()
+        attempt.test.raise_thread_failure()
+        if attempt.test.paths:
+            require_keys_to_match(item, attempt.test.paths)
+        if repeats := item.stash.get(REPEATS, None):
+            repeats.end_call(item, set(attempt.test.names))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        attempt = self._attempt
+        if attempt is None:
+            return (yield)
+        with attempt.cleanups:
+            if nextitem is not None and nextitem.stash.get(WIDTH, None) != attempt.width:
+                attempt.cleanups.callback(internals.tear_down_fixtures, item.session)
+            if attempt.width is not None or self.context.staging:
+                attempt.cleanups.callback(self._look_at_process, attempt)
+            yield
+            if attempt.passed:
+                attempt.test.raise_thread_failure()
+
+    def _look_at_process(self, attempt: Attempt) -> None:
+        news = None
+        if self.settings.records and not attempt.test.is_extra_repeat:
+            environment = self.context.environment(set())
+            if environment not in self._environments:
+                self._environments.append(news := environment)
+        attempt.look_at_process(news)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        attempt = self._attempt
+        if attempt is None or attempt.item is not item:
+            return report
+        attempt.on_report(report)
+        if report.when == "teardown":
+            self._attempt, test = None, attempt.test
+            if test.repeat and test.repeat.is_last and attempt.passed:
+                test.repeat.values.clear()
+            is_wanted = self.context.staging or self.context.settings.explain
+            if (
+                is_wanted
+                or test.names
+                or test.notices
+                or test.explanations
+                or attempt.unresized_pools
+            ):
+                setattr(report, ATTRIBUTE, attempt.result())
+        return report
+
+
+class Attempt:
+    """One pass of an item through setup, call and teardown."""
+
+    def __init__(
+        self, item: pytest.Item, key: str, position: int, test: RunningTest, threads: ThreadWatcher
+    ) -> None:
+        self.item, self.test, self.position, self.threads = item, test, position, threads
+        self.key = key
+        self.width = test.width
+        self.cleanups = ExitStack()  # run after its teardown
+        self.passed = True
+        self.unresized_pools = ""
+        self.environment: Environment | None = None
+        self._seed: int | None = None
+        self._called, self._in_full, self._seconds = False, True, 0.0
+        self._call_ended = self._expected_failure = False
+
+    def begin(self, *, always_deterministic: bool) -> None:
+        # Not back to None, since this pytest may itself be running inside a test.
+        self.cleanups.callback(setattr, current, "running", current.running)
+        self.cleanups.callback(self.threads.end_test, Origin(self.key, self.item.nodeid))
+        current.running = self.test
+        self._seed = deterministic_seed(self.item, always_deterministic)
+        option = self.item.config.option
+        if self._seed is not None and getattr(option, "randomly_reset_seed", False):
+            # pytest-randomly would reseed between the fixtures and the call.
+            option.randomly_reset_seed = False
+            self.cleanups.callback(setattr, option, "randomly_reset_seed", True)
+        if self.width is not None:
+            from pytest_numgold.runtime.pools import pools_at
+
+            self.cleanups.enter_context(pools_at(self.width))
+            self.cleanups.enter_context(starting_at(self.width))
+
+    def start_determinism(self) -> None:
+        """Called after the wider fixtures, whose draws only the first of their tests would see."""
+        if self._seed is not None:
+            from pytest_numgold.runtime.determinism import deterministic
+
+            seed, self._seed = self._seed, None
+            stack = ExitStack()
+            stack.enter_context(deterministic(seed))
+            self.item.addfinalizer(stack.close)
+
+    def look_at_process(self, environment: Environment | None) -> None:
+        """At the end of the test. `environment` is given when it is news to a recording."""
+        self.environment = environment
+        if self.width is not None:
+            from pytest_numgold.runtime.pools import pools_not_at
+
+            self.unresized_pools = pools_not_at(self.width, self.test.spawning.widths())
+
+    def end_call(self) -> None:
+        self._call_ended = True
+
+    def on_report(self, report: pytest.TestReport) -> None:
+        """Subtests report too, before the call itself does. A gap may fail the report."""
+        self.passed &= not report.failed
+        self._expected_failure |= hasattr(report, "wasxfail")
+        self._seconds += report.duration
+        self._in_full &= report.passed
+        if report.when == "call":
+            self._called = report.passed and not self._expected_failure
+        if report.when == "teardown" or (report.when == "call" and self._call_ended):
+            self._look_for_gaps(at_end=report.when == "teardown")
+            gaps = [notice for notice in self.test.notices if notice.is_gap]
+            if gaps and self.test.context.settings.strict and self._is_green and report.passed:
+                from pytest_numgold.report.notices import strict_failure_text
+
+                report.outcome, report.longrepr = "failed", strict_failure_text(gaps)
+                self.passed = False
+
+    @property
+    def _is_green(self) -> bool:
+        return self.passed and not self._expected_failure
+
+    def _look_for_gaps(self, *, at_end: bool) -> None:
+        test, in_child = self.test, self.threads.child_asserted()
+        if not self._is_green or test.context.role is Role.CHILD:
+            return
+        # Its fixtures may still assert as they are torn down.
+        complete = at_end and self._called and self._in_full and test.may_have_unreached_entries()
+        if not (in_child or test.errors or complete):
+            return
+        from pytest_numgold.check import gaps
+
+        found = [gaps.CHILD_PROCESS] if in_child else []
+        found += [*gaps.swallowed(test), *(gaps.unreached(test) if complete else ())]
+        test.notices += [notice for notice in found if notice not in test.notices]
+
+    def result(self) -> TestRun:
+        test, settings = self.test, self.test.context.settings
+        is_needed_whole = settings.report or settings.against or settings.explain
+        return TestRun(
+            test=self.key,
+            goldens=(str(test.context.owner.root), str(test.context.files.root)),
+            golden=test.key,
+            case=test.case,
+            position=self.position,
+            nodeid=self.item.nodeid,
+            width=self.width,
+            selected_widths=self.item.stash.get(SELECTED_WIDTHS, [self.width]),
+            planned_widths=self.item.stash.get(PLANNED_WIDTHS, []),
+            passed=self.passed and self._called,
+            skipped=self.passed and not self._called,
+            seconds=self._seconds,
+            has_torch="torch" in sys.modules,
+            unresized_pools=self.unresized_pools,
+            environment=self.environment,
+            checks=test.checks if is_needed_whole else [*map(_slimmed, test.checks)],
+            captures=test.captures,
+            notices=test.notices,
+            tolerance_notices=test.tolerance_notices,
+            explanations=test.explanations,
+        )
+
+
+def _slimmed(check: Check) -> Check:
+    """Down to what the summary needs."""
+    closest, device = check.closest, check.environment["device"]
+    differences = [closest] if closest and closest.share else []
+    return replace(check, differences=differences, environment={"device": device})
+
+
+class Repeats:
+    """`--golden-repeat`: unreported runs ahead of a test, whose values the test must match."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self.item = item  # the last run, and the one that is reported
+        self.values: dict[str, Leaves] = {}
+        self.failure: str | None = None
+        self._names: set[str] | None = None
+
+    def run_extra(self, total: int) -> None:
+        """All the runs but the last."""
+        for number in range(1, total):
+            for report in internals.run_unreported(internals.twin_of(self.item), self.item):
+                if report.failed:
+                    self.failure = f"run {number} of {total} failed:\n{report.longreprtext}"
+                if not report.passed:
+                    return
+
+    def end_call(self, item: pytest.Item, names: set[str]) -> None:
+        self._names = names if self._names is None else self._names
+        if odd := sorted(names ^ self._names):
+            pytest.fail(f"{odd[0]!r} varies from run to run: only some assert it", pytrace=False)
+        if item is self.item and self.failure:
+            failure, self.failure = self.failure, None
+            pytest.fail(failure, pytrace=False)
+
+
+def golden_options(item: pytest.Item) -> list[Options]:
+    """Those of its module, its class and the test itself, in that order."""
+    return [_options(marker) for marker in item.iter_markers("golden")][::-1]
+
+
+def require_keys_to_match(item: pytest.Item, paths: Collection[str]) -> None:
+    """The keys of a class's or a module's marker may be meant for other tests."""
+    for marker in item.own_markers:
+        if marker.name == "golden":
+            _options(marker).require_matches(paths)
+
+
+def _options(marker: pytest.Mark) -> Options:
+    from pytest_numgold.compare.options import make_options
+
+    given = {name: value for name, value in marker.kwargs.items() if name != "across"}
+    if marker.args or given.keys() - _GOLDEN_KEYWORDS:
+        keywords = ", ".join(_GOLDEN_KEYWORDS)
+        raise TypeError(f"the golden marker takes only the keywords {keywords} and across")
+    return make_options(**given)
+
+
+def deterministic_seed(item: pytest.Item, always: bool) -> int | None:
+    marker = item.get_closest_marker("deterministic")
+    if marker is None:
+        return 0 if always else None
+    seeds = [*marker.args, *marker.kwargs.values()]
+    if len(seeds) > 1 or marker.kwargs.keys() - {"seed"} or None in seeds:
+        raise TypeError("the deterministic marker takes only a seed")
+    return seeds[0] if seeds else 0

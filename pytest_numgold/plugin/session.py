@@ -1,0 +1,187 @@
+"""The plugins of each kind of process, and what it does once its tests have run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_numgold.check.context import Context, Role
+from pytest_numgold.check.threads import Origin
+from pytest_numgold.environment.fields import PROJECT, Environment
+from pytest_numgold.errors import GoldenError
+from pytest_numgold.plugin import internals, options, standby
+from pytest_numgold.plugin.runtest import Runner
+from pytest_numgold.plugin.widths import Widths
+from pytest_numgold.results import Ledger, TestRun
+from pytest_numgold.runtime.variables import usable_cores
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.owners import Owner, launcher_rank
+
+if TYPE_CHECKING:
+    from pytest_numgold.calibration.probes import Probed
+    from pytest_numgold.rerun.probes import Probing
+    from pytest_numgold.rerun.reruns import Invocation, Reruns, Scratch
+
+_SCRATCH: pytest.StashKey[Scratch] = pytest.StashKey()
+
+
+def register_plugins(config: pytest.Config) -> Runner:
+    """Of two hooks of one kind, that of the later plugin runs first."""
+    context, plugins = _local_context(config), dict[str, object]()
+    if server := config.stash.get(standby.SERVER, None):
+        from pytest_numgold.rerun.remote import context_in
+
+        role = Role.WORKER if server.job.reports else Role.CHILD
+        context = context_in(server.job.folders, context, role, server.ask_for_files)
+        runner = server.runner = Runner(config, context)
+    else:
+        from pytest_numgold.plugin.controller import Controller
+        from pytest_numgold.plugin.xdist import Worker
+
+        session = (Worker if hasattr(config, "workerinput") else Controller)(config, context)
+        runner = session.runner
+        plugins = {
+            "widths": Widths(config, context.settings, session.on_widths),
+            "session": session,
+        }
+    for name, plugin in ({"runner": runner, "collection": runner.collection} | plugins).items():
+        config.pluginmanager.register(plugin, f"numgold-{name}")
+    return runner
+
+
+def _local_context(config: pytest.Config) -> Context:
+    """What this process would use on its own."""
+    settings, home = options.read_settings(config), options.main_home(config)
+    return Context(
+        role=Role.CONTROLLER,
+        settings=settings,
+        root=home.root,
+        owner=Owner(*home, launcher_rank()),
+        files=Files(home.folder),
+        staging=None,
+        has_goldens=home.folder.is_dir(),
+        start=config.invocation_params.dir,
+        own_fields=cache(partial(_own_fields, config)),
+    )
+
+
+def _own_fields(config: pytest.Config) -> Environment:
+    """Those that the project adds to the environment through its hook."""
+    __tracebackhide__ = True
+    fields: Environment = {}
+    for answer in config.hook.pytest_numgold_environment(config=config):
+        if not isinstance(answer, Mapping):
+            raise GoldenError(f"pytest_numgold_environment must return a dict, not {answer!r}")
+        for name, value in answer.items():
+            try:
+                text = str(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
+            except TypeError as error:
+                raise GoldenError(f"pytest_numgold_environment's field {name!r}: {error}") from None
+            fields[f"{PROJECT}{name}"] = text
+    return fields
+
+
+def scratch_of(config: pytest.Config) -> Scratch:
+    from pytest_numgold.rerun.reruns import watched_scratch
+
+    if _SCRATCH not in config.stash:
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        config.stash[_SCRATCH] = stack.enter_context(watched_scratch())
+    return config.stash[_SCRATCH]
+
+
+class Session:
+    """What the controller and xdist's workers have in common: either may run tests."""
+
+    def __init__(self, config: pytest.Config, context: Context) -> None:
+        self.config, self.context, self.settings = config, context, context.settings
+        self.runner, self.ledger = Runner(config, context), Ledger()
+        self.probed: list[Probed] = []
+        self.late: list[Origin] = []  # tests whose threads asserted after they had ended
+        self.interrupted = self.stopped_early = False
+        self._reruns: Reruns | None = None
+        self._probing: Probing | None = None
+
+    def on_widths(self) -> None:
+        from pytest_numgold.plugin.fixed_pools import FixedPools
+
+        plugin = FixedPools(self.context, self.reruns)
+        self.config.pluginmanager.register(plugin, "numgold-fixed-pools")
+
+    def reruns(self) -> Reruns:
+        from pytest_numgold.rerun.reruns import Reruns
+
+        if self._reruns is None:
+            scratch = scratch_of(self.config)
+            self._reruns = Reruns(_invocation(self.config), self.context, self.ledger, scratch)
+            self.config.add_cleanup(self._reruns.close)
+        return self._reruns
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self.settings.probes and self.context.staging and session.items:
+            from pytest_numgold.rerun.probes import Probing
+
+            self._probing = Probing(self.reruns())
+            self._probing.prepare()
+
+    def add(self, run: TestRun) -> None:
+        self.ledger.add(run)
+        if self._probing:
+            self._probing.prepare(run)
+
+    # Inside other wrappers, so that coverage sees all that a child did.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except BaseException as error:
+            # pytest's own stops, as for -x, are subclasses.
+            self.stopped_early = True
+            self.interrupted |= type(error) is KeyboardInterrupt
+            raise
+        finally:
+            if not self.interrupted:
+                self._finish_unless_interrupted(session)
+
+    def _finish_unless_interrupted(self, session: pytest.Session) -> None:
+        try:
+            self.finish(session)
+        except KeyboardInterrupt:
+            self.interrupted = True
+            raise
+
+    def finish(self, session: pytest.Session) -> None:
+        """The steps that belong to the process which ran the tests."""
+        if self._reruns or self.settings.against or self.settings.explain:
+            with suppress(Exception):
+                internals.tear_down_fixtures(session)
+        if self._reruns:
+            self._reruns.finish()
+            self.late += self._reruns.late
+        self.late += self.runner.threads.take_late(at_end=True)
+        if self._probing:
+            self.probed.append(self._probing.run())
+
+
+def _invocation(config: pytest.Config) -> Invocation:
+    from pytest_numgold.rerun.reruns import Invocation
+
+    worker = getattr(config, "workerinput", {})
+    # pytest-randomly would draw another seed in each process.
+    seed = worker.get("randomly_seed", getattr(config.option, "randomly_seed", None))
+    no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
+    return Invocation(
+        arguments=[*no_coverage, *map(str, config.invocation_params.args)],
+        folder=config.invocation_params.dir,
+        variables=config.stash[standby.FIRST_VARIABLES],
+        modules=config.stash[standby.FIRST_MODULES],
+        options={"randomly_seed": seed} if isinstance(seed, int) else {},
+        basetemp=partial(internals.basetemp, config),
+        cores=max(1, usable_cores() // worker.get("workercount", 1)),
+    )

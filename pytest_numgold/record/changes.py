@@ -1,0 +1,99 @@
+"""What changed between two versions of a golden."""
+
+from collections.abc import Iterator
+
+from pytest_numgold.calibration import noise, spread
+from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.tolerance import widest
+from pytest_numgold.compare.values import Comparison
+from pytest_numgold.report.listing import record_labels
+from pytest_numgold.report.model import natural
+from pytest_numgold.results import Change, ChangeKind, Note
+from pytest_numgold.store.arrays import nbytes
+from pytest_numgold.store.folder import Golden
+from pytest_numgold.store.manifest import Entry, Record
+
+_MOST_LISTED = 6
+
+
+def differences(new: Golden, old: Golden, comparison: Comparison) -> list[Difference]:
+    """Of the arrays whose bits aren't the same."""
+    before, after = (
+        {(x.path, x.dtype, x.shape, x.sketch_of, x.pattern, x.digest) for x in version.entry.arrays}
+        for version in (old, new)
+    )
+    same = {path for path, *_ in before & after}
+    return comparison.run(new.sources, old.references, same=same)
+
+
+def describe_change(
+    test: str, name: str, old: Golden | None, new: Golden | None, comparison: Comparison
+) -> Change:
+    """`comparison` has the rules of the new version."""
+    latest = new or old
+    assert latest is not None
+    size = sum(map(nbytes, latest.entry.arrays))
+    change = Change(test, name, "unchanged", nbytes=size, traced=latest.entry.trace)
+    if old is None or new is None:
+        change.action = "removed" if new is None else "added"
+        change.notes = _listed("for", latest, latest.entry.records)
+        change.add_notes(_tolerance_notes(name, None, new.entry) if new else ())
+        return change
+    change.differences = differences(new, old, comparison)
+    change.points = (
+        [x.path for x in new.entry.arrays] if change.traced and change.differences else []
+    )
+    change.action = _action(old.entry, new.entry, change.differences)
+    before, after = ({x.name: x for x in each.entry.records} for each in (old, new))
+    rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]
+    change.notes = [
+        *_listed("added", new, [x for key, x in after.items() if key not in before]),
+        *_listed("dropped", old, [x for key, x in before.items() if key not in after]),
+        *_listed("other bits at", new, [] if change.differences else rerecorded),
+    ]
+    change.add_notes(_tolerance_notes(name, old.entry, new.entry))
+    moved = {found.path for found in change.differences if not found.up_to}
+    for rule in sorted({str(x.up_to) for x in new.entry.arrays if x.up_to and x.path in moved}):
+        change.notes.append(f"compared without the test's own rule {rule}, which only it can run")
+    return change
+
+
+def _action(old: Entry, new: Entry, moved: list[Difference]) -> ChangeKind:
+    if moved:
+        within = all(each.tolerated for each in moved)
+        return "moved within tolerance" if within else "moved beyond tolerance"
+    if new.accepted and old.accepted != new.accepted:
+        return "accepted"
+    if old.records != new.records:
+        return "environments only"
+    return "unchanged" if old == new else "tolerance only"
+
+
+def _listed(verb: str, version: Golden, records: list[Record]) -> list[str]:
+    if not records:
+        return []
+    labels = record_labels(version.entry.records, version.folder)
+    names = sorted((labels[record.name] for record in records), key=natural)
+    more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
+    return [f"{verb} {', '.join(names[:_MOST_LISTED])}{more}"]
+
+
+def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]:
+    now, rules = {array.path: array.tolerance for array in new.arrays}, new.rules
+    before = {array.path: array.tolerance for array in old.arrays} if old else {}
+    cure = {noise.SOURCE: "; --calibrate-goldens measures it again"}
+    for source in sorted({x.source for path, x in before.items() if x and not now.get(path)}):
+        yield Note(f"dropped the tolerance from {source}{cure.get(source, '')}")
+    # A new golden's calibration speaks for itself.
+    changed = [
+        (path, x)
+        for path, x in now.items()
+        if x and x != before.get(path) and (old or x.source == spread.SOURCE)
+        if not rules.has_tolerance(path)
+    ]
+    changed.sort(key=lambda pair: pair[1].source != spread.SOURCE)
+    for path, measured in changed[:3]:
+        text = f"{name}{path} now allows {widest(measured):.2g}, from the {measured.source}"
+        yield Note(text, is_warning=measured.source == spread.SOURCE)
+    if changed[3:]:
+        yield Note(f"and {len(changed) - 3} more tolerances changed")

@@ -1,0 +1,269 @@
+"""The end of a recording: commit each golden whose tests passed everywhere."""
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+
+from pytest_numgold.calibration.probes import Probed
+from pytest_numgold.check.context import Context
+from pytest_numgold.check.decide import Update
+from pytest_numgold.compare.values import Comparison
+from pytest_numgold.environment.fields import Environment, remembered
+from pytest_numgold.environment.matching import completed
+from pytest_numgold.errors import CaseError, DamagedGoldenError, GitError, GoldenError
+from pytest_numgold.git import git
+from pytest_numgold.record.changes import describe_change
+from pytest_numgold.record.plan import CaseRuns, Planner
+from pytest_numgold.report import words
+from pytest_numgold.report.changes import change_lines
+from pytest_numgold.results import Change, Note, TestRun
+from pytest_numgold.store.arrays import nbytes
+from pytest_numgold.store.files import Files
+from pytest_numgold.store.homes import GoldensFolder
+from pytest_numgold.store.manifest import Manifest
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.store.writer import Pending, Writer, interrupts_deferred
+
+_ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]+|0x[0-9a-fA-F]{9,}")
+# Its first folder, which must exist: /api/users is no path.
+_ABSOLUTE_PATH = re.compile(r"(?<![\w./])(/[\w.]+(?=/)|[A-Za-z]:[\\/])")
+_LARGE_BYTES = 20 << 20
+_LOST_WITH_MANIFEST = Note(
+    "its manifest was unreadable, so entries and environments that this run didn't cover are "
+    "gone. To keep those, restore it from git instead.",
+    is_warning=True,
+)
+
+# The tests that share one golden, each at its widths. Without `across` there is one.
+Cases = list[list[TestRun]]
+
+
+class Commit:
+    def __init__(
+        self, context: Context, writer: Writer, probed: Probed, seen: list[Environment]
+    ) -> None:
+        """`seen` are the environments that the tests ended in."""
+        self.context, self.writer, self.probed = context, writer, probed
+        self._complete = remembered(partial(completed, seen=seen))
+        self.changes: list[Change] = []
+        self.refusals: list[tuple[TestRun, str]] = []
+        self._folders: list[str] = []
+        self._unfinished: dict[str, str] = {}  # why, by the key of each golden
+
+    def run(self, tests: dict[str, list[TestRun]]) -> None:
+        by_folder: dict[tuple[str, str], Cases] = {}
+        for runs in tests.values():
+            by_folder.setdefault(runs[0].goldens, []).append(runs)
+        for (root, folder), own in by_folder.items():
+            if not (ready := self._ready(own)):
+                continue
+            self._folders.append(Files(Path(folder)).show(""))
+            if Path(folder) == self.writer.root:
+                self._commit(self.writer, self.context, ready)
+                continue
+            context = self.context.at(GoldensFolder(Path(root), Path(folder)))
+            with closing(Writer(Path(folder), self.writer.staging)) as writer:
+                self._commit(writer, context, ready)
+
+    def summary_lines(self, *, verbose: bool) -> Iterator[str]:
+        if self.changes:
+            totals, *details = change_lines(self.changes, all_of_them=verbose)
+            yield f"in {', '.join(self._folders)}: {totals}"
+            yield from details
+        yield from self.probed.notes
+        for run, _ in self.refusals:
+            yield f"not recorded, for the error above: {run.golden}"
+        for key, reason in self._unfinished.items():
+            yield f"not recorded, since it {reason}: {key}"
+
+    def _ready(self, tests: Cases) -> dict[str, Cases]:
+        """A case that was skipped is left out. One that failed holds back the others too."""
+        goldens: dict[str, Cases] = {}
+        for runs in sorted(tests, key=lambda runs: runs[0].position):
+            goldens.setdefault(runs[0].golden, []).append(runs)
+        ready = {}
+        for key, cases in sorted(goldens.items()):
+            ran = [runs for runs in cases if not all(run.skipped for run in runs)]
+            if ran and all(map(_passed_everywhere, ran)):
+                ready[key] = [runs for runs in ran if _captures(runs)]
+            elif any(map(_captures, cases)):
+                self._unfinished[key] = _why_unfinished([run for runs in cases for run in runs])
+        return {key: cases for key, cases in ready.items() if cases}
+
+    def _commit(self, writer: Writer, context: Context, ready: dict[str, Cases]) -> None:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(writer.locked())
+            except OSError as error:
+                for cases in ready.values():
+                    self._refuse(cases, error)
+                return
+            pending, changes = {}, {}
+            for key, cases in ready.items():
+                recording = _Recording(writer, context, key)
+                try:
+                    changes[key] = recording.plan(self._by_name(cases))
+                    pending[key] = recording.stage()
+                except (GoldenError, OSError) as error:
+                    self._refuse(cases, error)
+            stack.enter_context(interrupts_deferred())
+            errors = writer.install(pending)
+            for key in pending:
+                if key in errors:
+                    self._refuse(ready[key], errors[key])
+                else:
+                    self.changes += changes[key]
+            # Whatever can't be removed now is harmless, and the next recording tries again.
+            with suppress(GoldenError, OSError):
+                writer.sweep()
+
+    def _by_name(self, cases: Cases) -> dict[str, list[CaseRuns]]:
+        staged: dict[str, list[CaseRuns]] = {}
+        for runs in cases:
+            by_name: dict[str, list[StagedCapture]] = {}
+            for capture in _captures(runs):
+                by_name.setdefault(capture.name, []).append(capture)
+                capture.environment = self._complete(capture.environment)
+                capture.as_recorded.environment = capture.environment
+            probes = self.probed.by_name(runs[0].test)
+            for name, captures in by_name.items():
+                case = CaseRuns(
+                    runs=captures,
+                    probes=probes.get(name, []),
+                    width_count=len(runs),
+                    left_out=_left_out_widths(runs[0]),
+                    is_first=runs[0].position == 0,
+                )
+                staged.setdefault(name, []).append(case)
+        return staged
+
+    def _refuse(self, cases: Cases, error: Exception) -> None:
+        blamed = error.case if isinstance(error, CaseError) else None
+        runs = next((runs for runs in cases if runs[0].case == blamed), cases[0])
+        self.refusals.append((runs[-1], str(error)))
+
+
+class _Recording:
+    """Of one golden. Use it while the writer is locked. It writes only to the staging folder."""
+
+    def __init__(self, writer: Writer, context: Context, key: str) -> None:
+        self.writer, self.owner, self.settings = writer, context.owner, context.settings
+        self.manifest = Manifest(key, {})
+        self.planner = Planner(writer.folder, writer.arrays, manifest_path(key), self.settings)
+
+    def plan(self, staged: Mapping[str, list[CaseRuns]]) -> list[Change]:
+        """From each assertion's cases. A GoldenError means that this test can't be recorded."""
+        readable = self._read()
+        changes = [self._merge(name, cases) for name, cases in staged.items()]
+        if not readable:
+            for change in changes:
+                change.action = "repaired"
+                change.add_notes([_LOST_WITH_MANIFEST])
+        if rewritten := [x for x in changes if x.action == "added" or x.differences]:
+            rewritten[0].add_notes([*self._size_notes(), *_unstable_id_notes(self.manifest.test)])
+        return changes
+
+    def stage(self) -> Pending:
+        known = self.planner.known
+        used = {x.environment for entry in self.manifest.entries.values() for x in entry.records}
+        environments = {x: known[x] for x in sorted(used & known.keys())}
+        return self.writer.stage(self.manifest, environments, self.planner.damaged)
+
+    def _read(self) -> bool:
+        try:
+            self.manifest = self.writer.folder.manifest_of(self.manifest.test) or self.manifest
+        except DamagedGoldenError:
+            if not self.settings.repairs:
+                raise
+            return False
+        return True
+
+    def _merge(self, name: str, cases: list[CaseRuns]) -> Change:
+        entries, first = self.manifest.entries, cases[0].runs[0]
+        key, stored = self.owner.key_for(name, self.manifest), self.owner.find(name, self.manifest)
+        is_own = key in entries
+        plan = self.planner.plan(stored, cases, is_own=is_own)
+        entry = plan.entry
+        if self.settings.accepts and entry.layout is None:
+            for case in cases:
+                entry.accept(case.case, _acceptance(self.owner.root, self.writer))
+        # An older format is rewritten only for a change.
+        if entry.is_current or entry != entries.get(key):
+            entry.project = self.owner.project if self.owner.shares_folder else None
+            entry.rank = (
+                self.owner.rank if plan.update is Update.REPLACE or not is_own else entry.rank
+            )
+            entry.some_widths = plan.some_widths
+        old = self.planner.golden(plan.old) if plan.old and is_own else None
+        comparison = Comparison(
+            first.rules, self.settings.defaults, pictures=bool(self.settings.report)
+        )
+        new = self.planner.golden(entry)
+        change = describe_change(self.manifest.test, key, old, new, comparison)
+        if is_own and plan.is_repaired:
+            change.action = "repaired"
+        change.add_notes(plan.notes)
+        entries[key] = entry
+        return change
+
+    def _size_notes(self) -> Iterator[Note]:
+        arrays = {x.digest: x for entry in self.manifest.entries.values() for x in entry.arrays}
+        if (total := sum(map(nbytes, arrays.values()))) > _LARGE_BYTES:
+            yield Note(
+                f"this test stores {words.size(total)}, which git keeps for good. Pass "
+                'store="sketch" to store under 1% of that, or track the arrays with Git LFS.',
+                is_warning=True,
+            )
+
+
+def _captures(runs: list[TestRun]) -> list[StagedCapture]:
+    """Without those that failed, which are staged only for the comparison with a base."""
+    captures = []
+    for run in runs:
+        failed = {check.name for check in run.checks if not check.passed}
+        captures += [capture for capture in run.captures if capture.name not in failed]
+    return captures
+
+
+def _passed_everywhere(runs: list[TestRun]) -> bool:
+    ran = {run.width for run in runs}
+    return all(run.passed for run in runs) and ran.issuperset(runs[0].selected_widths)
+
+
+def _left_out_widths(run: TestRun) -> list[int] | None:
+    """Those that were deselected. None where only a pasted id or `--lf` named any width."""
+    if not run.planned_widths and run.selected_widths != [None]:
+        return None
+    return [width for width in run.planned_widths if width not in run.selected_widths]
+
+
+def _why_unfinished(runs: list[TestRun]) -> str:
+    if any(not run.passed and not run.skipped for run in runs):
+        return "failed"
+    if any(run.skipped for run in runs):
+        return "was skipped or is xfail"
+    return "didn't run at every selected width"
+
+
+def _unstable_id_notes(key: str) -> Iterator[Note]:
+    parameters = key.partition("[")[2]
+    tops = (Path(found[0]) for found in _ABSOLUTE_PATH.finditer(parameters))
+    if _ADDRESS.search(parameters) or any(top.is_dir() for top in tops):
+        yield Note(
+            "its id holds an address or an absolute path, so another run or machine won't find "
+            "this golden. Give the parameters fixed names with ids=.",
+            is_warning=True,
+        )
+
+
+@lru_cache(maxsize=1)
+def _acceptance(root: Path, run: Writer) -> str:
+    """Differs from what any older commit holds, and is the same if the command is repeated."""
+    try:
+        return git(root, "rev-parse", "HEAD")[:8]
+    except GitError:
+        return secrets.token_hex(4)

@@ -1,0 +1,151 @@
+"""Holding the runs of a recording against the reference, before their bits are recorded."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_numgold.calibration import spread
+from pytest_numgold.check.context import Settings
+from pytest_numgold.check.decide import Decision
+from pytest_numgold.compare.differences import Blindness, Difference
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.values import Comparison
+from pytest_numgold.environment.matching import width_of
+from pytest_numgold.errors import CaseError, GoldenError
+from pytest_numgold.record.changes import differences
+from pytest_numgold.report import words
+from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report.notices import blind_check_texts
+from pytest_numgold.results import Note
+from pytest_numgold.store.folder import Golden
+from pytest_numgold.store.manifest import Entry
+from pytest_numgold.store.staged import StagedCapture
+
+# Each with its staged arrays, and how its bits relate to the golden.
+Runs = Sequence[tuple[StagedCapture, Golden, Decision]]
+
+_CALIBRATION_ADVICE = (
+    "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens or "
+    "golden_calibrate = true. If the difference is expected, pass tol= or floor= to cover it."
+)
+
+
+def distance(
+    run: StagedCapture, staged: Golden, golden: Golden, defaults: Defaults
+) -> list[Difference]:
+    """The arrays of a run that don't have the reference's bits."""
+    comparison = Comparison(run.rules, defaults, mixed_dtypes=golden.case is not None)
+    return differences(staged, golden, comparison)
+
+
+def _advice(settings: Settings) -> str:
+    return spread.EXPECTED_ADVICE if settings.probes else _CALIBRATION_ADVICE
+
+
+def cover_spread(golden: Golden, runs: Runs, settings: Settings) -> Iterator[Note]:
+    """Widen the tolerance for runs that differ by rounding, and refuse the others."""
+    arrays, defaults = {array.path: array for array in golden.entry.arrays}, settings.defaults
+    for run, staged, _ in runs:
+        moved = distance(run, staged, golden, defaults)
+        if bugs := [x for x in moved if not x.tolerated and not spread.is_rounding(x)]:
+            raise spread.width_error(run, bugs, _advice(settings))
+        for found in filter(spread.is_rounding, moved):
+            spread.widen(arrays[found.path], found, defaults)
+            if not found.tolerated and run.rules.has_tolerance(found.path):
+                text = (
+                    f"the widths of {run.name}{found.path} differ by {found.share:.2g} times the "
+                    "tolerance given, so it may fail on other machines"
+                )
+                yield Note(text, is_warning=True)
+
+
+def require_agreement(
+    golden: Golden, runs: Runs, settings: Settings, *, has_reference: bool
+) -> None:
+    """Of a later case with the first."""
+    first, advice = golden.entry.first_case, _advice(settings)
+    if not has_reference:
+        advice = (
+            f"Next: if the change is intended, record the test where the case {first!r} runs too, "
+            "or delete its golden with numgold rm."
+        )
+    for run, staged, _ in runs:
+        moved = distance(run, staged, golden, settings.defaults)
+        if failures := [found for found in moved if not found.tolerated]:
+            lines = [
+                f"{run.name!r} of the case {run.case!r} disagrees with the case {first!r}, which "
+                f"gives the reference. At width {width_of(run.environment)}:",
+                *difference_lines(run.name, failures, "reference", traced=run.entry.trace),
+                advice,
+            ]
+            raise CaseError(run.case, "\n".join(lines))
+
+
+def require_same_inputs(entry: Entry, runs: Sequence[StagedCapture]) -> None:
+    if any(run.entry.arrays != entry.arrays or run.entry.layout != entry.layout for run in runs):
+        raise GoldenError("its runs drew different inputs: record it at one width first")
+
+
+def bare_type_notes(run: StagedCapture) -> Iterator[Note]:
+    for name in run.bare_types:
+        yield Note(
+            f"only the numbers of {name} are stored, so any labels or units of it aren't checked. "
+            "register_type can add them.",
+            is_warning=True,
+        )
+
+
+def hold_to_reference(
+    golden: Golden, runs: Runs, settings: Settings
+) -> tuple[list[StagedCapture], list[Note]]:
+    """For a recording that may change no value. Returns the runs that no check vouches for."""
+    unproven, notes, places = [], [], dict[str, list[str]]()
+    for run, staged, decision in runs:
+        moved = distance(run, staged, golden, settings.defaults)
+        if not all(each.tolerated for each in moved):
+            raise GoldenError(
+                f"{run.name!r} is beyond its tolerance as that stands now, because it was measured "
+                "again or another recording changed the golden. Check it, then use --regen-goldens."
+            )
+        if not (settings.records and run.bits):
+            continue
+        width, of_case = str(width_of(run.environment)), f" of {run.case}" if run.case else ""
+        place = f"width {width}{of_case}"
+        blind = [] if decision is Decision.KNOWN else [x for x in moved if x.is_blind]
+        why = " ".join(blind_check_texts(run.name, blind))
+        if any(each.blindness is Blindness.OUTLIERS for each in blind):
+            raise GoldenError(f"nothing shows that its new bits at {place} are right: {why}")
+        if blind:
+            unproven.append(run)
+            notes.append(Note(f"the new bits at {place} weren't recorded: {why}", is_warning=True))
+        else:
+            places.setdefault(f"{of_case} {_distance(moved)}", []).append(width)
+    alike = (f"the bits at width {' and '.join(widths)}{text}" for text, widths in places.items())
+    return unproven, [*notes, *map(Note, alike)]
+
+
+def _distance(moved: list[Difference]) -> str:
+    if not any(each.largest_error for each in moved):
+        return "equal the reference"
+    worst = max(moved, key=lambda each: each.share)
+    ulps = f", {words.ulps(worst.worst.ulps)}" if worst.worst and worst.worst.ulps else ""
+    return (
+        f"lie up to {worst.largest_error:.3g} from the reference{ulps} "
+        f"(tolerance used: {words.share(worst.share)})"
+    )
+
+
+def scale_notes(run: StagedCapture, golden: Golden, defaults: Defaults) -> Iterator[Note]:
+    """What the tolerance will and won't see, said when there is still time to change the test."""
+    name, rules, found, apart = run.name, run.rules, [], []
+    for path, reference in golden.references.items():
+        source, allowance = reference.source, reference.allowance(rules.of(path), defaults)
+        each = Difference(path, source.dtype, source.shape, None, allowance, reference.magnitude)
+        each.blindness = reference.blindness(allowance)
+        found += [each] if each.is_blind else []
+        apart += [each] if allowance.outlier_rtol else []
+    yield from (Note(text, is_warning=True) for text in blind_check_texts(name, found))
+    if apart:
+        others = f" (and {len(apart) - 1} more)" if apart[1:] else ""
+        yield Note(
+            f"the elements of {name}{apart[0].path}{others} above {apart[0].magnitude:.3g} look "
+            "like fill values, masks or counts, so they don't scale the tolerance of the rest"
+        )

@@ -1,0 +1,358 @@
+"""What one entry becomes, given what is stored and what a run staged."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from dataclasses import replace as replace_fields
+
+from msgspec.structs import replace
+
+from pytest_numgold.calibration import noise, spread
+from pytest_numgold.calibration.probes import Probe, ProbeRun
+from pytest_numgold.calibration.tolerances import Calibration
+from pytest_numgold.check.context import Settings
+from pytest_numgold.check.decide import Decision, Records, Update, decide, records_for, update_for
+from pytest_numgold.compare.differences import Allowance
+from pytest_numgold.compare.tolerance import loosest
+from pytest_numgold.environment.fields import Environment, environment_id
+from pytest_numgold.environment.matching import is_upgrade, matches, usual_width, width_of
+from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.record import guards
+from pytest_numgold.results import Note
+from pytest_numgold.store.arrays import Reader
+from pytest_numgold.store.files import Files, Overlay
+from pytest_numgold.store.folder import Folder, Golden
+from pytest_numgold.store.manifest import Entry, Record, StoredArray
+from pytest_numgold.store.staged import StagedCapture
+
+# Room for a CI matrix of library versions on one kind of machine; older records make way.
+MOST_VERSIONS = 4
+
+
+_UNCHANGED = (Decision.SAME, Decision.KNOWN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseRuns:
+    """One assertion of one case."""
+
+    runs: list[StagedCapture]  # of each width that reached it, the reference's first
+    probes: Sequence[ProbeRun] = ()
+    width_count: int = 1
+    # The widths that were asked for but deselected; None where only a pasted id or --lf named any.
+    left_out: Sequence[int] | None = ()
+    is_first: bool = True  # no case comes before it, selected or not
+
+    @property
+    def case(self) -> str | None:
+        return self.runs[0].case
+
+    @property
+    def has_all_widths(self) -> bool:
+        return self.width_count > 1 and not self.left_out
+
+    def as_recorded(self) -> "CaseRuns":
+        probes = [(probe, run.as_recorded) for probe, run in self.probes]
+        return replace_fields(self, runs=[run.as_recorded for run in self.runs], probes=probes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    entry: Entry
+    old: Entry | None  # without its damage
+    update: Update
+    notes: list[Note]
+    is_repaired: bool
+    some_widths: bool
+
+
+class Planner:
+    """For the entries of one manifest. It writes nothing."""
+
+    def __init__(self, stored: Folder, staging: Files, path: str, settings: Settings) -> None:
+        self.stored, self.path, self.settings = stored, path, settings
+        self.known: dict[str, Environment] = {}  # by id, without those whose file is missing
+        self.damaged: set[str] = set()
+        self._folder = Folder(Overlay(stored.files.root, staging), self.known)
+
+    def golden(self, entry: Entry, case: str | None = None) -> Golden:
+        """Each array is read from where it is: staged if this run computed it, else in place."""
+        return Golden(entry, self._folder, self.path, case)
+
+    def plan(self, whole: Entry | None, cases: list[CaseRuns], *, is_own: bool = True) -> Plan:
+        """A GoldenError means that the entry can't be recorded."""
+        for case in cases:
+            repeats = [run for probe, run in case.probes if probe is Probe.REPEAT]
+            spread.refuse_unrepeatable([*case.runs, *repeats])
+        reference = self._reference_case(whole, cases)
+        # A later case may ignore parts that the others still check.
+        stored = whole.without(reference.runs[0].ignore) if whole and reference else whole
+        old = self._undamaged(stored, cases[0].runs[0].as_recorded) if stored else None
+        lost = {x.environment for x in old.records} - self.known.keys() if old else set()
+        if old is None:
+            reference, decision = cases[0], Decision.DAMAGED if stored else Decision.ABSENT
+        else:
+            decision = self._decide_reference(old, reference) if reference else Decision.SAME
+        update = update_for(self.settings.action, decision)
+        if update is Update.FAIL:
+            raise GoldenError(f"the golden {cases[0].runs[0].name!r} was deleted during this run")
+        notes = [] if whole is stored else [Note("deleted the parts that are now ignored")]
+        if old and update is not Update.REPLACE:
+            cases = [case.as_recorded() for case in cases]
+            reference = reference and reference.as_recorded()
+            entry = self._kept(old, reference)
+        else:
+            assert reference is not None
+            if stored and is_own:
+                self._refuse_partial(stored, reference)
+            entry = _replaced(old, reference.runs[0].entry)
+            notes += guards.bare_type_notes(reference.runs[0])
+        if entry.layout is not None:
+            guards.require_same_inputs(entry, [run for case in cases for run in case.runs])
+        else:
+            if reference:
+                notes += self._record_reference(entry, reference, update)
+            for case in cases:
+                if reference is None or case.case != reference.case:
+                    notes += self._record_later(entry, old, case, has_reference=bool(reference))
+        restored = self.damaged & {x.digest for x in entry.arrays} or lost & self.known.keys()
+        return Plan(
+            entry=entry,
+            old=old,
+            update=update,
+            notes=notes,
+            is_repaired=old != stored or bool(restored),
+            some_widths=self._some_widths(entry, reference),
+        )
+
+    def _reference_case(self, stored: Entry | None, cases: list[CaseRuns]) -> CaseRuns | None:
+        """None if it didn't run."""
+        if not (stored and stored.cases) or (self.settings.regenerates and cases[0].is_first):
+            return cases[0]
+        return next((case for case in cases if case.case == stored.first_case), None)
+
+    def _undamaged(self, stored: Entry, first: StagedCapture) -> Entry | None:
+        """The entry without its damage, or None if this run can't make up for that."""
+        entry, fresh = stored.copy(), {x.path: x for x in first.entry.arrays}
+        forgiven = (DamagedGoldenError,) if self.settings.repairs else ()
+        is_whole = True
+        for index, array in enumerate(stored.arrays):
+            try:
+                Reader(self.stored.files, self.path, array).verify()
+            except forgiven:
+                self.damaged.add(array.digest)
+                if array.path in fresh and fresh[array.path].digest == array.digest:
+                    entry.arrays[index] = fresh[array.path].measured_as(array)
+                else:
+                    is_whole = False
+        reference = entry.reference
+        entry.records = [record for record in entry.records if record.reference == reference]
+        for record in entry.records:
+            with suppress(*forgiven):
+                if environment := self.stored.environment(record.environment):
+                    self.known[record.environment] = environment
+        return entry if is_whole else None
+
+    def _records(self, entry: Entry, run: StagedCapture) -> Records:
+        return records_for(entry.without(run.ignore), run.case, run.environment, self.known.get)
+
+    def _decide(self, entry: Entry, run: StagedCapture) -> Decision:
+        return decide(run, self._records(entry, run))
+
+    def _decide_case(self, entry: Entry, runs: list[StagedCapture]) -> Decision:
+        """The first width decides, unless another shows a change."""
+        decisions = [self._decide(entry, run) for run in runs]
+        if Decision.MOVED in decisions:
+            return Decision.MOVED
+        # At another width, an environment without a record may hide a change too.
+        return Decision.NEW if self.settings.accepts and Decision.NEW in decisions else decisions[0]
+
+    def _decide_reference(self, old: Entry, case: CaseRuns) -> Decision:
+        fresh, runs = case.runs[0].entry, case.as_recorded().runs
+        if fresh.layout is not None or old.layout is not None:
+            are_same = (old.layout, old.reference_bits) == (fresh.layout, fresh.reference_bits)
+            return Decision.SAME if are_same else Decision.NEW
+        # An older format lacks some labels, and another case may have come first.
+        if self.settings.regenerates and (
+            fresh.structure.keys() != old.structure.keys()
+            or old.first_case not in (None, case.case)
+        ):
+            return Decision.NEW
+        decision = self._decide_case(old, runs)
+        if decision is Decision.VARYING:
+            records = self._records(old, runs[0])
+            had_bits = records.own and not records.is_outdated
+            return decision if self._tolerates(old, case) and not had_bits else Decision.NEW
+        has_same_form = (old.structure, old.trace) == (runs[0].entry.structure, runs[0].entry.trace)
+        return decision if has_same_form else Decision.NEW
+
+    def _tolerates(self, old: Entry, case: CaseRuns) -> bool:
+        """Bits that never repeat would otherwise be replaced at every recording."""
+        entry, first = old.copy(), case.runs[0].as_recorded
+        if self.settings.calibrate:
+            _forget_tolerances(entry, noise.SOURCE)
+        if self._measures_spread(case):
+            _forget_tolerances(entry, spread.SOURCE)
+        staged, golden = self.golden(first.entry), self.golden(entry)
+        moved = guards.distance(first, staged, golden, self.settings.defaults)
+        return all(each.tolerated and not each.is_blind for each in moved)
+
+    def _measures_spread(self, case: CaseRuns) -> bool:
+        return self.settings.regenerates and case.has_all_widths
+
+    def _some_widths(self, entry: Entry, reference: CaseRuns | None) -> bool:
+        if reference and len(reference.runs) < reference.width_count:
+            return True
+        return entry.some_widths and not (reference and self._measures_spread(reference))
+
+    def _kept(self, old: Entry, reference: CaseRuns | None) -> Entry:
+        entry = old.copy()
+        if reference and self.settings.regenerates:
+            first = reference.runs[0]
+            # An older format let fill values and masks scale the tolerance.
+            with_outliers = {(x.path, x.digest): x for x in first.entry.arrays if x.has_outliers}
+            entry.arrays = [
+                x if x.has_outliers else replace(with_outliers.get((x.path, x.digest), x))
+                for x in entry.arrays
+            ]
+            entry.ask(first.rules)
+        return entry
+
+    def _refuse_partial(self, stored: Entry, reference: CaseRuns) -> None:
+        """The width that was left out may be the one that shows the new value to be a bug."""
+        left_out = reference.left_out
+        if left_out is None:
+            recorded = (self.known.get(record.environment, {}) for record in stored.records)
+            ran = {usual_width(run.environment) for run in reference.runs}
+            left_out = sorted(filter(None, set(map(usual_width, recorded)) - ran))
+        if left_out:
+            widths = ", ".join(map(str, left_out))
+            raise GoldenError(
+                f"{reference.runs[0].name!r} changed, but this run left out width {widths}, so the "
+                "change may be a threading bug.\nNext: record the test at all of its widths, with "
+                "--widths, and with no --lf, -k width or [width=N] that deselects one."
+            )
+
+    def _record_reference(self, entry: Entry, case: CaseRuns, update: Update) -> Iterator[Note]:
+        """Settle the entry's tolerances, and add the records of the runs that keep to them."""
+        golden, runs, settings = self.golden(entry), case.runs, self.settings
+        if case.case:
+            entry.cases[case.case] = entry.dtypes
+        again = self._measures_spread(case) and _forget_tolerances(entry, spread.SOURCE)
+        if settings.calibrate or (case.probes and update is Update.REPLACE):
+            yield from Calibration(golden, settings.defaults).apply(runs, case.probes)
+        unvetted = self._unvetted(entry, runs, again=again)
+        if settings.regenerates or update is Update.REPLACE:
+            yield from guards.cover_spread(golden, unvetted, settings)
+            yield from guards.scale_notes(runs[0], golden, settings.defaults)
+        else:
+            unproven, notes = guards.hold_to_reference(golden, unvetted, settings)
+            runs = [run for run in runs if run not in unproven]
+            yield from notes
+        if update is Update.RENEW_RECORD:
+            _outdate(entry, case.case)
+        if update is not Update.KEEP:
+            add_records(entry, runs, self.known)
+
+    def _record_later(
+        self, entry: Entry, old: Entry | None, case: CaseRuns, *, has_reference: bool
+    ) -> list[Note]:
+        """A later case has records of its own, once it agrees with the first."""
+        name, runs, notes, settings = case.case or "", case.runs, list[Note](), self.settings
+        decision = self._decide_case(entry, runs)
+        update, moved = update_for(settings.action, decision), decision is Decision.MOVED
+        if update is Update.REPLACE and moved:
+            entry.records = [record for record in entry.records if record.case != name]
+        if settings.calibrate or (case.probes and (moved or name not in entry.cases)):
+            own = runs[0].entry.copy()
+            measured = Calibration(self.golden(own), settings.defaults).apply(runs, case.probes)
+            notes += [note._replace(text=f"for {name}, {note.text}") for note in measured]
+            _set_case_tolerances(entry, name, own, lambda array: array.tolerance)
+        elif old and name not in entry.cases and self._decide(old, runs[0]) in _UNCHANGED:
+            _set_case_tolerances(entry, name, old, lambda array: array.case_tolerances.get(name))
+        golden = self.golden(entry.without(runs[0].ignore), name)
+        unvetted = self._unvetted(entry, runs, again=False)
+        guards.require_agreement(golden, unvetted, settings, has_reference=has_reference)
+        unproven, more = guards.hold_to_reference(golden, unvetted, settings)
+        if update is Update.RENEW_RECORD:
+            _outdate(entry, name)
+        if update is not Update.KEEP:
+            entry.cases[name] = runs[0].entry.dtypes
+            add_records(entry, [run for run in runs if run not in unproven], self.known)
+        return notes + more
+
+    def _unvetted(self, entry: Entry, runs: list[StagedCapture], *, again: bool) -> guards.Runs:
+        decided = ((run, self._decide(entry, run)) for run in runs)
+        return [
+            (run, self.golden(run.entry), decision)
+            for run, decision in decided
+            if again or decision is not Decision.SAME
+        ]
+
+
+def add_records(entry: Entry, runs: Sequence[StagedCapture], known: dict[str, Environment]) -> None:
+    """One for each run whose environment has none in force. New environments join `known`."""
+    added = 0
+    for run in runs:
+        rest, here = entry.without(run.ignore), run.environment
+        usable = records_for(rest, run.case, here, known.get).usable
+        own = [record for record, other in usable if matches(other, here)]
+        if any(not run.bits or (record.bits and not record.outdated) for record in own):
+            continue
+        new, older = _record(entry, run), entry.records[added:]
+        older_names = {record.name for record in older}
+        versions = [x for x, other in usable if x.name in older_names and is_upgrade(other, here)]
+        superseded = {record.name for record in (new, *own, *versions[MOST_VERSIONS - 1 :])}
+        newer = [record for record in entry.records[:added] if record.name not in superseded]
+        entry.records = [*newer, new, *(x for x in older if x.name not in superseded)]
+        added, known[new.environment] = len(newer) + 1, here
+
+
+def _record(entry: Entry, run: StagedCapture) -> Record:
+    cuda = run.environment.get("cuda.version")
+    return Record(
+        case=run.case,
+        width=width_of(run.environment),
+        device=str(run.environment["device"]),
+        cuda=str(cuda) if cuda else None,
+        environment=environment_id(run.environment),
+        reference=entry.reference,
+        bits=run.bits,
+        parts=entry.parts(run.digests) if run.digests else "",
+    )
+
+
+def _outdate(entry: Entry, case: str | None) -> None:
+    for record in entry.records_of(case):
+        record.outdated = record.bits is not None
+
+
+def _replaced(old: Entry | None, fresh: Entry) -> Entry:
+    """A measurement still holds for an array that didn't change."""
+    entry = fresh.copy()
+    if old:
+        same = {(x.path, x.dtype, x.digest): x for x in old.arrays}
+        entry.accepted = old.accepted
+        entry.arrays = [
+            x.measured_as(same.get((x.path, x.dtype, x.digest), x)) for x in entry.arrays
+        ]
+    return entry
+
+
+def _set_case_tolerances(
+    entry: Entry, case: str, source: Entry, measured: Callable[[StoredArray], Allowance | None]
+) -> None:
+    """The distance between two cases holds the noise of both."""
+    noises = {array.path: measured(array) for array in source.arrays}
+    for array in entry.arrays:
+        array.case_tolerances.pop(case, None)
+        if own := noises.get(array.path):
+            array.case_tolerances[case] = loosest(own, array.tolerance or own)
+
+
+def _forget_tolerances(entry: Entry, source: str) -> bool:
+    """Whether there were any from that source."""
+    measured = [x for x in entry.arrays if x.tolerance and x.tolerance.source == source]
+    for array in measured:
+        array.tolerance = None
+    return bool(measured)

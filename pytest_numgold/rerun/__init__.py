@@ -1,0 +1,1 @@
+"""Running tests again, in other processes."""

@@ -1,0 +1,220 @@
+"""Another revision's source in a scratch folder: running tests there, and proving that it ran."""
+
+import filecmp
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice, takewhile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import pytest_numgold
+from pytest_numgold.environment.distributions import BUILD_FILES, Project, installed_on
+from pytest_numgold.git import export, git, without_repository
+from pytest_numgold.rerun import redirection
+from pytest_numgold.rerun.protocol import Job, Rerun, Status, case_key
+from pytest_numgold.rerun.redirection import Trees, is_inside
+from pytest_numgold.results import TestRun
+from pytest_numgold.runtime.imports import is_installed
+from pytest_numgold.runtime.start import process_start
+
+# Written by a build, as setuptools-scm does, and imported by the package.
+_VERSION_FILES = ("_version.py", "version.py", "__version__.py")
+# Ignored files that a build may have made from the working tree's source.
+_CODE = re.compile(r"\.(py[cdi]?|so(\.\d+)*|dylib|dll|exe|o|a|ptx|cubin)$")
+_NO_DATA = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta", ".git")
+# Beyond these, ignored data is linked and not copied.
+_MOST_COPIED_FILES, _MOST_COPIED_BYTES = 2000, 256 << 20
+_LOG = "log"
+
+
+class Checkout:
+    """The process that made it deletes it, with its scratch folder."""
+
+    def __init__(self, top: Path, commit: str, root: Path, scratch: Path) -> None:
+        """`root` is the project's, inside the repository `top`."""
+        self.top, self.commit, self._scratch = top, commit, scratch
+        own = Path(tempfile.mkdtemp(dir=scratch))
+        self.folder, self._site = own / "tree" / top.name, own / "site"
+        # For tests that have another key there, by their golden's folder, its key and their case.
+        self.old_keys: dict[tuple[str, str, str | None], str] = {}
+        self.inputs: set[str] = set()  # the files outside it that its processes have read
+        self._tracked = set(filter(None, git(top, "ls-files", "-z").split("\0")))
+        self._modules, self._is_editable = _own_code(top, root, self._tracked)
+        package = Path(pytest_numgold.__file__).resolve().parent
+        libraries = [*_library_folders(top), package, scratch]
+        self._trees = Trees(str(top), str(self.folder), [*map(str, libraries)])
+        self._breaches: dict[Path, Rerun] = {}
+        self._log_positions: dict[Path, int] = {}
+        self._lock = threading.Lock()
+        export(top, commit, self.folder)
+        self._site.mkdir()
+        shutil.copyfile(redirection.__file__, self._site / "sitecustomize.py")
+        listing = git(top, "ls-files", "-zoi", "--exclude-standard", "--directory")
+        self._ignored = [Path(name) for name in listing.split("\0") if name]
+        for path in self._ignored:
+            if path.name in _VERSION_FILES and (self.folder / path).parent.is_dir():
+                shutil.copy(top / path, self.folder / path)
+
+    def place_of(self, path: str | Path) -> Path:
+        return Path(self._trees.place_of(str(path)))
+
+    def key_of(self, run: TestRun) -> str:
+        old = self.old_keys.get((run.goldens[1], run.golden, run.case))
+        return case_key(old, run.case) if old else run.test
+
+    def start_folder(self, folder: Path) -> Path:
+        (moved := self.place_of(folder)).mkdir(parents=True, exist_ok=True)
+        return moved
+
+    def variables(self, variables: Mapping[str, str], scratch: Path) -> dict[str, str]:
+        """For a child whose own scratch folder is given."""
+        trees, import_path = self._trees, variables.get("PYTHONPATH", "").split(os.pathsep)
+        moved = {
+            name: os.pathsep.join(map(self._moved, value.split(os.pathsep)))
+            for name, value in without_repository(variables).items()
+        }
+        import_path = [str(self._site), *map(trees.place_of, filter(None, import_path))]
+        settings = [str(scratch / _LOG), trees.top, trees.export, trees.libraries]
+        return moved | {
+            "PYTHONPATH": os.pathsep.join(import_path),
+            redirection.VARIABLE: json.dumps(settings),
+        }
+
+    def job(self, job: Job) -> Job:
+        root, goldens = self.place_of(job.folders.root), self.place_of(job.folders.goldens)
+        if not goldens.is_relative_to(self.folder):  # they have no older version
+            goldens = self._site / "goldens"
+        return replace(
+            job,
+            folders=job.folders._replace(root=str(root), goldens=str(goldens)),
+            arguments=[self._moved(argument, always=True) for argument in job.arguments],
+            import_path=[*map(self._trees.place_of, job.import_path)],
+            more_files=[root / key.partition("::")[0] for key in self.old_keys.values()],
+        )
+
+    def _moved(self, text: str, *, always: bool = False) -> str:
+        """With an absolute path in it moved, also in --option=path and path::test."""
+        option, path, test = re.split(r"^(-[\w-]+=|)(.*?)(::.*|)$", text, flags=re.S)[1:4]
+        moved = self._trees.place_of(path)
+        is_ours = always and not self._is_ignored(Path(moved))
+        return option + moved + test if is_ours or os.path.lexists(moved) else text
+
+    def _is_ignored(self, moved: Path) -> bool:
+        return any(moved.is_relative_to(self.folder / path) for path in self._ignored)
+
+    def add_ignored_data(self, older_than: float) -> None:
+        """What git ignores in the working tree, except for code and what tests have written.
+
+        A file that the checkout's own tests have made by now is a result of theirs, and stays.
+        """
+        files, room = _MOST_COPIED_FILES, _MOST_COPIED_BYTES
+        for path in self._ignored:
+            data = list(islice(self._data_in(self.top / path, older_than), files + 1))
+            if len(data) > files and not (self.folder / path).exists():
+                data = [self.top / path]
+            for source in data:
+                target = self.folder / source.relative_to(self.top)
+                if os.path.lexists(target):
+                    continue
+                target.parent.mkdir(parents=True, exist_ok=True)
+                self.inputs.add(str(source))
+                if source.is_file() and (size := source.stat().st_size) <= room and files:
+                    files, room = files - 1, room - size
+                    shutil.copyfile(source, target)
+                else:
+                    target.symlink_to(source)
+
+    def _data_in(self, path: Path, older_than: float) -> Iterator[Path]:
+        if path.name == "__pycache__" or not path.exists():
+            return
+        if path.is_dir() and not path.is_symlink():
+            if self._trees.is_source(str(path)) and not any((path / x).exists() for x in _NO_DATA):
+                for inner in sorted(path.iterdir()):
+                    yield from self._data_in(inner, older_than)
+        elif path.stat().st_mtime < older_than and not _is_code(path):
+            yield path
+
+    def breach(self, scratch: Path) -> Rerun | None:
+        """Why what a child has run so far may not be this revision alone."""
+        with self._lock, suppress(FileNotFoundError), (scratch / _LOG).open("rb") as log:
+            log.seek(self._log_positions.get(scratch, 0))
+            for line in takewhile(lambda line: line.endswith(b"\n"), log):
+                self._log_positions[scratch] = self._log_positions.get(scratch, 0) + len(line)
+                found, known = self._judge(*json.loads(line)), self._breaches.get(scratch)
+                if found and not (known and known.status is Status.WRONG_CODE):
+                    self._breaches[scratch] = Rerun(status=found[0], details=found[1])
+        return self._breaches.get(scratch)
+
+    def _judge(self, kind: str, path: str, name: str) -> tuple[Status, str] | None:
+        """One entry of the log."""
+        if kind == redirection.UNREDIRECTED:
+            problem = f"it starts {path} without PYTHONPATH, which may import the working tree"
+            return (Status.UNPROVEN, problem) if self._is_editable else None
+        is_foreign = not is_inside(path, str(self._scratch))
+        if is_foreign and kind == redirection.MODULE and name.partition(".")[0] in self._modules:
+            return Status.WRONG_CODE, f"{name} is imported from an installed copy ({path})"
+        if (is_foreign and is_installed(Path(path))) or not self._trees.is_source(path):
+            if is_foreign and not path.startswith(("/proc/", "/sys/", "/dev/")):
+                self.inputs.add(path)
+            return None
+        twin = self.place_of(path)
+        if kind == redirection.EXTENSION:
+            problem = f"{name} is a compiled extension ({path})"
+            return None if twin.exists() else (Status.WRONG_CODE, problem)
+        if kind in (redirection.MODULE, redirection.CODE):
+            return Status.WRONG_CODE, f"the base loads {path} from the working tree"
+        if kind == redirection.FOLDER and not self._is_ignored(twin):
+            return Status.UNPROVEN, f"it starts a program in the working tree ({path})"
+        if Path(path).is_dir():
+            return None
+        self.inputs.add(path)
+        is_new = twin.relative_to(self.folder).as_posix() in self._tracked and not twin.exists()
+        is_changed = twin.is_file() and not self._is_ignored(twin) and not _are_equal(path, twin)
+        if is_new or is_changed:
+            return Status.UNPROVEN, f"it reads {path}, which the working tree has changed"
+        return None
+
+
+def _are_equal(first: str, second: Path) -> bool:
+    with suppress(OSError):
+        return filecmp.cmp(first, second, shallow=False)
+    return False
+
+
+def _is_code(path: Path) -> bool:
+    if _CODE.search(path.name):
+        return True
+    if not (path.is_file() and os.access(path, os.X_OK | os.R_OK)):
+        return False
+    # On some file systems every file is executable.
+    with path.open("rb") as file:
+        return file.read(4).startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe"))
+
+
+def _library_folders(top: Path) -> list[Path]:
+    """Python's own folders, and those that `pip --target` filled."""
+    targets = [x for x in map(Path, process_start().import_path) if any(x.glob("*.dist-info"))]
+    folders = [x.resolve() for x in (Path(sys.prefix), Path(sys.base_prefix), *targets)]
+    inside = [x for x in folders if x != top and x.is_relative_to(top)]
+    return [x for x in inside if not git(top, "ls-files", "--", str(x))]
+
+
+def _own_code(top: Path, root: Path, tracked: set[str]) -> tuple[frozenset[str], bool]:
+    """The top-level modules of the repository's projects, and whether any is installed with -e."""
+    files = map(Path, tracked)
+    folders = {root, *(top / file.parent for file in files if file.name in BUILD_FILES)}
+    projects = list(map(Project, folders))
+    installed = installed_on(process_start().import_path).values()
+    copies = [x for x in installed if not x.is_editable and any(p.owns(x) for p in projects)]
+    names = frozenset().union(*(x.modules for x in projects), *(x.modules for x in copies))
+    sources = (x.source_folder for x in installed if x.is_editable)
+    is_editable = any(source and source.resolve().is_relative_to(top) for source in sources)
+    return names - sys.stdlib_module_names - {pytest_numgold.__name__}, is_editable

@@ -1,0 +1,167 @@
+"""A process that imports a run's libraries while it runs, so that children can be forked from it.
+
+A fork isn't always like a new process, since its libraries load before the project's own code.
+Whoever uses one must check that it computes the same.
+"""
+
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
+from inspect import getattr_static
+from pathlib import Path
+from typing import IO, BinaryIO
+
+from pytest_numgold.rerun import main
+from pytest_numgold.rerun.protocol import STARTUP_SECONDS
+from pytest_numgold.rerun.watchdog import Watchdog
+from pytest_numgold.runtime.imports import is_installed
+from pytest_numgold.runtime.start import process_start
+
+# pyarrow's allocator starts this one, and does without it in a fork.
+_DISPENSABLE_THREAD = "jemalloc_bg_thd"
+
+
+class Fork:
+    """It has the parts of `Popen` that a child needs. Its exit status is lost."""
+
+    returncode = None
+
+    def __init__(self, stdin: IO[bytes], stdout: IO[bytes]) -> None:
+        self.stdin, self.stdout = stdin, stdout
+        self.pid: int = pickle.load(stdout)
+
+    def wait(self, timeout: float | None = None) -> None:
+        hangup = select.poll()
+        hangup.register(self.stdout, select.POLLHUP)
+        hangup.poll(timeout and 1000 * timeout)
+
+
+class ForkServer:
+    """It imports what it is sent until its first fork."""
+
+    def __init__(
+        self, folder: Path, variables: Mapping[str, str], loaded: frozenset[str], watchdog: Watchdog
+    ) -> None:
+        """It leaves out the modules that pytest had `loaded` before the conftests."""
+        self.has_forked = self._is_sealed = False
+        self._seen, self._watchdog = set(loaded), watchdog
+        self._requests, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, main.__file__, main.AS_FORK_SERVER],
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        watchdog.watch(self._process.pid)
+        self._send(process_start().import_path)
+
+    def catch_up(self) -> None:
+        """Have it import the libraries that this process has loaded since the last call."""
+        if libraries := list(self._new_libraries()):
+            self._send(libraries)
+
+    def fork(self, output: IO[bytes]) -> Fork | None:
+        """Waits for the imports. None if the server has ended, as it does when it is unfit."""
+        if not self._is_sealed:
+            self._is_sealed = True
+            self._send(None)
+        (their_input, writing), (reading, their_output) = os.pipe(), os.pipe()
+        stdin, stdout = os.fdopen(writing, "wb"), os.fdopen(reading, "rb")
+        with suppress(OSError):
+            socket.send_fds(self._requests, [b"."], [their_input, their_output, output.fileno()])
+        os.close(their_input)
+        os.close(their_output)
+        try:
+            fork = Fork(stdin, stdout)
+        except EOFError:
+            stdin.close()
+            stdout.close()
+            return None
+        self.has_forked = True
+        return fork
+
+    def close(self) -> None:
+        with suppress(OSError), self._requests, self._process:
+            self._process.kill()
+        self._watchdog.forget(self._process.pid)
+
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        with suppress(OSError):
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _new_libraries(self) -> Iterator[str]:
+        """Installed modules, without the tests and plugins that pytest loads in its own way."""
+        for name in [name for name in list(sys.modules) if name not in self._seen]:
+            self._seen.add(name)
+            # An ordinary lookup would load a lazy module.
+            spec = getattr_static(sys.modules.get(name), "__spec__", None)
+            loader = getattr(spec, "loader", None)
+            is_ordinary = isinstance(loader, SourceFileLoader | ExtensionFileLoader)
+            if is_ordinary and spec.name == name and is_installed(Path(spec.origin)):
+                yield name
+
+
+def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
+    """In the server. Returns only in a fork, with the standard streams of its request."""
+    if not _import_for_forks(incoming):
+        os._exit(0)
+    usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork lingers as a zombie
+    while streams := socket.recv_fds(requests, 1, 3)[1]:
+        is_fork = os.fork() == 0
+        for standard, stream in enumerate(streams):
+            if is_fork:
+                os.dup2(stream, standard)
+            os.close(stream)
+        if is_fork:
+            requests.close()
+            signal.signal(signal.SIGCHLD, usual)
+            os.setsid()
+            os.write(1, pickle.dumps(os.getpid()))
+            return
+    os._exit(0)
+
+
+def _import_for_forks(incoming: BinaryIO) -> bool:
+    """False if that leaves what forks would lack or share: a thread, an open file or a folder."""
+    events: set[str] = set()
+    sys.addaudithook(lambda event, _: events.add(event))
+    files = _open_files()
+    gc.disable()  # imports make many objects and little garbage
+    while libraries := pickle.load(incoming):
+        signal.alarm(STARTUP_SECONDS)
+        for name in libraries:
+            with suppress(Exception):
+                import_module(name)
+        signal.alarm(0)
+    gc.freeze()
+    gc.enable()
+    return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
+
+
+def _open_files() -> set[Path]:
+    """A fork that reads one moves the position of all the others."""
+    return {x for x in Path("/proc/self/fd").iterdir() if x.exists() and not x.is_char_device()}
+
+
+def _has_threads() -> bool:
+    """After a fork, since OpenBLAS ends its threads for one, and starts them again when needed."""
+    if not (trial := os.fork()):
+        os._exit(0)
+    os.waitpid(trial, 0)
+    others = (x for x in Path("/proc/self/task").iterdir() if x.name != str(os.getpid()))
+    return any((x / "comm").read_text().strip() != _DISPENSABLE_THREAD for x in others)

@@ -1,0 +1,42 @@
+"""A child process starts here. It runs as a script, because `sys.path` must be set first."""
+
+import os
+import pickle
+import signal
+import socket
+import sys
+from importlib import import_module
+from typing import BinaryIO
+
+GREETING = b"numgold child\n"
+AS_FORK_SERVER = "--fork-server"
+
+
+def main() -> None:
+    # A shell's background job inherits a SIGINT that is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    incoming, outgoing = _take_streams()
+    sys.path[:] = pickle.load(incoming)
+    server = import_module("pytest_numgold.plugin.server")
+    if AS_FORK_SERVER in sys.argv:
+        from pytest_numgold.rerun.fork import become_fork
+
+        sys.argv.remove(AS_FORK_SERVER)
+        with incoming, outgoing:
+            become_fork(incoming, socket.socket(fileno=os.dup(outgoing.fileno())))
+        incoming, outgoing = _take_streams()
+    server.serve(incoming, outgoing)
+
+
+def _take_streams() -> tuple[BinaryIO, BinaryIO]:
+    """The standard streams are the link to the parent, and pytest and the tests get others."""
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    outgoing.write(GREETING)
+    outgoing.flush()
+    return incoming, outgoing
+
+
+if __name__ == "__main__":
+    main()

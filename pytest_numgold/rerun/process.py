@@ -1,0 +1,163 @@
+"""One child: a pytest process that runs the tests which it is given, one at a time."""
+
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pytest_numgold.check.context import Context
+from pytest_numgold.check.threads import Origin
+from pytest_numgold.rerun import coverage, main, remote
+from pytest_numgold.rerun.fork import Fork, ForkServer
+from pytest_numgold.rerun.protocol import (
+    STARTUP_SECONDS,
+    Farewell,
+    FileRequest,
+    Job,
+    Rerun,
+    Status,
+    Task,
+)
+from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt, kill
+from pytest_numgold.runtime.start import process_start
+
+_LINES_SHOWN = 30
+# A fork server's libraries may have imported one of pytest's plugins.
+_FORK_ARGUMENTS = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
+
+
+class Child:
+    """It lives until it is finished or stopped, crashes, or passes a time limit."""
+
+    def __init__(
+        self,
+        *,
+        folder: Path,
+        variables: Mapping[str, str],
+        scratch: Path,
+        server: ForkServer | None,
+        watchdog: Watchdog,
+        context: Context,
+    ) -> None:
+        self.scratch, self.is_alive = scratch, True
+        self._watchdog, self._context = watchdog, context
+        self._lock, self._is_stopped = threading.Lock(), False
+        with (scratch / "output").open("ab") as output:
+            self._process: subprocess.Popen[bytes] | Fork = (
+                server and server.fork(output)
+            ) or subprocess.Popen(
+                [sys.executable, main.__file__],
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                start_new_session=True,  # so that whatever it starts can be ended with it
+            )
+        watchdog.watch(self._process.pid)
+        self._output = (scratch / "output").open(errors="replace")
+        self._is_greeted = False
+
+    def start(self, job: Job) -> Rerun:
+        """Waits until it has collected the tests."""
+        if isinstance(self._process, Fork):
+            # Its libraries have fixed their pools already.
+            self._job = replace(job, arguments=[*_FORK_ARGUMENTS, *job.arguments], width=None)
+            answer = self._ask([self._job], STARTUP_SECONDS)
+        else:
+            self._job = job
+            answer = self._ask([process_start().import_path, job], STARTUP_SECONDS)
+        assert isinstance(answer, Rerun)
+        return answer if answer.status is Status.PASSED else replace(answer, status=Status.NO_START)
+
+    def run(self, task: Task, time_limit: float) -> Rerun:
+        answer = self._ask([task], time_limit)
+        if isinstance(answer, Farewell):
+            return self._ended(Status.INTERRUPTED, "it was interrupted")
+        return replace(answer, output=self._output.read()) if self.is_alive else answer
+
+    def finish(self) -> list[Origin]:
+        """Let it tear down what it has set up."""
+        answer = self._ask([None], STARTUP_SECONDS) if self.is_alive else None
+        self.close()
+        if not isinstance(answer, Farewell):
+            return []
+        coverage.merge(self._job.coverage)
+        return answer.late
+
+    def stop(self) -> None:
+        """It gets a moment to tear down. Another thread may be waiting for its answer."""
+        with self._lock:
+            if not self._is_stopped:
+                interrupt(self._process.pid)
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(TEARDOWN_SECONDS)
+        self._kill()
+
+    def close(self) -> None:
+        self._kill()
+        self.is_alive = False
+        for file in (self._process.stdin, self._process.stdout, self._output):
+            with suppress(OSError):
+                assert file is not None
+                file.close()
+
+    def _kill(self) -> None:
+        with self._lock:
+            if not self._is_stopped:
+                self._is_stopped = True
+                kill(self._process.pid)
+                self._process.wait(TEARDOWN_SECONDS if isinstance(self._process, Fork) else None)
+                self._watchdog.forget(self._process.pid)
+
+    def _ask(self, messages: list[object], time_limit: float) -> Rerun | Farewell:
+        is_late = threading.Event()
+
+        def stop_late() -> None:
+            is_late.set()
+            self.stop()
+
+        timer = threading.Timer(time_limit, stop_late)
+        timer.start()
+        try:
+            answer = self._converse(messages)
+        finally:
+            timer.cancel()
+        if is_late.is_set():
+            timer.join()
+            self.close()
+            return Rerun(
+                status=Status.TIMED_OUT, details=f"it ran for more than {time_limit:.0f} s"
+            )
+        if answer is None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(TEARDOWN_SECONDS)
+            status = self._process.returncode
+            ending = "ended" if status is None else f"ended with status {status}"
+            return self._ended(Status.CRASHED, f"its process {ending}")
+        return answer
+
+    def _converse(self, messages: list[object]) -> Rerun | Farewell | None:
+        stdin, stdout = self._process.stdin, self._process.stdout
+        assert stdin and stdout
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            # What comes before the greeting was printed as Python started.
+            self._is_greeted = self._is_greeted or any(x.endswith(main.GREETING) for x in stdout)
+            while True:
+                stdin.write(b"".join(map(pickle.dumps, messages)))
+                stdin.flush()
+                answer: Rerun | Farewell | FileRequest = pickle.load(stdout)
+                if not isinstance(answer, FileRequest):
+                    return answer
+                messages = [remote.answer(self._context, *answer.request)]
+        return None
+
+    def _ended(self, status: Status, how: str) -> Rerun:
+        last_lines = self._output.read().strip().splitlines()[-_LINES_SHOWN:]
+        self.close()
+        return Rerun(status=status, details="\n".join([how, *last_lines]))

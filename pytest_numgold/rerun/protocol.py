@@ -1,0 +1,79 @@
+"""What a process and its child say to each other."""
+
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from pytest_numgold.check.threads import Origin
+from pytest_numgold.rerun.remote import Folders
+from pytest_numgold.results import TestRun
+
+STARTUP_SECONDS = 600
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """Sent once, as the child starts."""
+
+    folders: Folders
+    arguments: list[str]
+    options: dict[str, object]  # to set after the arguments are parsed
+    import_path: list[str]
+    more_files: list[Path]  # to collect, besides those that the arguments name
+    width: int | None  # for the pools that are fixed at the start
+    reports: bool  # it checks goldens and sends pytest's reports, as a worker does
+    coverage: dict[str, Any] | None
+
+
+class Task(NamedTuple):
+    """One test at one width."""
+
+    test: str
+    width: int | None
+    next_test: str | None  # at the same width; its fixtures are kept
+    instrument: Any
+
+
+class Status(Enum):
+    PASSED = auto()  # or its reports tell
+    FAILED = auto()
+    NO_START = auto()
+    ABSENT = auto()  # the child collected no such test
+    CRASHED = auto()
+    TIMED_OUT = auto()
+    WRONG_WIDTH = auto()  # a fixed pool needs a new process
+    WRONG_CODE = auto()  # it used code from outside its checkout
+    UNPROVEN = auto()  # it may have used the working tree
+    EXITED = auto()  # by pytest.exit
+    INTERRUPTED = auto()
+
+
+class Rerun(Struct, frozen=True, kw_only=True):
+    """The answer to a task."""
+
+    status: Status = Status.PASSED
+    details: str = ""
+    run: TestRun | None = None
+    observed: Any = None  # what the instrument gave
+    reports: list[dict[str, Any]] = []  # serialised
+    warnings: list[tuple[str, str, str, int]] = []
+    output: str = ""
+    exit_code: int | None = None
+
+
+class Farewell(NamedTuple):
+    """The answer to None, once the child has torn down what it set up."""
+
+    late: list[Origin]  # the tests whose threads asserted after they had ended
+
+
+class FileRequest(NamedTuple):
+    """From the child of a remote worker, which reaches the goldens through its parent."""
+
+    request: tuple[Any, ...]
+
+
+def case_key(golden: str, case: str | None) -> str:
+    """Names a test by its golden, where its own key isn't known."""
+    return f"{golden} ({case})" if case else golden

@@ -1,0 +1,147 @@
+"""In each Python process of a checkout: import its code in place of the working tree's.
+
+It also logs what the process loads, reads and starts, so that its owner can tell what really ran.
+A copy of this file is their `sitecustomize`, so it uses nothing but the standard library.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from types import CodeType, ModuleType
+from typing import Any
+
+VARIABLE = "NUMGOLD_CHECKOUT"
+# The kinds of entry in the log.
+MODULE, EXTENSION, CODE, READ, FOLDER, UNREDIRECTED = "mecrfu"
+
+_LISTINGS = ("os.listdir", "os.scandir")
+_NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + os.sep)
+
+
+class Trees:
+    """`top` is the working tree, and `export` holds the other revision.
+
+    `libraries` are folders inside `top` that aren't its source, such as a virtual environment.
+    """
+
+    def __init__(self, top: str, export: str, libraries: Sequence[str]) -> None:
+        self.top, self.export, self.libraries = top, export, libraries
+
+    def is_source(self, path: str) -> bool:
+        """Whether it lies in the working tree."""
+        real = os.path.realpath(path)
+        return (
+            is_inside(real, self.top)
+            and {"site-packages", "dist-packages"}.isdisjoint(real[len(self.top) :].split(os.sep))
+            and not any(is_inside(real, folder) for folder in self.libraries)
+        )
+
+    def place_of(self, path: str) -> str:
+        """Where the other revision has it."""
+        if not (os.path.isabs(path) and self.is_source(path)):
+            return path
+        return self.export + os.path.realpath(path)[len(self.top) :]
+
+
+class _Redirection:
+    """A finder, since an editable install may have its own, which leads into the working tree."""
+
+    def __init__(self, trees: Trees, log: str) -> None:
+        self._trees, self._logged = trees, set[tuple[str, str, str]]()
+        self._log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def log(self, kind: str, path: object, name: str = "") -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            entry = kind, os.path.abspath(os.fsdecode(path)), name
+            if entry not in self._logged:
+                self._logged.add(entry)
+                os.write(self._log, f"{json.dumps(entry)}\n".encode())
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        trees, others = self._trees, sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (x.find_spec(name, path, target) for x in others if hasattr(x, "find_spec"))
+        spec = next(filter(None, specs), None)
+        origin = str(spec.origin) if spec and spec.has_location else None
+        if spec and origin and not is_inside(origin, trees.export) and trees.is_source(origin):
+            folder = os.path.dirname(trees.place_of(origin))
+            path = [os.path.dirname(folder) if spec.submodule_search_locations else folder]
+            self._look_for_extension(name, path)
+            if not (spec := PathFinder.find_spec(name, path)):
+                raise ModuleNotFoundError(f"the base has no module {name!r}", name=name)
+        elif origin is None or is_inside(origin, trees.export):
+            self._look_for_extension(name, path or sys.path)
+        if spec and spec.has_location:
+            self.log(MODULE, spec.origin, name)
+        return spec
+
+    def _look_for_extension(self, name: str, path: Sequence[str]) -> None:
+        """One that was built in the working tree, and that the checkout therefore lacks."""
+        trees, folders = self._trees, map(os.path.abspath, path)
+        twins = [trees.top + x[len(trees.export) :] for x in folders if is_inside(x, trees.export)]
+        origin = getattr(PathFinder.find_spec(name, twins), "origin", None) or ""
+        if origin.endswith(tuple(EXTENSION_SUFFIXES)):
+            self.log(EXTENSION, origin, name)
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            if event in _LISTINGS or (event == "open" and not arguments[2] & _NOT_READING):
+                self.log(READ, arguments[0])
+            elif event == "exec" and isinstance(arguments[0], CodeType):
+                self._log_if_absolute(CODE, arguments[0].co_filename)
+            elif event == "ctypes.dlopen":
+                self._log_if_absolute(CODE, arguments[0])
+            elif event == "subprocess.Popen":
+                self._log_program(*arguments)
+        except OSError:  # the program has closed the log, or deleted its working directory
+            pass
+
+    def _log_if_absolute(self, kind: str, path: object) -> None:
+        if isinstance(path, str | os.PathLike) and os.path.isabs(path):
+            self.log(kind, path)
+
+    def _log_program(self, program: Any, arguments: Any, folder: Any, variables: Any) -> None:
+        import shutil
+
+        words = arguments.split() if isinstance(arguments, str) else [*map(os.fsdecode, arguments)]
+        search = os.pathsep.join(os.get_exec_path(variables))
+        program = shutil.which(os.fsdecode(program or words[0]), path=search) or ""
+        self._log_if_absolute(CODE, program)
+        self.log(FOLDER, folder)
+        for word in " ".join(words).split():  # a shell gets its command as one argument
+            self._log_if_absolute(READ, word)
+        name, own = os.path.basename(program), os.path.dirname(__file__)
+        if name.startswith("python") or os.path.dirname(program) == os.path.dirname(sys.executable):
+            given = os.environ if variables is None else variables
+            is_reached = VARIABLE in given and own in given.get("PYTHONPATH", "")
+            if not is_reached or {"-I", "-E", "-S"} & {*words[1:3]}:
+                self.log(UNREDIRECTED, program)
+
+
+def _install() -> None:
+    # The site's own comes first, since it may add to the import path.
+    others = [x for x in sys.path if os.path.abspath(x) != os.path.dirname(__file__)]
+    if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+    if VARIABLE not in os.environ:
+        return
+    log, *places = json.loads(os.environ[VARIABLE])
+    trees = Trees(*places)
+    redirection = _Redirection(trees, log)
+    for module in list(sys.modules.values()):
+        redirection.log(CODE, vars(module).get("__file__"))
+    sys.path[:] = map(trees.place_of, sys.path)
+    sys.meta_path.insert(0, redirection)
+    sys.addaudithook(redirection.audit)
+
+
+if __name__ == "sitecustomize":
+    _install()

@@ -1,0 +1,237 @@
+"""The one way to run tests again. Only hooks get here, and never an assertion."""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_numgold.check.context import Context
+from pytest_numgold.check.threads import Origin
+from pytest_numgold.rerun import coverage
+from pytest_numgold.rerun.checkout import Checkout
+from pytest_numgold.rerun.fork import ForkServer
+from pytest_numgold.rerun.process import Child
+from pytest_numgold.rerun.protocol import Job, Rerun, Status, Task
+from pytest_numgold.rerun.remote import folders_of
+from pytest_numgold.rerun.watchdog import Watchdog
+from pytest_numgold.results import Ledger, TestRun
+from pytest_numgold.runtime.fixed import variables_for_new_process
+from pytest_numgold.runtime.scratch import scratch_folder
+from pytest_numgold.runtime.start import process_start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """How to run a test again."""
+
+    checkout: Checkout | None = None  # None for the working tree
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # Calls with one number share a process, until `finish`. Otherwise each call gets a new one.
+    replica: int | None = None
+    may_fork: bool = False
+    reports: bool = False  # it checks its goldens and sends pytest's reports, as a worker does
+    width: int | None = None  # in place of each test's own
+    # A context manager to run each test in. What it gives comes back as `observed`.
+    instrument: AbstractContextManager[Any] | None = None
+    after_earlier_tests: bool = False
+    # A test may take this many times as long as it did, and some seconds more.
+    slowdown: float = 100
+    grace: float = 60
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """How this pytest was started. A child gets the same, since a conftest may need any of it."""
+
+    arguments: list[str]
+    folder: Path
+    variables: Mapping[str, str]  # before any conftest had changed them
+    modules: frozenset[str]  # those that were loaded by then
+    options: Mapping[str, object]  # that a child would otherwise choose for itself
+    basetemp: Callable[[], Path]
+    cores: int  # this process's share
+
+
+class Scratch(NamedTuple):
+    """A folder that goes when pytest does, and the children with it."""
+
+    folder: Path
+    watchdog: Watchdog
+
+
+@contextmanager
+def watched_scratch() -> Iterator[Scratch]:
+    with scratch_folder() as folder, closing(Watchdog(folder)) as watchdog:
+        yield Scratch(folder, watchdog)
+
+
+Batch = tuple[Sequence[TestRun], Conditions]
+
+
+class Reruns:
+    """It owns every child of one process."""
+
+    def __init__(
+        self, invocation: Invocation, context: Context, ledger: Ledger, scratch: Scratch
+    ) -> None:
+        self.invocation, self.context, self.ledger = invocation, context, ledger
+        self.late: list[Origin] = []
+        self.scratch, self._watchdog = scratch
+        self._children: dict[object, Child] = {}
+        self._failed_starts: dict[object, Rerun] = {}
+        self._fork_servers: dict[frozenset[tuple[str, str]], ForkServer] = {}
+        self._lock, self._is_stopping = threading.Lock(), False
+
+    def run(
+        self, tests: Sequence[TestRun], conditions: Conditions, following: str | None = None
+    ) -> list[Rerun]:
+        """In the order given. The fixtures that the test `following` shares stay set up."""
+        order = tests
+        if conditions.after_earlier_tests:
+            history = [run for run in self.ledger.in_order() if run.worker == tests[0].worker]
+            wanted = set(map(id, tests))
+            order = history[: max(i for i, run in enumerate(history) if id(run) in wanted) + 1]
+        # Any test may be the one that pays for a shared fixture.
+        spare = conditions.grace + 2 * self.ledger.slowest
+        process: object = object()
+        if conditions.replica is not None:
+            process = (
+                conditions.checkout,
+                *conditions.variables.items(),
+                conditions.reports,
+                conditions.replica,
+            )
+        keys = [conditions.checkout.key_of(x) if conditions.checkout else x.test for x in order]
+        widths, reruns = [conditions.width or run.width for run in order], {}
+        for place, run in enumerate(order):
+            next_key = following
+            if place + 1 < len(order):
+                next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
+            task = Task(keys[place], widths[place], next_key, conditions.instrument)
+            limit = conditions.slowdown * run.seconds + spare
+            reruns[id(run)] = self._run(process, task, conditions, limit)
+        if conditions.replica is None:
+            self._finish(process)
+        return [reruns[id(run)] for run in tests]
+
+    def run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                return list(pool.map(lambda batch: self.run(*batch), batches))
+            except BaseException:
+                self._stop()
+                raise
+
+    def finish(self) -> None:
+        """Let the children that were kept tear down, and end."""
+        for process in list(self._children):
+            self._finish(process)
+
+    def close(self) -> None:
+        self._stop()
+        for child in self._children.values():
+            child.close()
+        self.end_forks()
+
+    def prepare_forks(self, variables: Mapping[str, str], inherited: Mapping[str, str]) -> None:
+        """Have a server import the libraries that are loaded here by now.
+
+        There is one for each set of variables, since libraries read them as they load.
+        Only on Linux can it tell whether it is safe to fork.
+        """
+        if sys.platform != "linux":
+            return
+        if (key := frozenset(variables.items())) not in self._fork_servers:
+            folder, loaded = self.invocation.folder, self.invocation.modules
+            server = ForkServer(folder, {**inherited, **variables}, loaded, self._watchdog)
+            self._fork_servers[key] = server
+        self._fork_servers[key].catch_up()
+
+    def end_forks(self) -> bool:
+        """Whether any child was forked."""
+        servers, self._fork_servers = self._fork_servers.values(), {}
+        for server in servers:
+            server.close()
+        return any(server.has_forked for server in servers)
+
+    def _run(self, process: object, task: Task, conditions: Conditions, limit: float) -> Rerun:
+        for may_fork in (conditions.may_fork, False):
+            is_alive = process in self._children and self._children[process].is_alive
+            if not is_alive and (failure := self._start(process, task, conditions, may_fork)):
+                return failure
+            child = self._children[process]
+            rerun = child.run(task, limit)
+            if rerun.status is not Status.WRONG_WIDTH:
+                break
+            self._finish(process)
+        return (conditions.checkout and conditions.checkout.breach(child.scratch)) or rerun
+
+    def _start(
+        self, process: object, task: Task, conditions: Conditions, may_fork: bool
+    ) -> Rerun | None:
+        """Returns why it didn't start. That stays the answer for this process."""
+        if process in self._failed_starts:
+            return self._failed_starts[process]
+        scratch, checkout = Path(tempfile.mkdtemp(dir=self.scratch)), conditions.checkout
+        folder, variables = self.invocation.folder, {**self.invocation.variables}
+        variables |= variables_for_new_process(task.width) if task.width else {}
+        variables |= conditions.variables
+        if checkout:
+            folder, variables = (
+                checkout.start_folder(folder),
+                checkout.variables(variables, scratch),
+            )
+        key = frozenset(conditions.variables.items())
+        with self._lock:
+            if self._is_stopping:
+                return Rerun(status=Status.INTERRUPTED)
+            self._children[process] = child = Child(
+                folder=folder,
+                variables=variables,
+                scratch=scratch,
+                server=self._fork_servers.get(key) if may_fork else None,
+                watchdog=self._watchdog,
+                context=self.context,
+            )
+        started = child.start(self._job(conditions, task.width, scratch))
+        if started.status is Status.PASSED:
+            return None
+        self._failed_starts[process] = (checkout and checkout.breach(scratch)) or started
+        return self._failed_starts[process]
+
+    def _job(self, conditions: Conditions, width: int | None, scratch: Path) -> Job:
+        basetemp = scratch / "tmp"
+        if conditions.reports:  # the tmp_path of a test that fails is kept
+            basetemp = Path(
+                tempfile.mkdtemp(prefix=f"width{width}-", dir=self.invocation.basetemp())
+            )
+        job = Job(
+            folders=folders_of(self.context),
+            arguments=self.invocation.arguments,
+            options={**self.invocation.options, "basetemp": os.fspath(basetemp)},
+            import_path=list(process_start().import_path),
+            more_files=[],
+            width=width,
+            reports=conditions.reports,
+            coverage=coverage.settings(scratch / "coverage") if conditions.reports else None,
+        )
+        return conditions.checkout.job(job) if conditions.checkout else job
+
+    def _finish(self, process: object) -> None:
+        if child := self._children.get(process):
+            self.late += child.finish()
+            shutil.rmtree(child.scratch, ignore_errors=True)
+            del self._children[process]
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._is_stopping = True
+        for child in list(self._children.values()):
+            child.stop()

@@ -1,0 +1,231 @@
+"""What a run finds out about its tests. Plain data, which crosses processes. Imports no NumPy."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from msgspec import Struct
+
+from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.findings import Explanation
+from pytest_numgold.environment.fields import Environment
+
+if TYPE_CHECKING:
+    from pytest_numgold.store.staged import StagedCapture
+
+
+class Reason(Enum):
+    """Why a check was bitwise, or by tolerance."""
+
+    NOT_COMPARED = ""
+    RECORDED = "this environment is recorded"
+    UNRECORDED = "this environment isn't recorded"
+    UNRECORDED_CASE = "this case isn't recorded"
+    UNUSABLE_RECORD = "no record of it can be used"
+    BASE = "--golden-against"
+    ACCEPTING = "--accept-goldens"
+    OUTDATED = "a change was accepted since this environment was recorded"
+    FORCED_BITWISE = "--golden-mode bitwise"
+    FORCED_TOLERANCE = "--golden-mode tolerance"
+    VARIES = "bitwise=False"
+    RECORDED_AS_VARYING = "it was recorded with bitwise=False"
+    CUDNN_BENCHMARK = "cudnn.benchmark is on"
+
+
+class Topic(Enum):
+    """What a notice is about."""
+
+    UNREACHED = "unreached"
+    SWALLOWED = "swallowed"
+    CHILD_PROCESS = "child process"
+    LATE_THREAD = "late thread"
+    EMPTY = "empty"
+    BASE = "base"  # it couldn't be compared with
+    RECORD = "record"  # a check ran, but not against all that it might have
+
+
+class Notice(Struct, frozen=True):
+    """What a test's passing would hide."""
+
+    topic: Topic
+    text: str
+    command: str | None = None  # that the text ends by offering
+
+    @property
+    def is_gap(self) -> bool:
+        """A check that didn't happen, which `--golden-strict` makes a failure."""
+        return self.topic is not Topic.RECORD
+
+
+class GoldenRevision(Struct):
+    """Enough of a golden to tell whether one of its cases was changed on purpose."""
+
+    reference: str
+    accepted: str | None
+    bits: dict[str, str]  # the start of each record's
+
+    def was_recorded_since(self, older: "GoldenRevision") -> bool:
+        moved = any(older.bits.get(record, bits) != bits for record, bits in self.bits.items())
+        return moved or self.reference != older.reference
+
+
+class BaseVerdict(Enum):
+    """What `--golden-against` found."""
+
+    SAME = "same bits"
+    MOVED = "the code moved the bits"
+    UNREPEATABLE = "the base doesn't repeat"
+    RERECORDED = "the golden was recorded again"
+    ACCEPTED = "the change was accepted"
+    NEW = "the test or assertion is new"
+    CANT_RUN = "the test can't run there"
+    VARIES = "bitwise=False"
+
+
+class Against(Struct):
+    base: str
+    verdict: BaseVerdict
+    problem: str | None = None  # why the test can't run there
+
+
+class Move(Struct, frozen=True):
+    """A golden that seems to belong to a test under another id. Both are as a user would type."""
+
+    old: str
+    new: str
+    folder: str | None  # where the command wouldn't find it unaided
+    is_shift: bool = False  # the old id is in use, so they all have to move at once
+    has_same_value: bool = True
+
+
+class Check(Struct, frozen=True, kw_only=True):
+    """One call of `assert_golden`."""
+
+    name: str
+    method: Literal["bitwise", "tolerance", "recording", "missing", "repeat"]
+    passed: bool
+    environment: Environment
+    reason: Reason = Reason.NOT_COMPARED
+    # Fields in which the nearest recorded environment differs: name, recorded, current.
+    drift: list[tuple[str, str, str]] = []
+    differences: list[Difference] = []
+    digests: dict[str, str] = {}
+    recorded_widths: list[int] = []
+    reference_is_own: bool = True  # False where this environment's bits aren't the reference's
+    traced: bool = False
+    known_bits: bool = False  # it passed its tolerance by having another environment's bits
+    golden: GoldenRevision | None = None
+    against: Against | None = None
+    move: Move | None = None
+    points: list[str] = []  # of a trace that failed, in order, for the report
+
+    @property
+    def failures(self) -> list[Difference]:
+        return [each for each in self.differences if each.failed]
+
+    @property
+    def closest(self) -> Difference | None:
+        return max(self.differences, key=lambda each: each.share, default=None)
+
+
+ChangeKind = Literal[
+    "added",
+    "removed",
+    "moved to another test",
+    "accepted",
+    "environments only",
+    "tolerance only",
+    "moved within tolerance",
+    "moved beyond tolerance",
+    "repaired",
+    "unchanged",
+]
+
+
+class Note(NamedTuple):
+    text: str
+    is_warning: bool = False
+
+
+class Change(Struct):
+    """What became of one golden, in a recording or between two revisions."""
+
+    test: str
+    name: str
+    action: ChangeKind
+    differences: list[Difference] = []
+    notes: list[str] = []
+    nbytes: int = 0
+    traced: bool = False
+    has_warning: bool = False
+    old_test: str | None = None
+    points: list[str] = []  # of a trace, in order
+
+    def add_notes(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self.notes.append(f"warning: {note.text}" if note.is_warning else note.text)
+            self.has_warning |= note.is_warning
+
+
+class TestRun(Struct, kw_only=True):
+    """One test at one width."""
+
+    test: str  # its key
+    nodeid: str
+    width: int | None
+    selected_widths: list[int | None] = []
+    planned_widths: list[int] = []
+    goldens: tuple[str, str] = ("", "")  # the root and the folder of its golden
+    golden: str = ""  # the key of its golden, which the cases of `golden(across=...)` share
+    case: str | None = None
+    position: int = 0  # among those cases
+    worker: str = ""
+    passed: bool = False  # from setup to teardown
+    skipped: bool = False  # or it is xfail
+    seconds: float = 0.0
+    has_torch: bool = False
+    unresized_pools: str = ""
+    environment: Environment | None = None  # at its end, when that is news to a recording
+    checks: list[Check] = []
+    captures: list["StagedCapture"] = []
+    notices: list[Notice] = []
+    # By assertion, those that hold only if the base doesn't make its check bitwise.
+    tolerance_notices: dict[str, list[Notice]] = {}
+    explanations: list[Explanation] = []
+
+
+class Ledger:
+    """The test runs of a session."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, str], TestRun] = {}
+        self._failed: set[str] = set()
+        self.environments: list[Environment] = []
+        self.slowest = 0.0  # in seconds
+
+    def add(self, run: TestRun) -> None:
+        """It takes the place of an earlier attempt."""
+        self._latest[run.nodeid, run.worker] = run
+        self.slowest = max(self.slowest, run.seconds)
+        if run.environment and run.environment not in self.environments:
+            self.environments.append(run.environment)
+
+    def add_failure(self, nodeid: str) -> None:
+        """One that the test's own run doesn't show, such as the crash of its worker."""
+        self._failed.add(nodeid)
+
+    def in_order(self) -> list[TestRun]:
+        """As they ran."""
+        for run in self._latest.values():
+            if run.nodeid in self._failed:
+                run.passed = run.skipped = False
+        return list(self._latest.values())
+
+    def by_test(self) -> dict[str, list[TestRun]]:
+        """In an order that no scheduler changes: by key, then the reference's width first."""
+        tests: dict[str, list[TestRun]] = {}
+        for run in sorted(self.in_order(), key=lambda run: (run.test, run.nodeid, run.worker)):
+            tests.setdefault(run.test, []).append(run)
+        for runs in tests.values():
+            runs.sort(key=lambda run: run.selected_widths.index(run.width))
+        return tests

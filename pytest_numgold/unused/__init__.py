@@ -1,0 +1,1 @@
+"""Goldens that no test claims: renamed, or gone."""
