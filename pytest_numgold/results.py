@@ -1,6 +1,6 @@
 """What a run finds out about its tests. Plain data, which crosses processes. Imports no NumPy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -167,14 +167,18 @@ class Change(Struct):
             self.has_warning |= note.is_warning
 
 
-class TestRun(Struct, kw_only=True):
-    """One test at one width."""
+class TestRun(Struct, kw_only=True, gc=False):
+    """One test at one width.
+
+    A session keeps thousands, and each container in one gives the garbage collector work. So what
+    is empty is the empty tuple.
+    """
 
     test: str  # its key
     nodeid: str
     width: int | None
-    selected_widths: list[int | None] = []
-    planned_widths: list[int] = []
+    selected_widths: Sequence[int | None] = ()
+    planned_widths: Sequence[int] = ()
     goldens: tuple[str, str] = ("", "")  # the root and the folder of its golden
     golden: str = ""  # the key of its golden, which the cases of `golden(across=...)` share
     case: str | None = None
@@ -186,12 +190,12 @@ class TestRun(Struct, kw_only=True):
     has_torch: bool = False
     unresized_pools: str = ""
     environment: Environment | None = None  # at its end, when that is news to a recording
-    checks: list[Check] = []
-    captures: list["StagedCapture"] = []
-    notices: list[Notice] = []
+    checks: Sequence[Check] = ()
+    captures: Sequence["StagedCapture"] = ()
+    notices: Sequence[Notice] = ()
     # By assertion, those that hold only if the base doesn't make its check bitwise.
     tolerance_notices: dict[str, list[Notice]] = {}
-    explanations: list[Explanation] = []
+    explanations: Sequence[Explanation] = ()
 
 
 class Ledger:

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -140,14 +141,12 @@ class Controller(Session):
         from pytest_numgold.report.notices import strict_failure_text
 
         runs = self.ledger.in_order()
-        if any(run.captures for run in runs):
-            self._say(f"comparing with {self.base.label}")
         mismatches = {id(run): found for run, found in self.base.compare(runs)}
         for run in runs:
             errors = [
                 (x.text, self._shown(x.line), x.replaces) for x in mismatches.get(id(run), ())
             ]
-            run.notices += [x for notices in run.tolerance_notices.values() for x in notices]
+            run.notices = [*run.notices, *chain(*run.tolerance_notices.values())]
             gaps = [notice for notice in run.notices if notice.is_gap]
             if gaps and self.settings.strict and run.passed and not errors:
                 errors = [(strict_failure_text(gaps), None, None)]
@@ -217,12 +216,6 @@ class Controller(Session):
         file, _, name = key.partition("::")
         report = pytest.TestReport(nodeid, (file, None, name), {}, "failed", text, "teardown")
         self.config.hook.pytest_runtest_logreport(report=report)
-
-    def _say(self, line: str) -> None:
-        terminal: Any = self.config.pluginmanager.get_plugin("terminalreporter")
-        if terminal:
-            terminal.write_line(line)
-            terminal.flush()
 
     def _results(self) -> list[TestRun]:
         from pytest_numgold.report.model import reported_runs

@@ -29,6 +29,7 @@ class FixedPools:
     def __init__(self, context: Context, reruns: Callable[[], "Reruns"]) -> None:
         self._context, self._reruns = context, reruns
         self._rerun: Rerun | None = None
+        self._has_child = False
 
     # Outside other plugins' wrappers, whose timeouts the child applies on its own.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
@@ -40,6 +41,7 @@ class FixedPools:
         if width and self._context.owner.rank is None and not can_follow(width):
             with suppress(Exception):
                 internals.tear_down_fixtures(item.session)
+            self._has_child = True
             self._rerun = self._run(item, nextitem, width)
         return (yield)
 
@@ -79,6 +81,18 @@ class FixedPools:
             )
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+    # Inside other wrappers, so that coverage sees all that the child did.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except KeyboardInterrupt as stop:
+            self._has_child &= type(stop) is not KeyboardInterrupt  # it is stopped, not asked
+            raise
+        finally:
+            if self._has_child:
+                self._reruns().finish()
 
 
 def _reports(rerun: "Rerun", item: pytest.Item) -> list[pytest.TestReport]:

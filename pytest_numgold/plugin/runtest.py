@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Collection, Generator
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -255,10 +255,11 @@ class Attempt:
         self._in_full &= report.passed
         if report.when == "call":
             self._called = report.passed and not self._expected_failure
-        if report.when == "teardown" or (report.when == "call" and self._call_ended):
+        is_strict = self.test.context.settings.strict
+        if report.when == "teardown" or (is_strict and report.when == "call" and self._call_ended):
             self._look_for_gaps(at_end=report.when == "teardown")
             gaps = [notice for notice in self.test.notices if notice.is_gap]
-            if gaps and self.test.context.settings.strict and self._is_green and report.passed:
+            if gaps and is_strict and self._is_green and report.passed:
                 from pytest_numgold.report.notices import strict_failure_text
 
                 report.outcome, report.longrepr = "failed", strict_failure_text(gaps)
@@ -293,27 +294,35 @@ class Attempt:
             position=self.position,
             nodeid=self.item.nodeid,
             width=self.width,
-            selected_widths=self.item.stash.get(SELECTED_WIDTHS, [self.width]),
-            planned_widths=self.item.stash.get(PLANNED_WIDTHS, []),
+            selected_widths=self.item.stash.get(SELECTED_WIDTHS, (self.width,)),
+            planned_widths=self.item.stash.get(PLANNED_WIDTHS, ()),
             passed=self.passed and self._called,
             skipped=self.passed and not self._called,
             seconds=self._seconds,
             has_torch="torch" in sys.modules,
             unresized_pools=self.unresized_pools,
             environment=self.environment,
-            checks=test.checks if is_needed_whole else [*map(_slimmed, test.checks)],
-            captures=test.captures,
-            notices=test.notices,
+            checks=test.checks if is_needed_whole else tuple(map(_slimmed, test.checks)),
+            captures=test.captures or (),
+            notices=test.notices or (),
             tolerance_notices=test.tolerance_notices,
-            explanations=test.explanations,
+            explanations=test.explanations or (),
         )
 
 
 def _slimmed(check: Check) -> Check:
     """Down to what the summary needs."""
-    closest, device = check.closest, check.environment["device"]
+    device = check.environment["device"]
+    if check.passed and check.method == "bitwise":
+        return _bitwise_pass(device)
+    closest = check.closest
     differences = [closest] if closest and closest.share else []
     return replace(check, differences=differences, environment={"device": device})
+
+
+@cache
+def _bitwise_pass(device: str) -> Check:
+    return Check(name="", method="bitwise", passed=True, environment={"device": device})
 
 
 class Repeats:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -135,8 +135,8 @@ class Session:
         if self._probing:
             self._probing.prepare(run)
 
-    # Inside other wrappers, so that coverage sees all that a child did.
-    @pytest.hookimpl(wrapper=True, trylast=True)
+    # Outside other wrappers, so that the terminal has ended its line of progress.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             return (yield)
@@ -162,11 +162,17 @@ class Session:
             with suppress(Exception):
                 internals.tear_down_fixtures(session)
         if self._reruns:
-            self._reruns.finish()
             self.late += self._reruns.late
         self.late += self.runner.threads.take_late(at_end=True)
         if self._probing:
             self.probed.append(self._probing.run())
+
+
+def _say(config: pytest.Config, line: str) -> None:
+    terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and not hasattr(config, "workerinput"):
+        writer = config.get_terminal_writer()
+        writer.write(("\n" if writer.width_of_current_line else "") + f"{line}\n", flush=True)
 
 
 def _invocation(config: pytest.Config) -> Invocation:
@@ -183,5 +189,6 @@ def _invocation(config: pytest.Config) -> Invocation:
         modules=config.stash[standby.FIRST_MODULES],
         options={"randomly_seed": seed} if isinstance(seed, int) else {},
         basetemp=partial(internals.basetemp, config),
+        say=partial(_say, config),
         cores=max(1, usable_cores() // worker.get("workercount", 1)),
     )

@@ -19,7 +19,7 @@ WIDTH = pytest.StashKey[int]()
 # The widths of the same test that this run selected, the reference's first.
 SELECTED_WIDTHS = pytest.StashKey[list[int | None]]()
 # Those that the settings or its marker ask for, selected or not.
-PLANNED_WIDTHS = pytest.StashKey[list[int]]()
+PLANNED_WIDTHS = pytest.StashKey[tuple[int, ...]]()
 
 
 def give_width(item: pytest.Item, width: int | None) -> pytest.Item:
@@ -90,7 +90,7 @@ class Widths:
                 widths = checked_widths(marker.args[0] if single_list else marker.args)
             except (TypeError, ValueError) as error:
                 raise pytest.UsageError(f"the widths marker of {item.nodeid}: {error}") from None
-        item.stash[PLANNED_WIDTHS] = list(widths)
+        item.stash[PLANNED_WIDTHS] = widths
         usual: list[int | None] = [*widths] or [None]
         return self._selection.widths_of(item, usual) if self._selection else usual
 

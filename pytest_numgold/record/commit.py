@@ -236,7 +236,7 @@ def _passed_everywhere(runs: list[TestRun]) -> bool:
 
 def _left_out_widths(run: TestRun) -> list[int] | None:
     """Those that were deselected. None where only a pasted id or `--lf` named any width."""
-    if not run.planned_widths and run.selected_widths != [None]:
+    if not run.planned_widths and None not in run.selected_widths:
         return None
     return [width for width in run.planned_widths if width not in run.selected_widths]
 

@@ -46,9 +46,12 @@ def reported_runs(
     """Those with something to say, and with what was found out about each test after its end."""
     results, notices = [], dict(late)
     for key, runs in tests.items():
+        if key not in explained and key not in notices:
+            results += runs
+            continue
         first, *others = runs
-        explanations = first.explanations + ([explained[key]] if key in explained else [])
-        own = first.notices + ([notices.pop(key)] if key in notices else [])
+        explanations = [*first.explanations, *([explained[key]] if key in explained else [])]
+        own = [*first.notices, *([notices.pop(key)] if key in notices else [])]
         results += [replace(first, explanations=explanations, notices=own), *others]
     for key, notice in notices.items():
         results.append(TestRun(test=key, nodeid=key, width=None, passed=True, notices=[notice]))

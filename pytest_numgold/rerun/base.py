@@ -21,6 +21,7 @@ from pytest_numgold.compare.findings import Line
 from pytest_numgold.environment.matching import drift, lasting_fields
 from pytest_numgold.errors import GitError, GoldenError, UsageError
 from pytest_numgold.git import git, merge_base
+from pytest_numgold.report import words
 from pytest_numgold.report.failure import failure_text, headline
 from pytest_numgold.report.json import read_report
 from pytest_numgold.rerun.cache import BaseCache, Values
@@ -121,7 +122,7 @@ class Base:
             check = replace(before, against=replace(against, problem=problem))
             text = f"it wasn't compared with {self.label}: {problem.splitlines()[-1]}"
             if (notice := Notice(Topic.BASE, text)) not in run.notices:
-                run.notices.append(notice)
+                run.notices = [*run.notices, notice]
         else:
             check = replace(before, against=against)
         test.checks[name] = check
@@ -164,6 +165,7 @@ class FromRevision(Base):
         cache = folder and BaseCache(folder, reruns.invocation, *facts)
         if not tests or (cache and _is_enough(cache.read(), tests)):
             return
+        reruns.invocation.say(f"running {words.count(len(tests), 'test')} at {self.label}")
         try:
             checkout = Checkout(self.top, self.commit, self.context.root, reruns.scratch)
         except GitError as error:

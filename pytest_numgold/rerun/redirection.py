@@ -18,7 +18,7 @@ VARIABLE = "NUMGOLD_CHECKOUT"
 MODULE, EXTENSION, CODE, READ, FOLDER, UNREDIRECTED = "mecrfu"
 
 _LISTINGS = ("os.listdir", "os.scandir")
-_NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_DIRECTORY", 0)
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -56,6 +56,7 @@ class Invocation:
     modules: frozenset[str]  # those that were loaded by then
     options: Mapping[str, object]  # that a child would otherwise choose for itself
     basetemp: Callable[[], Path]
+    say: Callable[[str], None]  # shows a line of progress
     cores: int  # this process's share
 
 

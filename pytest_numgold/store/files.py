@@ -40,10 +40,10 @@ class Files:
             return None
         try:
             content = b""
-            while chunk := os.read(
-                descriptor, min(most - len(content), len(content) + _USUAL_BYTES)
-            ):
-                content += chunk
+            while wanted := min(most - len(content), len(content) + _USUAL_BYTES):
+                content += (chunk := os.read(descriptor, wanted))
+                if len(chunk) < wanted:  # of a file, that is its end
+                    break
             return content
         finally:
             os.close(descriptor)
