@@ -26,10 +26,11 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 # pytest 8 goes in a folder ahead of the environment, which saves installing torch twice.
+test-pytest8: TESTS ?= tests/scenarios
 test-pytest8: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/pytest8 "pytest>=8,<9"
 	PYTHONPATH=$(abspath $(VENV))/pytest8 $(BIN)/python -m pytest -n 2 --dist worksteal \
-		tests/scenarios -k "$(SELECT)"
+		$(TESTS)
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed.py
@@ -50,16 +51,18 @@ $(VENV)/.has-project: pyproject.toml
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# Compiling every module of torch, JAX and transformers would take longer than installing them.
 $(VENV)/.has-%: $(VENV)/.has-project
-	$(BIN)/pip install -q --group $*
+	$(BIN)/pip install -q --no-compile --group $*
 	touch $@
 
 # Other versions and platforms: see docs/platforms.md.
 .PHONY: test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
 .PRECIOUS: $(PLATFORMS)/%/.built
 
-CORE_TESTS = tests/runtime tests/environment $(patsubst %,tests/scenarios/test_%.py, \
-	assert_golden calibration command environments formats recording)
+CORE_TESTS = tests/check tests/record tests/runtime tests/environment $(patsubst %,tests/scenarios/%.py, \
+	check/test_assert_golden check/test_environments check/test_formats cli/test_command \
+	record/test_recording rerun/test_calibration)
 test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/test_live.py
 test-arm test-windows: TESTS ?= $(CORE_TESTS)
 test-pytest90: TESTS ?= -n 2 --dist worksteal tests/scenarios

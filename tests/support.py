@@ -3,9 +3,12 @@
 import contextlib
 import io
 import json
+import os
 import shlex
 import shutil
+import signal
 import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -48,6 +51,10 @@ import os
 def pytest_numgold_environment(config):
     return {"machine": os.environ.get("MACHINE", "a")}
 """
+
+
+# pytest's logging plugin alone takes a millisecond a test once torch has made its loggers.
+_UNUSED_PLUGINS = [f"-pno:{name}" for name in ("logging", "legacypath", "pastebin", "setupplan")]
 
 
 class Run:
@@ -98,7 +105,7 @@ class Project:
         with self.monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, str(value))
-            return Run(runner("-p", "numgold", "--tb=short", *arguments))
+            return Run(runner("-p", "numgold", *_UNUSED_PLUGINS, "--tb=short", *arguments))
 
     def record(self, *arguments, **options):
         run = self.run("--regen-goldens", *arguments, **options)
@@ -146,6 +153,12 @@ class Project:
         self.git("commit", "--allow-empty", "-m", "step")
         return self
 
+    def track_with_lfs(self, pattern):
+        if self.commit().git("lfs", "install", "--local", check=False).returncode:
+            pytest.skip("needs Git LFS")
+        self.git("lfs", "track", pattern)
+        return self
+
     def path(self, test="test_array"):
         [path] = self.goldens.glob(f"[!.]*/**/{test}*.json")
         return path
@@ -163,6 +176,16 @@ class Project:
         data = json.loads(self.path(test).read_text())
         change(data)
         self.path(test).write_text(json.dumps(data))
+
+
+def started(*arguments, **variables):
+    """A pytest that Ctrl-C reaches, even if these tests were started in the background."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "pytest", "-p", "numgold", *arguments],
+        env=os.environ | variables,
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
 
 
 def wait_for(condition):

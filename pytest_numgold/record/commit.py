@@ -90,7 +90,7 @@ class Commit:
             ran = [runs for runs in cases if not all(run.skipped for run in runs)]
             if ran and all(map(_passed_everywhere, ran)):
                 ready[key] = [runs for runs in ran if _captures(runs)]
-            elif any(map(_captures, cases)):
+            elif any(run.captures for runs in cases for run in runs):
                 self._unfinished[key] = _why_unfinished([run for runs in cases for run in runs])
         return {key: cases for key, cases in ready.items() if cases}
 

@@ -1,5 +1,6 @@
 """Each kind of fault, planted in the middle of a model, gets its own line and no other."""
 
+import contextlib
 import inspect
 import re
 import sys
@@ -340,3 +341,39 @@ def test_batches_of_every_form_that_pass():
 def test_a_batch_check_that_could_not_fail_is_refused(fn, inputs, words):
     with pytest.raises(ValueError, match=words):
         assert_batch_invariant(fn, *inputs)
+
+
+def drop_empty(array):
+    return array
+
+
+class Holder:
+    def __init__(self, array):
+        self.array = array
+
+    @property
+    def alias(self):
+        return self.array
+
+    @alias.setter
+    def alias(self, value):
+        pass
+
+
+def test_following_lines_leaves_the_data_alone():
+    data, tensor = np.arange(1.0, 5.0), torch.ones(4)
+
+    def compute():
+        empty, holder, rows = drop_empty, Holder(data), [data, None]
+        x = drop_empty(data)
+        x = empty(data)
+        holder.alias = np.empty(4)
+        rows[1] = np.empty(4)
+        _ = torch.empty(4, out=tensor)
+        with contextlib.suppress(ValueError):
+            x = np.empty(-1)
+        return x * np.random.default_rng().random()
+
+    with pytest.raises(AssertionError, match="first line whose result differs"):
+        assert_reproducible(compute, widths=[1])
+    assert (data.tolist(), tensor.tolist()) == ([1, 2, 3, 4], [1] * 4)

@@ -37,6 +37,22 @@ def test_array(residual):
 """
 
 
+@pytest.fixture
+def project(project):
+    """It calibrates in a new process. Here torch is loaded, whose probe takes seconds to start."""
+    run = project.run
+
+    def fresh_if_calibrating(*arguments, **options):
+        fresh = (
+            "--calibrate-goldens" in arguments
+            or "calibrate" in (project.root / "pytest.ini").read_text()
+        )
+        return run(*arguments, **{"fresh": fresh} | options)
+
+    project.run = fresh_if_calibrating
+    return project
+
+
 def test_an_all_noise_result(project):
     project.write(ARITHMETIC + RESIDUAL).record("--widths", "1", fresh=True)
     project.run("--widths", "3").expect("--calibrate-goldens", "floor=", failed=1)
@@ -138,9 +154,9 @@ def test_array():
     assert_golden(product(A, B))
 """
     )
-    project.record(*CALIBRATE).expect(
+    project.record(*CALIBRATE, fresh=False).expect(
         "discarded the probe 'down' of test_it.py::test_raises: AssertionError: picky",
-        "discarded the probe 'up' of test_it.py::test_hangs: it crashed, or ran for more than",
+        "discarded the probe 'up' of test_it.py::test_hangs: it ran for more than",
         "discarded the probe 'up' of test_it.py::test_crashes",
         "rounding changes the shape or dtype of #1",
         "not calibrated: no probe moved it",
@@ -336,9 +352,27 @@ def test_under_xdist_with_options_of_the_project(project):
     assert (project.root / "junit.xml").read_text().count("<testcase") == 1
 
 
+def test_each_probe_undoes_what_the_conftest_set_up(project):
+    project.file(
+        "conftest.py",
+        """
+import shutil, tempfile
+def pytest_configure(config): config.work = tempfile.mkdtemp(prefix="work", dir=".")
+def pytest_unconfigure(config): shutil.rmtree(config.work)
+def pytest_sessionstart(session): session.work = tempfile.mkdtemp(prefix="work", dir=".")
+def pytest_sessionfinish(session): shutil.rmtree(session.work)
+""",
+    )
+    project.write("def test_array(): assert_golden(np.arange(9.0) / 7)").record(*CALIBRATE)
+    assert project.tolerance()["source"] == "calibration"
+    assert not list(project.root.glob("work*"))
+
+
 def test_a_platform_without_the_call(project, monkeypatch):
     monkeypatch.setattr("pytest_numgold.calibration.probes.can_direct_rounding", lambda: False)
-    project.write(ARRAY_TEST).record(*CALIBRATE, "-p", "no:cacheprovider").expect("not calibrated")
+    project.write(ARRAY_TEST).record(*CALIBRATE, "-p", "no:cacheprovider", fresh=False).expect(
+        "not calibrated"
+    )
     assert project.tolerance() is None
 
 

@@ -1,12 +1,15 @@
 import os
 import shutil
 import signal
-import subprocess
+import socket
 import sys
+from functools import partial
+from xml.etree import ElementTree
 
 import pytest
 
-from support import MACHINE_HOOK, is_running, wait_for
+from pytest_numgold.rerun.reruns import Conditions
+from support import MACHINE_HOOK, is_running, started, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +67,7 @@ def test_the_base_is_the_merge_base_and_the_stored_golden_still_counts(branch):
     project = branch().commit()
     project.git("switch", "main")
     project.file("model.py", MODEL.replace("1, 2", "1, 3")).commit()
-    project.run(*AGAINST).expect("failed the tolerance check", failed=1)
+    project.run(*AGAINST).expect("failed the tolerance check", "the same bits here", failed=1)
     project.git("switch", "work")
     project.run(*AGAINST, "-p", "xdist", "-n", "2").expect("1 bitwise against", passed=1)
 
@@ -100,18 +103,21 @@ def test_bits_that_moved_only_on_another_machine_can_be_accepted_here(branch):
 
 def test_what_the_base_cant_answer_is_counted(branch):
     needs_data = "def test_data(): assert_golden(len(open('data.bin').read()))\n"
+    needs_data += "def test_code(): assert_golden(len(open('built.so').read()))\n"
     varying = "def test_varying(): assert_golden(1.0, bitwise=False)\n"
-    project = branch().file(".gitignore", "*.bin").file("data.bin", "abc")
+    project = (
+        branch().file(".gitignore", "*.bin\n*.so").file("data.bin", "abc").file("built.so", "")
+    )
     project.write(TEST + needs_data + varying).record(MACHINE="a")
     project.commit().git("branch", "-f", "main")
     project.write("def test_new(): assert_golden(2.0)", "test_new.py").record("test_new.py")
     project.run(*AGAINST, "test_new.py::test_new", project.root / "test_it.py").expect(
-        "1 bitwise against",
+        "2 bitwise against",
         "the test or assertion is new",
         "the test can't run there",
-        "test_it.py::test_data: FileNotFoundError",
+        "test_it.py::test_code: FileNotFoundError",
         "): bitwise=False",
-        passed=4,
+        passed=5,
     )
 
 
@@ -121,6 +127,7 @@ def test_a_base_that_cant_start_shows_why(branch):
     project.file("conftest.py", MACHINE_HOOK).run(*AGAINST).expect(
         "0 bitwise against", "No module named 'gone_library'", passed=1
     )
+    project.run(*AGAINST, "--golden-strict").expect("it wasn't compared with main", failed=1)
 
 
 def test_a_value_that_doesnt_repeat_isnt_blamed_on_the_code(branch):
@@ -228,25 +235,151 @@ def test_a_report_stands_in_for_the_base(branch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-def test_nothing_is_left_behind(branch, log, tmp_path_factory, stop):
-    branch("""
-        import subprocess, time
-        def test_array():
-            if "HANG" in os.environ:
-                sleeper = subprocess.Popen(["sleep", "100"])
-                open(os.environ["LOG"], "w").write(f"{os.getpid()} {sleeper.pid}")
-                time.sleep(100)
-            assert_golden(1.0)
-    """)
+@pytest.mark.parametrize(("stop", "code"), [("SIGINT", 2), ("SIGTERM", -15), ("SIGKILL", -9)])
+def test_nothing_is_left_behind_even_inside_a_c_loop(branch, log, tmp_path_factory, stop, code):
+    hang = """
+    import subprocess
+    if "HANG" in os.environ:
+        sleeper = subprocess.Popen(["sleep", "100"])
+        with open(os.environ["LOG"], "w") as log:
+            log.write(f"{os.getpid()} {sleeper.pid}")
+        sum(range(10**12))
+    """
+    branch(f"def test_array():{hang}assert_golden(1.0)").write(
+        "def test_array(): assert_golden(1.0)"
+    )
     scratch = tmp_path_factory.mktemp("scratch")
-    variables = os.environ | {"HANG": "1", "TMPDIR": str(scratch)}
-    command = [sys.executable, "-m", "pytest", "-p", "numgold", *AGAINST]
-
-    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
+    with started(*AGAINST, HANG="1", TMPDIR=str(scratch)) as run:
         wait_for(log.read_text)
         assert list(scratch.iterdir())
         run.send_signal(getattr(signal, stop))
-    assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
+    assert run.returncode == code
     wait_for(lambda: not any(map(is_running, log.read_text().split())))
-    assert list(scratch.iterdir()) == []
+    wait_for(lambda: not list(scratch.iterdir()))
+
+
+def test_the_base_shares_no_port_lock_mock_or_timeout_with_the_tests(branch, tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, lock = free.getsockname()[1], tmp_path_factory.mktemp("lock") / "lock"
+    project = branch(f"""
+        import filelock, socket, time
+        STATE = [1.0]
+
+        @pytest.fixture(scope="session")
+        def server():
+            with socket.create_server(("127.0.0.1", {port})), filelock.FileLock({str(lock)!r}):
+                yield
+
+        def test_first(server):
+            STATE[0] += 2**-50
+
+        def test_array(server, monkeypatch):
+            monkeypatch.setattr("subprocess.Popen", None)
+            assert_golden(STATE[0])
+    """)
+    slow = "\nimport time\ntime.sleep(0.6 * ('NUMGOLD_CHECKOUT' in os.environ))"
+    project.file("conftest.py", MACHINE_HOOK + slow).commit().git("branch", "-f", "main")
+    flags = ("--golden-strict", "-p", "timeout", "--timeout=0.5")
+    project.run(*AGAINST, *flags).expect("1 bitwise against", passed=2)
+
+
+def test_the_cache_never_changes_a_verdict(branch, log, tmp_path_factory):
+    """Each run tries a switch, and the next has made it the default."""
+    (data := tmp_path_factory.mktemp("data") / "k").write_text("0")
+    model = f"import os\n{MODEL[:-1]} + 2**-50 * (SWITCH)\n"
+    old = f"int(open({str(data)!r}).read()) or os.environ['MACHINE'] == 'c' or 'FAST' in os.environ"
+    project = branch().file("model.py", model.replace("SWITCH", old)).commit()
+    project.git("branch", "-f", "main")
+    project.file("model.py", model.replace("SWITCH", "1"))
+    for variables in ({"FAST": 1}, {"MACHINE": "c"}):
+        project.run(*AGAINST, **variables).expect("1 bitwise against", passed=1)
+    project.run(*AGAINST).expect("code moved", failed=1)
+    data.write_text("1")
+    project.run(*AGAINST).expect("1 bitwise against", passed=1)
+    data.write_text("0")
+    project.run(*AGAINST).expect("code moved", failed=1)
+
+
+def test_the_cache_goes_by_the_environment_and_keeps_no_failed_run(branch, log, tmp_path_factory):
+    (switch := tmp_path_factory.mktemp("switch")).joinpath("broken").touch()
+    project = branch()
+    project.file(
+        "conftest.py",
+        f"""
+import os
+def pytest_numgold_environment(config):
+    return {{"machine": os.path.exists({str(switch / "other")!r})}}
+assert not (os.path.exists({str(switch / "broken")!r}) and "NUMGOLD_CHECKOUT" in os.environ)
+""",
+    ).commit().git("branch", "-f", "main")
+    project.run(*AGAINST).expect("the test can't run there", passed=1)
+    (switch / "broken").unlink()
+    for has_cache in (False, True):
+        run = project.run(*AGAINST).expect("1 bitwise against", passed=1)
+        assert ("running 1 test at main" in run) != has_cache
+    (switch / "other").touch()
+    project.run(*AGAINST).expect("running 1 test at main", passed=1)
+
+
+def test_a_crashed_worker_costs_only_its_own_test(branch):
+    project = branch(TEST + "def test_crash(): knob('CRASH') and os._exit(1)").file(
+        "model.py", MOVED
+    )
+    project.run(*AGAINST, "-p", "xdist", "-n", "1", CRASH=1).expect("code moved", failed=2)
+
+
+def test_a_golden_that_was_moved_is_compared_with_its_old_test(branch):
+    marks = "@pytest.mark.golden(across='n')\n@pytest.mark.parametrize('n', [1, 2])"
+    source = marks + TEST.replace("test_array()", "test_array(n)")
+    project = branch(source).write(source.replace("test_array", "test_new"), "test_other.py")
+    (project.root / "test_it.py").unlink()
+    assert project.numgold("mv", "test_it.py::test_array", "test_other.py::test_new")[0] == 0
+    project.file("model.py", MOVED).run(*AGAINST, "test_other.py").expect("code moved", failed=2)
+
+
+def test_a_late_failure_counts_once_everywhere_and_holds_back_a_recording(branch):
+    project = branch(TEST + "def test_fine(): assert_golden(1)").file("model.py", MOVED)
+    before = project.path().read_bytes()
+    run = project.run(*AGAINST, "--add-goldens", "--junitxml=.git/junit.xml")
+    run.expect("assert_golden(f())", "not recorded, since it failed", failed=1, passed=1)
+    assert project.path().read_bytes() == before
+    suite = ElementTree.parse(project.root / ".git/junit.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    cases = sorted((x.get("name"), x.find("failure") is not None) for x in suite.iter("testcase"))
+    assert cases == [("test_array", True), ("test_fine", False)]
+    project.run("--lf").expect(passed=1)
+
+
+def test_a_failure_beyond_tolerance_is_blamed_on_the_code_and_not_the_machine(branch):
+    project = branch().file("model.py", MODEL.replace("1, 2", "1, 3"))
+    run = project.run(*AGAINST).expect("It would fail the tolerance too", failed=1)
+    assert "the code moved the bits of '#1' since main" in run.message[0]
+    assert "isn't recorded" not in run
+
+
+def test_strict_takes_the_bits_of_the_base_for_a_check_that_would_be_empty(branch):
+    project = branch("def test_array(): assert_golden([1.0, 2.0], tol=2)")
+    project.run("--golden-strict").expect("zeros or unrelated values", failed=1)
+    assert "zeros" not in project.run(*AGAINST, "--golden-strict").expect(passed=1)
+    project.run("--accept-goldens").expect(passed=1)
+    project.run(*AGAINST, "--golden-strict", MACHINE="c").expect("zeros or unrelated", failed=1)
+
+
+def test_a_base_that_hangs_is_stopped_and_torn_down(branch, log, monkeypatch):
+    monkeypatch.setattr(
+        "pytest_numgold.rerun.base.Conditions", partial(Conditions, grace=0.3, slowdown=1)
+    )
+    project = branch("""
+        import time
+        @pytest.fixture(scope="session")
+        def resource():
+            yield
+            with open(os.environ["LOG"], "a") as log:
+                log.write("x")
+
+        def test_array(resource):
+            time.sleep(100 * ("NUMGOLD_CHECKOUT" in os.environ))
+            assert_golden(1.0)
+    """)
+    project.run(*AGAINST, "--golden-strict").expect("it ran for more than", failed=1)
+    assert log.read_text() == "xxx"

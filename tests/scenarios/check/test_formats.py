@@ -13,7 +13,7 @@ from pytest_numgold.store import jsontext
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.walk import flatten
 
-FORMATS = Path(__file__).parents[1] / "formats"
+FORMATS = Path(__file__).parents[2] / "formats"
 # How many tests and checks each frozen project has.
 SIZES = {"1": (5, 12), "2": (10, 16), "2-measured": (5, 5)}
 SHOWN = {

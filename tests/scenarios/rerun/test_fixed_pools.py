@@ -25,7 +25,8 @@ def test_array(pool):
     assert pool == width()
     assert_golden(nudged(np.ones(50), pool + knob("ULPS") * (pool == 3)))
 
-def test_other(pool, record_property):
+def test_other(pool, record_property, tmp_path):
+    (tmp_path / "debug.txt").write_text(str(pool))
     record_property("pool", pool)
     print("printed at", pool)
     if pool == 3:
@@ -56,7 +57,8 @@ def test_every_width_is_real_and_recorded_in_one_commit(project, flags):
 
 def test_a_failure_is_reported_like_any_other(project):
     project.write(POLARS).record(*BOTH, fresh=True)
-    failed = run(project, "-x", "--junitxml=junit.xml", BUG=1)
+    failed = run(project, "-x", "--junitxml=junit.xml", "--basetemp=kept", BUG=1)
+    assert {x.read_text() for x in (project.root / "kept").rglob("debug.txt")} == {"1", "3"}
     failed.expect('assert not knob("BUG")', "printed at 3", failed=1, passed=3, skipped=1)
     cases = {
         x.get("name"): x for x in ElementTree.parse(project.root / "junit.xml").iter("testcase")

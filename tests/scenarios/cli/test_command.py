@@ -83,9 +83,7 @@ def test_finding_nothing_is_no_success(project, arguments):
 
 
 def test_diff_reads_old_arrays_through_git_lfs(project):
-    project.commit().git("lfs", "install", "--local")
-    project.git("lfs", "track", "goldens/**/*.npy")
-    project.write(ARRAY_TEST).record()
+    project.track_with_lfs("goldens/**/*.npy").write(ARRAY_TEST).record()
     [array] = project.commit().goldens.rglob("*.npy")
     in_git = project.git("show", f"HEAD:{array.relative_to(project.root).as_posix()}").stdout
     assert in_git.startswith("version https://git-lfs")

@@ -72,8 +72,10 @@ LOOKS = [(390, "light"), (390, "dark"), (1280, "light"), (1280, "dark")]
 
 
 def test_a_run_of_2000_tests(project):
-    project.write(SUITE).record("--widths", "1", "-q", COUNT=1995)
-    run = project.run("--widths", "1,2", "-q", "--golden-report=r.html", COUNT=1995, NEW=1)
+    project.write(SUITE).record("--widths", "1", "-q", COUNT=1995, fresh=True)
+    run = project.run(
+        "--widths", "1,2", "-q", "--golden-report=r.html", COUNT=1995, NEW=1, fresh=True
+    )
     run.expect(passed=3990, failed=10)
     for width, scheme in LOOKS:
         seen = look(project.root / "r.html", width, scheme)

@@ -104,6 +104,7 @@ def test_a_collection_error_prunes_nothing(stale, arguments):
         "pytest.importorskip('nowhere')",
         "if knob('GPU'):\n    def test_old(): assert_golden(1)",
         "if knob('GPU'):\n    from elsewhere import test_old",
+        "if knob('GPU'):\n    @expand([1])\n    def test(x): assert_golden(x)",
         "for name in []:\n    globals()[name] = print",
     ],
 )

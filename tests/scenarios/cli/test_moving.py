@@ -174,3 +174,20 @@ def test_the_line_works_for_a_folder_named_on_the_command_line(project):
 def test_an_id_that_will_not_last_is_warned_of(project, value, is_unstable):
     source = f"@pytest.mark.parametrize('x', [{value}])\ndef test_x(x): assert_golden(1)"
     assert ("an address or an absolute path" in project.write(source).record()) == is_unstable
+
+
+@pytest.mark.parametrize("obstacle", ["missing array", "full disk"])
+def test_all_goldens_move_or_none(project, monkeypatch, obstacle):
+    project.write(
+        "".join(f"def test_{n}(): assert_golden(np.ones(9{n}))\n" for n in range(3))
+    ).record()
+    if obstacle == "missing array":
+        next(project.goldens.rglob("test_2.*.npy")).unlink()
+    else:
+        real = shutil.copyfile
+        monkeypatch.setattr(
+            shutil, "copyfile", lambda old, new: real(old, new + "/" * ("test_2" in str(old)))
+        )
+    before = project.stored()
+    assert project.numgold("mv", "test_it.py", "test_other.py")[0] != 0
+    assert project.stored() == before

@@ -3,14 +3,13 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 
 from pytest_numgold.runtime.rounding import can_direct_rounding
-from support import is_running, wait_for
+from support import is_running, started, wait_for
 
 pytestmark = [
     pytest.mark.slow,
@@ -157,9 +156,7 @@ sys.addaudithook(outlast_pytest)
 
 def assert_all_processes_end(project, hanging, stop):
     project.write(TEST + "    library.hang('probe')\n").file("hanging", "")
-    command = [sys.executable, "-m", "pytest", "-p", "numgold", "--regen-goldens", *CALIBRATE]
-    variables = os.environ | {"HANG": hanging}
-    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
+    with started("--regen-goldens", *CALIBRATE, HANG=hanging) as run:
         wait_for(lambda: logged(project, "hanging"))
         run.send_signal(getattr(signal, stop))
     assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
@@ -174,6 +171,6 @@ def test_no_process_is_left_behind(install, hanging, stop):
     assert_all_processes_end(install(HANG), hanging, stop)
 
 
-def test_pytest_is_killed_while_a_template_starts(install):
+def test_pytest_is_killed_while_a_fork_server_starts(install):
     project = install(HANG).file("site-packages/sitecustomize.py", SLOW_START)
     assert_all_processes_end(project, "import", "SIGKILL")
