@@ -176,11 +176,11 @@ def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Co
 
 
 def _watched(
-    fn: Callable[[], object], watch: Instrument, width: int | None, number: int
+    fn: Callable[[], object], instrument: Instrument, width: int | None, number: int
 ) -> InstrumentResult:
     assert width is not None
     with pools_at(width):
-        return watch.run(fn)
+        return instrument.run(fn)
 
 
 def _explain_variation(fn: Callable[[], object], width: int, runs: int) -> Explanation:

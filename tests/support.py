@@ -180,12 +180,12 @@ class Project:
 
 def started(*arguments, **variables):
     """A pytest that Ctrl-C reaches, even if these tests were started in the background."""
-    return subprocess.Popen(
-        [sys.executable, "-m", "pytest", "-p", "numgold", *arguments],
-        env=os.environ | variables,
-        stdout=subprocess.DEVNULL,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    )
+    command = [sys.executable, "-m", "pytest", "-p", "numgold", *arguments]
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def wait_for(condition):

@@ -14,7 +14,7 @@ from pytest_numgold.check.decide import Action, Decision, Update, update_for
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.errors import UsageError
 from pytest_numgold.store.files import Files, Staging
-from pytest_numgold.store.homes import GoldensFolder, GoldensFolders, home_around, path_from
+from pytest_numgold.store.layout import GoldensFolder, Layout, goldens_around, path_from
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 
@@ -97,28 +97,28 @@ class Context:
         return Folder(self.files)
 
     @property
-    def home(self) -> GoldensFolder:
+    def goldens(self) -> GoldensFolder:
         return GoldensFolder(self.owner.root, self.files.root)
 
-    def at(self, home: GoldensFolder) -> Context:
+    def at(self, goldens: GoldensFolder) -> Context:
         """For the tests that another goldens folder serves."""
-        owner = Owner(*home, self.owner.rank)
+        owner = Owner(*goldens, self.owner.rank)
         return replace(
-            self, owner=owner, files=Files(home.folder), has_goldens=home.folder.is_dir()
+            self, owner=owner, files=Files(goldens.folder), has_goldens=goldens.folder.is_dir()
         )
 
     def typed_id(self, key: str) -> str | None:
         """The id under which the `numgold` command finds a golden, if it does so unaided."""
         file, colons, test = key.partition("::")
-        path, homes = self.owner.root / file, self._homes_of_command
-        is_found = homes is not None and homes.place_of(path) == (self.home, file)
+        path, layout = self.owner.root / file, self._layout_of_command
+        is_found = layout is not None and layout.place_of(path) == (self.goldens, file)
         return path_from(self.start, path) + colons + test if is_found else None
 
     @cached_property
-    def _homes_of_command(self) -> GoldensFolders | None:
+    def _layout_of_command(self) -> Layout | None:
         with suppress(UsageError):
-            return GoldensFolders(
-                home_around(self.start) or GoldensFolder(self.start, self.start / "goldens")
+            return Layout(
+                goldens_around(self.start) or GoldensFolder(self.start, self.start / "goldens")
             )
         return None
 

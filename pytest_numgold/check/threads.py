@@ -116,14 +116,14 @@ _watching: ThreadWatcher | None = None
 
 
 @contextmanager
-def watching(strays: ThreadWatcher) -> Iterator[None]:
+def watching(watcher: ThreadWatcher) -> Iterator[None]:
     global _watching
-    outer, _watching = _watching, strays
+    outer, _watching = _watching, watcher
     try:
         yield
     finally:
         _watching = outer
-        strays.child_asserted()
+        watcher.child_asserted()
 
 
 def in_this_process() -> ThreadWatcher | None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pytest_numgold.cli.locate import defaults_in, main_home
+from pytest_numgold.cli.locate import defaults_in, main_goldens
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.errors import GitError, UsageError
 from pytest_numgold.git import export_folder, git, revision_label
@@ -19,8 +19,8 @@ from pytest_numgold.store.survey import Address, Found, goldens_in, origins_of
 
 
 def diff(options: Namespace) -> int:
-    home = main_home()
-    golden_dir = (options.golden_dir or home.folder).resolve()
+    goldens = main_goldens()
+    golden_dir = (options.golden_dir or goldens.folder).resolve()
     with ExitStack() as stack:
 
         def side(name: str | None) -> tuple[Path, str]:
@@ -35,7 +35,7 @@ def diff(options: Namespace) -> int:
         (old, old_name), (new, new_name) = side(options.old), side(options.new)
         if not (old.is_dir() or new.is_dir()):
             raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
-        comparison = Comparison(defaults=defaults_in(home), pictures=bool(options.html))
+        comparison = Comparison(defaults=defaults_in(goldens), pictures=bool(options.html))
         changes = list(_changes(goldens_in(old), goldens_in(new), comparison))
     report = Report("Changes to goldens", f"From {old_name} to {new_name}.", changes=changes)
     if not changes:

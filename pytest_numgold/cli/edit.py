@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_numgold.cli.locate import key_of, locate, main_home, mirror
+from pytest_numgold.cli.locate import key_of, locate, main_goldens, mirror
 from pytest_numgold.errors import DamagedGoldenError, UsageError
 from pytest_numgold.report import words
 from pytest_numgold.runtime.variables import WIDTH_SUFFIX
 from pytest_numgold.store import names
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder
-from pytest_numgold.store.homes import GoldensFolder
+from pytest_numgold.store.layout import GoldensFolder
 from pytest_numgold.store.manifest import Entry, Manifest
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
@@ -23,13 +23,13 @@ from pytest_numgold.store.writer import Writer, locked_writers
 
 
 class _Test(NamedTuple):
-    home: GoldensFolder
+    goldens: GoldensFolder
     key: str
 
     def read(self) -> tuple[dict[str, Entry], dict[str, Entry]]:
         """This project's entries, and those of others that share the folder."""
-        manifest = Folder(Files(self.home.folder)).manifest_of(self.key)
-        entries, owner = manifest.entries if manifest else {}, Owner(*self.home)
+        manifest = Folder(Files(self.goldens.folder)).manifest_of(self.key)
+        entries, owner = manifest.entries if manifest else {}, Owner(*self.goldens)
         own = {name: x for name, x in entries.items() if owner.has_project_of(x, self.key)}
         return own, {name: x for name, x in entries.items() if name not in own}
 
@@ -39,7 +39,7 @@ def move(options: Namespace) -> int:
     if len(options.ids) % 2:
         raise UsageError("mv takes pairs of ids: OLD NEW")
     tests = [_test_of(argument, options.golden_dir) for argument in options.ids]
-    with locked_writers(test.home.folder for test in tests) as writers:
+    with locked_writers(test.goldens.folder for test in tests) as writers:
         pairs = [
             x for old, new in zip(tests[::2], tests[1::2], strict=True) for x in _expanded(old, new)
         ]
@@ -59,33 +59,34 @@ def _test_of(argument: str, folder: Path | None) -> _Test:
     if folder is None:
         return _Test(*key_of(argument))
     file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
-    home = GoldensFolder(main_home().root, Path(os.path.normpath(Path.cwd() / folder)))
-    return _Test(home, Path(file).as_posix() + colons + test)
+    goldens = GoldensFolder(main_goldens().root, Path(os.path.normpath(Path.cwd() / folder)))
+    return _Test(goldens, Path(file).as_posix() + colons + test)
 
 
 def _expanded(old: _Test, new: _Test) -> list[tuple[_Test, _Test]]:
-    (file, colons, _), folder = old.key.partition("::"), Folder(Files(old.home.folder))
+    (file, colons, _), folder = old.key.partition("::"), Folder(Files(old.goldens.folder))
     if Path(file).suffix and not Path(new.key).suffix and "::" not in new.key:
         new = new._replace(key=f"{new.key}/{old.key.rpartition('/')[2]}".lstrip("/"))
     if bool(colons) != ("::" in new.key):
         raise UsageError(f"{old.key} and {new.key} must both be ids of tests, or both be paths")
     keys = []
     is_one = "[" in old.key.partition("::")[2]
-    start = mirror(old.home, old.key if is_one else file)
-    for path in manifest_paths(old.home.folder, start):
+    start = mirror(old.goldens, old.key if is_one else file)
+    for path in manifest_paths(old.goldens.folder, start):
         if manifest := folder.manifest_at(path):
             # Its file may have been moved before, together with its goldens.
             here = f"{file}::{manifest.test.partition('::')[2]}"
             keys += [x for x in {here, manifest.test} if names.manifest_path(x) == path]
     chosen = [
-        x for x in sorted(keys) if names.lies_under(x, old.key) and _Test(old.home, x).read()[0]
+        x for x in sorted(keys) if names.lies_under(x, old.key) and _Test(old.goldens, x).read()[0]
     ]
     if not chosen:
         raise UsageError(f"found no goldens of {old.key}")
     if any("[" in new.key.partition("::")[2] and key != old.key for key in chosen):
         raise UsageError(f"{old.key} has goldens for parameters, so {new.key} can't name one")
     return [
-        (_Test(old.home, x), _Test(new.home, new.key + x.removeprefix(old.key))) for x in chosen
+        (_Test(old.goldens, x), _Test(new.goldens, new.key + x.removeprefix(old.key)))
+        for x in chosen
     ]
 
 
@@ -116,7 +117,7 @@ def _in_safe_order(pending: dict[_Test, _Test]) -> Iterator[tuple[_Test, _Test]]
 
 
 def _move(old: _Test, new: _Test, writers: Mapping[Path, Writer]) -> None:
-    source, target = writers[old.home.folder], writers[new.home.folder]
+    source, target = writers[old.goldens.folder], writers[new.goldens.folder]
     entries, others = old.read()
     paths = names.manifest_path(old.key), names.manifest_path(new.key)
     for digest in {x.digest for each in entries.values() for x in each.arrays if x.values is None}:
@@ -134,10 +135,10 @@ def _move(old: _Test, new: _Test, writers: Mapping[Path, Writer]) -> None:
 def remove(options: Namespace) -> int:
     """Deletes nothing unless all that it is given exists."""
     places = {locate(argument): argument for argument in options.ids}
-    with locked_writers(home.folder for home, _ in places) as writers:
+    with locked_writers(goldens.folder for goldens, _ in places) as writers:
         chosen = [
-            (writers[home.folder], *_choose(home, path, argument, options.entry))
-            for (home, path), argument in places.items()
+            (writers[goldens.folder], *_choose(goldens, path, argument, options.entry))
+            for (goldens, path), argument in places.items()
         ]
         for writer, manifest, entries in chosen:
             writer.remove(manifest, entries)
@@ -146,19 +147,19 @@ def remove(options: Namespace) -> int:
 
 
 def _choose(
-    home: GoldensFolder, path: str, argument: str, named: list[str] | None
+    goldens: GoldensFolder, path: str, argument: str, named: list[str] | None
 ) -> tuple[Manifest, set[str]]:
-    folder, manifest = Folder(Files(home.folder)), None
+    folder, manifest = Folder(Files(goldens.folder)), None
     if "::" in argument:
-        home, key = key_of(argument)
+        goldens, key = key_of(argument)
         manifest = folder.manifest_of(key)
-    elif (home.folder / path).is_file():
+    elif (goldens.folder / path).is_file():
         manifest = folder.manifest_at(path)
     if manifest is None or manifest_path(manifest.test) != path:
         raise UsageError(f"{argument} isn't one test: give its id, such as test_a.py::test_b")
     entries = set(manifest.entries)
     if "::" in argument:
-        owner = Owner(*home)
+        owner = Owner(*goldens)
         entries = {x for x in entries if owner.has_project_of(manifest.entries[x], manifest.test)}
     if not entries:
         raise UsageError(f"the golden of {manifest.test} belongs to another project")

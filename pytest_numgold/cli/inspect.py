@@ -45,8 +45,8 @@ def show(options: Namespace) -> int:
 
 def _manifests(arguments: list[str]) -> Iterator[tuple[Folder, str, Defaults]]:
     for argument in arguments or [""]:
-        home, start = locate(argument)
-        root, defaults = home.folder, defaults_in(home)
+        goldens, start = locate(argument)
+        root, defaults = goldens.folder, defaults_in(goldens)
         folder, paths = Folder(Files(root)), list(survey.manifest_paths(root, start))
         if not paths:
             raise UsageError(f"found no goldens at {root / start}")

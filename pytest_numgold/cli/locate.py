@@ -8,51 +8,51 @@ from pytest_numgold.errors import UsageError
 from pytest_numgold.runtime.variables import WIDTH_SUFFIX
 from pytest_numgold.settings import configuration_in, defaults_of
 from pytest_numgold.store import names
-from pytest_numgold.store.homes import GoldensFolder, GoldensFolders, home_around
+from pytest_numgold.store.layout import GoldensFolder, Layout, goldens_around
 from pytest_numgold.store.survey import root_of
 
 
-def main_home() -> GoldensFolder:
+def main_goldens() -> GoldensFolder:
     """That of the project around the working directory."""
-    return home_around(Path.cwd()) or GoldensFolder(Path.cwd(), Path.cwd() / "goldens")
+    return goldens_around(Path.cwd()) or GoldensFolder(Path.cwd(), Path.cwd() / "goldens")
 
 
-def defaults_in(home: GoldensFolder) -> Defaults:
-    configuration = configuration_in(home.root)
+def defaults_in(goldens: GoldensFolder) -> Defaults:
+    configuration = configuration_in(goldens.root)
     return defaults_of(configuration) if configuration else Defaults()
 
 
 def key_of(argument: str) -> tuple[GoldensFolder, str]:
     """For a test's id, or its start. A file may be given from the root, as pytest prints it."""
     file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
-    homes = GoldensFolders(main_home())
+    layout = Layout(main_goldens())
     paths = [
-        Path(os.path.normpath(x / file.replace("\\", "/"))) for x in (Path.cwd(), homes.main.root)
+        Path(os.path.normpath(x / file.replace("\\", "/"))) for x in (Path.cwd(), layout.main.root)
     ]
-    known = (x for x in paths if x.exists() or homes.place_of(x).has_goldens)
-    home, file = homes.place_of(next(known, paths[0]))
-    return home, file + colons + test
+    known = (x for x in paths if x.exists() or layout.place_of(x).has_goldens)
+    goldens, file = layout.place_of(next(known, paths[0]))
+    return goldens, file + colons + test
 
 
-def mirror(home: GoldensFolder, key: str) -> str:
+def mirror(goldens: GoldensFolder, key: str) -> str:
     """Where the goldens of a test, a test file or a folder of tests lie."""
     if "::" in key:
         return names.manifest_path(key)
-    is_folder = (home.root / key).is_dir() or not Path(key).suffix
+    is_folder = (goldens.root / key).is_dir() or not Path(key).suffix
     return names.directory_folder(key) if is_folder else names.file_folder(key)
 
 
 def locate(argument: str) -> tuple[GoldensFolder, str]:
     """A goldens folder, and the manifest or subfolder in it that `argument` means."""
-    home, start, path = main_home(), "", Path(argument).resolve()
-    folder = (root_of(path) if argument else None) or home.folder.resolve()
+    goldens, start, path = main_goldens(), "", Path(argument).resolve()
+    folder = (root_of(path) if argument else None) or goldens.folder.resolve()
     if argument and "::" not in argument and path.is_relative_to(folder):
-        around = home_around(folder.parent)
-        home = around if around and around.folder.resolve() == folder else home
-        home, start = home._replace(folder=folder), "/".join(path.relative_to(folder).parts)
+        around = goldens_around(folder.parent)
+        goldens = around if around and around.folder.resolve() == folder else goldens
+        goldens, start = goldens._replace(folder=folder), "/".join(path.relative_to(folder).parts)
     elif argument:
-        home, key = key_of(argument)
-        start = mirror(home, key)
-    if not (home.folder / start).exists():
-        raise UsageError(f"found no goldens at {argument or home.folder}")
-    return home._replace(folder=home.folder.resolve()), start
+        goldens, key = key_of(argument)
+        start = mirror(goldens, key)
+    if not (goldens.folder / start).exists():
+        raise UsageError(f"found no goldens at {argument or goldens.folder}")
+    return goldens._replace(folder=goldens.folder.resolve()), start

@@ -9,7 +9,9 @@ from msgspec import Struct
 __tracebackhide__ = True
 
 
-class _Rule(Struct, frozen=True, tag_field="up_to", tag=str.lower, forbid_unknown_fields=True):
+class _Equivalence(
+    Struct, frozen=True, tag_field="up_to", tag=str.lower, forbid_unknown_fields=True
+):
     """Its repr is the call that makes it."""
 
     def __repr__(self) -> str:
@@ -19,39 +21,39 @@ class _Rule(Struct, frozen=True, tag_field="up_to", tag=str.lower, forbid_unknow
         return ""
 
 
-class Sign(_Rule, frozen=True):
+class Sign(_Equivalence, frozen=True):
     axis: int | None
 
     def _arguments(self) -> str:
         return "" if self.axis is None else f"axis={self.axis}"
 
 
-class Eigenspaces(_Rule, frozen=True):
+class Eigenspaces(_Equivalence, frozen=True):
     key: str | int
 
     def _arguments(self) -> str:
         return f'"{self.key}"' if str(self.key).isidentifier() else repr(self.key)
 
 
-class Order(_Rule, frozen=True):
+class Order(_Equivalence, frozen=True):
     axis: int | None
 
     def _arguments(self) -> str:
         return "" if self.axis is None else f"axis={self.axis}"
 
 
-class Labels(_Rule, frozen=True):
+class Labels(_Equivalence, frozen=True):
     pass
 
 
-class Angle(_Rule, frozen=True):
+class Angle(_Equivalence, frozen=True):
     period: float
 
     def _arguments(self) -> str:
         return "" if self.period == 2 * math.pi else f"period={self.period!r}".removesuffix(".0")
 
 
-class Offset(_Rule, frozen=True):
+class Offset(_Equivalence, frozen=True):
     axis: int | None
 
     def _arguments(self) -> str:

@@ -66,14 +66,17 @@ class Replaying(Instrument):
 
 
 class Stepping(Instrument):
-    """Tells `hear` of each line of the project, and of each operator if asked."""
+    """Tells `on_step` of each line of the project, and of each operator if asked."""
 
-    def __init__(self, hear: Callable[[Step], None], *, operators: bool) -> None:
-        self.hear, self.operators = hear, operators
+    def __init__(self, on_step: Callable[[Step], None], *, operators: bool) -> None:
+        self.on_step, self.operators = on_step, operators
 
     @contextmanager
     def _watching(self, seen: InstrumentResult) -> Iterator[None]:
-        lines, sites = Lines(lambda site, arrays: self.hear(Step(site, None, (), arrays))), Sites()
+        lines, sites = (
+            Lines(lambda site, arrays: self.on_step(Step(site, None, (), arrays))),
+            Sites(),
+        )
 
         def handle(call: Call) -> Any:
             if lines.is_reading:
@@ -85,7 +88,7 @@ class Stepping(Instrument):
                     x for x in call.inputs if is_plain(x) and not any(x is y for y in written)
                 ]
                 results = [x for x in call.results(returned) if is_plain(x)]
-                self.hear(Step(site, str(call.operator.overloadpacket), inputs, results[:1]))
+                self.on_step(Step(site, str(call.operator.overloadpacket), inputs, results[:1]))
             return returned
 
         with ExitStack() as stack:
@@ -103,5 +106,5 @@ class Spooling(Instrument):
 
     @contextmanager
     def _watching(self, seen: InstrumentResult) -> Iterator[None]:
-        with closing(Spool(self.path)) as spool, Stepping(spool.hear, operators=self.operators):
+        with closing(Spool(self.path)) as spool, Stepping(spool.on_step, operators=self.operators):
             yield

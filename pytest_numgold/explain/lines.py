@@ -41,10 +41,10 @@ class Statement(NamedTuple):
 
 
 class Lines:
-    """`hear` gets each statement of the calling thread as it ends, and what it may change."""
+    """`on_step` gets each statement of the calling thread as it ends, and what it may change."""
 
-    def __init__(self, hear: Callable[[Site, list[Any]], None]) -> None:
-        self.hear = hear
+    def __init__(self, on_step: Callable[[Site, list[Any]], None]) -> None:
+        self.on_step = on_step
         self.is_reading = False
         self._compiled_depth = 0
 
@@ -94,7 +94,7 @@ class Lines:
             if _is_allocator(statement.allocator, names, frame.f_globals):
                 _clear(_bound(statement.changes[0], names, frame.f_globals))
             elif arrays:
-                self.hear(Site(Line(frame.f_code.co_filename, statement.line)), arrays)
+                self.on_step(Site(Line(frame.f_code.co_filename, statement.line)), arrays)
         finally:
             self.is_reading = False
 

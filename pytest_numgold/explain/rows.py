@@ -21,10 +21,12 @@ Run = Callable[[], object]
 
 def explain_row(alone: Run, batch: Run, row: int, size: int) -> Explanation:
     operators = "torch" in sys.modules
-    forks, compiled = _Search(alone, batch, row, size, operators=operators).forks()
+    divergences, compiled = _Search(alone, batch, row, size, operators=operators).divergences()
     if compiled:
-        forks, _ = _Search(alone, batch, row, size, operators=False).forks()
-    return Explanation([located(fork) for fork in forks], [COMPILED_NOTE] * compiled)
+        divergences, _ = _Search(alone, batch, row, size, operators=False).divergences()
+    return Explanation(
+        [located(divergence) for divergence in divergences], [COMPILED_NOTE] * compiled
+    )
 
 
 class _Search:
@@ -32,22 +34,22 @@ class _Search:
         self.alone, self.batch, self.operators = alone, batch, operators
         self.row, self.size = row, size
         self._digests: dict[Visit, list[tuple[Shape, str]]] = {}
-        self._fork: tuple[Visit, int, Leaf, Finding] | None = None
+        self._divergence: tuple[Visit, int, Leaf, Finding] | None = None
 
-    def forks(self) -> tuple[list[Finding], bool]:
+    def divergences(self) -> tuple[list[Finding], bool]:
         """At most one, and whether compiled code hid any operator."""
         compiled = self._watch(self.alone, self._remember)
         self._watch(self.batch, self._compare)
-        if self._fork:
+        if self._divergence:
             self._watch(self.alone, self._measure)
-        return [self._fork[3]] if self._fork else [], compiled
+        return [self._divergence[3]] if self._divergence else [], compiled
 
-    def _watch(self, run: Run, hear: Callable[[Visit, Step], None]) -> bool:
+    def _watch(self, run: Run, on_step: Callable[[Visit, Step], None]) -> bool:
         visits: Counter[tuple[Site, str | None]] = Counter()
 
         def count(step: Step) -> None:
             visits[step.site, step.operator] += 1
-            hear((step.site, step.operator, visits[step.site, step.operator]), step)
+            on_step((step.site, step.operator, visits[step.site, step.operator]), step)
 
         return Stepping(count, operators=self.operators).run(run).compiled_code
 
@@ -55,7 +57,7 @@ class _Search:
         self._digests[visit] = [(leaf.shape, digest(leaf)) for leaf in _floats(step)]
 
     def _compare(self, visit: Visit, step: Step) -> None:
-        if self._fork or visit not in self._digests:
+        if self._divergence or visit not in self._digests:
             return
         for number, (leaf, (shape, wanted)) in enumerate(
             zip(_floats(step), self._digests[visit], strict=False)
@@ -67,7 +69,7 @@ class _Search:
                 if step.operator:
                     found.shapes, found.dtype = shapes_and_dtype(step.inputs or step.results)
                 found.condition = f"at batch sizes 1 and {self.size}"
-                self._fork = visit, number, parts[0].copy(), found
+                self._divergence = visit, number, parts[0].copy(), found
                 return
 
     def _parts(self, leaf: Leaf, shape: Shape) -> Iterator[Leaf]:
@@ -85,9 +87,9 @@ class _Search:
                     yield replace(leaf, array=leaf.array[(slice(None),) * axis + (part,)])
 
     def _measure(self, visit: Visit, step: Step) -> None:
-        assert self._fork is not None
-        fork, number, part, found = self._fork
-        if visit == fork:
+        assert self._divergence is not None
+        divergence, number, part, found = self._divergence
+        if visit == divergence:
             for leaf in (x for x in _floats(step)[number : number + 1] if x.shape == part.shape):
                 found.ulps = leaf_ulps(leaf, part)
 

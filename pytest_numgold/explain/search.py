@@ -13,7 +13,7 @@ from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult, Replaying, Spooling
 from pytest_numgold.explain.steps import first_differences
 
-# Makes one run under a watch at a width. Runs with one number may share a process.
+# Makes one run under an instrument at a width. Runs with one number may share a process.
 Run = Callable[[Instrument, int | None, int], InstrumentResult]
 
 COMPILED_NOTE = (
@@ -43,15 +43,15 @@ def explain(
     if seen.compiled_code or not any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings):
         operators = has_torch and not seen.compiled_code
         with TemporaryDirectory(prefix="numgold-") as folder:
-            forks = _forks(run, widths, repeats, Path(folder), operators=operators)
-            found.findings += next(filter(None, forks), [])
+            divergences = _divergences(run, widths, repeats, Path(folder), operators=operators)
+            found.findings += next(filter(None, divergences), [])
         if any(finding.fault is Fault.INPUTS for finding in found.findings):
             found.notes.append(_OUTSIDE_NOTE)
     found.findings = list(map(located, found.findings))
     return found
 
 
-def _forks(
+def _divergences(
     run: Run, widths: Sequence[int | None], repeats: int, folder: Path, *, operators: bool
 ) -> Iterator[list[Finding]]:
     """Variation from run to run comes first, since it would part the widths too."""

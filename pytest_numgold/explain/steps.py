@@ -52,7 +52,7 @@ class Spool:
         )
         self._visits: Counter[bytes] = Counter()
 
-    def hear(self, step: Step) -> None:
+    def on_step(self, step: Step) -> None:
         place = msgspec.json.encode((step.site, step.operator))
         self._visits[place] += 1
         form = shapes_and_dtype(step.inputs or step.results) if step.operator else ([], None)

@@ -12,7 +12,7 @@ import pytest
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.current import Collected
 from pytest_numgold.plugin import internals
-from pytest_numgold.store.homes import GoldensFolder, GoldensFolders, path_from
+from pytest_numgold.store.layout import GoldensFolder, Layout, path_from
 
 __tracebackhide__ = True
 
@@ -25,10 +25,10 @@ class Case(NamedTuple):
 
 class CollectedTests:
     def __init__(self, context: Context, *, has_one_folder: bool) -> None:
-        home = GoldensFolder(context.root, context.files.root)
-        self._homes = GoldensFolders(home, is_only=has_one_folder or context.files.is_remote)
-        self._collected = cache(lambda x: Collected(context if x == home else context.at(x)))
-        self.main = self._collected(home)
+        goldens = GoldensFolder(context.root, context.files.root)
+        self._layout = Layout(goldens, is_only=has_one_folder or context.files.is_remote)
+        self._collected = cache(lambda x: Collected(context if x == goldens else context.at(x)))
+        self.main = self._collected(goldens)
 
     def merge(self, keys: Iterable[str], files: Iterable[str]) -> None:
         """What a worker collected."""
@@ -41,8 +41,8 @@ class CollectedTests:
         return collected, case_of(item, file)
 
     def _place_of(self, path: Path) -> tuple[Collected, str]:
-        home, file = self._homes.place_of(path)
-        return self._collected(home), file
+        goldens, file = self._layout.place_of(path)
+        return self._collected(goldens), file
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:

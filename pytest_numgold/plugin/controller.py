@@ -22,7 +22,7 @@ from pytest_numgold.plugin.session import Session, scratch_of
 from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.files import Staging
-from pytest_numgold.store.homes import path_from
+from pytest_numgold.store.layout import path_from
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation

@@ -13,7 +13,7 @@ import pytest
 from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin.internals import ini_value
 from pytest_numgold.settings import SETTINGS, defaults_of, parse_widths, parsed, setting
-from pytest_numgold.store.homes import GoldensFolder, home_around
+from pytest_numgold.store.layout import GoldensFolder, goldens_around
 
 if TYPE_CHECKING:
     from pytest_numgold.check.context import Settings
@@ -89,14 +89,14 @@ def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
 
 
 @as_usage_errors()
-def main_home(config: pytest.Config) -> GoldensFolder:
+def main_goldens(config: pytest.Config) -> GoldensFolder:
     folder = setting(partial(ini_value, config), "golden_dir")
-    home = GoldensFolder(config.rootpath, config.rootpath / Path(folder).expanduser())
+    goldens = GoldensFolder(config.rootpath, config.rootpath / Path(folder).expanduser())
     if not config.inipath:  # then the rootdir follows the working directory
-        home = home_around(config.rootpath, folder) or home
-    if home.root.resolve().is_relative_to(home.folder.resolve()):
+        goldens = goldens_around(config.rootpath, folder) or goldens
+    if goldens.root.resolve().is_relative_to(goldens.folder.resolve()):
         raise UsageError(f"golden_dir must be a folder of its own, not {folder!r}")
-    return home
+    return goldens
 
 
 @as_usage_errors()

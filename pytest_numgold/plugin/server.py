@@ -23,7 +23,7 @@ from pytest_numgold.rerun.protocol import Farewell, FileRequest, Job, Rerun, Sta
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.fixed import can_follow
 from pytest_numgold.runtime.imports import Author, author_of
-from pytest_numgold.store.homes import path_from
+from pytest_numgold.store.layout import path_from
 
 # These would make the child distribute tests, wait for input, or overwrite the parent's files.
 _SILENCED: dict[str, object] = {

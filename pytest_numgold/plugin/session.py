@@ -56,15 +56,15 @@ def register_plugins(config: pytest.Config) -> Runner:
 
 def _local_context(config: pytest.Config) -> Context:
     """What this process would use on its own."""
-    settings, home = options.read_settings(config), options.main_home(config)
+    settings, goldens = options.read_settings(config), options.main_goldens(config)
     return Context(
         role=Role.CONTROLLER,
         settings=settings,
-        root=home.root,
-        owner=Owner(*home, launcher_rank()),
-        files=Files(home.folder),
+        root=goldens.root,
+        owner=Owner(*goldens, launcher_rank()),
+        files=Files(goldens.folder),
         staging=None,
-        has_goldens=home.folder.is_dir(),
+        has_goldens=goldens.folder.is_dir(),
         start=config.invocation_params.dir,
         own_fields=cache(partial(_own_fields, config)),
     )

@@ -18,7 +18,7 @@ from pytest_numgold.runtime.variables import (
     cuda_started,
     variables_set,
 )
-from pytest_numgold.store.homes import GoldensFolders
+from pytest_numgold.store.layout import Layout
 
 if TYPE_CHECKING:
     from pytest_numgold.plugin.runtest import Runner
@@ -85,7 +85,7 @@ def is_needed_from_the_start(config: pytest.Config) -> bool:
         or SERVER in config.stash
         or hasattr(config, "workerinput")
         or bool(getattr(config.option, "tx", None))
-        or options.main_home(config).folder.is_dir()
+        or options.main_goldens(config).folder.is_dir()
     )
 
 
@@ -93,13 +93,13 @@ class Standby:
     """While it stands in, nothing is recorded, and no test that was collected has a golden."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._homes = config, GoldensFolders(options.main_home(config))
+        self._config, self._layout = config, Layout(options.main_goldens(config))
         self._item: pytest.Item | None = None
         before_assertions.append(self._activate)
         config.add_cleanup(self._withdraw)
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        if isinstance(collector, pytest.File) and self._homes.place_of(collector.path).has_goldens:
+        if isinstance(collector, pytest.File) and self._layout.place_of(collector.path).has_goldens:
             self._activate()
 
     def look_at(self, items: list[pytest.Item]) -> None:

@@ -22,7 +22,7 @@ from pytest_numgold.report.changes import change_lines
 from pytest_numgold.results import Change, Note, TestRun
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.files import Files
-from pytest_numgold.store.homes import GoldensFolder
+from pytest_numgold.store.layout import GoldensFolder
 from pytest_numgold.store.manifest import Manifest
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.staged import StagedCapture

@@ -31,7 +31,7 @@ from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import Against, BaseVerdict, Notice, TestRun, Topic
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder, Golden
-from pytest_numgold.store.homes import GoldensFolder
+from pytest_numgold.store.layout import GoldensFolder
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 from pytest_numgold.store.staged import StagedCapture

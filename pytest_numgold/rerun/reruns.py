@@ -139,7 +139,6 @@ class Reruns:
         self._stop()
         for child in self._children.values():
             child.close()
-        self.end_forks()
 
     def prepare_forks(self, variables: Mapping[str, str], inherited: Mapping[str, str]) -> None:
         """Have a server import the libraries that are loaded here by now.
@@ -232,7 +231,9 @@ class Reruns:
             del self._children[process]
 
     def _stop(self) -> None:
+        self._is_stopping = True
+        self.end_forks()  # another thread may be waiting for a fork
         with self._lock:
-            self._is_stopping = True
-        for child in list(self._children.values()):
+            children = list(self._children.values())
+        for child in children:
             child.stop()

@@ -47,7 +47,9 @@ def test_the_base_has_its_own_packages(monorepo):
     monorepo.record("--widths", "1")
     monorepo.commit().write(ARRAY_TEST.replace('knob("ULPS")', "1"), "a/tests/test_a.py")
     run = monorepo.run("--widths", "2", "--golden-against", "main")
-    run.expect("2 bitwise against main", "the code moved the bits", passed=1, failed=1)
+    run.expect(
+        "1 bitwise against main", "1 moved since", "the code moved the bits", passed=1, failed=1
+    )
 
 
 @pytest.mark.parametrize(("start", "folder"), [("", "goldens"), ("src/", "tests/data")])

@@ -159,6 +159,7 @@ def assert_all_processes_end(project, hanging, stop):
     with started("--regen-goldens", *CALIBRATE, HANG=hanging) as run:
         wait_for(lambda: logged(project, "hanging"))
         run.send_signal(getattr(signal, stop))
+        wait_for(lambda: run.poll() is not None)
     assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
     processes = logged(project, "imports") | logged(project, "hanging")
     wait_for(lambda: not any(map(is_running, processes)))

@@ -22,18 +22,18 @@ class GoldensFolder(NamedTuple):
 
 
 class Place(NamedTuple):
-    home: GoldensFolder
+    goldens: GoldensFolder
     file: str  # as its keys name it
 
     @property
     def has_goldens(self) -> bool:
-        if not self.home.folder.is_dir():
+        if not self.goldens.folder.is_dir():
             return False
         mirrors = (names.file_folder(self.file), names.directory_folder(self.file))
-        return any((self.home.folder / mirror).is_dir() for mirror in mirrors)
+        return any((self.goldens.folder / mirror).is_dir() for mirror in mirrors)
 
 
-def home_at(root: Path, folder: str = "goldens") -> GoldensFolder | None:
+def goldens_at(root: Path, folder: str = "goldens") -> GoldensFolder | None:
     """A folder is a root if it has pytest's settings, or goldens under the name `folder`."""
     if configuration := configuration_in(root):
         return GoldensFolder(root, root / Path(setting(configuration, "golden_dir")).expanduser())
@@ -44,8 +44,8 @@ def home_at(root: Path, folder: str = "goldens") -> GoldensFolder | None:
     )
 
 
-def home_around(start: Path, folder: str = "goldens") -> GoldensFolder | None:
-    return next(filter(None, (home_at(root, folder) for root in (start, *start.parents))), None)
+def goldens_around(start: Path, folder: str = "goldens") -> GoldensFolder | None:
+    return next(filter(None, (goldens_at(root, folder) for root in (start, *start.parents))), None)
 
 
 @lru_cache(maxsize=256)
@@ -61,11 +61,11 @@ def _relative(root: Path, path: Path) -> str:
     return "" if relative == "." else relative
 
 
-class GoldensFolders:
+class Layout:
     def __init__(self, main: GoldensFolder, *, is_only: bool = False) -> None:
         self.main, self.is_only = main, is_only
         self.place_of = cache(self._place_of)
-        self._home_at = cache(self._other_home_at)
+        self._goldens_at = cache(self._other_goldens_at)
         self._shipped_in = cache(lambda x: [y.parent for y in x.glob(f"*/{names.ENVIRONMENTS}")])
 
     def _place_of(self, path: Path) -> Place:
@@ -73,10 +73,10 @@ class GoldensFolders:
         own = Place(self.main, path_from(self.main.root, path))
         if self.is_only or own.has_goldens:
             return own
-        homes = filter(
-            None, map(self._home_at, (path, *path.parents) if path.is_dir() else path.parents)
+        folders = filter(
+            None, map(self._goldens_at, (path, *path.parents) if path.is_dir() else path.parents)
         )
-        around = [Place(home, _relative(home.root, path)) for home in homes]
+        around = [Place(goldens, _relative(goldens.root, path)) for goldens in folders]
         # Release 0.1 didn't follow a link to the root.
         linked = Place(self.main, _relative(self.main.root, path))
         if found := next((x for x in (linked, *around) if x.has_goldens), None):
@@ -84,14 +84,14 @@ class GoldensFolders:
         if found := next((x for x in self._shipped(path) if x.has_goldens), None):
             return found
         for place in around:
-            inner = path_from(self.main.root, place.home.root)
+            inner = path_from(self.main.root, place.goldens.root)
             if not inner.startswith("..") and not Place(self.main, inner).has_goldens:
                 return place
         return own
 
-    def _other_home_at(self, root: Path) -> GoldensFolder | None:
+    def _other_goldens_at(self, root: Path) -> GoldensFolder | None:
         with suppress(UsageError, OSError):
-            return home_at(root) if path_from(self.main.root, root) else None
+            return goldens_at(root) if path_from(self.main.root, root) else None
         return None
 
     def _shipped(self, path: Path) -> Iterator[Place]:
