@@ -181,7 +181,7 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
     rest = entry.without(capture.ignore)
     golden = Golden(rest, context.folder, manifest_path(test.key), test.case)
     check = check_stored(recorded, golden, context.settings)
-    if context.settings.report or context.settings.against:
+    if context.settings.report or context.settings.reruns_failures:
         check = replace(check, golden=entry.revision(test.case))
     remarks = []
     if recorded is not capture and recorded.leaves.keys() != capture.leaves.keys():
@@ -210,9 +210,9 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
 
 
 def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
-    """For the commit of a recording, or for the comparison with a base."""
+    """For the commit of a recording, or for the comparison with other runs."""
     staging, settings = test.context.staging, test.context.settings
-    if not staging or not (check.passed or (settings.against and check.golden)):
+    if not staging or not (check.passed or (settings.reruns_failures and check.golden)):
         return
     staged, entry = stage(capture, staging, test.key), None
     with suppress(DamagedGoldenError):  # the recording deals with that

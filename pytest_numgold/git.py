@@ -60,6 +60,14 @@ def merge_base(top: Path, revision: str) -> str:
         raise UsageError(f"--golden-against: {problem}") from None
 
 
+def recording_commit(top: Path, manifest: Path) -> str | None:
+    """The last that changed its bits, which moving it to another test doesn't."""
+    for search in (['-G"(bits|digest|accepted)"', "--follow"], []):
+        if commit := git(top, "log", "-1", "--format=%H", "-s", *search, "--", str(manifest)):
+            return commit
+    return None
+
+
 def revision_label(near: Path, revision: str = "HEAD") -> str | None:
     """Such as "main (1a2b3c4d)"; None outside a repository."""
     with suppress(GitError):

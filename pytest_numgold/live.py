@@ -1,5 +1,6 @@
 """Assertions between live values. They need no golden, and work outside pytest too."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -7,19 +8,29 @@ from functools import partial
 from typing import Any, NoReturn
 
 from pytest_numgold.check import current
+from pytest_numgold.check.capture import Capture, stage
+from pytest_numgold.check.context import Role
 from pytest_numgold.check.current import current_defaults
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.findings import Explanation
-from pytest_numgold.compare.options import Compare, Ignore, Tolerance, make_options, rules_for
+from pytest_numgold.compare.options import (
+    Compare,
+    Ignore,
+    Options,
+    Tolerance,
+    make_options,
+    rules_for,
+)
 from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.compare.values import Comparison
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.rows import explain_row
 from pytest_numgold.explain.search import explain
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.explanations import explanation_lines
+from pytest_numgold.report.explanations import AGREEMENT_ADVICE, explanation_lines
 from pytest_numgold.report.failure import tf32_lines
 from pytest_numgold.runtime.determinism import deterministic, generator_states, generators_kept
 from pytest_numgold.runtime.pools import pools_at, thread_width
@@ -69,12 +80,34 @@ def assert_agrees(
     tf32 = bool(tf32_switches(environment))
     rules = rules_for([options], right)
     comparison = Comparison(rules, current_defaults(), mixed_dtypes=True, tf32=tf32)
-    if failures := comparison.run_live(left, right, bitwise=bitwise):
+    failures = comparison.run_live(left, right, bitwise=bitwise)
+    _note_agreement(left, right, options, environment, failed=bool(failures))
+    if failures:
         lines = difference_lines("value", failures, "expected", traced=has_trace(left))
         headline = (
             "the two values don't have the same bits" if bitwise else "the two values disagree"
         )
-        _fail(headline, *lines, *tf32_lines(environment, failures))
+        advice = [AGREEMENT_ADVICE] if "PYTEST_CURRENT_TEST" in os.environ else []
+        _fail(headline, *lines, *tf32_lines(environment, failures), *advice)
+
+
+def _note_agreement(
+    actual: Leaves, expected: Leaves, options: Options, environment: Environment, *, failed: bool
+) -> None:
+    """For `--golden-explain`, whose reruns need both values."""
+    test = current.running
+    if not (test and test.context.settings.explain and test.context.staging):
+        return
+    test.agreements += 1
+    if failed:
+        test.disagreement = test.agreements
+    if test.context.role is Role.CHILD:
+        names = current.agreement_names(test.agreements)
+        for name, leaves in zip(names, (expected, actual), strict=True):
+            value = Flattened(leaves)
+            capture = Capture(name=name, value=value, environment=environment, options=[options])
+            with real_files():
+                test.live_captures.append(stage(capture, test.context.staging, test.key))
 
 
 def _comparable(left: Flattened, right: Flattened) -> tuple[Leaves, Leaves]:

@@ -167,6 +167,64 @@ class Change(Struct):
             self.has_warning |= note.is_warning
 
 
+class Verdict(Enum):
+    """What a move means. The worst comes first."""
+
+    CHANGED = "changed"
+    LESS_ACCURATE = "less accurate"
+    UNDECIDED = "undecided"
+    ROUNDING = "rounding"
+
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
+
+class Mover(Enum):
+    """What made a value fail."""
+
+    CODE = "code"
+    ENVIRONMENT = "environment"
+    WIDTH = "width"
+    VARIATION = "variation"
+    DISAGREEMENT = "disagreement"  # between the two values of `assert_agrees`
+    UNKNOWN = "unknown"
+
+
+class MovedValue(Struct, kw_only=True):
+    test: str
+    name: str
+    width: int | None
+    cause: Mover
+    verdict: Verdict | None = None  # only the code and a disagreement get one
+    evidence: str
+    base: str | None = None
+    is_within_tolerance: bool = False
+    tolerance: str | None = None  # the arguments with which `assert_agrees` passes
+
+
+class NamedEdit(Struct, kw_only=True):
+    """An edit that moved a value."""
+
+    file: str
+    lines: tuple[int, int]
+    definition: str | None  # None for a whole file
+    verdict: Verdict
+    tests: list[str]
+    evidence: str
+    diff: list[str]
+    commit: str | None
+    group: int  # the same for edits that were judged together
+
+
+class Causes(Struct):
+    """Why the tests of a run failed."""
+
+    moves: list[MovedValue] = []
+    edits: list[NamedEdit] = []
+    notes: list[str] = []
+
+
 class TestRun(Struct, kw_only=True, gc=False):
     """One test at one width.
 
@@ -196,6 +254,9 @@ class TestRun(Struct, kw_only=True, gc=False):
     # By assertion, those that hold only if the base doesn't make its check bitwise.
     tolerance_notices: dict[str, list[Notice]] = {}
     explanations: Sequence[Explanation] = ()
+    # For `--golden-explain`: the last `assert_agrees` that failed, and in a child all their values.
+    disagreement: int | None = None
+    live_captures: Sequence["StagedCapture"] = ()
 
 
 class Ledger:

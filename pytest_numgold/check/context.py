@@ -74,6 +74,11 @@ class Settings:
         return self.calibrate or (self.calibrate_new and self.adds)
 
     @property
+    def reruns_failures(self) -> bool:
+        """Whether a value that fails is kept too, to compare other runs with."""
+        return self.explain or self.against is not None
+
+    @property
     def commits(self) -> bool:
         return self.records or self.calibrate
 

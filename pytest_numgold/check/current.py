@@ -76,6 +76,9 @@ class RunningTest:
         self.checks: list[Check] = []
         self.notices: list[Notice] = []
         self.tolerance_notices: dict[str, list[Notice]] = {}
+        self.agreements = 0  # how many calls of `assert_agrees` it has made
+        self.disagreement: int | None = None
+        self.live_captures: list[StagedCapture] = []
         self.explanations: list[Explanation] = []
         self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names
         self.captures: list[StagedCapture] = []
@@ -194,6 +197,11 @@ def require_test(caller: str, name: object = None) -> RunningTest:
             "To compare two live values anywhere, use assert_agrees."
         )
     return test
+
+
+def agreement_names(number: int) -> tuple[str, str]:
+    """Of the expected and the actual value. No golden's name has a tab."""
+    return f"{number}\texpected", f"{number}\tactual"
 
 
 def current_defaults() -> Defaults:

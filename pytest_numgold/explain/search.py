@@ -33,14 +33,16 @@ def explain(
     has_torch: bool | None = None,
     repeats: int = 2,
     thorough: bool = False,
+    varies: bool = True,
 ) -> Explanation:
-    """Replay first. If no operator is guilty, compare whole runs step by step."""
+    """Replay first. If no operator is guilty of what `varies`, compare whole runs step by step."""
     seen = InstrumentResult()
     has_torch = "torch" in sys.modules if has_torch is None else has_torch
     if has_torch:
         seen = run(Replaying([x for x in widths if x], thorough=thorough), widths[0], 0)
     found = Explanation(seen.findings, [COMPILED_NOTE] * seen.compiled_code, seen.operators)
-    if seen.compiled_code or not any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings):
+    has_culprit = any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings)
+    if varies and (seen.compiled_code or not has_culprit):
         operators = has_torch and not seen.compiled_code
         with TemporaryDirectory(prefix="numgold-") as folder:
             divergences = _divergences(run, widths, repeats, Path(folder), operators=operators)

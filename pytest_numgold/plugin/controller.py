@@ -19,7 +19,7 @@ from pytest_numgold.plugin import internals, xdist
 from pytest_numgold.plugin.options import as_usage_errors
 from pytest_numgold.plugin.runtest import ATTRIBUTE
 from pytest_numgold.plugin.session import Session, scratch_of
-from pytest_numgold.results import Check, TestRun
+from pytest_numgold.results import Causes, Check, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.layout import path_from
@@ -57,12 +57,13 @@ class Controller(Session):
             self.writer = Writer(context.files.root)
         if self.writer and settings.commits:
             context = replace(context, staging=self.writer.staging)
-        elif settings.against:
+        elif settings.reruns_failures:
             context = replace(context, staging=Staging(scratch_of(config).folder))
         super().__init__(config, context)
         self.base: Base | None = None
         self.commit: Commit | None = None
         self.explained: dict[str, Explanation] = {}
+        self.causes: Causes | None = None
         self._logged: dict[tuple[str, str], internals.Logged] = {}
         self._had_collection_error = False
         self._closing_lines: list[str] = []
@@ -161,9 +162,11 @@ class Controller(Session):
 
     def _explain(self) -> None:
         if self.settings.explain:
-            from pytest_numgold.rerun.explanations import explain_tests
+            from pytest_numgold.rerun.explanations import Explainer
 
-            self.explained = explain_tests(self.reruns())
+            explainer = Explainer(self.reruns(), self.base)
+            explainer.run()
+            self.explained, self.causes = explainer.explanations, explainer.causes
 
     def _commit(self) -> None:
         if not (self.writer and self.settings.commits):
@@ -235,7 +238,7 @@ class Controller(Session):
         changes = self.commit.changes if self.commit else None
         refusals = {run.golden: text for run, text in self.commit.refusals} if self.commit else {}
         try:
-            write_report(path, self.context.root, self._results(), changes, refusals)
+            write_report(path, self.context.root, self._results(), changes, refusals, self.causes)
             self._closing_lines.append(f"report: {path}")
         except OSError as error:
             self._closing_lines.append(f"can't write the report: {error}")
@@ -253,6 +256,10 @@ class Controller(Session):
             from pytest_numgold.report.summary import summary_lines
 
             yield from summary_lines(self._results(), self.explained, strict=self.settings.strict)
+        if self.causes:
+            from pytest_numgold.report.causes import cause_lines
+
+            yield from cause_lines(self.causes)
         if self.commit:
             yield from self.commit.summary_lines(verbose=self.config.option.verbose > 0)
         for width, pools in sorted(

@@ -285,7 +285,7 @@ class Attempt:
 
     def result(self) -> TestRun:
         test, settings = self.test, self.test.context.settings
-        is_needed_whole = settings.report or settings.against or settings.explain
+        is_needed_whole = settings.report or settings.reruns_failures
         return TestRun(
             test=self.key,
             goldens=(str(test.context.owner.root), str(test.context.files.root)),
@@ -306,6 +306,8 @@ class Attempt:
             captures=test.captures or (),
             notices=test.notices or (),
             tolerance_notices=test.tolerance_notices,
+            disagreement=test.disagreement,
+            live_captures=test.live_captures or (),
             explanations=test.explanations or (),
         )
 

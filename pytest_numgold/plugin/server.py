@@ -20,8 +20,9 @@ from pytest_numgold.plugin.runtest import ATTRIBUTE, Runner
 from pytest_numgold.plugin.widths import give_width
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.protocol import Farewell, FileRequest, Job, Rerun, Status, Task, case_key
+from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import TestRun
-from pytest_numgold.runtime.fixed import can_follow
+from pytest_numgold.runtime.fixed import can_follow, variables_for_new_process
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.layout import path_from
 
@@ -51,11 +52,22 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
         os.register_at_fork(after_in_child=lambda: os.dup2(0, outgoing.fileno()))
     try:
         job: Job = pickle.load(incoming)
+        if job.place:
+            _enter_checkout(*job.place)
         sys.path[:] = job.import_path
-        status = pytest.main(job.arguments, plugins=[Server(job, incoming, outgoing)])
+        with job.instrument or nullcontext() as observed:
+            status = pytest.main(job.arguments, plugins=[Server(job, incoming, outgoing, observed)])
     except BaseException:  # noqa: BLE001
         traceback.print_exc()
     _exit(status)
+
+
+def _enter_checkout(folder: Path, variables: dict[str, str]) -> None:
+    """In a fork. The widths that its libraries have read stay as they are."""
+    os.chdir(folder)
+    widths = variables_for_new_process(1).keys()
+    os.environ.update({name: value for name, value in variables.items() if name not in widths})
+    sitecustomize.redirect()
 
 
 def _exit(status: int) -> NoReturn:
@@ -68,8 +80,10 @@ def _exit(status: int) -> NoReturn:
 class Server:
     runner: Runner
 
-    def __init__(self, job: Job, incoming: BinaryIO, outgoing: BinaryIO) -> None:
+    def __init__(self, job: Job, incoming: BinaryIO, outgoing: BinaryIO, observed: Any) -> None:
+        """`observed` is what the job's instrument gives."""
         self.job, self._incoming, self._outgoing = job, incoming, outgoing
+        self._observed = observed
         self._root = Path(job.folders.root)
         self._items: dict[str, pytest.Item] = {}
         self._broken_files: dict[str, str] = {}
@@ -180,7 +194,7 @@ class Server:
             following = self._twin(task.test, task.width)
         self._reports, self._warnings = [], []
         try:
-            with task.instrument or nullcontext() as observed:
+            with task.instrument or nullcontext(self._observed) as observed:
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         except pytest.exit.Exception as stop:
             return Rerun(status=Status.EXITED, details=stop.msg, exit_code=stop.returncode)

@@ -129,6 +129,8 @@ class Session:
 
             self._probing = Probing(self.reruns())
             self._probing.prepare()
+        if self.settings.explain and self.context.role is Role.CONTROLLER:
+            self.reruns().prepare_forks({})
 
     def add(self, run: TestRun) -> None:
         self.ledger.add(run)
@@ -158,7 +160,7 @@ class Session:
 
     def finish(self, session: pytest.Session) -> None:
         """The steps that belong to the process which ran the tests."""
-        if self._reruns or self.settings.against or self.settings.explain:
+        if self._reruns or self.settings.reruns_failures:
             with suppress(Exception):
                 internals.tear_down_fixtures(session)
         if self._reruns:

@@ -6,6 +6,13 @@ from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.report import words
 
 EXPLAIN_ADVICE = "--golden-explain names the operator or the line."
+WHY_ADVICE = (
+    "Next: `pytest --lf --golden-explain` says what moved it, and whether it is only rounding."
+)
+AGREEMENT_ADVICE = (
+    "Next: `pytest --lf --golden-explain` says whether it is only rounding, and measures a "
+    "tolerance."
+)
 _MOST_FINDINGS = 12
 
 
@@ -62,6 +69,6 @@ def explained_lines(found: Mapping[str, Explanation]) -> Iterator[str]:
     if plain:
         operators = words.count(sum(each.operators for each in plain), "operator call")
         yield (
-            f"nothing to explain in {words.count(len(plain), 'test')}: {operators} and all "
-            "lines gave the same bits in each run and at each selected width"
+            f"nothing to explain in {words.count(len(plain), 'test')}: {operators} and the "
+            "asserted values gave the same bits in each run and at each selected width"
         )

@@ -14,13 +14,11 @@ from pytest_numgold.environment.suspects import (
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.explanations import EXPLAIN_ADVICE
+from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
 from pytest_numgold.results import BaseVerdict, Check, Move, Reason
 from pytest_numgold.values.dtypes import float_format
 
 _MOST_FIELDS = 4
-# An ill-conditioned result moves by up to about this many eps of its magnitude.
-_ILL_CONDITIONED_EPS = 1e5
 
 
 def missing_text(name: str, file: str, move: Move | None = None) -> str:
@@ -145,19 +143,9 @@ def advice(check: Check) -> list[str]:
         ]
     widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
     at_widths = f" --widths {widths}" if "," in widths else ""
-    regen = f"Next: if the change is intended, accept it with --regen-goldens{at_widths}."
+    regen = f"If the change is intended, record it with --regen-goldens{at_widths}."
     if check.method == "tolerance":
-        if any(map(_looks_like_noise, failures)):
-            regen += (
-                " If it is rounding noise, measure that with --calibrate-goldens where the test "
-                "passes, or pass floor= for a result near zero."
-            )
-        elif [name for name, _, _ in check.drift] == ["width"]:
-            regen += " If the recorded widths still pass, the result depends on the width."
-            regen += f" Then {EXPLAIN_ADVICE}"
-        return [regen]
-
-    is_base = check.reason is Reason.BASE
+        return [WHY_ADVICE, regen]
     within = all(each.tolerated for each in failures)
     verdict = "It would fail the tolerance too."
     if within:
@@ -165,18 +153,16 @@ def advice(check: Check) -> list[str]:
     if not check.reference_is_own:
         verdict += " (Errors are against the reference, which another environment recorded.)"
     if not within:
-        return [verdict, regen]
+        return [verdict, WHY_ADVICE, regen]
     accept = (
-        "Next: if you know why the bits moved, and mean them to, keep the reference and accept "
-        f"them with --accept-goldens{at_widths}; or replace the reference with "
+        "If you know why the bits moved, and mean them to, keep the reference and accept them "
+        f"with --accept-goldens{at_widths}; or replace the reference with "
         f"--regen-goldens{at_widths}."
     )
-    if is_base and check.reference_is_own:
-        return [verdict, accept]
-    accept += f" If it varies from run to run, pass bitwise=False; {EXPLAIN_ADVICE}"
     if check.reason is not Reason.RECORDED:
-        return [verdict, accept]
-    return [verdict, *unseen_cause_advice(check.environment, map(_error_in_eps, failures)), accept]
+        return [verdict, WHY_ADVICE, accept]
+    unseen = unseen_cause_advice(check.environment, map(_error_in_eps, failures))
+    return [verdict, *unseen, WHY_ADVICE, accept]
 
 
 def _error_in_eps(found: Difference) -> float:
@@ -184,14 +170,3 @@ def _error_in_eps(found: Difference) -> float:
     if limits is None or found.problem or not math.isfinite(found.largest_error):
         return math.inf
     return found.relative_error / limits.eps
-
-
-def _looks_like_noise(found: Difference) -> bool:
-    limits = float_format(found.dtype)
-    if limits is None or found.problem:
-        return False
-    if found.cause not in (None, Cause.NOISE, Cause.UNRELATED):
-        return False
-    slight = found.relative_error <= min(_ILL_CONDITIONED_EPS * limits.eps, 1e-2)
-    near_zero = max(found.magnitude, found.largest_error) <= limits.eps ** (2 / 3)
-    return slight or near_zero

@@ -7,7 +7,7 @@ from pytest_numgold.git import revision_label
 from pytest_numgold.report.json import json_report
 from pytest_numgold.report.markdown import markdown_report
 from pytest_numgold.report.model import Report
-from pytest_numgold.results import Change, TestRun
+from pytest_numgold.results import Causes, Change, TestRun
 
 
 def write_report(
@@ -16,6 +16,7 @@ def write_report(
     results: list[TestRun],
     changes: list[Change] | None,
     refusals: Mapping[str, str],
+    causes: Causes | None,
 ) -> None:
     """Only a recording has `changes`."""
     report = Report(
@@ -24,6 +25,7 @@ def write_report(
         results=results,
         changes=changes or [],
         refusals=refusals,
+        causes=causes,
     )
     if path.suffix.lower() == ".json":
         content = json_report(report)

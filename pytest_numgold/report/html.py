@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import jinja2
 
-from pytest_numgold.report import changes, charts, explanations, failure, model, summary, words
+from pytest_numgold.report import (
+    causes,
+    changes,
+    charts,
+    explanations,
+    failure,
+    model,
+    summary,
+    words,
+)
 from pytest_numgold.report.differences import array_lines, point_name
 from pytest_numgold.report.model import Report, natural, test_label
 from pytest_numgold.report.notices import notices_by_test
@@ -39,6 +48,7 @@ def html_report(report: Report) -> bytes:
     )
     templates.globals.update(
         array_lines=array_lines,
+        why=causes,
         changes=changes,
         charts=charts,
         failure=failure,

@@ -29,6 +29,8 @@ def json_report(content: Report) -> bytes:
         "refusals": content.refusals,
         "environments": dict(sorted(environments.items())),
     }
+    if causes := content.causes:
+        report |= {"moves": causes.moves, "edits": causes.edits, "explanation_notes": causes.notes}
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
 
 

@@ -4,11 +4,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_numgold.report import words
+from pytest_numgold.report.causes import (
+    advice_lines,
+    edit_groups,
+    group_heading,
+    group_lines,
+    move_label,
+    move_text,
+)
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
 from pytest_numgold.report.model import Report, environment_changes, failures_of, movements
 from pytest_numgold.report.notices import notices_by_test
 from pytest_numgold.report.summary import reason_lines, total_lines
-from pytest_numgold.results import Change
+from pytest_numgold.results import Causes, Change
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_CHARACTERS = 60_000
@@ -46,6 +54,8 @@ def _blocks(report: Report) -> Iterator[str]:
     ]
     failures += [[_text(test), "not recorded", _text(x)] for test, x in report.refusals.items()]
     yield _table(["Failed", "Golden", "Cause"], failures)
+    if report.causes:
+        yield from _cause_blocks(report.causes)
     notices = notices_by_test(report.results)
     yield _table(["Test", "Notice"], ([_text(test), _text(x.text)] for test, x in notices))
     yield _table(
@@ -64,6 +74,16 @@ def _blocks(report: Report) -> Iterator[str]:
         yield f"**{group.heading}**"
         rows = map(_change_row, group.examples())
         yield _table(["Test", "Golden", "Change", "Size", "Details"], rows, len(group.changes))
+
+
+def _cause_blocks(causes: Causes) -> Iterator[str]:
+    for group in edit_groups(causes):
+        lines = "\n".join(group_lines(group))
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", lines)))
+        yield f"**Edit** {_text(group_heading(group))}\n\n{fence}diff\n{lines}\n{fence}"
+    rows = ([_text(move_label(move)), _text(move_text(move))] for move in causes.moves)
+    yield _table(["Value", "Why it failed"], rows)
+    yield "\n".join(f"- {_text(line)}" for line in (*causes.notes, *advice_lines(causes)))
 
 
 def _change_row(change: Change) -> list[str]:

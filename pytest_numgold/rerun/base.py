@@ -5,7 +5,6 @@ mock or timeout with them.
 """
 
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace as replace_fields
@@ -29,13 +28,13 @@ from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import Against, BaseVerdict, Notice, TestRun, Topic
+from pytest_numgold.runtime.start import process_start
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.store.layout import GoldensFolder
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 from pytest_numgold.store.staged import StagedCapture
-from pytest_numgold.store.survey import goldens_in, origins_of
 
 REPORT_FORM = (
     "Next: build the base, run its tests with --golden-report base.json, and then check this "
@@ -154,7 +153,7 @@ class FromRevision(Base):
         self.commit = merge_base(self.top, revision)
         short = self.commit[:8]
         self.label = short if self.commit.startswith(revision) else f"{revision} ({short})"
-        self._reruns, self._cache, self._start = reruns, cache, time.time()
+        self._reruns, self._cache = reruns, cache
 
     def _compute(self, tests: list[Comparisons]) -> None:
         reruns = self._reruns()
@@ -172,12 +171,12 @@ class FromRevision(Base):
             for test in tests:
                 test.refusal = self._refusal(str(error))
             return
-        _follow_renames(checkout, [test.run for test in tests])
+        checkout.follow_renames([test.run for test in tests])
         conditions = Conditions(checkout=checkout)
         self._run(tests, conditions, reruns.invocation.cores)
         # Other bits may come from what earlier tests left behind, or from data that git ignores.
         if not all(test.is_settled for test in tests):
-            checkout.add_ignored_data(older_than=self._start)
+            checkout.add_ignored_data(older_than=process_start().time)
         while unsettled := [test for test in tests if not test.is_settled]:
             self._run(unsettled, replace_fields(conditions, after_earlier_tests=True), 1)
         if cache and all(test.is_clean for test in tests):
@@ -256,7 +255,9 @@ class FromReport(Base):
                 if changes and verdict in (BaseVerdict.SAME, BaseVerdict.MOVED):
                     test.refusal = baseline.other_environment_text(self.label, changes)
                 elif verdict is BaseVerdict.MOVED:
-                    test.arrays[name] = self._stored(test.run, test.captures[name])
+                    test.arrays[name] = stored_golden(
+                        self.context, test.run, test.captures[name]
+                    ) or staged_golden(self.context, test.run, test.captures[name])
 
     def _values(self, test: Comparisons) -> dict[str, BaseValue]:
         widths = self._tests.get(test.run.test, {})
@@ -269,13 +270,15 @@ class FromReport(Base):
             for x in run.checks
         }
 
-    def _stored(self, run: TestRun, capture: StagedCapture) -> Golden:
-        context = self.context.at(GoldensFolder(*map(Path, run.goldens)))
-        manifest = context.folder.manifest_of(run.golden)
-        if not (entry := manifest and context.owner.find(capture.name, manifest)):
-            return staged_golden(self.context, run, capture)
-        path = manifest_path(run.golden)
-        return Golden(entry.without(capture.ignore), context.folder, path, run.case)
+
+def stored_golden(context: Context, run: TestRun, capture: StagedCapture) -> Golden | None:
+    context = context.at(GoldensFolder(*map(Path, run.goldens)))
+    manifest = context.folder.manifest_of(run.golden)
+    if not (entry := manifest and context.owner.find(capture.name, manifest)):
+        return None
+    return Golden(
+        entry.without(capture.ignore), context.folder, manifest_path(run.golden), run.case
+    )
 
 
 def staged_golden(context: Context, run: TestRun, capture: StagedCapture) -> Golden:
@@ -302,16 +305,3 @@ def _for_cache(test: Comparisons) -> dict[str, BaseValue]:
         same = [run for run in runs if run.digests == test.captures[name].digests]
         values[name] = replace((same or runs)[-1], environment={})
     return values
-
-
-def _follow_renames(checkout: Checkout, runs: list[TestRun]) -> None:
-    """A golden that the base has under another key leads to the test that had it."""
-    for folder in {run.goldens[1] for run in runs}:
-        try:
-            before, after = goldens_in(checkout.place_of(folder)), goldens_in(Path(folder))
-        except GoldenError:  # the checks have named the damage
-            continue
-        old_keys = {new[0]: before[old].test for new, old in origins_of(before, after).items()}
-        for run in runs:
-            if run.goldens[1] == folder and (old := old_keys.get(manifest_path(run.golden))):
-                checkout.old_keys[folder, run.golden, run.case] = old

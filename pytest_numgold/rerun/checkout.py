@@ -1,6 +1,8 @@
 """Another revision's source in a scratch folder: running tests there, and proving that it ran."""
 
+import copy
 import filecmp
+import glob
 import json
 import os
 import re
@@ -10,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from importlib.util import cache_from_source
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -17,13 +20,16 @@ from msgspec.structs import replace
 
 import pytest_numgold
 from pytest_numgold.environment.distributions import BUILD_FILES, Project, installed_on
+from pytest_numgold.errors import GoldenError
 from pytest_numgold.git import export, git, without_repository
-from pytest_numgold.rerun import redirection
 from pytest_numgold.rerun.protocol import Job, Rerun, Status, case_key
-from pytest_numgold.rerun.redirection import Trees, is_inside
+from pytest_numgold.rerun.site import sitecustomize
+from pytest_numgold.rerun.site.sitecustomize import Trees, is_inside
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.imports import is_installed
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.survey import goldens_in, origins_of
 
 # Written by a build, as setuptools-scm does, and imported by the package.
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py")
@@ -32,6 +38,7 @@ _CODE = re.compile(r"\.(py[cdi]?|so(\.\d+)*|dylib|dll|exe|o|a|ptx|cubin)$")
 _NO_DATA = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta", ".git")
 # Beyond these, ignored data is linked and not copied.
 _MOST_COPIED_FILES, _MOST_COPIED_BYTES = 2000, 256 << 20
+_LARGEST_COPIED = 1 << 20  # a variant shares larger files with its checkout
 _LOG = "log"
 
 
@@ -42,7 +49,7 @@ class Checkout:
         """`root` is the project's, inside the repository `top`."""
         self.top, self.commit, self._scratch = top, commit, scratch
         own = Path(tempfile.mkdtemp(dir=scratch))
-        self.folder, self._site = own / "tree" / top.name, own / "site"
+        self.folder = own / top.name
         # For tests that have another key there, by their golden's folder, its key and their case.
         self.old_keys: dict[tuple[str, str, str | None], str] = {}
         self.inputs: set[str] = set()  # the files outside it that its processes have read
@@ -55,16 +62,62 @@ class Checkout:
         self._log_positions: dict[Path, int] = {}
         self._lock = threading.Lock()
         export(top, commit, self.folder)
-        self._site.mkdir()
-        shutil.copyfile(redirection.__file__, self._site / "sitecustomize.py")
         listing = git(top, "ls-files", "-zoi", "--exclude-standard", "--directory")
         self._ignored = [Path(name) for name in listing.split("\0") if name]
         for path in self._ignored:
             if path.name in _VERSION_FILES and (self.folder / path).parent.is_dir():
                 shutil.copy(top / path, self.folder / path)
+        # Before any test has added to them.
+        self._files = [
+            x.relative_to(self.folder)
+            for x in self.folder.rglob("*")
+            if x.is_symlink() or x.is_file()
+        ]
+
+    def variant(self, files: Mapping[str, str | Path | None]) -> "Checkout":
+        """A copy with other files: each is a text, a file to copy, or None to leave it out."""
+        variant = copy.copy(self)
+        variant.folder = Path(tempfile.mkdtemp(dir=self._scratch), self.top.name)
+        variant._trees = Trees(str(self.top), str(variant.folder), self._trees.libraries)
+        # Of what tests have left here, only the compiled modules hold for every variant.
+        compiled = [x.relative_to(self.folder) for x in self._compiled() if x.exists()]
+        for path in [*self._files, *compiled]:
+            if path.as_posix() not in files and (self.folder / path).exists():
+                _copy(self.folder / path, variant.folder / path)
+        for name, content in files.items():
+            target = variant.folder / name
+            for stale in target.parent.glob(f"__pycache__/{glob.escape(target.stem)}.*"):
+                stale.unlink()
+            if content is not None:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(
+                    self.top / name if (self.top / name).exists() else self.folder / name, target
+                )
+            if isinstance(content, str):
+                target.write_text(content, "utf-8")
+        return variant
+
+    def _compiled(self) -> Iterator[Path]:
+        sources = (self.folder / path for path in self._files if path.suffix == ".py")
+        return (Path(cache_from_source(source)) for source in sources)
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder.parent, ignore_errors=True)
 
     def place_of(self, path: str | Path) -> Path:
         return Path(self._trees.place_of(str(path)))
+
+    def follow_renames(self, runs: list[TestRun]) -> None:
+        """A golden that the base has under another key leads to the test that had it."""
+        for folder in {run.goldens[1] for run in runs}:
+            try:
+                before, after = goldens_in(self.place_of(folder)), goldens_in(Path(folder))
+            except GoldenError:  # the checks have named the damage
+                continue
+            old_keys = {new[0]: before[old].test for new, old in origins_of(before, after).items()}
+            for run in runs:
+                if run.goldens[1] == folder and (old := old_keys.get(manifest_path(run.golden))):
+                    self.old_keys[folder, run.golden, run.case] = old
 
     def key_of(self, run: TestRun) -> str:
         old = self.old_keys.get((run.goldens[1], run.golden, run.case))
@@ -81,17 +134,23 @@ class Checkout:
             name: os.pathsep.join(map(self._moved, value.split(os.pathsep)))
             for name, value in without_repository(variables).items()
         }
-        import_path = [str(self._site), *map(trees.place_of, filter(None, import_path))]
-        settings = [str(scratch / _LOG), trees.top, trees.export, trees.libraries]
+        import_path = [sitecustomize.FOLDER, *map(trees.place_of, filter(None, import_path))]
+        settings = [
+            str(scratch / _LOG),
+            sorted(self._modules),
+            trees.top,
+            trees.export,
+            trees.libraries,
+        ]
         return moved | {
             "PYTHONPATH": os.pathsep.join(import_path),
-            redirection.VARIABLE: json.dumps(settings),
+            sitecustomize.CHECKOUT: json.dumps(settings),
         }
 
     def job(self, job: Job) -> Job:
         root, goldens = self.place_of(job.folders.root), self.place_of(job.folders.goldens)
         if not goldens.is_relative_to(self.folder):  # they have no older version
-            goldens = self._site / "goldens"
+            goldens = self._scratch / "no goldens"
         return replace(
             job,
             folders=job.folders._replace(root=str(root), goldens=str(goldens)),
@@ -110,12 +169,13 @@ class Checkout:
     def _is_ignored(self, moved: Path) -> bool:
         return any(moved.is_relative_to(self.folder / path) for path in self._ignored)
 
-    def add_ignored_data(self, older_than: float) -> None:
+    def add_ignored_data(self, older_than: float) -> bool:
         """What git ignores in the working tree, except for code and what tests have written.
 
         A file that the checkout's own tests have made by now is a result of theirs, and stays.
+        Returns whether there was any data.
         """
-        files, room = _MOST_COPIED_FILES, _MOST_COPIED_BYTES
+        files, room, before = _MOST_COPIED_FILES, _MOST_COPIED_BYTES, len(self._files)
         for path in self._ignored:
             data = list(islice(self._data_in(self.top / path, older_than), files + 1))
             if len(data) > files and not (self.folder / path).exists():
@@ -126,11 +186,13 @@ class Checkout:
                     continue
                 target.parent.mkdir(parents=True, exist_ok=True)
                 self.inputs.add(str(source))
+                self._files.append(source.relative_to(self.top))
                 if source.is_file() and (size := source.stat().st_size) <= room and files:
                     files, room = files - 1, room - size
                     shutil.copyfile(source, target)
                 else:
                     target.symlink_to(source)
+        return len(self._files) > before
 
     def _data_in(self, path: Path, older_than: float) -> Iterator[Path]:
         if path.name == "__pycache__" or not path.exists():
@@ -155,23 +217,23 @@ class Checkout:
 
     def _judge(self, kind: str, path: str, name: str) -> tuple[Status, str] | None:
         """One entry of the log."""
-        if kind == redirection.UNREDIRECTED:
+        if kind == sitecustomize.UNREDIRECTED:
             problem = f"it starts {path} without PYTHONPATH, which may import the working tree"
             return (Status.UNPROVEN, problem) if self._is_editable else None
         is_foreign = not is_inside(path, str(self._scratch))
-        if is_foreign and kind == redirection.MODULE and name.partition(".")[0] in self._modules:
+        if is_foreign and kind == sitecustomize.MODULE and name.partition(".")[0] in self._modules:
             return Status.WRONG_CODE, f"{name} is imported from an installed copy ({path})"
         if (is_foreign and is_installed(Path(path))) or not self._trees.is_source(path):
             if is_foreign and not path.startswith(("/proc/", "/sys/", "/dev/")):
                 self.inputs.add(path)
             return None
         twin = self.place_of(path)
-        if kind == redirection.EXTENSION:
+        if kind == sitecustomize.EXTENSION:
             problem = f"{name} is a compiled extension ({path})"
             return None if twin.exists() else (Status.WRONG_CODE, problem)
-        if kind in (redirection.MODULE, redirection.CODE):
+        if kind in (sitecustomize.MODULE, sitecustomize.CODE):
             return Status.WRONG_CODE, f"the base loads {path} from the working tree"
-        if kind == redirection.FOLDER and not self._is_ignored(twin):
+        if kind == sitecustomize.CWD and not self._is_ignored(twin):
             return Status.UNPROVEN, f"it starts a program in the working tree ({path})"
         if Path(path).is_dir():
             return None
@@ -181,6 +243,15 @@ class Checkout:
         if is_new or is_changed:
             return Status.UNPROVEN, f"it reads {path}, which the working tree has changed"
         return None
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not source.is_symlink() and source.stat().st_size > _LARGEST_COPIED:
+        with suppress(OSError):
+            return target.hardlink_to(source)
+    shutil.copy2(source, target, follow_symlinks=False)
+    return None
 
 
 def _are_equal(first: str, second: Path) -> bool:

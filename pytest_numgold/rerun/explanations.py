@@ -1,32 +1,412 @@
-"""`--golden-explain`. The tests run again in other processes, so no outcome or golden changes."""
+"""`--golden-explain`: why a test failed, and what makes its bits differ between runs or widths.
 
+The tests run again in other processes, so no outcome or golden changes.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_numgold.check.current import agreement_names
+from pytest_numgold.check.decide import Decision, decide, records_for
 from pytest_numgold.compare.findings import Explanation
-from pytest_numgold.errors import GoldenError
+from pytest_numgold.edits import verdict as verdicts
+from pytest_numgold.edits.diff import Diff, changed_lines, diff_lines
+from pytest_numgold.edits.source import Edit
+from pytest_numgold.edits.verdict import Judgement
+from pytest_numgold.environment.matching import usual_width
+from pytest_numgold.errors import GitError, GoldenError
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.search import explain
+from pytest_numgold.git import git, recording_commit
+from pytest_numgold.record import guards
+from pytest_numgold.report import words
+from pytest_numgold.rerun.base import Base, FromRevision, staged_golden, stored_golden
+from pytest_numgold.rerun.checkout import Checkout
+from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
-from pytest_numgold.results import TestRun
+from pytest_numgold.rerun.variants import (
+    Assertion,
+    EditSearch,
+    Judged,
+    OutOfTimeError,
+    Versions,
+    captures_of,
+)
+from pytest_numgold.results import Causes, MovedValue, Mover, NamedEdit, TestRun, Verdict
+from pytest_numgold.runtime.start import process_start
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.staged import StagedCapture
+
+# All searches together may take this many times as long as the tests, and some seconds more.
+_SLOWDOWN, _SECONDS = 500, 600
+_FORKED = Conditions(may_fork=True, slowdown=20, grace=20)
+# Each is tried where the one before it doesn't compute what the test did.
+_WAYS = (
+    _FORKED,
+    replace(_FORKED, may_fork=False),
+    replace(_FORKED, may_fork=False, after_earlier_tests=True),
+)
+_BASE = frozenset[Edit]()
 
 
-def explain_tests(reruns: Reruns) -> dict[str, Explanation]:
-    """By each test's key."""
-    found = {}
-    for key, runs in reruns.ledger.by_test().items():
-        if not runs[0].skipped:
-            found[key] = _explain_test(reruns, runs)
-    reruns.finish()
-    return found
+class Explainer:
+    def __init__(self, reruns: Reruns, base: Base | None) -> None:
+        self.reruns, self.context = reruns, reruns.context
+        self.against = base if isinstance(base, FromRevision) else None
+        self.explanations: dict[str, Explanation] = {}  # by each test's key
+        self.causes = Causes()
+        self._widths = reruns.ledger.by_test()
+        self._judged: list[tuple[Judged, Versions, Diff]] = []
+
+    def run(self) -> None:
+        tests = [next(filter(_has_failed, runs), runs[0]) for runs in self._widths.values()]
+        order = {id(run): place for place, run in enumerate(self.reruns.ledger.in_order())}
+        tests = sorted((x for x in tests if not x.skipped), key=lambda run: order[id(run)])
+        if not tests:
+            return
+        self.reruns.invocation.say(f"explaining {words.count(len(tests), 'test')}")
+        self.reruns.prepare_forks({})
+        limit = _SECONDS + _SLOWDOWN * sum(test.seconds for test in tests)
+        deadline = time.monotonic() + limit
+        try:
+            for conditions in _WAYS:
+                versions = Versions(self.reruns, tests, conditions, deadline)
+                tests = self._explain_repeating(versions, is_last=conditions is _WAYS[-1])
+        except OutOfTimeError:
+            self.causes.notes.append(
+                f"The search stopped at its limit of {limit:.0f} s, so more may be to blame. "
+                "Select fewer tests, or name a nearer base with --golden-against."
+            )
+        self.reruns.finish()
+        self.causes.edits = list(self._named_edits())
+        self.causes.moves.sort(
+            key=lambda x: x.verdict.rank if x.verdict else Verdict.UNDECIDED.rank
+        )
+        self.explanations = dict(sorted(self.explanations.items()))
+
+    def _explain_repeating(self, versions: Versions, *, is_last: bool) -> list[TestRun]:
+        """Returns the tests that gave other values than they had."""
+        places = range(len(versions.tests))
+        now, again = versions.run([(None, "plain"), (None, "calls")], places)
+        unsteady: dict[int, list[Assertion]] = {}
+        for place, test in enumerate(versions.tests):
+            own = {x.name: x for x in (*test.captures, *_goldens(now[place])) if not x.entry.layout}
+            versions.varying |= {Assertion(place, name) for name, x in own.items() if not x.digests}
+            first = Rerun(run=test)
+            unsteady[place] = [
+                value
+                for value in (Assertion(place, name) for name in own)
+                if not versions.are_same(value, now[place], again[place])
+                or versions.are_same(value, first, now[place]) is False
+            ]
+        chosen = [place for place in places if is_last or not unsteady[place]]
+        by_base: dict[tuple[Path, str], list[Assertion]] = {}
+        for place in (place for place in chosen if _has_failed(versions.tests[place])):
+            values = [Assertion(place, x.name) for x in _goldens(now[place])]
+            for value in unsteady[place]:
+                self._explain_unsteady(versions, value, now[place], again[place])
+            self._explain_disagreement(versions, place, now[place], again[place])
+            if steady := [value for value in values if value not in unsteady[place]]:
+                self._add_to_its_base(versions, steady, now[place], by_base)
+        for (top, commit), values in by_base.items():
+            self._explain_with_base(versions, values, top, commit)
+        for place in chosen:
+            self._explain_bits(versions, versions.tests[place], varies=bool(unsteady[place]))
+        return [versions.tests[place] for place in places if place not in chosen]
+
+    def _add(
+        self, versions: Versions, value: Assertion, cause: Mover, evidence: str, **more: Any
+    ) -> None:
+        test = versions.tests[value.test]
+        self.causes.moves.append(
+            MovedValue(
+                test=test.test,
+                name=value.name,
+                width=test.width,
+                cause=cause,
+                evidence=evidence,
+                **more,
+            )
+        )
+
+    def _note(self, text: str) -> None:
+        if text not in self.causes.notes:
+            self.causes.notes.append(text)
+
+    def _explain_unsteady(
+        self, versions: Versions, value: Assertion, now: Rerun, again: Rerun
+    ) -> None:
+        same = versions.are_same(value, now, again)
+        if same is None:
+            details = now.details or again.details or "it didn't get as far"
+            self._add(versions, value, Mover.UNKNOWN, f"it couldn't run again: {details}")
+        elif same:
+            self._add(versions, value, Mover.VARIATION, "a new process computes other bits")
+        else:
+            self._add(versions, value, Mover.VARIATION, "two more runs gave two results")
+
+    def _explain_disagreement(
+        self, versions: Versions, place: int, now: Rerun, again: Rerun
+    ) -> None:
+        test = versions.tests[place]
+        if test.disagreement is None:
+            return
+        expected, actual = (Assertion(place, name) for name in agreement_names(test.disagreement))
+        shown = Assertion(place, f"assert_agrees #{test.disagreement}")
+        same = [versions.are_same(value, now, again) for value in (expected, actual)]
+        if None in same:
+            self._add(versions, shown, Mover.UNKNOWN, f"it couldn't run again: {now.details}")
+            return
+        [found] = versions.judge(None, None, [(expected, actual)], has_torch=test.has_torch)
+        if found.verdict is Verdict.CHANGED and not all(same):
+            self._add(versions, shown, Mover.VARIATION, "two more runs gave two results")
+            return
+        tolerance = None
+        if found.verdict in (Verdict.ROUNDING, Verdict.LESS_ACCURATE):
+            tolerance = versions.tolerance(expected, actual)
+        facts = {"verdict": found.verdict, "tolerance": tolerance}
+        self._add(versions, shown, Mover.DISAGREEMENT, found.evidence, **facts)
+
+    def _add_to_its_base(
+        self,
+        versions: Versions,
+        values: list[Assertion],
+        now: Rerun,
+        by_base: dict[tuple[Path, str], list[Assertion]],
+    ) -> None:
+        try:
+            by_base.setdefault(self._base_of(versions.tests[values[0].test]), []).extend(values)
+        except GitError as error:
+            for value in values:
+                self._explain_without_edit(versions, value, now, Mover.UNKNOWN, str(error))
+
+    def _base_of(self, test: TestRun) -> tuple[Path, str]:
+        """The top of the repository, and a commit."""
+        if self.against:
+            return self.against.top, self.against.commit
+        manifest = Path(test.goldens[1], manifest_path(test.golden)).resolve()
+        try:
+            top = Path(git(self.context.root, "rev-parse", "--show-toplevel")).resolve()
+        except GitError as error:
+            raise GitError(f"naming an edit needs a git repository ({error})") from None
+        commit = None
+        with suppress(GitError):  # nothing is committed yet, or it lies outside
+            commit = recording_commit(top, manifest)
+        if commit is None:
+            raise GitError("no commit has recorded its golden; name a base with --golden-against")
+        if git(top, "--no-optional-locks", "status", "--porcelain", "--", str(manifest)):
+            self._note(
+                f"The golden of {test.test} has changed since its last commit, so edits from "
+                "before it was recorded may be named too."
+            )
+        shallow = top / git(top, "rev-parse", "--git-path", "shallow")
+        if shallow.exists() and commit in shallow.read_text():
+            self._note(
+                "This clone is shallow, so the golden may be older than its first commit. "
+                "Run `git fetch --unshallow`."
+            )
+        return top, commit
+
+    def _explain_with_base(
+        self, versions: Versions, values: list[Assertion], top: Path, commit: str
+    ) -> None:
+        label = self.against.label if self.against else commit[:8]
+        places = sorted({value.test for value in values})
+        [now] = versions.run([(None, "plain")], places)
+        tests = [versions.tests[place] for place in places]
+        try:
+            checkout = Checkout(top, commit, self.context.root, self.reruns.scratch)
+            folders = [Path(test.goldens[1]).resolve() for test in tests]
+            diff = Diff(top, commit, checkout.folder, left_out=folders)
+        except GitError as error:
+            for value in values:
+                self._explain_without_edit(
+                    versions, value, now[value.test], Mover.UNKNOWN, str(error)
+                )
+            return
+        checkout.follow_renames(tests)
+        versions.base = checkout, diff
+        [old] = versions.run([(_BASE, "plain")], places)
+        has_data = checkout.add_ignored_data(older_than=process_start().time)
+        [again] = versions.run([(_BASE, "again")], places)
+        if has_data and not all(versions.are_same(x, old[x.test], again[x.test]) for x in values):
+            versions.forget_base()
+            old, again = versions.run([(_BASE, "plain"), (_BASE, "again")], places)
+        moved = []
+        for value in values:
+            base, own = old[value.test], now[value.test]
+            if (same := versions.are_same(value, base, own)) is None:
+                text = f"{label} doesn't compute it ({base.details or 'the assertion is new'})"
+                self._explain_without_edit(versions, value, own, Mover.UNKNOWN, text)
+            elif same:
+                text = f"{label} computes the same bits here"
+                self._explain_without_edit(versions, value, own, Mover.ENVIRONMENT, text)
+            elif not versions.are_same(value, base, again[value.test]):
+                text = f"{label} doesn't repeat its own bits"
+                self._explain_without_edit(versions, value, own, Mover.UNKNOWN, text)
+            else:
+                moved.append(value)
+                test = versions.tests[value.test].test
+                if not self._check(versions, value, base)[1]:
+                    self._note(f"{value.name!r} of {test} is beyond its tolerance at {label} too.")
+        if moved:
+            self._explain_edits(versions, moved, now, label)
+
+    def _explain_edits(
+        self, versions: Versions, values: list[Assertion], now: dict[int, Rerun], label: str
+    ) -> None:
+        search = EditSearch(versions, values)
+        whole: dict[Assertion, Judgement] = {}
+        is_complete = False
+        try:
+            unexplained = search.run()
+            named = {value for each in search.judged for value in each.values}
+            rest = [value for value in values if value in unexplained or value not in named]
+            pairs = [(value, value) for value in rest]
+            whole = dict(
+                zip(
+                    rest,
+                    versions.judge(_BASE, None, pairs, has_torch=search.has_torch),
+                    strict=True,
+                )
+            )
+            is_complete = True
+            if rest:
+                self._note(
+                    f"No mix of the edits since {label} gives all of the move. Code or data "
+                    "that git ignores, or a submodule, may have changed."
+                )
+        finally:
+            unjudged = Judgement(Verdict.UNDECIDED, "the search ended before its verdict")
+            judged = search.judged or [
+                Judged(x, dict.fromkeys(values, unjudged)) for x in search.suspects
+            ]
+            self._judged += [(each, versions, search.diff) for each in judged]
+            for value in values:
+                found = [each.values[value] for each in judged if value in each.values]
+                found += [whole[value]] if value in whole else [] if is_complete else [unjudged]
+                worst = verdicts.worst(found)
+                within = self._check(versions, value, now[value.test])[1]
+                facts = {"verdict": worst.verdict, "base": label, "is_within_tolerance": within}
+                self._add(versions, value, Mover.CODE, worst.evidence, **facts)
+            for status in (Status.CRASHED, Status.TIMED_OUT):
+                if details := versions.troubles.get(status):
+                    self._note(
+                        f"A mix of the two versions was left out, since {details.splitlines()[0]}."
+                    )
+
+    def _check(self, versions: Versions, value: Assertion, rerun: Rerun) -> tuple[bool, bool]:
+        """Whether a rerun's value passes against its stored golden, and is within its tolerance."""
+        test, capture = versions.tests[value.test], captures_of(rerun)[value.name].as_recorded
+        assert rerun.run is not None
+        with suppress(GoldenError):
+            if golden := stored_golden(self.context, test, capture):
+                staged = staged_golden(self.context, rerun.run, capture)
+                moved = guards.distance(capture, staged, golden, self.context.settings.defaults)
+                look_up = golden.folder.environment
+                records = records_for(golden.entry, test.case, capture.environment, look_up)
+                within = all(found.tolerated for found in moved)
+                return within and decide(capture, records) is not Decision.MOVED, within
+        return True, True
+
+    def _explain_without_edit(
+        self, versions: Versions, value: Assertion, now: Rerun, cause: Mover, evidence: str
+    ) -> None:
+        """Unless it passes. If it passes at another width, then that is the cause."""
+        test = versions.tests[value.test]
+        check = next((check for check in test.checks if check.name == value.name), None)
+        if check.passed if check else self._check(versions, value, now)[0]:
+            return
+        own = usual_width(captures_of(now)[value.name].environment)
+        recorded = (width for check in test.checks for width in check.recorded_widths)
+        if other := next((width for width in recorded if width != own), None):
+            [rerun] = self.reruns.run([test], replace(versions.conditions, width=other))
+            is_other = versions.are_same(value, now, rerun) is False
+            if is_other and self._check(versions, value, rerun)[0]:
+                self._add(
+                    versions, value, Mover.WIDTH, f"it passes at width {other}, and {evidence}"
+                )
+                self._widths[test.test] = [
+                    msgspec.structs.replace(rerun.run or test, width=other),
+                    msgspec.structs.replace(test, width=own),
+                ]
+                return
+        if cause is Mover.ENVIRONMENT and check and check.drift:
+            fields = ", ".join(
+                f"{name} {old or 'unset'} -> {new or 'unset'}" for name, old, new in check.drift
+            )
+            evidence += f", and the nearest record differs in {words.clipped(fields, 300)}"
+        elif cause is Mover.ENVIRONMENT and check:
+            evidence += ", so the cause is outside git, and no field of the environment shows it"
+        self._add(versions, value, cause, evidence)
+
+    def _explain_bits(self, versions: Versions, test: TestRun, *, varies: bool) -> None:
+        """The operators and the line that make its bits differ between runs or widths."""
+        causes = {move.cause for move in self.causes.moves if move.test == test.test}
+        if causes and causes <= {Mover.CODE, Mover.DISAGREEMENT}:
+            return
+        runs = self._widths[test.test]
+        bits = {(x.name, x.entry.reference_bits, x.bits) for run in runs for x in run.captures}
+        varies |= len(bits) > len({name for name, *_ in bits})
+        varies |= any(check.method == "repeat" for run in runs for check in run.checks)
+
+        def run(instrument: Instrument, width: int | None, number: int) -> InstrumentResult:
+            conditions = Conditions(
+                may_fork=versions.conditions.may_fork,
+                replica=number,
+                width=width,
+                instrument=instrument,
+                slowdown=1000,
+            )
+            [rerun] = self.reruns.run([test], conditions)
+            if not isinstance(rerun.observed, InstrumentResult):
+                raise GoldenError(rerun.details)
+            return rerun.observed
+
+        widths = list(dict.fromkeys(each.width for each in runs))
+        try:
+            found = explain(run, widths, has_torch=test.has_torch, thorough=True, varies=varies)
+        except GoldenError as error:
+            found = Explanation(notes=[f"It couldn't run again: {error}"])
+        if found.findings or found.notes or not causes:
+            self.explanations[test.test] = found
+
+    def _named_edits(self) -> Iterator[NamedEdit]:
+        def urgency(found: tuple[Judged, Versions, Diff]) -> tuple[int, float]:
+            worst = verdicts.worst(found[0].values.values())
+            return worst.verdict.rank, -worst.move
+
+        for group, (judged, versions, diff) in enumerate(sorted(self._judged, key=urgency)):
+            worst = verdicts.worst(judged.values.values())
+            value = next(value for value, x in judged.values.items() if x is worst)
+            evidence = f"{versions.tests[value.test].test} {value.name!r}: {worst.evidence}"
+            own = judged.culprit.edits
+            edits = {*own, *diff.needs(own)} - judged.culprit.before
+            shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
+            for edit in sorted(shown, key=lambda edit: (edit not in own, edit.file, edit.line)):
+                yield NamedEdit(
+                    file=edit.file,
+                    lines=changed_lines(edit),
+                    definition=edit.definition,
+                    verdict=worst.verdict,
+                    tests=sorted({versions.tests[x.test].test for x in judged.values}),
+                    evidence=evidence,
+                    diff=list(diff_lines(edit)),
+                    commit=diff.commit_of(edit),
+                    group=group,
+                )
 
 
-def _explain_test(reruns: Reruns, runs: list[TestRun]) -> Explanation:
-    def run(instrument: Instrument, width: int | None, number: int) -> InstrumentResult:
-        conditions = Conditions(replica=number, width=width, instrument=instrument, slowdown=1000)
-        [rerun] = reruns.run([max(runs, key=lambda run: run.seconds)], conditions)
-        if not isinstance(rerun.observed, InstrumentResult):
-            raise GoldenError(rerun.details)
-        return rerun.observed
+def _has_failed(run: TestRun) -> bool:
+    failed = any(not check.passed and check.method != "missing" for check in run.checks)
+    return not run.passed and (failed or run.disagreement is not None)
 
-    try:
-        return explain(run, runs[0].selected_widths, has_torch=runs[0].has_torch, thorough=True)
-    except GoldenError as error:
-        return Explanation(notes=[f"It couldn't run again: {error}"])
+
+def _goldens(rerun: Rerun) -> Sequence[StagedCapture]:
+    return rerun.run.captures if rerun.run else ()

@@ -4,7 +4,6 @@ Each kind of probe runs in a pytest process of its own. A crash, a hang or a cac
 another rounding mode therefore can't reach this one, and every fixture is built under the probe.
 """
 
-import os
 from collections.abc import Iterator
 
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
@@ -13,7 +12,6 @@ from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.rounding import RandomRounding, Rounding, portable_variables
-from pytest_numgold.runtime.start import process_start
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import StagedCapture
 
@@ -28,8 +26,6 @@ Results = dict[tuple[int, Probe], Rerun]
 class Probing:
     def __init__(self, reruns: Reruns) -> None:
         self._reruns, self._history = reruns, list[TestRun]()
-        # As the conftests have left them, which they often do before importing a library.
-        self._variables = {**os.environ, **process_start().for_children()}
 
     def prepare(self, run: TestRun | None = None) -> None:
         """A spare core begins the probes' imports before it is known that a test needs them."""
@@ -38,7 +34,7 @@ class Probing:
         else:
             probes = probes_for(run.captures) if _wants_probes(run) else set()
         for probe in probes:
-            self._reruns.prepare_forks(_variables(probe), self._variables)
+            self._reruns.prepare_forks(_variables(probe))
 
     def run(self) -> Probed:
         """A test that doesn't repeat may need a new process, or what earlier tests left."""

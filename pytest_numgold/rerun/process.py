@@ -23,6 +23,7 @@ from pytest_numgold.rerun.protocol import (
     Status,
     Task,
 )
+from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt, kill
 from pytest_numgold.runtime.start import process_start
 
@@ -45,6 +46,7 @@ class Child:
         context: Context,
     ) -> None:
         self.scratch, self.is_alive = scratch, True
+        self._place = (folder, dict(variables)) if sitecustomize.CHECKOUT in variables else None
         self._watchdog, self._context = watchdog, context
         self._lock, self._is_stopped = threading.Lock(), False
         with (scratch / "output").open("ab") as output:
@@ -67,7 +69,9 @@ class Child:
         """Waits until it has collected the tests."""
         if isinstance(self._process, Fork):
             # Its libraries have fixed their pools already.
-            self._job = replace(job, arguments=[*_FORK_ARGUMENTS, *job.arguments], width=None)
+            self._job = replace(
+                job, arguments=[*_FORK_ARGUMENTS, *job.arguments], width=None, place=self._place
+            )
             answer = self._ask([self._job], STARTUP_SECONDS)
         else:
             self._job = job

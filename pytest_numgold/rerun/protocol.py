@@ -24,6 +24,9 @@ class Job(Struct, frozen=True, kw_only=True):
     width: int | None  # for the pools that are fixed at the start
     reports: bool  # it checks goldens and sends pytest's reports, as a worker does
     coverage: dict[str, Any] | None
+    instrument: Any  # for the whole process
+    # The folder and the variables of its checkout, which a fork doesn't start with.
+    place: tuple[Path, dict[str, str]] | None = None
 
 
 class Task(NamedTuple):

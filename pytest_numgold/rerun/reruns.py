@@ -40,6 +40,7 @@ class Conditions:
     width: int | None = None  # in place of each test's own
     # A context manager to run each test in. What it gives comes back as `observed`.
     instrument: AbstractContextManager[Any] | None = None
+    from_start: bool = False  # the instrument also covers the imports, and is entered only once
     after_earlier_tests: bool = False
     # A test may take this many times as long as it did, and some seconds more.
     slowdown: float = 100
@@ -88,6 +89,8 @@ class Reruns:
         self._children: dict[object, Child] = {}
         self._failed_starts: dict[object, Rerun] = {}
         self._fork_servers: dict[frozenset[tuple[str, str]], ForkServer] = {}
+        # As the conftests have left them, which they often do before importing a library.
+        self._inherited = {**os.environ, **process_start().for_children()}
         self._lock, self._is_stopping = threading.Lock(), False
 
     def run(
@@ -96,7 +99,8 @@ class Reruns:
         """In the order given. The fixtures that the test `following` shares stay set up."""
         order = tests
         if conditions.after_earlier_tests:
-            history = [run for run in self.ledger.in_order() if run.worker == tests[0].worker]
+            workers = {run.worker for run in tests}
+            history = [run for run in self.ledger.in_order() if run.worker in workers]
             wanted = set(map(id, tests))
             order = history[: max(i for i, run in enumerate(history) if id(run) in wanted) + 1]
         # Any test may be the one that pays for a shared fixture.
@@ -115,7 +119,12 @@ class Reruns:
             next_key = following
             if place + 1 < len(order):
                 next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
-            task = Task(keys[place], widths[place], next_key, conditions.instrument)
+            task = Task(
+                keys[place],
+                widths[place],
+                next_key,
+                None if conditions.from_start else conditions.instrument,
+            )
             limit = conditions.slowdown * run.seconds + spare
             reruns[id(run)] = self._run(process, task, conditions, limit)
         if conditions.replica is None:
@@ -140,7 +149,7 @@ class Reruns:
         for child in self._children.values():
             child.close()
 
-    def prepare_forks(self, variables: Mapping[str, str], inherited: Mapping[str, str]) -> None:
+    def prepare_forks(self, variables: Mapping[str, str]) -> None:
         """Have a server import the libraries that are loaded here by now.
 
         There is one for each set of variables, since libraries read them as they load.
@@ -150,7 +159,7 @@ class Reruns:
             return
         if (key := frozenset(variables.items())) not in self._fork_servers:
             folder, loaded = self.invocation.folder, self.invocation.modules
-            server = ForkServer(folder, {**inherited, **variables}, loaded, self._watchdog)
+            server = ForkServer(folder, {**self._inherited, **variables}, loaded, self._watchdog)
             self._fork_servers[key] = server
         self._fork_servers[key].catch_up()
 
@@ -220,6 +229,7 @@ class Reruns:
             more_files=[],
             width=width,
             reports=conditions.reports,
+            instrument=conditions.instrument if conditions.from_start else None,
             coverage=coverage.settings(scratch / "coverage") if conditions.reports else None,
         )
         return conditions.checkout.job(job) if conditions.checkout else job

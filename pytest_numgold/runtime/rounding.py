@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from ctypes.util import find_library
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.runtime.operators import (
     CASTS,
     MOVING,
@@ -26,6 +28,11 @@ from pytest_numgold.runtime.operators import (
     is_repeatable,
 )
 
+_FUNCTIONS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "power", "pow"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc"),
+    *("arcsin", "arccos", "arctan", "arctan2", "asin", "acos", "atan", "atan2"),
+)
 _X86 = {"down": 0x400, "up": 0x800}
 _ARM = {"down": 0x800000, "up": 0x400000}
 _WINDOWS = {"down": 0x100, "up": 0x200}
@@ -64,6 +71,52 @@ class Rounding:
 
     def __exit__(self, *error: object) -> None:
         _libm().fesetround(self._before)
+
+
+class DirectedFunctions(Rounding):
+    """Also moves the results of `exp`, `cos` and their like by one step that way.
+
+    Their kernels often ignore the rounding mode, which would hide the noise of `1 - cos(x)`.
+    """
+
+    def __enter__(self) -> None:
+        self._stack, toward = ExitStack(), math.inf if self.direction == "up" else -math.inf
+        # numba knows these functions by their identity.
+        libraries = () if "numba" in sys.modules else (np, math)
+        real = [getattr(x, name) for x in libraries for name in _FUNCTIONS if hasattr(x, name)]
+        directed = {id(function): _Directed(function, toward) for function in real}
+        modules = [x for x in list(sys.modules.values()) if type(x) is ModuleType]
+        own = [x for x in modules if author_of(vars(x).get("__file__") or "<") is Author.PROJECT]
+        for module in (*libraries, *own):
+            for name, value in list(vars(module).items()):
+                if id(value) in directed:
+                    self._stack.callback(setattr, module, name, value)
+                    setattr(module, name, directed[id(value)])
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        self._stack.close()
+
+
+class _Directed:
+    def __init__(self, function: Any, toward: float) -> None:
+        self._function, self._toward = function, toward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_function"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A whole number, such as cos(0), is likely to be exact."""
+        result = self._function(*args, **kwargs)
+        if type(result) is float:
+            is_exact = not math.isfinite(result) or result.is_integer()
+            return result if is_exact else math.nextafter(result, self._toward)
+        dtype = getattr(result, "dtype", None)
+        if not isinstance(dtype, np.dtype) or dtype.kind != "f" or "out" in kwargs:
+            return result
+        plain = np.asarray(result)
+        return np.nextafter(result, np.where(plain == np.rint(plain), plain, self._toward))
 
 
 def portable_variables() -> dict[str, str]:

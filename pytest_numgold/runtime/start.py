@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -42,6 +43,7 @@ class Start:
             if variables.get(name) == inherited:
                 variables[name] = original
         self.variables: Mapping[str, str] = variables
+        self.time = time.time()
         self.import_path = tuple(os.path.abspath(folder) for folder in sys.path)  # noqa: PTH100
 
     def changed_variables(self) -> dict[str, str]:

@@ -143,7 +143,7 @@ def coarser_type(evidence: Evidence) -> str | None:
         return None
     return (
         f"computed in {name} and widened to {evidence.pair.dtype}: the values and the reference "
-        f"both fit it, and differ by its rounding{cures.by_tol(found, DEFAULT_TOLERANCES[name])}"
+        "both fit it, and differ within its default tolerance"
     )
 
 
@@ -180,10 +180,7 @@ def last_bit_noise(evidence: Evidence) -> str | None:
     # Small elements can be quite wrong and still lie below the noise of the large ones.
     if found.beyond and found.allowance and found.allowance.cap is not None:
         return None
-    cure = cures.by_tol(
-        found, DEFAULT_TOLERANCES.get(evidence.limits.name, 0) if evidence.limits else 0
-    )
-    return f"last-bit noise throughout, as from another summation order{cure}"
+    return "last-bit noise throughout, or a change of the mathematics that is as small"
 
 
 def tf32_rounding(evidence: Evidence) -> str | None:

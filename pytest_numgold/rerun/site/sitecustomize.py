@@ -1,7 +1,8 @@
 """In each Python process of a checkout: import its code in place of the working tree's.
 
 It also logs what the process loads, reads and starts, so that its owner can tell what really ran.
-A copy of this file is their `sitecustomize`, so it uses nothing but the standard library.
+And it carries an instrument into the processes that a test starts. Python runs this file as it
+starts, so it imports nothing but the standard library.
 """
 
 import json
@@ -13,9 +14,10 @@ from importlib.util import module_from_spec
 from types import CodeType, ModuleType
 from typing import Any
 
-VARIABLE = "NUMGOLD_CHECKOUT"
+FOLDER = os.path.dirname(__file__)
+CHECKOUT, INSTRUMENT = "NUMGOLD_CHECKOUT", "NUMGOLD_INSTRUMENT"
 # The kinds of entry in the log.
-MODULE, EXTENSION, CODE, READ, FOLDER, UNREDIRECTED = "mecrfu"
+MODULE, EXTENSION, CODE, READ, CWD, UNREDIRECTED = "mecrfu"
 
 _LISTINGS = ("os.listdir", "os.scandir")
 _NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_DIRECTORY", 0)
@@ -23,6 +25,9 @@ _NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_DIRECTORY"
 
 def is_inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + os.sep)
+
+
+_instruments: list[Any] = []  # held for as long as the process lives
 
 
 class Trees:
@@ -115,33 +120,46 @@ class _Redirection:
         search = os.pathsep.join(os.get_exec_path(variables))
         program = shutil.which(os.fsdecode(program or words[0]), path=search) or ""
         self._log_if_absolute(CODE, program)
-        self.log(FOLDER, folder)
+        self.log(CWD, folder)
         for word in " ".join(words).split():  # a shell gets its command as one argument
             self._log_if_absolute(READ, word)
-        name, own = os.path.basename(program), os.path.dirname(__file__)
+        name = os.path.basename(program)
         if name.startswith("python") or os.path.dirname(program) == os.path.dirname(sys.executable):
             given = os.environ if variables is None else variables
-            is_reached = VARIABLE in given and own in given.get("PYTHONPATH", "")
+            is_reached = CHECKOUT in given and FOLDER in given.get("PYTHONPATH", "")
             if not is_reached or {"-I", "-E", "-S"} & {*words[1:3]}:
                 self.log(UNREDIRECTED, program)
 
 
-def _install() -> None:
-    # The site's own comes first, since it may add to the import path.
-    others = [x for x in sys.path if os.path.abspath(x) != os.path.dirname(__file__)]
-    if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:
-        spec.loader.exec_module(module_from_spec(spec))
-    if VARIABLE not in os.environ:
-        return
-    log, *places = json.loads(os.environ[VARIABLE])
+def redirect() -> None:
+    log, modules, *places = json.loads(os.environ[CHECKOUT])
     trees = Trees(*places)
     redirection = _Redirection(trees, log)
-    for module in list(sys.modules.values()):
-        redirection.log(CODE, vars(module).get("__file__"))
+    for name, module in list(sys.modules.items()):
+        # A lookup would load a lazy module, which has a type of its own.
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if file and (file.startswith(trees.top) or name.partition(".")[0] in modules):
+            redirection.log(MODULE, file, name)
     sys.path[:] = map(trees.place_of, sys.path)
     sys.meta_path.insert(0, redirection)
     sys.addaudithook(redirection.audit)
 
 
+def _start() -> None:
+    # The site's own comes first, since it may add to the import path.
+    others = [folder for folder in sys.path if os.path.abspath(folder) != FOLDER]
+    if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+    if CHECKOUT in os.environ:
+        redirect()
+    if INSTRUMENT in os.environ:
+        import pickle
+
+        sys.path.append(os.path.join(FOLDER, "..", "..", ".."))
+        _instruments.append(pickle.loads(bytes.fromhex(os.environ[INSTRUMENT])))
+        sys.path.pop()
+        _instruments[0].__enter__()
+
+
 if __name__ == "sitecustomize":
-    _install()
+    _start()

@@ -1,0 +1,146 @@
+"""The edits between a commit and the working tree, and the files of a variant with some of them."""
+
+import ast
+import filecmp
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from difflib import unified_diff
+from importlib.util import decode_source
+from pathlib import Path
+
+from pytest_numgold.edits.source import Edit, Pieces, mixed, pieces_of
+from pytest_numgold.errors import GitError
+from pytest_numgold.git import git
+
+_LARGEST_TEXT = 1 << 20
+
+# By its path, each file that differs from the base's: its text, the file to copy, or None if gone.
+Variant = dict[str, str | Path | None]
+
+
+class Diff:
+    def __init__(self, top: Path, commit: str, base: Path, left_out: Sequence[Path]) -> None:
+        """`base` is a checkout of the commit. Files under the folders `left_out` are no edits."""
+        self.top, self.commit = top, commit
+        self.edits: list[Edit] = []
+        self._sources: dict[str, Pieces] = {}
+        # Unlike `git diff`, these never write to the index.
+        tracked = git(top, "diff-index", "--name-only", "-z", commit)
+        untracked = git(top, "ls-files", "-zo", "--exclude-standard")
+        for file in sorted({*tracked.split("\0"), *untracked.split("\0")} - {""}):
+            old, new = base / file, top / file
+            if "__pycache__" in new.parts or any(map(new.is_relative_to, left_out)):
+                continue
+            if old.is_file() and new.is_file():
+                if not filecmp.cmp(old, new, shallow=False):
+                    self.edits += self._edits_in(file, old, new)
+            elif old.is_file() or new.is_file():
+                self.edits.append(_whole_file(file, old, new))
+
+    def _edits_in(self, file: str, old: Path, new: Path) -> list[Edit]:
+        if file.endswith(".py"):
+            with suppress(SyntaxError, ValueError, RecursionError):
+                texts = (decode_source(path.read_bytes()) for path in (old, new))
+                self._sources[file] = pieces = pieces_of(file, *texts)
+                return [piece for piece in pieces if isinstance(piece, Edit)]
+        return [_whole_file(file, old, new)]
+
+    def needs(self, edits: Collection[Edit]) -> list[Edit]:
+        """The new definitions and files that these edits mention, directly or not."""
+        needed: list[Edit] = []
+        words = set[str]().union(*(edit.new_words for edit in edits))
+        additions = [x for x in self.edits if x.old is None and x not in edits]
+        while more := [x for x in additions if x.names & words and x not in needed]:
+            needed += more
+            words.update(*(edit.new_words for edit in more))
+        return needed
+
+    def related(self, edit: Edit, others: Iterable[Edit]) -> list[Edit]:
+        """Those that mention it or that it mentions, directly or not."""
+        found, rest = [edit], [other for other in others if other is not edit]
+        for known in found:
+            found += [other for other in rest if other not in found and are_linked(known, other)]
+        return found[1:]
+
+    def variant(self, edits: Collection[Edit]) -> Variant | None:
+        """None if that mix isn't valid Python. A definition goes only once its users have."""
+        applied = {*edits, *self.needs(edits)}
+        while kept := [x for x in applied if x.new is None and self._is_still_used(x, applied)]:
+            applied.difference_update(kept)
+        files: Variant = {}
+        for edit in applied:
+            if edit.definition is None:
+                files[edit.file] = None if edit.new is None else self.top / edit.file
+            elif edit.file not in files:
+                files[edit.file] = text = "\n".join([*mixed(self._sources[edit.file], applied), ""])
+                try:
+                    ast.parse(text)
+                except SyntaxError:
+                    return None
+        return files
+
+    def _is_still_used(self, removal: Edit, applied: Collection[Edit]) -> bool:
+        users = (x for x in self.edits if removal.names & x.old_words and x not in applied)
+        return any(not all(hunk in applied for hunk in user.hunks) for user in users)
+
+    def commit_of(self, edit: Edit) -> str | None:
+        """Its short id and subject. None if it isn't committed."""
+        with suppress(GitError):
+            if edit.new and edit.definition:
+                span = f"-L{edit.line},+{len(edit.new)}"
+                blame = git(self.top, "blame", "-ls", span, f"^{self.commit}", "--", edit.file)
+                commits = re.findall(r"^[0-9a-f]{40,}", blame, re.MULTILINE)
+                if not commits or not all(commit.strip("0") for commit in commits):
+                    return None
+                search = ["--no-walk", *commits]
+            else:
+                removed = max(edit.old or [""], key=len).strip() if edit.definition else ""
+                if not removed and git(self.top, "--no-optional-locks", "status", "-s", edit.file):
+                    return None
+                by_text = [f"-S{removed}"] if removed else []
+                search = [*by_text, f"{self.commit}..HEAD", "--", edit.file]
+            return git(self.top, "log", "-1", "--format=%h %s", *search) or None
+        return None
+
+
+def are_linked(first: Edit, second: Edit) -> bool:
+    first, second = first.whole or first, second.whole or second
+    return first is second or any(
+        a.names & (b.old_words | b.new_words) for a, b in ((first, second), (second, first))
+    )
+
+
+def changed_lines(edit: Edit) -> tuple[int, int]:
+    """The first and the last in the working tree."""
+    first, last = edit.hunks[0], edit.hunks[-1]
+    if edit.definition is None and edit.old and edit.new:
+        old = set(edit.old)
+        differing = [number for number, line in enumerate(edit.new, 1) if line not in old]
+        return (differing[0], differing[-1]) if differing else (1, 1)
+    return first.line, last.line + max(len(last.new or ()) - 1, 0)
+
+
+def diff_lines(edit: Edit) -> Iterator[str]:
+    lines = list(unified_diff(edit.old or (), edit.new or (), n=0, lineterm=""))[2:]
+    lines = [line for line in lines if not line.startswith("@@") and line[1:].strip()]
+    indent = min((len(line[1:]) - len(line[1:].lstrip()) for line in lines), default=0)
+    return (f"{line[0]} {line[1 + indent :]}" for line in lines)
+
+
+def _whole_file(file: str, old: Path, new: Path) -> Edit:
+    # A package is mentioned by its folder's name, and any other file by its own.
+    path = Path(file)
+    name = path.parent.name if path.name == "__init__.py" else path.stem
+    names = frozenset(re.findall(r"\w+", name))
+    return Edit(file=file, definition=None, old=_text(old), new=_text(new), line=1, names=names)
+
+
+def _text(path: Path) -> list[str] | None:
+    """No lines for a large or a binary file."""
+    if not path.is_file():
+        return None
+    with suppress(UnicodeDecodeError):
+        if path.stat().st_size <= _LARGEST_TEXT:
+            return path.read_text("utf-8").splitlines()
+    return []
