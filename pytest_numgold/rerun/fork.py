@@ -18,12 +18,14 @@ from importlib import import_module
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from inspect import getattr_static
 from pathlib import Path
+from types import ModuleType
 from typing import IO, BinaryIO
 
+from pytest_numgold.environment.distributions import installed_on
 from pytest_numgold.rerun import main
 from pytest_numgold.rerun.protocol import STARTUP_SECONDS
 from pytest_numgold.rerun.watchdog import Watchdog
-from pytest_numgold.runtime.imports import is_installed
+from pytest_numgold.runtime.imports import author_of, is_installed
 from pytest_numgold.runtime.start import process_start
 
 # pyarrow's allocator starts this one, and does without it in a fork.
@@ -148,9 +150,21 @@ def _import_for_forks(incoming: BinaryIO) -> bool:
             with suppress(Exception):
                 import_module(name)
         signal.alarm(0)
+    if "numpy" in sys.modules:
+        _do_what_each_fork_would()
     gc.freeze()
     gc.enable()
     return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
+
+
+def _do_what_each_fork_would() -> None:
+    for name in ("assertion", "rerun.variants"):
+        import_module(f"pytest_numgold.{name}")
+    for distribution in installed_on(sys.path).values():
+        _ = distribution.modules, distribution.is_pytest_plugin, distribution.is_editable
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:
+            author_of(vars(module).get("__file__") or "<")
 
 
 def _open_files() -> set[Path]:

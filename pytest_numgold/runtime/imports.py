@@ -1,5 +1,6 @@
 """Telling libraries by their place, and acting on one that is imported in the middle of a block."""
 
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,8 @@ class Author(Enum):
 def author_of(file: str) -> Author:
     path = Path(file)
     packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
-    if file.startswith("<") or any(path.is_relative_to(x) for folders in packages for x in folders):
+    folders = tuple(f"{folder}{os.sep}" for package in packages for folder in package)
+    if file.startswith(("<", *folders)):
         return Author.PLUMBING
     if is_installed(path):
         return Author.LIBRARY
