@@ -1,6 +1,7 @@
 """Asking git."""
 
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -93,6 +94,16 @@ def left_out_of_checkout(root: Path) -> Callable[[str], bool]:
         elif facts.startswith("S"):
             skipped.add(path)
     return lambda path: path in skipped or path.startswith(tuple(submodules))
+
+
+def ignored_in(top: Path) -> list[Path]:
+    """The files and the whole folders that git ignores, also in submodules."""
+    listing = git(top, "ls-files", "-zoi", "--exclude-standard", "--directory")
+    ignored = [Path(name) for name in listing.split("\0") if name]
+    for path in re.findall(r"(?:^|\0)160000 [^\t]+\t([^\0]+)", git(top, "ls-files", "-sz")):
+        if (top / path / ".git").exists():
+            ignored += [path / inner for inner in ignored_in(top / path)]
+    return ignored
 
 
 def export(top: Path, commit: str, target: Path) -> None:

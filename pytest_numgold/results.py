@@ -244,6 +244,7 @@ class TestRun(Struct, kw_only=True, gc=False):
     worker: str = ""
     passed: bool = False  # from setup to teardown
     skipped: bool = False  # or it is xfail
+    is_xfail: bool = False
     seconds: float = 0.0
     has_torch: bool = False
     unresized_pools: str = ""

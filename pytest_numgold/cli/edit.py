@@ -65,10 +65,6 @@ def _test_of(argument: str, folder: Path | None) -> _Test:
 
 def _expanded(old: _Test, new: _Test) -> list[tuple[_Test, _Test]]:
     (file, colons, _), folder = old.key.partition("::"), Folder(Files(old.goldens.folder))
-    if Path(file).suffix and not Path(new.key).suffix and "::" not in new.key:
-        new = new._replace(key=f"{new.key}/{old.key.rpartition('/')[2]}".lstrip("/"))
-    if bool(colons) != ("::" in new.key):
-        raise UsageError(f"{old.key} and {new.key} must both be ids of tests, or both be paths")
     keys = []
     is_one = "[" in old.key.partition("::")[2]
     start = mirror(old.goldens, old.key if is_one else file)
@@ -82,6 +78,13 @@ def _expanded(old: _Test, new: _Test) -> list[tuple[_Test, _Test]]:
     ]
     if not chosen:
         raise UsageError(f"found no goldens of {old.key}")
+    # A folder's name may have a dot too, but not a test file's suffix.
+    is_file = chosen[0].partition("::")[0] == file
+    is_to_folder = (new.goldens.root / new.key).is_dir() or not Path(new.key).suffix[1:].isalpha()
+    if is_file and is_to_folder and "::" not in new.key:
+        new = new._replace(key=f"{new.key}/{old.key.rpartition('/')[2]}".lstrip("/"))
+    if bool(colons) != ("::" in new.key):
+        raise UsageError(f"{old.key} and {new.key} must both be ids of tests, or both be paths")
     if any("[" in new.key.partition("::")[2] and key != old.key for key in chosen):
         raise UsageError(f"{old.key} has goldens for parameters, so {new.key} can't name one")
     return [

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -160,8 +161,9 @@ def _name(node: ast.stmt) -> str | None:
 
 def _pairs(old: list[_Unit], new: list[_Unit]) -> list[tuple[_Unit | None, _Unit | None]]:
     """In the new order. A definition may have moved, but the order of statements matters."""
-    matcher = SequenceMatcher(None, [x.key for x in old], [x.key for x in new], False)
-    blocks = matcher.get_opcodes()
+    counts = Counter(x.name for x in old) | Counter(x.name for x in new)
+    keys = [[x.key if counts[x.name] == 1 else x.code for x in side] for side in (old, new)]
+    blocks = SequenceMatcher(None, keys[0], keys[1], False).get_opcodes()
     gone = [unit for kind, a, b, _, _ in blocks if kind != "equal" for unit in old[a:b]]
     earlier: dict[int, _Unit] = {}
     for kind, a, b, c, d in blocks:
@@ -184,7 +186,7 @@ def _pairs(old: list[_Unit], new: list[_Unit]) -> list[tuple[_Unit | None, _Unit
 
 
 def _is_same_kind(first: _Unit, second: _Unit) -> bool:
-    return first.name is second.name is None and type(first.node) is type(second.node)
+    return first.name == second.name and type(first.node) is type(second.node)
 
 
 def _merged(file: str, scope: str, line: int, old: list[_Unit], new: list[_Unit]) -> Pieces:

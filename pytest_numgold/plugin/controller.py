@@ -152,7 +152,7 @@ class Controller(Session):
             if gaps and self.settings.strict and run.passed and not errors:
                 errors = [(strict_failure_text(gaps), None, None)]
             if errors:
-                run.passed = False
+                run.passed = run.skipped = False
                 self._logged[run.nodeid, run.worker].fail(errors)
 
     def _shown(self, line: Line | None) -> tuple[str, int] | None:

@@ -166,7 +166,7 @@ class Logged:
                 terminal.stats[call.outcome].remove(call)
         if self._junit:
             self._junit.node_reporters_ordered.remove(self._junit_case)
-            self._junit.stats["passed" if call.passed else "failure"] -= 1
+            self._junit.stats["failure" if call.failed else call.outcome] -= 1
 
 
 def _failure_of(message: str, report: pytest.TestReport) -> ExceptionRepr:

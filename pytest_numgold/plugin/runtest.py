@@ -298,6 +298,7 @@ class Attempt:
             planned_widths=self.item.stash.get(PLANNED_WIDTHS, ()),
             passed=self.passed and self._called,
             skipped=self.passed and not self._called,
+            is_xfail=self._expected_failure,
             seconds=self._seconds,
             has_torch="torch" in sys.modules,
             unresized_pools=self.unresized_pools,

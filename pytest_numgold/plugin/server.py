@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 import sys
+import threading
 import traceback
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
@@ -164,6 +165,9 @@ class Server:
         late = self.runner.threads.take_late(at_end=True)
         with suppress(Exception):
             _end_session(session)
+        # As Python would. Pools end their workers in the first, and the second waits for them.
+        for hook in reversed(getattr(threading, "_threading_atexits", ())):
+            hook()
         atexit._run_exitfuncs()
         with suppress(OSError):
             self._send(Farewell(late))

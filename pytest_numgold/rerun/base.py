@@ -91,7 +91,7 @@ class Base:
 
     def compare(self, runs: Sequence[TestRun]) -> Iterator[tuple[TestRun, list[Mismatch]]]:
         """Updates the checks and notices of each run."""
-        tests = [Comparisons(run) for run in runs if not run.skipped]
+        tests = [Comparisons(run) for run in runs if not run.is_xfail]
         tests = [test for test in tests if test.captures]
         self._compute(tests)
         for test in tests:
@@ -159,7 +159,9 @@ class FromRevision(Base):
         reruns = self._reruns()
         selected = sorted(run.nodeid for run in reruns.ledger.in_order())
         environment = sorted(lasting_fields(self.context.environment(set())).items())
-        facts = self.commit, sys.executable, environment, selected
+        # They say which tests were renamed.
+        goldens = sorted(x.golden.reference for y in tests for x in y.checks.values() if x.golden)
+        facts = self.commit, sys.executable, environment, selected, goldens
         folder = self._cache()
         cache = folder and BaseCache(folder, reruns.invocation, *facts)
         if not tests or (cache and _is_enough(cache.read(), tests)):
@@ -244,6 +246,13 @@ class FromReport(Base):
             raise UsageError(baseline.other_environment_text(self.label, changes))
 
     def _compute(self, tests: list[Comparisons]) -> None:
+        keys = {test.run.test for test in tests}
+        self._unclaimed: dict[tuple[str, str], set[str]] = {}
+        for key, widths in self._tests.items():
+            checks = (x for run in widths.values() for x in run.checks if key not in keys)
+            for check in checks:
+                reference = check.golden.reference if check.golden else ""
+                self._unclaimed.setdefault((check.name, reference), set()).add(key)
         for test in tests:
             test.captures = {name: x.as_recorded for name, x in test.captures.items()}
             test.add(self._values(test))
@@ -259,8 +268,15 @@ class FromReport(Base):
                         self.context, test.run, test.captures[name]
                     ) or staged_golden(self.context, test.run, test.captures[name])
 
+    def _old_key(self, test: Comparisons) -> str:
+        """Of the test in the report that has this one's golden, as after `numgold mv`."""
+        check = test.checks[next(iter(test.captures))]
+        keys = self._unclaimed.get((check.name, check.golden.reference), ()) if check.golden else ()
+        alike = [x for x in keys if x.partition("[")[2] == test.run.test.partition("[")[2]]
+        return alike[0] if len(alike) == 1 else ""
+
     def _values(self, test: Comparisons) -> dict[str, BaseValue]:
-        widths = self._tests.get(test.run.test, {})
+        widths = self._tests.get(test.run.test) or self._tests.get(self._old_key(test), {})
         # One at another width gets as far as the comparison of environments, which refuses it.
         if not (run := widths.get(test.run.width) or next(iter(widths.values()), None)):
             return {}

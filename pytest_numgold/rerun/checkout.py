@@ -20,8 +20,7 @@ from msgspec.structs import replace
 
 import pytest_numgold
 from pytest_numgold.environment.distributions import BUILD_FILES, Project, installed_on
-from pytest_numgold.errors import GoldenError
-from pytest_numgold.git import export, git, without_repository
+from pytest_numgold.git import export, git, ignored_in, without_repository
 from pytest_numgold.rerun.protocol import Job, Rerun, Status, case_key
 from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.rerun.site.sitecustomize import Trees, is_inside
@@ -35,7 +34,7 @@ from pytest_numgold.store.survey import goldens_in, origins_of
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py")
 # Ignored files that a build may have made from the working tree's source.
 _CODE = re.compile(r"\.(py[cdi]?|so(\.\d+)*|dylib|dll|exe|o|a|ptx|cubin)$")
-_NO_DATA = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta", ".git")
+_NO_DATA = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
 # Beyond these, ignored data is linked and not copied.
 _MOST_COPIED_FILES, _MOST_COPIED_BYTES = 2000, 256 << 20
 _LARGEST_COPIED = 1 << 20  # a variant shares larger files with its checkout
@@ -62,8 +61,7 @@ class Checkout:
         self._log_positions: dict[Path, int] = {}
         self._lock = threading.Lock()
         export(top, commit, self.folder)
-        listing = git(top, "ls-files", "-zoi", "--exclude-standard", "--directory")
-        self._ignored = [Path(name) for name in listing.split("\0") if name]
+        self._ignored = ignored_in(top)
         for path in self._ignored:
             if path.name in _VERSION_FILES and (self.folder / path).parent.is_dir():
                 shutil.copy(top / path, self.folder / path)
@@ -110,14 +108,16 @@ class Checkout:
     def follow_renames(self, runs: list[TestRun]) -> None:
         """A golden that the base has under another key leads to the test that had it."""
         for folder in {run.goldens[1] for run in runs}:
-            try:
-                before, after = goldens_in(self.place_of(folder)), goldens_in(Path(folder))
-            except GoldenError:  # the checks have named the damage
-                continue
-            old_keys = {new[0]: before[old].test for new, old in origins_of(before, after).items()}
-            for run in runs:
-                if run.goldens[1] == folder and (old := old_keys.get(manifest_path(run.golden))):
-                    self.old_keys[folder, run.golden, run.case] = old
+            before = goldens_in(self.place_of(folder), skip_damage=True)
+            after = goldens_in(Path(folder), skip_damage=True)
+            origins = {new[0]: old for new, old in origins_of(before, after).items()}
+            for run in (run for run in runs if run.goldens[1] == folder):
+                if old := origins.get(path := manifest_path(run.golden)):
+                    file, _, test = before[old].test.partition("::")
+                    # A manifest that was moved together with its file still names the old one.
+                    if Path(old[0]).parent == Path(path).parent:
+                        file = run.golden.partition("::")[0]
+                    self.old_keys[folder, run.golden, run.case] = f"{file}::{test}"
 
     def key_of(self, run: TestRun) -> str:
         old = self.old_keys.get((run.goldens[1], run.golden, run.case))
@@ -178,27 +178,33 @@ class Checkout:
         files, room, before = _MOST_COPIED_FILES, _MOST_COPIED_BYTES, len(self._files)
         for path in self._ignored:
             data = list(islice(self._data_in(self.top / path, older_than), files + 1))
-            if len(data) > files and not (self.folder / path).exists():
-                data = [self.top / path]
+            if is_large := len(data) > files:
+                is_begun = (self.folder / path).is_dir()
+                data = sorted((self.top / path).iterdir()) if is_begun else [self.top / path]
             for source in data:
-                target = self.folder / source.relative_to(self.top)
-                if os.path.lexists(target):
+                if os.path.lexists(target := self.folder / source.relative_to(self.top)):
                     continue
-                target.parent.mkdir(parents=True, exist_ok=True)
-                self.inputs.add(str(source))
-                self._files.append(source.relative_to(self.top))
-                if source.is_file() and (size := source.stat().st_size) <= room and files:
-                    files, room = files - 1, room - size
-                    shutil.copyfile(source, target)
-                else:
-                    target.symlink_to(source)
+                with suppress(OSError):  # the revision has something else in its way
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    size = source.stat().st_size
+                    if is_large or source.is_symlink() or size > room:
+                        target.symlink_to(source)
+                    elif source.is_dir():
+                        target.mkdir()
+                    else:
+                        files, room = files - 1, room - size
+                        shutil.copyfile(source, target)
+                    self.inputs.add(str(source))
+                    self._files.append(source.relative_to(self.top))
         return len(self._files) > before
 
     def _data_in(self, path: Path, older_than: float) -> Iterator[Path]:
-        if path.name == "__pycache__" or not path.exists():
+        """With its folders, which tests may expect to write to."""
+        if path.name in ("__pycache__", ".git") or not path.exists():
             return
         if path.is_dir() and not path.is_symlink():
             if self._trees.is_source(str(path)) and not any((path / x).exists() for x in _NO_DATA):
+                yield path
                 for inner in sorted(path.iterdir()):
                     yield from self._data_in(inner, older_than)
         elif path.stat().st_mtime < older_than and not _is_code(path):
@@ -247,6 +253,8 @@ class Checkout:
 
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir() and not source.is_symlink():
+        return target.mkdir(exist_ok=True)
     if not source.is_symlink() and source.stat().st_size > _LARGEST_COPIED:
         with suppress(OSError):
             return target.hardlink_to(source)

@@ -30,14 +30,8 @@ from pytest_numgold.rerun.base import Base, FromRevision, staged_golden, stored_
 from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
-from pytest_numgold.rerun.variants import (
-    Assertion,
-    EditSearch,
-    Judged,
-    OutOfTimeError,
-    Versions,
-    captures_of,
-)
+from pytest_numgold.rerun.variants import EditSearch, Judged
+from pytest_numgold.rerun.versions import Assertion, OutOfTimeError, Versions, captures_of
 from pytest_numgold.results import Causes, MovedValue, Mover, NamedEdit, TestRun, Verdict
 from pytest_numgold.runtime.start import process_start
 from pytest_numgold.store.names import manifest_path

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -141,11 +142,12 @@ def origins_of(before: dict[Address, Found], after: dict[Address, Found]) -> dic
     return origins
 
 
-def goldens_in(root: Path) -> dict[Address, Found]:
-    folder = Folder(Files(root))
-    return {
-        (path, name): Found(manifest.test, Golden(entry, folder, path), entry.reference_bits)
-        for path in manifest_paths(root)
-        if (manifest := folder.manifest_at(path))
-        for name, entry in manifest.entries.items()
-    }
+def goldens_in(root: Path, *, skip_damage: bool = False) -> dict[Address, Found]:
+    folder, found = Folder(Files(root)), {}
+    for path in manifest_paths(root):
+        with suppress(GoldenError) if skip_damage else nullcontext():
+            if manifest := folder.manifest_at(path):
+                for name, entry in manifest.entries.items():
+                    golden = Golden(entry, folder, path)
+                    found[path, name] = Found(manifest.test, golden, entry.reference_bits)
+    return found

@@ -31,10 +31,21 @@ class SourceFile:
             for node in ast.walk(self._tree)
         )
 
+    @cached_property
+    def _attributes_set(self) -> set[str]:
+        nodes = ast.walk(self._tree) if self._tree else ()
+        return {
+            x.attr for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)
+        }
+
     def lacks(self, names: Sequence[str]) -> bool:
         """Whether no branch of the code binds the last of `names`, inside the classes before it."""
         tree = self._tree
         if tree is None or not names[-1].isidentifier() or self._binds_dynamically:
+            return False
+        # The module's own doctest has its name, and any code may set an attribute.
+        is_doctest = names[-1] == self.path.stem and ">>>" in (ast.get_docstring(tree) or "")
+        if is_doctest or names[-1] in self._attributes_set:
             return False
         scopes: list[ast.AST] = [tree]
         for name in names[:-1]:

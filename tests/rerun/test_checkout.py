@@ -148,3 +148,20 @@ def test_lfs_files_that_the_clone_skipped_stay_pointers(project, tmp_path):
         "had.bin": "old",
         "skipped.bin": pointer,
     }
+
+
+@POSIX
+def test_ignored_folders_of_every_kind(checkout, repository, monkeypatch):
+    monkeypatch.setattr(checkouts, "_MOST_COPIED_FILES", 5)
+    (repository.root / "ignored-empty").mkdir()
+    repository.file("ignored-clone/data", "").git("init", "ignored-clone")
+    for number in range(9):
+        repository.file(f"ignored-many/{number}", "")
+    repository.file("ignored-place/data", "")
+    made = checkout()
+    (made.folder / "ignored-many").mkdir()
+    (made.folder / "ignored-place").symlink_to("nowhere")
+    assert made.add_ignored_data(older_than=time.time() + 9)
+    assert (made.folder / "ignored-empty").is_dir()
+    assert [x.name for x in (made.folder / "ignored-clone").iterdir()] == ["data"]
+    assert len(list((made.folder / "ignored-many").iterdir())) == 9

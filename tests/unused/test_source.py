@@ -28,3 +28,17 @@ KEPT = "def test_kept(): pass\n"
 def test_code_that_may_define_a_test_elsewhere(tmp_path, source, may_generate):
     (file := tmp_path / "test_it.py").write_text(KEPT + source)
     assert SourceFile(file).may_generate("test_big_0", {"test_kept", "TestKept"}) == may_generate
+
+
+@pytest.mark.parametrize(
+    ("source", "names", "lacks"),
+    [
+        ("class TestA: pass\nif GPU:\n    TestA.test_gpu = print", ["TestA", "test_gpu"], False),
+        ("class TestA: pass", ["TestA", "test_gpu"], True),
+        ('""">>> 1"""', ["test_it"], False),
+        ("", ["test_it"], True),
+    ],
+)
+def test_names_without_a_definition(tmp_path, source, names, lacks):
+    (file := tmp_path / "test_it.py").write_text(source)
+    assert SourceFile(file).lacks(names) == lacks

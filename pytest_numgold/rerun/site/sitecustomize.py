@@ -19,6 +19,8 @@ CHECKOUT, INSTRUMENT = "NUMGOLD_CHECKOUT", "NUMGOLD_INSTRUMENT"
 # The kinds of entry in the log.
 MODULE, EXTENSION, CODE, READ, CWD, UNREDIRECTED = "mecrfu"
 
+# As they are before any test can mock them.
+_absolute, _decoded, _write, _as_json = os.path.abspath, os.fsdecode, os.write, json.dumps
 _LISTINGS = ("os.listdir", "os.scandir")
 _NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_DIRECTORY", 0)
 
@@ -64,10 +66,10 @@ class _Redirection:
 
     def log(self, kind: str, path: object, name: str = "") -> None:
         if isinstance(path, str | bytes | os.PathLike):
-            entry = kind, os.path.abspath(os.fsdecode(path)), name
+            entry = kind, _absolute(_decoded(path)), name
             if entry not in self._logged:
                 self._logged.add(entry)
-                os.write(self._log, f"{json.dumps(entry)}\n".encode())
+                _write(self._log, f"{_as_json(entry)}\n".encode())
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

@@ -191,3 +191,14 @@ def test_all_goldens_move_or_none(project, monkeypatch, obstacle):
     before = project.stored()
     assert project.numgold("mv", "test_it.py", "test_other.py")[0] != 0
     assert project.stored() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "file"),
+    [("v1.0", "legacy", "legacy/test_a.py"), ("v1.0/test_a.py", "v2.0/", "v2.0/test_a.py")],
+)
+def test_a_folder_with_a_dot(project, old, new, file):
+    project.write("def test_x(): assert_golden(1)", "v1.0/test_a.py").record()
+    shutil.rmtree(project.root / "v1.0")
+    assert project.numgold("mv", old, new)[0] == 0
+    project.write("def test_x(): assert_golden(1)", file).run().expect("1 bitwise", passed=1)

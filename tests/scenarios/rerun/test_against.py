@@ -383,3 +383,30 @@ def test_a_base_that_hangs_is_stopped_and_torn_down(branch, log, monkeypatch):
     """)
     project.run(*AGAINST, "--golden-strict").expect("it ran for more than", failed=1)
     assert log.read_text() == "xxx"
+
+
+def test_the_base_copes_with_mocks_a_live_pool_and_a_late_skip(branch):
+    project = branch(
+        """
+        from concurrent.futures import ProcessPoolExecutor
+        from unittest import mock
+        from model import f
+        POOL = ProcessPoolExecutor(1)
+
+        def test_array():
+            with mock.patch("json.dumps"), open("pytest.ini"):
+                assert POOL.submit(abs, -1).result() == 1
+            assert_golden(f())
+            knob("SKIP") and pytest.skip()
+    """,
+        fresh=True,
+    )
+    project.file("model.py", MOVED).run(*AGAINST, SKIP=1, fresh=True).expect("code moved", failed=1)
+
+
+def test_a_report_follows_a_golden_that_was_moved(branch):
+    project = branch()
+    project.run("--golden-report=base.json").expect(passed=1)
+    project.write(TEST.replace("test_array", "test_new")).file("model.py", MOVED)
+    assert project.numgold("mv", "test_it.py::test_array", "test_it.py::test_new")[0] == 0
+    project.run("--golden-against=base.json").expect("code moved", failed=1)
