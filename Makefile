@@ -7,7 +7,8 @@ UPGRADES = 2024 mkl arm
 # The scenarios start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint test-pytest8 bench bench-tolerances bench-upgrades bench-kills
+.PHONY: demo test test-quick lint test-pytest8
+.PHONY: bench bench-tolerances bench-upgrades bench-edits bench-kills
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -41,6 +42,9 @@ bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 
 bench-upgrades: $(VENV)/.has-test $(VENV)/.has-bench $(UPGRADES:%=$(PLATFORMS)/%/.built)
 	$(BIN)/python benchmarks/upgrades.py $(UPGRADES:%=$(abspath $(PLATFORMS))/%/bin/python)
+
+bench-edits: $(VENV)/.has-test
+	$(BIN)/python benchmarks/edits.py
 
 bench-kills: $(VENV)/.has-project
 	$(BIN)/python benchmarks/kills.py

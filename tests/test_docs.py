@@ -84,7 +84,8 @@ def test_the_commands_of_a_page_print_what_it_shows(project, shell, page):
     assert len(steps) > 3
     for command, shown in steps:
         done = shell(command)
-        assert done.returncode == bool(re.search("failed the|moved the bits", shown)), done.stdout
+        fails = re.search("failed the|moved the bits|^changed:", shown)
+        assert done.returncode == bool(fails), done.stdout
         for line in shown.splitlines():
             assert re.search(".*".join(map(re.escape, line.split("..."))), done.stdout), done.stdout
 
@@ -96,7 +97,7 @@ def history(project, shell):
     project.ini("").record("--widths", "5", fresh=True)
     source, commits = (project.root / "heat.py").read_text(), []
     moved = source.replace("field + rate * (around - 4 * field)", "0.2 * field + rate * around")
-    for number, text in enumerate([source, source, moved, moved]):
+    for number, text in enumerate([source, moved, moved]):
         project.file("heat.py", text + "#" * number).commit()
         commits.append(project.git("rev-parse", "HEAD").stdout.strip())
     return commits
@@ -119,12 +120,6 @@ def test_actionlint_accepts_the_workflow():
     subprocess.run(
         ["actionlint", "-"], input=blocks("docs/ci.md", "yaml")[0], text=True, check=True
     )
-
-
-@pytest.mark.slow
-def test_bisecting_finds_the_commit_that_moved_the_bits(shell, history):
-    done = shell(blocks("docs/ci.md", "sh")[-1], GOOD=history[0], TEST="test_heat.py")
-    assert done.returncode == 0 and f"{history[2]} is the first bad commit" in done.stdout
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """The edits between a commit and the working tree, and the files of a variant with some of them."""
 
-import ast
 import filecmp
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from difflib import unified_diff
 from importlib.util import decode_source
 from pathlib import Path
 
-from pytest_numgold.edits.source import Edit, Pieces, mixed, pieces_of
+from pytest_numgold.edits.source import Edit, Pieces, mixed, parse, pieces_of
 from pytest_numgold.errors import GitError
 from pytest_numgold.git import git
 
@@ -75,7 +74,7 @@ class Diff:
             elif edit.file not in files:
                 files[edit.file] = text = "\n".join([*mixed(self._sources[edit.file], applied), ""])
                 try:
-                    ast.parse(text)
+                    parse(text)
                 except SyntaxError:
                     return None
         return files

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import warnings
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -84,9 +85,15 @@ def mixed(pieces: Pieces, applied: Container[Edit]) -> list[str]:
     ]
 
 
+def parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():  # the user's import has given them already
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+
+
 def pieces_of(file: str, old: str, new: str) -> Pieces:
     """Raises SyntaxError or ValueError if either isn't Python."""
-    sides = [_units(ast.parse(text).body, text.split("\n")) for text in (old, new)]
+    sides = [_units(parse(text).body, text.split("\n")) for text in (old, new)]
     shebang = new.split("\n")[:1] if new.startswith("#!") else []
     return [*shebang, *_merged(file, "", 1, *sides)]
 

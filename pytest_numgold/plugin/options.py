@@ -30,7 +30,7 @@ _SWITCHES = {
     "--prune-goldens": "delete the goldens of test files and functions that are gone",
     "--golden-strict": "fail a test whose golden check was skipped, swallowed or empty",
     "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
-    "--golden-explain": "name the operators and lines that make the selected tests' bits differ",
+    "--golden-explain": "name the edit, operator or line that moved a value, and judge each edit",
     "--golden-deterministic": "run every test as if it had the deterministic marker",
 }
 _MARKERS = {

@@ -45,15 +45,22 @@ def edit_groups(causes: Causes) -> list[list[NamedEdit]]:
     return [list(edits) for _, edits in groupby(causes.edits, key=lambda edit: edit.group)]
 
 
-def place_of(edit: NamedEdit) -> str:
-    first, last = edit.lines
-    place = f"{edit.file}:{first}" + (f"-{last}" if last != first else "")
-    return f"{place} in {edit.definition}" if edit.definition else place
+def _places(group: list[NamedEdit]) -> list[str]:
+    """One for each definition, with all its hunks."""
+    spans: dict[tuple[str, str | None], list[str]] = {}
+    for edit in group:
+        span = "-".join(map(str, dict.fromkeys(edit.lines)))
+        spans.setdefault((edit.file, edit.definition), []).append(span)
+    return [
+        f"{file}:{','.join(lines)}" + (f" in {definition}" if definition else "")
+        for (file, definition), lines in spans.items()
+    ]
 
 
 def group_heading(group: list[NamedEdit]) -> str:
-    together = ", which only count together" if group[1:] else ""
-    return f"{group[0].verdict.value}: {' and '.join(map(place_of, group))}{together}"
+    places = _places(group)
+    together = ", which only count together" if places[1:] else ""
+    return f"{group[0].verdict.value}: {' and '.join(places)}{together}"
 
 
 def group_lines(group: list[NamedEdit]) -> Iterator[str]:
@@ -83,7 +90,7 @@ def advice_lines(causes: Causes) -> Iterator[str]:
     by_code = [move for move in causes.moves if move.cause is Mover.CODE]
     if any(move.verdict is not Verdict.ROUNDING for move in by_code):
         serious = [x for x in causes.edits if x.verdict is not Verdict.ROUNDING]
-        where = f"at {place_of(serious[0])}" if serious else "at what has changed"
+        where = f"at {_places(serious)[0]}" if serious else "at what has changed"
         yield f"Next: look {where}. If it is meant, record the result with --regen-goldens."
     elif by_code and all(move.is_within_tolerance for move in by_code):
         yield "Next: the edits only change the rounding, so accept the bits with --accept-goldens."

@@ -383,7 +383,8 @@ class Explainer:
             own = judged.culprit.edits
             edits = {*own, *diff.needs(own)} - judged.culprit.before
             shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
-            for edit in sorted(shown, key=lambda edit: (edit not in own, edit.file, edit.line)):
+            # Changed code says more than the imports and the new definitions that it uses.
+            for edit in sorted(shown, key=lambda x: (x.old is None, x.is_import, x.file, x.line)):
                 yield NamedEdit(
                     file=edit.file,
                     lines=changed_lines(edit),

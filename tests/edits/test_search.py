@@ -119,6 +119,13 @@ def test_comments_docstrings_layout_and_order_are_no_edits(program):
     assert program(old, new).diff.edits == []
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_warning_of_the_parser_is_not_repeated(program):
+    diff = program("A = '\\e'\nB = 1", "A = '\\e'\nB = 2").diff
+    assert [edit.definition for edit in diff.edits] == ["B"]
+    assert "B = 2" in diff.variant(diff.edits)["m.py"]
+
+
 def test_a_definition_is_narrowed_to_its_line(program):
     old = "def f():\n    a = 1 + 1\n    b = 3\n    c = 4\n    return a + b + c\nresult = f()"
     found = program(old, "\n\n" + old.replace("1 + 1", "2").replace("3", "5").replace("4", "2 * 2"))

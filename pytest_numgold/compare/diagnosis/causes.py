@@ -192,8 +192,7 @@ def tf32_rounding(evidence: Evidence) -> str | None:
         and sized
         and found.changed * 2 > evidence.size
     ):
-        cure = cures.by_tol(found)
-        return f"precision lost on the way: TF32 is on, and the error is of its size{cure}"
+        return "precision lost on the way: TF32 is on, and the error is of its size"
     return None
 
 

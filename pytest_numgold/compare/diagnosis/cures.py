@@ -4,18 +4,11 @@ import json
 
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.equivalences import BuiltIn
-from pytest_numgold.compare.tolerance import round_up
 from pytest_numgold.values.keys import key_of
 
 
 def by_rule(found: Difference, rule: BuiltIn) -> str:
     return _cure(found, "compare", repr(rule))
-
-
-def by_tol(found: Difference, usual: float = 0.0) -> str:
-    """`usual` if that is enough, and otherwise twice the error seen."""
-    tol = usual if found.relative_error <= usual else round_up(2 * found.relative_error)
-    return _cure(found, "tol", f"{tol:g}")
 
 
 def by_atol(found: Difference, atol: float) -> str:

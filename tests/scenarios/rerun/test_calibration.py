@@ -55,7 +55,7 @@ def project(project):
 
 def test_an_all_noise_result(project):
     project.write(ARITHMETIC + RESIDUAL).record("--widths", "1", fresh=True)
-    project.run("--widths", "3").expect("--calibrate-goldens", "floor=", failed=1)
+    project.run("--widths", "3").expect("--golden-explain", failed=1)
     refused = project.run("--regen-goldens", "--widths", "3,1")
     refused.expect("calibration can tell rounding noise from a bug", passed=2, errors=1)
     before = project.entries()["#1"]
