@@ -313,10 +313,12 @@ assert not (os.path.exists({str(switch / "broken")!r}) and "NUMGOLD_CHECKOUT" in
 """,
     ).commit().git("branch", "-f", "main")
     project.run(*AGAINST).expect("the test can't run there", passed=1)
+    cached = partial(project.root.glob, ".pytest_cache/d/*/*.json")
+    assert not list(cached())
     (switch / "broken").unlink()
     for has_cache in (False, True):
         run = project.run(*AGAINST).expect("1 bitwise against", passed=1)
-        assert ("running 1 test at main" in run) != has_cache
+        assert ("running 1 test at main" in run) != has_cache and list(cached())
     (switch / "other").touch()
     project.run(*AGAINST).expect("running 1 test at main", passed=1)
 
