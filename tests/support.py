@@ -45,6 +45,15 @@ def test_array():
 """
 
 # MACHINE stands for any field of the environment.
+# As an editable install adds one.
+FINDER = """
+import importlib.machinery, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name == "model":
+            return importlib.machinery.PathFinder.find_spec(name, [{source!r}])
+sys.meta_path.append(Finder)
+"""
 MACHINE_HOOK = """
 import os
 

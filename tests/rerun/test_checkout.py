@@ -11,16 +11,9 @@ from pytest_numgold.git import export, git
 from pytest_numgold.rerun import checkout as checkouts
 from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.protocol import Status
+from support import FINDER
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs links and a shell")
-FINDER = """
-import importlib.machinery, sys
-class Finder:
-    def find_spec(name, path=None, target=None):
-        if name == "model":
-            return importlib.machinery.PathFinder.find_spec(name, [{source!r}])
-sys.meta_path.append(Finder)
-"""
 
 
 @pytest.fixture

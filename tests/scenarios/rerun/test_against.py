@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_numgold.rerun.reruns import Conditions
-from support import MACHINE_HOOK, is_running, started, wait_for
+from support import FINDER, MACHINE_HOOK, is_running, started, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -142,16 +142,6 @@ def test_state_from_an_earlier_test_or_a_stale_cache_is_no_false_alarm(branch):
     )
     project.run(*AGAINST).expect("1 bitwise against", passed=2)
     project.run(*AGAINST, ULPS=3).expect("1 bitwise against", passed=2)
-
-
-FINDER = """
-import importlib.machinery, sys
-class Finder:
-    def find_spec(name, path=None, target=None):
-        if name == "model":
-            return importlib.machinery.PathFinder.find_spec(name, [{source!r}])
-sys.meta_path.append(Finder)
-"""
 
 
 @pytest.mark.parametrize("way", ["PYTHONPATH", "ini", "pth", "finder", "absolute"])
