@@ -15,6 +15,9 @@ collect_ignore = ["formats"]  # projects of their own, which a scenario runs
 
 # pytester gives each test a home of its own, where a model would be downloaded again.
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+# Idle threads that spin would take the cores from the other worker.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")

@@ -21,8 +21,10 @@ from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.values.walk import flatten
 
-PREAMBLE = """\
-import os
+# Collecting garbage takes a third of a short run that imports torch.
+RARE_GC = "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
+PREAMBLE = f"""\
+{RARE_GC}import os
 import numpy as np
 import pytest
 from pytest_numgold import assert_golden
@@ -44,7 +46,6 @@ def test_array():
     assert_golden(nudged(np.linspace(1, 2, 100), knob("ULPS")) + knob("SHIFT"))
 """
 
-# MACHINE stands for any field of the environment.
 # As an editable install adds one.
 FINDER = """
 import importlib.machinery, sys
@@ -54,6 +55,8 @@ class Finder:
             return importlib.machinery.PathFinder.find_spec(name, [{source!r}])
 sys.meta_path.append(Finder)
 """
+
+# MACHINE stands for any field of the environment.
 MACHINE_HOOK = """
 import os
 
@@ -62,8 +65,11 @@ def pytest_numgold_environment(config):
 """
 
 
-# pytest's logging plugin alone takes a millisecond a test once torch has made its loggers.
-_UNUSED_PLUGINS = [f"-pno:{name}" for name in ("logging", "legacypath", "pastebin", "setupplan")]
+# With torch loaded, the first takes a millisecond a test, and the second a third of a second a run.
+_UNUSED_PLUGINS = [
+    f"-pno:{name}"
+    for name in ("logging", "unraisableexception", "legacypath", "pastebin", "setupplan")
+]
 
 
 class Run:

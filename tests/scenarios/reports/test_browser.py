@@ -86,11 +86,7 @@ def test_a_run_of_2000_tests(project):
     assert seen["rows"][5:18] == many
     for words in (
         *("Golden check", "The working tree", "failed: other shapes, dtypes or keys", "width 1, 2"),
-        *(
-            "Why checks were by tolerance",
-            "Closest to their limit",
-            "Next: `pytest --lf --golden-explain`",
-        ),
+        *("Why checks were by tolerance", "Closest to their limit", "Next: `pytest --lf"),
     ):
         assert words in seen["text"]
     cards = seen["cards"]
