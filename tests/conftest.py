@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pytest_numgold
-from support import Project
+from support import RARE_GC, Project
 
 collect_ignore = ["formats"]  # projects of their own, which a scenario runs
 
@@ -18,6 +18,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 # Idle threads that spin would take the cores from the other worker.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+exec(RARE_GC)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")

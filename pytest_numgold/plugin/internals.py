@@ -187,6 +187,8 @@ def _add_error(report: Any, text: str, line: tuple[str, int] | None, replaces: s
         crash.message = text
         return
     place = line and ReprFileLocation(*line, f"in {report.location[2]}")
-    source = [f"    {linecache.getline(*line).strip()}"] if line else []
+    # The cache goes by the name alone, so a relative one may hold another folder's file.
+    code = line and linecache.getline(str(Path.cwd() / line[0]), line[1]).strip()
+    source = [f"    {code}"] if code else []
     entry = ReprEntry(source + lines, None, None, place, "short")
     traceback.reprentries = [*traceback.reprentries, entry]

@@ -263,13 +263,8 @@ class Explainer:
             named = {value for each in search.judged for value in each.values}
             rest = [value for value in values if value in unexplained or value not in named]
             pairs = [(value, value) for value in rest]
-            whole = dict(
-                zip(
-                    rest,
-                    versions.judge(_BASE, None, pairs, has_torch=search.has_torch),
-                    strict=True,
-                )
-            )
+            found = versions.judge(_BASE, None, pairs, has_torch=search.has_torch)
+            whole = dict(zip(rest, found, strict=True))
             is_complete = True
             if rest:
                 self._note(

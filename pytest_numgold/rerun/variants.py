@@ -61,9 +61,7 @@ class EditSearch:
             )
             open_values = self._unlike_now(together, [x for x in open_values if x not in own])
         say(f"judging {words.count(len(self.suspects), 'edit')}")
-        for judged in self._joined(self._judge_all(self.suspects)):
-            self.judged.append(judged)
-        self.suspects = []
+        self.judged, self.suspects = self._joined(self._judge_all(self.suspects)), []
         for judged in list(self.judged):
             narrowed = self._narrowed(judged)
             self.judged.remove(judged)

@@ -18,6 +18,7 @@ from pytest_numgold.edits.search import Mix
 from pytest_numgold.edits.verdict import Arrays, Judgement
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.record.changes import differences
+from pytest_numgold.report import words
 from pytest_numgold.rerun.base import staged_golden
 from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.protocol import Rerun, Status
@@ -32,6 +33,7 @@ from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.leaf import gather
 
 _INSTRUMENTED_SLOWDOWN = 200
+_QUIET_SECONDS = 20
 PROBES = ("down", "up")
 
 
@@ -103,7 +105,7 @@ class Versions:
         self, reruns: Reruns, tests: Sequence[TestRun], conditions: Conditions, deadline: float
     ) -> None:
         self.reruns, self.tests, self.conditions = reruns, tests, conditions
-        self.deadline, self.runs = deadline, 0
+        self.deadline, self._runs, self._last_said = deadline, 0, time.monotonic()
         self.base: tuple[Checkout, Diff] | None = None
         self.varying: set[Assertion] = set()  # these count as the same within their tolerance
         self.troubles: dict[Status, str] = {}  # of the mixes that didn't run
@@ -139,11 +141,17 @@ class Versions:
                         stack.callback((checkout := checkout.variant(files or {})).delete)
                     conditions = replace(conditions, checkout=checkout)
                 batches[key] = [self.tests[test] for test in missing], conditions
-            self.runs += len(batches)
             answers = self.reruns.run_all(list(batches.values()), self._at_once)
         for key, reruns in zip(batches, answers, strict=True):
             self._results[key] |= zip(wanted[key], reruns, strict=True)
+        self._show_progress(len(batches))
         return [self._results[key] for key in keys]
+
+    def _show_progress(self, runs: int) -> None:
+        self._runs += runs
+        if runs and time.monotonic() - self._last_said >= _QUIET_SECONDS:
+            self._last_said = time.monotonic()
+            self.reruns.invocation.say(f"{words.count(self._runs, 'run')} so far")
 
     def forget_base(self) -> None:
         self._results = {key: x for key, x in self._results.items() if key[0] is None}

@@ -149,8 +149,9 @@ def test_out_of_time_it_gives_what_it_knows(recorded, monkeypatch):
         raise OutOfTimeError
 
     monkeypatch.setattr("pytest_numgold.rerun.variants.EditSearch._judge_all", out_of_time)
+    monkeypatch.setattr("pytest_numgold.rerun.versions._QUIET_SECONDS", 0)
     run = recorded.file("gain.txt", "2").run("--golden-explain", "--golden-report=.git/r.md")
-    run.expect("undecided: gain.txt:1", "The search stopped at its limit", failed=1)
+    run.expect("undecided: gain.txt:1", "The search stopped at its", "2 runs so far", failed=1)
     assert "```diff\nnot committed\n- 1.5\n+ 2\n" in (recorded.root / ".git/r.md").read_text()
 
 
