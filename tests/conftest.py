@@ -1,3 +1,5 @@
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import pytest_numgold
-from support import RARE_GC, Project
+from support import Project
 
 collect_ignore = ["formats"]  # projects of their own, which a scenario runs
 
@@ -18,7 +20,9 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 # Idle threads that spin would take the cores from the other worker.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-exec(RARE_GC)
+# Collecting garbage takes much of the time of a process that holds torch.
+gc.set_threshold(200_000)
+atexit.register(gc.freeze)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")

@@ -54,6 +54,12 @@ class Runner:
         self.config.add_cleanup(stack.close)
         stack.enter_context(watching(self.threads))
         stack.enter_context(variables_set({MAILBOX_VARIABLE: self.threads.mailbox}))
+        stack.callback(self._end_interrupted_test)
+
+    def _end_interrupted_test(self) -> None:
+        """Its teardown never came, and its width must not outlive this pytest."""
+        if self._attempt:
+            self._attempt.cleanups.close()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.threads.share_threads(before=set())

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from support import ARRAY_TEST
@@ -91,3 +93,9 @@ def test_the_callers_tolerance_covers_a_spread(project):
     project.write("def test_array(): assert_golden(1 + width() * 1e-6, tol=1e-4)")
     project.record("--widths", "1,8")
     assert (project.widths(), project.tolerance()) == ([1, 8], None)
+
+
+def test_a_test_that_ends_the_run_leaves_no_width_behind(project, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    project.write("def test_it(): pytest.exit('stop', 7)")
+    assert (project.run("--widths=2").code, os.environ.get("OMP_NUM_THREADS")) == (7, None)
