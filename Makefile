@@ -13,6 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.has-demo
 	$(BIN)/pytest tests/examples --widths 1,8 -v
+	tests/examples/branch/review $(abspath $(BIN))/python
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist worksteal

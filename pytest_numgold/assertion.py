@@ -82,6 +82,8 @@ def assert_golden(
         name = test.claim(name)
         with real_files():
             capture = _capture(test, value, name, options)
+            if test.on_golden:
+                test.on_golden(name, capture.leaves)
             if check := _check(test, capture):
                 test.checks.append(check)
                 _stage(test, capture, check)
@@ -212,7 +214,9 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
 def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
     """For the commit of a recording, or for the comparison with other runs."""
     staging, settings = test.context.staging, test.context.settings
-    if not staging or not (check.passed or (settings.reruns_failures and check.golden)):
+    if not (staging and (settings.commits or settings.reruns_failures)):
+        return
+    if not (check.passed or (settings.reruns_failures and check.golden)):
         return
     staged, entry = stage(capture, staging, test.key), None
     with suppress(DamagedGoldenError):  # the recording deals with that

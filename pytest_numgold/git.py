@@ -42,7 +42,19 @@ def without_repository(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if name not in _OF_A_REPOSITORY}
 
 
-def merge_base(top: Path, revision: str) -> str:
+def top_of(near: Path) -> Path:
+    return Path(git(near, "rev-parse", "--show-toplevel")).resolve()
+
+
+def changed_files(top: Path, commit: str) -> list[str]:
+    """Those that may differ from the commit's. Unlike `git diff`, it never writes to the index."""
+    tracked = git(top, "diff-index", "--name-only", "-z", commit)
+    untracked = git(top, "ls-files", "-zo", "--exclude-standard")
+    files = {*tracked.split("\0"), *untracked.split("\0")} - {""}
+    return sorted(file for file in files if "__pycache__" not in file.split("/"))
+
+
+def merge_base(top: Path, revision: str, flag: str) -> str:
     is_shallow = git(top, "rev-parse", "--is-shallow-repository") == "true"
     problem = (
         f"git knows no revision {revision!r}. Check its name, or fetch it; a fresh clone may "
@@ -58,7 +70,7 @@ def merge_base(top: Path, revision: str) -> str:
                 " This clone is shallow: run `git fetch --unshallow`, or give actions/checkout "
                 "`fetch-depth: 0`."
             )
-        raise UsageError(f"--golden-against: {problem}") from None
+        raise UsageError(f"{flag}: {problem}") from None
 
 
 def recording_commit(top: Path, manifest: Path) -> str | None:
@@ -74,8 +86,12 @@ def revision_label(near: Path, revision: str = "HEAD") -> str | None:
     with suppress(GitError):
         commit = git(near, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         name = git(near, "branch", "--show-current") if revision == "HEAD" else revision
-        return commit[:8] if commit.startswith(name) else f"{name} ({commit[:8]})"
+        return base_label(name, commit)
     return None
+
+
+def base_label(name: str, commit: str) -> str:
+    return commit[:8] if commit.startswith(name) else f"{name} ({commit[:8]})"
 
 
 def left_out_of_checkout(root: Path) -> Callable[[str], bool]:

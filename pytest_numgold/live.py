@@ -32,7 +32,8 @@ from pytest_numgold.explain.search import explain
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import AGREEMENT_ADVICE, explanation_lines
 from pytest_numgold.report.failure import tf32_lines
-from pytest_numgold.runtime.determinism import deterministic, generator_states, generators_kept
+from pytest_numgold.runtime.determinism import deterministic, generators_kept
+from pytest_numgold.runtime.generators import generator_states
 from pytest_numgold.runtime.pools import pools_at, thread_width
 from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.runtime.variables import checked_widths

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -201,6 +201,8 @@ class MovedValue(Struct, kw_only=True):
     base: str | None = None
     is_within_tolerance: bool = False
     tolerance: str | None = None  # the arguments with which `assert_agrees` passes
+    move: float | None = None  # relative to the size of the value; infinite for another form
+    groups: list[int] = []  # of the edits that move it
 
 
 class NamedEdit(Struct, kw_only=True):
@@ -215,6 +217,8 @@ class NamedEdit(Struct, kw_only=True):
     diff: list[str]
     commit: str | None
     group: int  # the same for edits that were judged together
+    move: float = 0.0  # of the value that `evidence` speaks of
+    values: dict[Verdict, int] = {}  # how many of each verdict it moves
 
 
 class Causes(Struct):
@@ -223,6 +227,39 @@ class Causes(Struct):
     moves: list[MovedValue] = []
     edits: list[NamedEdit] = []
     notes: list[str] = []
+
+
+class Review(Causes, kw_only=True):
+    """What a branch does to the values that the tests compute."""
+
+    base: str
+    same: int = 0
+    unrepeatable: int = 0
+    partly_unrepeatable: int = 0  # the rest of each was compared
+    on_one_side: int = 0  # only one of the versions computes them
+    unreadable: dict[str, int] = {}  # values, by a type in them
+    cant_run: dict[str, list[str]] = {}  # on the base: tests, by the reason
+    left_out: dict[str, list[str]] = {}  # tests, by what was left out of them
+    quiet_edits: int = 0  # that run, and move nothing
+    unexecuted_edits: list[str] = []
+    is_complete: bool = True  # it didn't run out of time
+
+    def has_failed(self, *, strict: bool) -> bool:
+        allowed = (Verdict.ROUNDING,) if strict else (Verdict.ROUNDING, Verdict.UNDECIDED)
+        has_compared = self.is_complete and bool(self.same or self.moves)
+        return not has_compared or any(x.verdict not in allowed for x in self.moves)
+
+
+class Watched(Struct, kw_only=True, gc=False):
+    """What a review saw of one test run."""
+
+    # Names of scratch files: for the test itself under "", and for each fixture that tests share.
+    listings: dict[str, str]
+    generators: dict[str, str]  # their states as it began
+    examples: Sequence[Any] = ()  # of a doctest
+    functions: Sequence[tuple[str, int]] = ()  # of the project; each only once in a process
+    unreadable: Sequence[tuple[str, int]] = ()
+    left_out: Sequence[str] = ()
 
 
 class TestRun(Struct, kw_only=True, gc=False):
@@ -258,6 +295,11 @@ class TestRun(Struct, kw_only=True, gc=False):
     # For `--golden-explain`: the last `assert_agrees` that failed, and in a child all their values.
     disagreement: int | None = None
     live_captures: Sequence["StagedCapture"] = ()
+    watched: Watched | None = None
+
+    @property
+    def file(self) -> str:
+        return self.test.partition("::")[0]
 
 
 class Ledger:

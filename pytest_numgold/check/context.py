@@ -48,6 +48,7 @@ class Settings:
     has_one_folder: bool = False  # the goldens folder was named on the command line
     report: Path | None = None
     against: str | Path | None = None  # a revision, or a report
+    review: str | None = None  # a revision
 
     @property
     def records(self) -> bool:

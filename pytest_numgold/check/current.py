@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.compare.options import Options
     from pytest_numgold.environment.fields import Environment
-    from pytest_numgold.results import Check, Notice
+    from pytest_numgold.results import Check, Notice, Watched
     from pytest_numgold.store.manifest import Entry, Manifest
     from pytest_numgold.store.staged import StagedCapture
     from pytest_numgold.values.leaf import Leaves
@@ -82,6 +82,9 @@ class RunningTest:
         self.explanations: list[Explanation] = []
         self.errors: dict[str, Exception] = {}  # that its assertions raised, by their names
         self.captures: list[StagedCapture] = []
+        # For `--golden-review`.
+        self.on_golden: Callable[[str, Leaves], None] | None = None
+        self.watched: Watched | None = None
         self._unnamed: dict[str, int] = {}
         self._lock = threading.Lock()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_numgold.edits.source import Edit, Pieces, mixed, parse, pieces_of
 from pytest_numgold.errors import GitError
-from pytest_numgold.git import git
+from pytest_numgold.git import changed_files, git
 
 _LARGEST_TEXT = 1 << 20
 
@@ -24,12 +24,9 @@ class Diff:
         self.top, self.commit = top, commit
         self.edits: list[Edit] = []
         self._sources: dict[str, Pieces] = {}
-        # Unlike `git diff`, these never write to the index.
-        tracked = git(top, "diff-index", "--name-only", "-z", commit)
-        untracked = git(top, "ls-files", "-zo", "--exclude-standard")
-        for file in sorted({*tracked.split("\0"), *untracked.split("\0")} - {""}):
+        for file in changed_files(top, commit):
             old, new = base / file, top / file
-            if "__pycache__" in new.parts or any(map(new.is_relative_to, left_out)):
+            if any(map(new.is_relative_to, left_out)):
                 continue
             if old.is_file() and new.is_file():
                 if not filecmp.cmp(old, new, shallow=False):
@@ -82,6 +79,20 @@ class Diff:
     def _is_still_used(self, removal: Edit, applied: Collection[Edit]) -> bool:
         users = (x for x in self.edits if removal.names & x.old_words and x not in applied)
         return any(not all(hunk in applied for hunk in user.hunks) for user in users)
+
+    def unexecuted(self, edits: Iterable[Edit], functions: Iterable[tuple[str, int]]) -> list[Edit]:
+        """The edits to Python that didn't run, given the files and first lines that did."""
+        lines: dict[Path, set[int]] = {}
+        for file, line in functions:
+            lines.setdefault(Path(file).resolve(), set()).add(line)
+
+        def has_run(edit: Edit) -> bool:
+            ran, span = lines.get(self.top / edit.file), len(edit.new or ())
+            if ran is None or "def" not in edit.new_words:
+                return ran is not None
+            return any(edit.line <= line < edit.line + span for line in ran)
+
+        return [x for x in edits if x.file.endswith(".py") and x.new and not has_run(x)]
 
     def commit_of(self, edit: Edit) -> str | None:
         """Its short id and subject. None if it isn't committed."""

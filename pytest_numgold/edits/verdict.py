@@ -30,9 +30,14 @@ class Judgement(NamedTuple):
     evidence: str
     move: float = 0.0  # relative to the size of the array, as all figures are
 
+    @property
+    def urgency(self) -> tuple[int, float]:
+        """The worst sorts first."""
+        return self.verdict.rank, -self.move
+
 
 def worst(judgements: Iterable[Judgement]) -> Judgement:
-    return min(judgements, key=lambda each: (each.verdict.rank, -each.move))
+    return min(judgements, key=lambda each: each.urgency)
 
 
 def by_float64(old: Arrays, new: Arrays, old64: Arrays, new64: Arrays) -> Judgement | None:

@@ -19,7 +19,7 @@ from pytest_numgold.plugin import internals, xdist
 from pytest_numgold.plugin.options import as_usage_errors
 from pytest_numgold.plugin.runtest import ATTRIBUTE
 from pytest_numgold.plugin.session import Session, scratch_of
-from pytest_numgold.results import Causes, Check, TestRun
+from pytest_numgold.results import Causes, Check, Review, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.layout import path_from
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.record.commit import Commit
     from pytest_numgold.rerun.base import Base
+    from pytest_numgold.rerun.review import Reviewer
     from pytest_numgold.store.writer import Writer
 
 _NARROWING = {
@@ -57,13 +58,15 @@ class Controller(Session):
             self.writer = Writer(context.files.root)
         if self.writer and settings.commits:
             context = replace(context, staging=self.writer.staging)
-        elif settings.reruns_failures:
+        elif settings.reruns_failures or settings.review:
             context = replace(context, staging=Staging(scratch_of(config).folder))
         super().__init__(config, context)
         self.base: Base | None = None
         self.commit: Commit | None = None
         self.explained: dict[str, Explanation] = {}
         self.causes: Causes | None = None
+        self.review: Review | None = None
+        self._reviewer: Reviewer | None = None
         self._logged: dict[tuple[str, str], internals.Logged] = {}
         self._had_collection_error = False
         self._closing_lines: list[str] = []
@@ -72,6 +75,12 @@ class Controller(Session):
     def pytest_sessionstart(self) -> None:
         with as_usage_errors():
             self.base = self._find_base()
+            if self.settings.review:
+                from pytest_numgold.plugin.watching import files_of_tests
+                from pytest_numgold.rerun.review import Reviewer
+
+                files = files_of_tests(self.config, self.context.root)
+                self._reviewer = Reviewer(self.context, files)
         if self.writer:
             self.config.add_cleanup(self.writer.close)
             try:
@@ -124,6 +133,7 @@ class Controller(Session):
         self._fail_late_threads()
         self._compare_with_base()
         self._explain()
+        self._review(session)
         self._commit()
         self._handle_unused(session)
 
@@ -167,6 +177,11 @@ class Controller(Session):
             explainer = Explainer(self.reruns(), self.base)
             explainer.run()
             self.explained, self.causes = explainer.explanations, explainer.causes
+
+    def _review(self, session: pytest.Session) -> None:
+        if self._reviewer and session.testscollected and not self.config.option.collectonly:
+            self.review = self._reviewer.run(self.reruns())
+            session.testsfailed += self.review.has_failed(strict=self.settings.strict)
 
     def _commit(self) -> None:
         if not (self.writer and self.settings.commits):
@@ -233,12 +248,22 @@ class Controller(Session):
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not (path := self.settings.report):
             return
-        from pytest_numgold.report.files import write_report
+        from pytest_numgold.report.files import subtitle, write_report
+        from pytest_numgold.report.model import Report
 
-        changes = self.commit.changes if self.commit else None
-        refusals = {run.golden: text for run, text in self.commit.refusals} if self.commit else {}
+        commit, results = self.commit, self._results()
+        report = Report(
+            title="Golden " + ("recording" if commit else "review" if self.review else "check"),
+            subtitle=subtitle(self.context.root, results, self.review),
+            results=results,
+            changes=commit.changes if commit else [],
+            refusals={run.golden: text for run, text in commit.refusals} if commit else {},
+            causes=self.causes,
+            review=self.review,
+            is_strict=self.settings.strict,
+        )
         try:
-            write_report(path, self.context.root, self._results(), changes, refusals, self.causes)
+            write_report(path, report)
             self._closing_lines.append(f"report: {path}")
         except OSError as error:
             self._closing_lines.append(f"can't write the report: {error}")
@@ -248,6 +273,13 @@ class Controller(Session):
         if lines := list(self._summary_lines()):
             terminalreporter.section("goldens")
             for line in lines:
+                terminalreporter.line(line)
+        if self.review:
+            from pytest_numgold.report.review import review_lines
+
+            has_failed = self.review.has_failed(strict=self.settings.strict)
+            terminalreporter.section("review", red=has_failed, bold=has_failed)
+            for line in review_lines(self.review, strict=self.settings.strict):
                 terminalreporter.line(line)
 
     def _summary_lines(self) -> Iterator[str]:

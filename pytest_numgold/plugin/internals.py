@@ -90,6 +90,11 @@ def parameter_ids(item: Any) -> list[str]:
     return list(item.callspec._idlist)
 
 
+def fixtures_used(item: Any) -> list[str]:
+    """With those that it has asked for by `getfixturevalue`."""
+    return list(getattr(getattr(item, "_request", None), "fixturenames", ()))
+
+
 def tear_down_fixtures(session: pytest.Session, but_for: pytest.Item | None = None) -> None:
     session._setupstate.teardown_exact(but_for)
 

@@ -63,6 +63,11 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="REV",
         help="demand the bits that a git revision computes here, or those of a .json report",
     )
+    group.addoption(
+        "--golden-review",
+        metavar="BASE",
+        help="name the edits since a revision that move what the tests compute; needs no golden",
+    )
     group.addoption("--golden-report", metavar="PATH", help="write a .html, .json or .md report")
     for name, (text, _, _) in SETTINGS.items():
         parser.addini(name, text)
@@ -128,6 +133,7 @@ def read_settings(config: pytest.Config) -> Settings:
         has_one_folder=any(each.startswith("golden_dir") for each in option.override_ini or ()),
         report=_report_path(config, option.golden_report),
         against=_against(config, option.golden_against),
+        review=_review(config, option.golden_review),
     )
 
 
@@ -137,6 +143,17 @@ def _against(config: pytest.Config, text: str | None) -> str | Path | None:
     if text is None or not text.lower().endswith(".json"):
         return text
     return config.invocation_params.dir / Path(text).expanduser()
+
+
+def _review(config: pytest.Config, text: str | None) -> str | None:
+    if text is None:
+        return None
+    if not text.strip():
+        raise UsageError("--golden-review needs a revision, but its value is empty")
+    for flag in (*_RECORDING_FLAGS, "--calibrate-goldens", "--prune-goldens"):
+        if config.getoption(flag):
+            raise UsageError(f"--golden-review stores nothing, so leave out {flag}")
+    return text.strip()
 
 
 def _report_path(config: pytest.Config, text: str | None) -> Path | None:
@@ -150,10 +167,11 @@ def _report_path(config: pytest.Config, text: str | None) -> Path | None:
 
 def is_any_given(config: pytest.Config) -> bool:
     option = config.option
-    values = option.widths, option.golden_against, option.golden_report
+    values = option.widths, option.golden_against, option.golden_review, option.golden_report
     return (
         any(map(config.getoption, _SWITCHES))
-        or (*values, option.golden_mode, option.golden_repeat) != (None, None, None, "auto", 1)
+        or any(value is not None for value in values)
+        or (option.golden_mode, option.golden_repeat) != ("auto", 1)
         or any(ini_value(config, name) != "" for name in SETTINGS)
     )
 

@@ -316,6 +316,7 @@ class Attempt:
             disagreement=test.disagreement,
             live_captures=test.live_captures or (),
             explanations=test.explanations or (),
+            watched=test.watched,
         )
 
 

@@ -18,6 +18,7 @@ import pytest
 from pytest_numgold.plugin import internals, standby
 from pytest_numgold.plugin.collection import key_of
 from pytest_numgold.plugin.runtest import ATTRIBUTE, Runner
+from pytest_numgold.plugin.watching import REPLAY
 from pytest_numgold.plugin.widths import give_width
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.protocol import Farewell, FileRequest, Job, Rerun, Status, Task, case_key
@@ -120,6 +121,9 @@ class Server:
         paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
         start = config.invocation_params.dir
         config.args = [x for x in paths if config.option.pyargs or (start / x).exists()]
+        if self.job.only_files and not config.option.pyargs:
+            config.args = [str(self._root / x) for x in self.job.only_files]
+            config.args = [x for x in config.args if Path(x).exists()] or config.args[:1]
         for file in self.job.more_files:
             if file.exists() and not any(file.is_relative_to(start / x) for x in config.args):
                 config.args.append(str(file))
@@ -189,6 +193,8 @@ class Server:
     def _run(self, task: Task, session: pytest.Session) -> Rerun:
         if not (item := self._twin(task.test, task.width)):
             return self._not_collected(task.test, session.config)
+        if task.replay:
+            item.stash[REPLAY] = task.replay
         # The parent may have sent another test than the one that it announced.
         with suppress(Exception):
             internals.tear_down_fixtures(session, item if task.width == self._width else None)

@@ -49,6 +49,12 @@ def register_plugins(config: pytest.Config) -> Runner:
             "widths": Widths(config, context.settings, session.on_widths),
             "session": session,
         }
+    if context.settings.review:
+        from pytest_numgold.plugin.watching import Watching
+
+        if standby.GENERATORS not in config.stash:  # a conftest has loaded this plugin
+            standby.seed_generators(config)
+        plugins["watching"] = Watching(config, runner.context)
     for name, plugin in ({"runner": runner, "collection": runner.collection} | plugins).items():
         config.pluginmanager.register(plugin, f"numgold-{name}")
     return runner
@@ -129,7 +135,7 @@ class Session:
 
             self._probing = Probing(self.reruns())
             self._probing.prepare()
-        if self.settings.explain and self.context.role is Role.CONTROLLER:
+        if (self.settings.explain or self.settings.review) and self.context.role is Role.CONTROLLER:
             self.reruns().prepare_forks({})
 
     def add(self, run: TestRun) -> None:
@@ -160,7 +166,7 @@ class Session:
 
     def finish(self, session: pytest.Session) -> None:
         """The steps that belong to the process which ran the tests."""
-        if self._reruns or self.settings.reruns_failures:
+        if self._reruns or self.settings.reruns_failures or self.settings.review:
             with suppress(Exception):
                 internals.tear_down_fixtures(session)
         if self._reruns:

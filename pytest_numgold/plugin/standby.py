@@ -23,12 +23,14 @@ from pytest_numgold.store.layout import Layout
 if TYPE_CHECKING:
     from pytest_numgold.plugin.runtest import Runner
     from pytest_numgold.plugin.server import Server
+    from pytest_numgold.runtime.generators import Generators
 
 # In a child process, the plugin that takes the parent's requests.
 SERVER: "pytest.StashKey[Server]" = pytest.StashKey()
 # Before any conftest has changed them.
 FIRST_VARIABLES = pytest.StashKey[dict[str, str]]()
 FIRST_MODULES = pytest.StashKey[frozenset[str]]()
+GENERATORS: "pytest.StashKey[Generators]" = pytest.StashKey()
 
 
 def prepare_process(config: pytest.Config) -> None:
@@ -43,6 +45,17 @@ def prepare_process(config: pytest.Config) -> None:
         set_until_exit(config, startup_variables(widths))
     _reserve_cublas_workspace(config)
     _remember_start(config)
+    if config.known_args_namespace.golden_review is not None:
+        seed_generators(config)
+
+
+def seed_generators(config: pytest.Config) -> None:
+    from pytest_numgold.runtime.generators import Generators
+
+    config.stash[GENERATORS] = Generators()
+    stack = ExitStack()
+    stack.enter_context(config.stash[GENERATORS].seeded())
+    config.add_cleanup(stack.close)
 
 
 def _reserve_cublas_workspace(config: pytest.Config) -> None:

@@ -31,6 +31,8 @@ def configure_worker(node: Any, context: Context) -> None:
     if not spec.popen or spec.chdir or spec.via:
         if isinstance(context.settings.against, str):
             raise pytest.UsageError("--golden-against with a revision needs local workers")
+        if context.settings.review:
+            raise pytest.UsageError("--golden-review needs local workers")
         channel = node.gateway.newchannel()
         channel.setcallback(lambda request: channel.send(answer(context, *request)))
     folders = folders_of(context)._replace(is_remote=channel is not None)

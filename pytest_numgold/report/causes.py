@@ -63,13 +63,17 @@ def group_heading(group: list[NamedEdit]) -> str:
     return f"{group[0].verdict.value}: {' and '.join(places)}{together}"
 
 
-def group_lines(group: list[NamedEdit]) -> Iterator[str]:
+def diff_lines(group: list[NamedEdit]) -> Iterator[str]:
     for commit in dict.fromkeys(edit.commit for edit in group):
         yield f"commit {commit}" if commit else "not committed"
     for edit in group:
         yield from (words.clipped(line, 200) for line in edit.diff[:_MOST_DIFF_LINES])
         if rest := edit.diff[_MOST_DIFF_LINES:]:
             yield f"and {words.count(len(rest), 'more line')}"
+
+
+def group_lines(group: list[NamedEdit]) -> Iterator[str]:
+    yield from diff_lines(group)
     others = len(group[0].tests) - 1
     yield group[0].evidence + (f" (and {words.count(others, 'more test')})" if others else "")
 

@@ -12,6 +12,7 @@ from pytest_numgold.report import (
     explanations,
     failure,
     model,
+    review,
     summary,
     words,
 )
@@ -55,6 +56,7 @@ def html_report(report: Report) -> bytes:
         explanations=explanations,
         most_charted=_MOST_CHARTED,
         point_name=point_name,
+        reviews=review,
         words=words,
     )
     page = templates.get_template("page.html").render(

@@ -21,7 +21,7 @@ def json_report(content: Report) -> bytes:
         environment = check["environment"]
         check["environment"] = environment_id(environment)
         environments[check["environment"]] = dict(sorted(environment.items()))
-    report = {
+    report: dict[str, Any] = {
         "report_version": REPORT_VERSION,
         "environment_changes": [x._asdict() for x in environment_changes(content.checks)],
         "tests": tests,
@@ -31,6 +31,11 @@ def json_report(content: Report) -> bytes:
     }
     if causes := content.causes:
         report |= {"moves": causes.moves, "edits": causes.edits, "explanation_notes": causes.notes}
+    if review := content.review:
+        totals = msgspec.structs.asdict(review)
+        report["moves"] = [*totals.pop("moves"), *(causes.moves if causes else ())]
+        report["edits"] = [*totals.pop("edits"), *(causes.edits if causes else ())]
+        report["review"] = totals | {"passed": not review.has_failed(strict=content.is_strict)}
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_numgold.report import review as reviews
 from pytest_numgold.report import words
 from pytest_numgold.report.causes import (
     advice_lines,
@@ -16,7 +17,7 @@ from pytest_numgold.report.changes import change_details, change_label, change_t
 from pytest_numgold.report.model import Report, environment_changes, failures_of, movements
 from pytest_numgold.report.notices import notices_by_test
 from pytest_numgold.report.summary import reason_lines, total_lines
-from pytest_numgold.results import Causes, Change
+from pytest_numgold.results import Causes, Change, NamedEdit, Review
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_CHARACTERS = 60_000
@@ -41,6 +42,8 @@ def _blocks(report: Report) -> Iterator[str]:
         yield f"**{report.title}: {change_totals(changes)}.** {_text(report.subtitle)}"
     else:
         yield f"**{report.title}.** {_text(report.subtitle)}"
+    if report.review:
+        yield from _review_blocks(report.review, strict=report.is_strict)
     yield _table(
         ["Changed since the recording", "Recorded", "Now"],
         ([_text(x or "unset") for x in change[:3]] for change in environment_changes(checks)),
@@ -76,11 +79,26 @@ def _blocks(report: Report) -> Iterator[str]:
         yield _table(["Test", "Golden", "Change", "Size", "Details"], rows, len(group.changes))
 
 
+def _review_blocks(review: Review, *, strict: bool) -> Iterator[str]:
+    """The edits come last, since they may not all fit."""
+    yield _text(reviews.headline(review))
+    yield from (f"**{line}**" for line in reviews.conclusion(review, strict=strict))
+    yield "\n".join(
+        f"{'  ' * line.startswith(' ')}- {_text(line.strip())}" for line in reviews.remarks(review)
+    )
+    rows = ([_text(reviews.move_line(move))] for move in reviews.unnamed_moves(review))
+    yield _table(["Moved, and no edit was found"], rows)
+    yield from (_edit_block(reviews.edit_heading(x), x) for x in edit_groups(review))
+
+
+def _edit_block(heading: str, group: list[NamedEdit]) -> str:
+    lines = "\n".join(group_lines(group))
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", lines)))
+    return f"**Edit** {_text(heading)}\n\n{fence}diff\n{lines}\n{fence}"
+
+
 def _cause_blocks(causes: Causes) -> Iterator[str]:
-    for group in edit_groups(causes):
-        lines = "\n".join(group_lines(group))
-        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", lines)))
-        yield f"**Edit** {_text(group_heading(group))}\n\n{fence}diff\n{lines}\n{fence}"
+    yield from (_edit_block(group_heading(group), group) for group in edit_groups(causes))
     rows = ([_text(move_label(move)), _text(move_text(move))] for move in causes.moves)
     yield _table(["Value", "Why it failed"], rows)
     yield "\n".join(f"- {_text(line)}" for line in (*causes.notes, *advice_lines(causes)))

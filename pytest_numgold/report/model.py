@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pytest_numgold.compare.differences import Cause, Difference
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
-from pytest_numgold.results import Causes, Change, Check, Notice, TestRun
+from pytest_numgold.results import Causes, Change, Check, Notice, Review, TestRun
 
 _CAUSES = {
     Cause.FLIPPED_BITS: "single flipped bits",
@@ -33,6 +33,8 @@ class Report(NamedTuple):
     changes: Sequence[Change] = ()
     refusals: Mapping[str, str] = {}
     causes: Causes | None = None  # of an explanation
+    review: Review | None = None
+    is_strict: bool = False
 
     @property
     def checks(self) -> list[Check]:

@@ -19,7 +19,7 @@ from pytest_numgold.check.context import Context
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.environment.matching import drift, lasting_fields
 from pytest_numgold.errors import GitError, GoldenError, UsageError
-from pytest_numgold.git import git, merge_base
+from pytest_numgold.git import base_label, merge_base, top_of
 from pytest_numgold.report import words
 from pytest_numgold.report.failure import failure_text, headline
 from pytest_numgold.report.json import read_report
@@ -145,14 +145,13 @@ class FromRevision(Base):
         if context.owner.rank is not None:
             raise UsageError(f"--golden-against can't start a rank's base. {REPORT_FORM}")
         try:
-            self.top = Path(git(context.root, "rev-parse", "--show-toplevel")).resolve()
+            self.top = top_of(context.root)
         except GitError as error:
             raise UsageError(
                 f"--golden-against {revision} needs a git repository ({error}). {REPORT_FORM}"
             ) from None
-        self.commit = merge_base(self.top, revision)
-        short = self.commit[:8]
-        self.label = short if self.commit.startswith(revision) else f"{revision} ({short})"
+        self.commit = merge_base(self.top, revision, "--golden-against")
+        self.label = base_label(revision, self.commit)
         self._reruns, self._cache = reruns, cache
 
     def _compute(self, tests: list[Comparisons]) -> None:

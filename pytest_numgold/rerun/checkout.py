@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.util import cache_from_source
 from itertools import islice, takewhile
@@ -71,6 +71,18 @@ class Checkout:
             for x in self.folder.rglob("*")
             if x.is_symlink() or x.is_file()
         ]
+
+    def take(self, files: Iterable[str]) -> None:
+        """Make these files as the working tree has them."""
+        known = set(self._files)
+        for path in map(Path, files):
+            source, target = self.top / path, self.folder / path
+            if target.is_symlink() or target.is_file():
+                target.unlink()
+            if source.is_file() and not target.is_dir():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, target)
+                self._files += [] if path in known else [path]
 
     def variant(self, files: Mapping[str, str | Path | None]) -> "Checkout":
         """A copy with other files: each is a text, a file to copy, or None to leave it out."""

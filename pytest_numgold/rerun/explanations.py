@@ -4,7 +4,7 @@ The tests run again in other processes, so no outcome or golden changes.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,38 +15,39 @@ import msgspec
 from pytest_numgold.check.current import agreement_names
 from pytest_numgold.check.decide import Decision, decide, records_for
 from pytest_numgold.compare.findings import Explanation
-from pytest_numgold.edits import verdict as verdicts
-from pytest_numgold.edits.diff import Diff, changed_lines, diff_lines
-from pytest_numgold.edits.source import Edit
-from pytest_numgold.edits.verdict import Judgement
+from pytest_numgold.edits.diff import Diff
 from pytest_numgold.environment.matching import usual_width
 from pytest_numgold.errors import GitError, GoldenError
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.search import explain
-from pytest_numgold.git import git, recording_commit
+from pytest_numgold.git import git, recording_commit, top_of
 from pytest_numgold.record import guards
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import Base, FromRevision, staged_golden, stored_golden
 from pytest_numgold.rerun.checkout import Checkout
-from pytest_numgold.rerun.protocol import Rerun, Status
+from pytest_numgold.rerun.protocol import Rerun
 from pytest_numgold.rerun.reruns import Conditions, Reruns
-from pytest_numgold.rerun.variants import EditSearch, Judged
-from pytest_numgold.rerun.versions import Assertion, OutOfTimeError, Versions, captures_of
-from pytest_numgold.results import Causes, MovedValue, Mover, NamedEdit, TestRun, Verdict
+from pytest_numgold.rerun.variants import EditSearch, blames_of, named_edits
+from pytest_numgold.rerun.versions import (
+    BASE,
+    FORKED,
+    Assertion,
+    OutOfTimeError,
+    Versions,
+    captures_of,
+    time_limit,
+)
+from pytest_numgold.results import Causes, MovedValue, Mover, TestRun, Verdict
 from pytest_numgold.runtime.start import process_start
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.staged import StagedCapture
 
-# All searches together may take this many times as long as the tests, and some seconds more.
-_SLOWDOWN, _SECONDS = 500, 600
-_FORKED = Conditions(may_fork=True, slowdown=20, grace=20)
 # Each is tried where the one before it doesn't compute what the test did.
 _WAYS = (
-    _FORKED,
-    replace(_FORKED, may_fork=False),
-    replace(_FORKED, may_fork=False, after_earlier_tests=True),
+    FORKED,
+    replace(FORKED, may_fork=False),
+    replace(FORKED, may_fork=False, after_earlier_tests=True),
 )
-_BASE = frozenset[Edit]()
 
 
 class Explainer:
@@ -56,7 +57,7 @@ class Explainer:
         self.explanations: dict[str, Explanation] = {}  # by each test's key
         self.causes = Causes()
         self._widths = reruns.ledger.by_test()
-        self._judged: list[tuple[Judged, Versions, Diff]] = []
+        self._searches: list[EditSearch] = []
 
     def run(self) -> None:
         tests = [next(filter(_has_failed, runs), runs[0]) for runs in self._widths.values()]
@@ -66,7 +67,7 @@ class Explainer:
             return
         self.reruns.invocation.say(f"explaining {words.count(len(tests), 'test')}")
         self.reruns.prepare_forks({})
-        limit = _SECONDS + _SLOWDOWN * sum(test.seconds for test in tests)
+        limit = time_limit(tests)
         deadline = time.monotonic() + limit
         try:
             for conditions in _WAYS:
@@ -78,7 +79,7 @@ class Explainer:
                 "Select fewer tests, or name a nearer base with --golden-against."
             )
         self.reruns.finish()
-        self.causes.edits = list(self._named_edits())
+        self.causes.edits = list(named_edits(blames_of(self._searches)))
         self.causes.moves.sort(
             key=lambda x: x.verdict.rank if x.verdict else Verdict.UNDECIDED.rank
         )
@@ -186,7 +187,7 @@ class Explainer:
             return self.against.top, self.against.commit
         manifest = Path(test.goldens[1], manifest_path(test.golden)).resolve()
         try:
-            top = Path(git(self.context.root, "rev-parse", "--show-toplevel")).resolve()
+            top = top_of(self.context.root)
         except GitError as error:
             raise GitError(f"naming an edit needs a git repository ({error})") from None
         commit = None
@@ -226,12 +227,12 @@ class Explainer:
             return
         checkout.follow_renames(tests)
         versions.base = checkout, diff
-        [old] = versions.run([(_BASE, "plain")], places)
+        [old] = versions.run([(BASE, "plain")], places)
         has_data = checkout.add_ignored_data(older_than=process_start().time)
-        [again] = versions.run([(_BASE, "again")], places)
+        [again] = versions.run([(BASE, "again")], places)
         if has_data and not all(versions.are_same(x, old[x.test], again[x.test]) for x in values):
             versions.forget_base()
-            old, again = versions.run([(_BASE, "plain"), (_BASE, "again")], places)
+            old, again = versions.run([(BASE, "plain"), (BASE, "again")], places)
         moved = []
         for value in values:
             base, own = old[value.test], now[value.test]
@@ -256,39 +257,18 @@ class Explainer:
         self, versions: Versions, values: list[Assertion], now: dict[int, Rerun], label: str
     ) -> None:
         search = EditSearch(versions, values)
-        whole: dict[Assertion, Judgement] = {}
-        is_complete = False
+        self._searches.append(search)
         try:
-            unexplained = search.run()
-            named = {value for each in search.judged for value in each.values}
-            rest = [value for value in values if value in unexplained or value not in named]
-            pairs = [(value, value) for value in rest]
-            found = versions.judge(_BASE, None, pairs, has_torch=search.has_torch)
-            whole = dict(zip(rest, found, strict=True))
-            is_complete = True
-            if rest:
-                self._note(
-                    f"No mix of the edits since {label} gives all of the move. Code or data "
-                    "that git ignores, or a submodule, may have changed."
-                )
+            search.run()
         finally:
-            unjudged = Judgement(Verdict.UNDECIDED, "the search ended before its verdict")
-            judged = search.judged or [
-                Judged(x, dict.fromkeys(values, unjudged)) for x in search.suspects
-            ]
-            self._judged += [(each, versions, search.diff) for each in judged]
-            for value in values:
-                found = [each.values[value] for each in judged if value in each.values]
-                found += [whole[value]] if value in whole else [] if is_complete else [unjudged]
-                worst = verdicts.worst(found)
+            for value, found in search.judgements().items():
                 within = self._check(versions, value, now[value.test])[1]
-                facts = {"verdict": worst.verdict, "base": label, "is_within_tolerance": within}
-                self._add(versions, value, Mover.CODE, worst.evidence, **facts)
-            for status in (Status.CRASHED, Status.TIMED_OUT):
-                if details := versions.troubles.get(status):
-                    self._note(
-                        f"A mix of the two versions was left out, since {details.splitlines()[0]}."
-                    )
+                facts = {"verdict": found.verdict, "move": found.move, "base": label}
+                self._add(
+                    versions, value, Mover.CODE, found.evidence, is_within_tolerance=within, **facts
+                )
+            for note in search.notes(label):
+                self._note(note)
 
     def _check(self, versions: Versions, value: Assertion, rerun: Rerun) -> tuple[bool, bool]:
         """Whether a rerun's value passes against its stored golden, and is within its tolerance."""
@@ -365,32 +345,6 @@ class Explainer:
             found = Explanation(notes=[f"It couldn't run again: {error}"])
         if found.findings or found.notes or not causes:
             self.explanations[test.test] = found
-
-    def _named_edits(self) -> Iterator[NamedEdit]:
-        def urgency(found: tuple[Judged, Versions, Diff]) -> tuple[int, float]:
-            worst = verdicts.worst(found[0].values.values())
-            return worst.verdict.rank, -worst.move
-
-        for group, (judged, versions, diff) in enumerate(sorted(self._judged, key=urgency)):
-            worst = verdicts.worst(judged.values.values())
-            value = next(value for value, x in judged.values.items() if x is worst)
-            evidence = f"{versions.tests[value.test].test} {value.name!r}: {worst.evidence}"
-            own = judged.culprit.edits
-            edits = {*own, *diff.needs(own)} - judged.culprit.before
-            shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
-            # Changed code says more than the imports and the new definitions that it uses.
-            for edit in sorted(shown, key=lambda x: (x.old is None, x.is_import, x.file, x.line)):
-                yield NamedEdit(
-                    file=edit.file,
-                    lines=changed_lines(edit),
-                    definition=edit.definition,
-                    verdict=worst.verdict,
-                    tests=sorted({versions.tests[x.test].test for x in judged.values}),
-                    evidence=evidence,
-                    diff=list(diff_lines(edit)),
-                    commit=diff.commit_of(edit),
-                    group=group,
-                )
 
 
 def _has_failed(run: TestRun) -> bool:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun.remote import Folders
-from pytest_numgold.results import TestRun
+from pytest_numgold.results import TestRun, Watched
 
 STARTUP_SECONDS = 600
 
@@ -21,6 +21,7 @@ class Job(Struct, frozen=True, kw_only=True):
     options: dict[str, object]  # to set after the arguments are parsed
     import_path: list[str]
     more_files: list[Path]  # to collect, besides those that the arguments name
+    only_files: list[str] | None  # to collect in their place, from the root
     width: int | None  # for the pools that are fixed at the start
     reports: bool  # it checks goldens and sends pytest's reports, as a worker does
     coverage: dict[str, Any] | None
@@ -36,6 +37,7 @@ class Task(NamedTuple):
     width: int | None
     next_test: str | None  # at the same width; its fixtures are kept
     instrument: Any
+    replay: tuple[Watched, bool] | None = None  # for a review: and whether to keep the arrays
 
 
 class Status(Enum):

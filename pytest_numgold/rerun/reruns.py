@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.threads import Origin
@@ -42,6 +42,8 @@ class Conditions:
     instrument: AbstractContextManager[Any] | None = None
     from_start: bool = False  # the instrument also covers the imports, and is entered only once
     after_earlier_tests: bool = False
+    only_their_files: bool = False  # no other test module is collected, or has its tests run
+    watch: Literal["digests", "arrays"] | None = None  # what to keep of the values, for a review
     # A test may take this many times as long as it did, and some seconds more.
     slowdown: float = 100
     grace: float = 60
@@ -97,10 +99,13 @@ class Reruns:
         self, tests: Sequence[TestRun], conditions: Conditions, following: str | None = None
     ) -> list[Rerun]:
         """In the order given. The fixtures that the test `following` shares stay set up."""
-        order = tests
+        order, files = tests, None
+        if conditions.only_their_files:
+            files = sorted({run.file for run in tests})
         if conditions.after_earlier_tests:
             workers = {run.worker for run in tests}
             history = [run for run in self.ledger.in_order() if run.worker in workers]
+            history = [run for run in history if files is None or run.file in files]
             wanted = set(map(id, tests))
             order = history[: max(i for i, run in enumerate(history) if id(run) in wanted) + 1]
         # Any test may be the one that pays for a shared fixture.
@@ -124,9 +129,12 @@ class Reruns:
                 widths[place],
                 next_key,
                 None if conditions.from_start else conditions.instrument,
+                (run.watched, conditions.watch == "arrays")
+                if conditions.watch and run.watched
+                else None,
             )
             limit = conditions.slowdown * run.seconds + spare
-            reruns[id(run)] = self._run(process, task, conditions, limit)
+            reruns[id(run)] = self._run(process, task, conditions, limit, files)
         if conditions.replica is None:
             self._finish(process)
         return [reruns[id(run)] for run in tests]
@@ -170,10 +178,19 @@ class Reruns:
             server.close()
         return any(server.has_forked for server in servers)
 
-    def _run(self, process: object, task: Task, conditions: Conditions, limit: float) -> Rerun:
+    def _run(
+        self,
+        process: object,
+        task: Task,
+        conditions: Conditions,
+        limit: float,
+        files: list[str] | None,
+    ) -> Rerun:
         for may_fork in (conditions.may_fork, False):
             is_alive = process in self._children and self._children[process].is_alive
-            if not is_alive and (failure := self._start(process, task, conditions, may_fork)):
+            if not is_alive and (
+                failure := self._start(process, task, conditions, may_fork, files)
+            ):
                 return failure
             child = self._children[process]
             rerun = child.run(task, limit)
@@ -183,7 +200,12 @@ class Reruns:
         return (conditions.checkout and conditions.checkout.breach(child.scratch)) or rerun
 
     def _start(
-        self, process: object, task: Task, conditions: Conditions, may_fork: bool
+        self,
+        process: object,
+        task: Task,
+        conditions: Conditions,
+        may_fork: bool,
+        files: list[str] | None,
     ) -> Rerun | None:
         """Returns why it didn't start. That stays the answer for this process."""
         if process in self._failed_starts:
@@ -209,13 +231,15 @@ class Reruns:
                 watchdog=self._watchdog,
                 context=self.context,
             )
-        started = child.start(self._job(conditions, task.width, scratch))
+        started = child.start(self._job(conditions, task.width, scratch, files))
         if started.status is Status.PASSED:
             return None
         self._failed_starts[process] = (checkout and checkout.breach(scratch)) or started
         return self._failed_starts[process]
 
-    def _job(self, conditions: Conditions, width: int | None, scratch: Path) -> Job:
+    def _job(
+        self, conditions: Conditions, width: int | None, scratch: Path, files: list[str] | None
+    ) -> Job:
         basetemp = scratch / "tmp"
         if conditions.reports:  # the tmp_path of a test that fails is kept
             basetemp = Path(
@@ -227,6 +251,7 @@ class Reruns:
             options={**self.invocation.options, "basetemp": os.fspath(basetemp)},
             import_path=list(process_start().import_path),
             more_files=[],
+            only_files=files,
             width=width,
             reports=conditions.reports,
             instrument=conditions.instrument if conditions.from_start else None,

@@ -1,22 +1,24 @@
 """Naming the edits that move the values of some tests, and giving each a verdict."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
 from pytest_numgold.edits import verdict as verdicts
-from pytest_numgold.edits.diff import are_linked
+from pytest_numgold.edits.diff import Diff, are_linked, changed_lines, diff_lines
 from pytest_numgold.edits.search import Culprit, Mix, Outcome, Search
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.verdict import Judgement
 from pytest_numgold.report import words
-from pytest_numgold.rerun.versions import PROBES, Assertion, Versions
-from pytest_numgold.results import Verdict
-from pytest_numgold.runtime.rounding import can_direct_rounding
+from pytest_numgold.rerun.protocol import Status
+from pytest_numgold.rerun.versions import BASE, Assertion, Versions, ways_to_judge
+from pytest_numgold.results import NamedEdit, Verdict
 
 _MOST_PAIRS = 20
+_UNJUDGED = Judgement(Verdict.UNDECIDED, "the search ended before its verdict")
 
 
 class Judged(NamedTuple):
@@ -34,13 +36,45 @@ class EditSearch:
     def __init__(self, versions: Versions, values: Sequence[Assertion]) -> None:
         assert versions.base is not None
         self.versions, self.values, self.diff = versions, values, versions.base[1]
-        self.judged: list[Judged] = []
-        self.suspects: list[Culprit] = []  # found, but not judged yet
+        self._judged: list[Judged] = []
+        self._suspects: list[Culprit] = []  # found, but not judged yet
+        # Of the values whose move no mix of the edits gives in full; None until the end.
+        self._whole: dict[Assertion, Judgement] | None = None
         self.has_torch = any(versions.tests[x.test].has_torch for x in values) or any(
             "torch" in edit.new_words for edit in self.diff.edits
         )
 
-    def run(self) -> list[Assertion]:
+    def run(self) -> None:
+        """If it runs out of time, the other methods give what is known by then."""
+        unexplained = set(self._find_edits())
+        named = {value for each in self._judged for value in each.values}
+        rest = [value for value in self.values if value in unexplained or value not in named]
+        found = self.versions.judge(BASE, None, [(x, x) for x in rest], has_torch=self.has_torch)
+        self._whole = dict(zip(rest, found, strict=True))
+
+    @property
+    def judged(self) -> list[Judged]:
+        unjudged = (Judged(x, dict.fromkeys(self.values, _UNJUDGED)) for x in self._suspects)
+        return self._judged or list(unjudged)
+
+    def judgements(self) -> dict[Assertion, Judgement]:
+        found = {value: [] if self._whole is not None else [_UNJUDGED] for value in self.values}
+        for judgements in (*(each.values for each in self.judged), self._whole or {}):
+            for value, judgement in judgements.items():
+                found[value].append(judgement)
+        return {value: verdicts.worst(own) for value, own in found.items()}
+
+    def notes(self, base: str) -> Iterator[str]:
+        if self._whole:
+            yield (
+                f"No mix of the edits since {base} gives all of the move. Code or data that git "
+                "ignores, or a submodule, may have changed."
+            )
+        for status in (Status.CRASHED, Status.TIMED_OUT):
+            if details := self.versions.troubles.get(status):
+                yield f"A mix of the two versions was left out, since {details.splitlines()[0]}."
+
+    def _find_edits(self) -> list[Assertion]:
         """Returns the values whose move no mix of the edits gives in full."""
         say, open_values = self.versions.reruns.invocation.say, list(self.values)
         unexplained: list[Assertion] = []
@@ -54,24 +88,24 @@ class EditSearch:
             try:
                 search.run(edits)
             finally:
-                self.suspects += [x for x in search.culprits if x not in self.suspects]
-            together = frozenset[Edit]().union(*(x.after for x in self.suspects))
+                self._suspects += [x for x in search.culprits if x not in self._suspects]
+            together = frozenset[Edit]().union(*(x.after for x in self._suspects))
             unexplained += self._unlike_now(
                 frozenset[Edit]().union(*(x.after for x in search.culprits)), own
             )
-            open_values = self._unlike_now(together, [x for x in open_values if x not in own])
-        say(f"judging {words.count(len(self.suspects), 'edit')}")
-        self.judged, self.suspects = self._joined(self._judge_all(self.suspects)), []
-        for judged in list(self.judged):
+            open_values = self._unlike_now(together, [x for x in open_values if x.test != test])
+        say(f"judging {words.count(len(self._suspects), 'edit')}")
+        self._judged, self._suspects = self._joined(self._judge_all(self._suspects)), []
+        for judged in list(self._judged):
             narrowed = self._narrowed(judged)
-            self.judged.remove(judged)
-            self.judged += narrowed
+            self._judged.remove(judged)
+            self._judged += narrowed
         return unexplained
 
     def _candidates(self, values: list[Assertion]) -> list[Edit]:
         """Without the functions that the test doesn't call, unless the others fall short."""
-        [calls] = self.versions.run([(None, "calls")], [values[0].test])
-        called = {(os.path.realpath(x), line) for x, line in calls[values[0].test].observed or ()}
+        functions = self.versions.functions_called(values[0].test)
+        called = {(os.path.realpath(file), line) for file, line in functions}
         likely = [
             edit
             for edit in self.diff.edits
@@ -110,8 +144,8 @@ class EditSearch:
         ]
         # Side by side, which `judge` alone couldn't do.
         if all(own == moved[0] for own in moved) and moved and moved[0]:
-            ways = ["float64"] if self.has_torch else PROBES if can_direct_rounding() else []
-            self.versions.run([(mix, way) for mix in mixes for way in ways], _tests_of(moved[0]))
+            for ways in ways_to_judge(has_torch=self.has_torch)[:1]:
+                self.versions.run([(x, way) for x in mixes for way in ways], _tests_of(moved[0]))
         judged = []
         for culprit, own in zip(culprits, moved, strict=True):
             pairs = [(value, value) for value in own]
@@ -154,6 +188,48 @@ class EditSearch:
         # A hunk may look worse or better without the others than the whole definition is.
         is_consistent = parts and min(x.verdict.rank for x in parts) == whole.verdict.rank
         return parts if is_consistent else [whole]
+
+
+class Blame(NamedTuple):
+    """Edits that were judged together, and each value that they move, with its test."""
+
+    diff: Diff
+    culprit: Culprit
+    values: dict[tuple[str, int | None, str], Judgement]  # by test, width and name
+
+
+def blames_of(searches: Iterable[EditSearch]) -> list[Blame]:
+    """The worst first. Several searches may have found the same edits."""
+    blames: dict[Mix, Blame] = {}
+    for search in searches:
+        for culprit, values in search.judged:
+            blame = blames.setdefault(culprit.edits, Blame(search.diff, culprit, {}))
+            for value, judgement in values.items():
+                test = search.versions.tests[value.test]
+                blame.values[test.test, test.width, value.name] = judgement
+    return sorted(blames.values(), key=lambda x: verdicts.worst(x.values.values()).urgency)
+
+
+def named_edits(blames: Sequence[Blame]) -> Iterator[NamedEdit]:
+    for group, (diff, culprit, values) in enumerate(blames):
+        (test, _, name), worst = min(values.items(), key=lambda item: item[1].urgency)
+        edits = {*culprit.edits, *diff.needs(culprit.edits)} - culprit.before
+        shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
+        # Changed code says more than the imports and the new definitions that it uses.
+        for edit in sorted(shown, key=lambda x: (x.old is None, x.is_import, x.file, x.line)):
+            yield NamedEdit(
+                file=edit.file,
+                lines=changed_lines(edit),
+                definition=edit.definition,
+                verdict=worst.verdict,
+                tests=sorted({test for test, _, _ in values}),
+                evidence=f"{test} {name!r}: {worst.evidence}",
+                diff=list(diff_lines(edit)),
+                commit=diff.commit_of(edit),
+                group=group,
+                move=worst.move,
+                values=dict(Counter(x.verdict for x in values.values())),
+            )
 
 
 def _are_linked(first: Judged, second: Judged) -> bool:

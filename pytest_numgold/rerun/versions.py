@@ -15,6 +15,7 @@ from pytest_numgold.compare.values import Comparison
 from pytest_numgold.edits import verdict as verdicts
 from pytest_numgold.edits.diff import Diff
 from pytest_numgold.edits.search import Mix
+from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.verdict import Arrays, Judgement
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.record.changes import differences
@@ -34,11 +35,24 @@ from pytest_numgold.values.leaf import gather
 
 _INSTRUMENTED_SLOWDOWN = 200
 _QUIET_SECONDS = 20
+# All searches together may take this many times as long as the tests, and some seconds more.
+_SLOWDOWN, _SECONDS = 500, 600
+BASE = frozenset[Edit]()
+FORKED = Conditions(may_fork=True, slowdown=20, grace=20)
 PROBES = ("down", "up")
 
 
 class OutOfTimeError(Exception):
     pass
+
+
+def time_limit(tests: Iterable[TestRun]) -> float:
+    return _SECONDS + _SLOWDOWN * sum(test.seconds for test in tests)
+
+
+def ways_to_judge(*, has_torch: bool) -> list[Sequence[str]]:
+    """Each is tried for the values that those before it couldn't judge."""
+    return [*([["float64"]] if has_torch else []), *([PROBES] if can_direct_rounding() else [])]
 
 
 class Calls:
@@ -147,6 +161,10 @@ class Versions:
         self._show_progress(len(batches))
         return [self._results[key] for key in keys]
 
+    def functions_called(self, test: int) -> Iterable[tuple[str, int]]:
+        [calls] = self.run([(None, "calls")], [test])
+        return calls[test].observed or ()
+
     def _show_progress(self, runs: int) -> None:
         self._runs += runs
         if runs and time.monotonic() - self._last_said >= _QUIET_SECONDS:
@@ -220,9 +238,8 @@ class Versions:
         """Of each pair, the first value in the version `old` against the second in `new`."""
         found: dict[int, Judgement] = {}
         unsure: set[int] = set()  # where float64 disagrees, but was given rounded numbers
-        for ways in (["float64"] if has_torch else [], PROBES if can_direct_rounding() else []):
-            places = [place for place in range(len(pairs)) if place not in found]
-            if not (ways and places):
+        for ways in ways_to_judge(has_torch=has_torch):
+            if not (places := [place for place in range(len(pairs)) if place not in found]):
                 continue
             tests = sorted({pairs[place][0].test for place in places})
             jobs = [(version, way) for version in (old, new) for way in ("plain", *ways)]

@@ -1,7 +1,6 @@
 """Seeds and determinism switches, set for a block and then put back."""
 
 import os
-import pickle
 import random
 import sys
 import warnings
@@ -55,14 +54,6 @@ def generators_kept() -> Iterator[None]:
             gpus = range(torch.cuda.device_count()) if cuda_started() else ()
             stack.enter_context(torch.random.fork_rng(gpus))
         yield
-
-
-def generator_states() -> bytes:
-    torch = sys.modules.get("torch")
-    states = [torch.get_rng_state()] if torch else []
-    states += torch.cuda.get_rng_state_all() if torch and cuda_started() else []
-    plain = random.getstate(), np.random.get_state(legacy=False)
-    return pickle.dumps((plain, [state.tolist() for state in states]))
 
 
 def _keep_plain_generators(stack: ExitStack) -> None:

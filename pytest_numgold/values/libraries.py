@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,26 @@ def is_tensor(value: object) -> bool:
 
 def type_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def is_standard(cls: type) -> bool:
+    """Whether it, or what it derives from, is a tool of the standard library or of pytest."""
+    homes = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    return cls.__module__.partition(".")[0] in sys.stdlib_module_names or bool(
+        homes & {"unittest", "_pytest"}
+    )
+
+
+def public_attributes(value: object) -> dict[str, Any]:
+    """Those that it stores. No property is called."""
+    slots = (x for cls in type(value).__mro__ for x in vars(cls).values())
+    found: dict[str, Any] = {}
+    for slot in (x for x in slots if isinstance(x, MemberDescriptorType)):
+        with suppress(AttributeError):
+            found[slot.__name__] = slot.__get__(value)
+    with suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    return {name: found[name] for name in sorted(found) if not name.startswith("_")}
 
 
 def arrays_in(

@@ -42,24 +42,24 @@ def flatten(value: object, *, modules: bool = False, as_format_1: bool = False) 
     With `modules`, a torch module stands for its parameters and buffers. `as_format_1` gives what
     goldens of that format hold.
     """
-    return _Walk(modules, (), as_format_1).run(value)
+    return Walk(modules, (), as_format_1).run(value)
 
 
 def flatten_ignoring(value: object, ignore: Sequence[keys.Key] = ()) -> Flattened:
     """The parts that the keys match are left out unread."""
-    walk = _Walk(modules=False, ignore=ignore, as_format_1=False)
+    walk = Walk(modules=False, ignore=ignore, as_format_1=False)
     leaves = walk.run(value)
 
     def in_format_1() -> Leaves:
         try:
-            return _Walk(False, ignore, True).run(value) if walk.left_format_1 else leaves
+            return Walk(False, ignore, True).run(value) if walk.left_format_1 else leaves
         except (TypeError, ValueError):
             return leaves  # no golden of format 1 can hold it
 
     return Flattened(leaves, walk.ignored, in_format_1)
 
 
-class _Walk:
+class Walk:
     def __init__(self, modules: bool, ignore: Sequence[keys.Key], as_format_1: bool) -> None:
         self.leaves: Leaves = {}
         self.modules, self.ignore, self.as_format_1 = modules, ignore, as_format_1
@@ -85,8 +85,10 @@ class _Walk:
         if len(self.ancestors) > MAX_DEPTH:
             raise ValueError(f"value{path[:40]}... is nested more than {MAX_DEPTH} levels deep")
         self.ancestors.append(id(value))
-        self._dispatch(value, path, device)
-        self.ancestors.pop()
+        try:
+            self._dispatch(value, path, device)
+        finally:
+            self.ancestors.pop()
 
     def _is_ignored(self, path: str) -> bool:
         return keys.matches_any(self.ignore, path)
@@ -212,7 +214,7 @@ class _Walk:
         """As a sorted list. The order of iteration depends on hashes, which vary between runs."""
 
         def contents(member: object) -> list[Any]:
-            walk = _Walk(self.modules, (), self.as_format_1)
+            walk = Walk(self.modules, (), self.as_format_1)
             walk.ancestors = self.ancestors
             walk.visit(member, path + "[...]", device)
             return [(inner, *_sortable(leaf)) for inner, leaf in walk.leaves.items()]

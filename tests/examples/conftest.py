@@ -8,3 +8,6 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def device(request):
     """Under `golden(across="device")`, the CPU gives the reference and the GPU must agree."""
     return request.param
+
+
+collect_ignore = ["branch"]  # a project of its own

@@ -22,6 +22,7 @@ MODULE, EXTENSION, CODE, READ, CWD, UNREDIRECTED = "mecrfu"
 # As they are before any test can mock them.
 _absolute, _decoded, _write, _as_json = os.path.abspath, os.fsdecode, os.write, json.dumps
 _LISTINGS = ("os.listdir", "os.scandir")
+_AUDITED = frozenset({*_LISTINGS, "open", "exec", "ctypes.dlopen", "subprocess.Popen"})
 _NOT_READING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_DIRECTORY", 0)
 
 
@@ -144,7 +145,13 @@ def redirect() -> None:
             redirection.log(MODULE, file, name)
     sys.path[:] = map(trees.place_of, sys.path)
     sys.meta_path.insert(0, redirection)
-    sys.addaudithook(redirection.audit)
+
+    # It is called even for `id()`, and Python takes several times as long to call a method.
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _AUDITED:
+            redirection.audit(event, arguments)
+
+    sys.addaudithook(audit)
 
 
 def _start() -> None:

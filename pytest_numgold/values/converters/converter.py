@@ -15,6 +15,8 @@ class Converter(NamedTuple):
     convert: Callable[[Any], Any]
     stacks: bool = False  # a list of such scalars with equal labels is stored as one array
     traced: bool = True  # a trace looks inside it when a layer returns it
+    # Whether converting this value would compute or load it, which a review must not do.
+    is_lazy: Callable[[Any], bool] = lambda value: False
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,4 +32,8 @@ def _image(image: Any) -> Any:
     return {"frames": frames}
 
 
-CONVERTERS = (Converter(subclass_of("PIL.Image", "Image"), _image),)
+def _is_unread(image: Any) -> bool:
+    return getattr(image, "fp", None) is not None
+
+
+CONVERTERS = (Converter(subclass_of("PIL.Image", "Image"), _image, is_lazy=_is_unread),)

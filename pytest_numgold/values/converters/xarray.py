@@ -46,7 +46,7 @@ def _tree(tree: Any) -> dict[str, Any]:
 
 
 CONVERTERS = (
-    Converter(subclass_of("xarray", "Variable"), _variable),
+    Converter(subclass_of("xarray", "Variable"), _variable, is_lazy=lambda x: not x._in_memory),
     Converter(subclass_of("xarray", "DataArray"), _array),
     Converter(subclass_of("xarray", "Dataset"), _dataset),
     Converter(subclass_of("xarray", "DataTree"), _tree),

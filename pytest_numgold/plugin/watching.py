@@ -1,0 +1,174 @@
+"""The hooks of `--golden-review`, in whichever process runs the tests."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Generator
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_numgold.check import current
+from pytest_numgold.check.context import Context, Role
+from pytest_numgold.plugin import internals
+from pytest_numgold.plugin.standby import GENERATORS
+from pytest_numgold.rerun.site import sitecustomize
+from pytest_numgold.results import Watched
+from pytest_numgold.review.listings import Listings
+from pytest_numgold.review.sources import TestFiles
+from pytest_numgold.runtime.generators import generator_states
+from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.store.layout import path_from
+
+if TYPE_CHECKING:
+    from pytest_numgold.review.watcher import Watcher
+
+# In a child: what the parent saw of this test, and whether to keep its arrays.
+REPLAY = pytest.StashKey[tuple[Watched, bool]]()
+_OWN = ""  # in place of a fixture's name, for the test itself
+
+
+def files_of_tests(config: pytest.Config, root: Path) -> TestFiles:
+    files = TestFiles(root, config.getini("python_files"))
+    if config.inipath:
+        files.add(config.inipath)
+    return files
+
+
+class Watching:
+    def __init__(self, config: pytest.Config, context: Context) -> None:
+        assert context.staging is not None
+        self._context, self._listings = context, Listings(context.staging)
+        self._is_child, self._generators = context.role is Role.CHILD, config.stash[GENERATORS]
+        self._files = files_of_tests(config, context.root)
+        self._side_of = cache(self._files.side_of)
+        self._item: pytest.Item | None = None
+        self._watcher: Watcher | None = None
+        # Of the test and of each shared fixture as it was last set up: its files in `_listings`.
+        self._values: dict[str, str] = {}
+        self._states: dict[str, str] = {}
+        self._ended: list[Watcher] = []
+        self._functions: set[tuple[str, int]] = set()
+        self._module_count = 0
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """A child imports fewer modules, and each must draw what it drew in the parent."""
+        if isinstance(collector, pytest.File):
+            name = f"generators of {path_from(self._context.root, collector.path)}"
+            if not self._is_child:
+                self._listings.put(generator_states(), name)
+            elif states := self._listings.get(name):
+                self._generators.restore(states)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._generators.unseed()
+        for item in session.items:
+            if not _is_in_docstring(item):
+                self._files.add(item.path)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: Any) -> Generator[None]:
+        self._item = item if not self._is_child or REPLAY in item.stash else None
+        self._watcher, self._ended = None, []
+        if REPLAY in item.stash and _is_in_docstring(item):
+            item.dtest.examples = item.stash[REPLAY][0].examples
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        if self._item is None:
+            return (yield)
+        is_shared = request.scope != "function"
+        watcher = self._begin(fixturedef.argname) if is_shared else self._own_watcher()
+        try:
+            with watcher.watching():
+                return (yield)
+        finally:
+            if is_shared:
+                self._end(fixturedef.argname, watcher)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        if self._item is None:
+            return (yield)
+        watcher = self._own_watcher()
+        if hasattr(getattr(item, "obj", None), "hypothesis"):
+            watcher.left_out["its values, since Hypothesis draws other inputs in each run"] = None
+            return (yield)
+        with watcher.watching():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: Any) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            if self._item and current.running:
+                self._end(_OWN, self._own_watcher())
+                current.running.watched = self._result(item)
+            self._item = self._watcher = None
+
+    def _own_watcher(self) -> Watcher:
+        """It begins after the shared fixtures, which only the first of their tests sets up."""
+        if self._watcher is None:
+            self._watcher = self._begin(_OWN)
+            if current.running:
+                current.running.on_golden = self._watcher.add_golden
+        return self._watcher
+
+    def _begin(self, owner: str) -> Watcher:
+        from pytest_numgold.review.watcher import Watcher
+
+        assert self._item is not None
+        original, keep_arrays = self._item.stash.get(REPLAY, (None, False))
+        if original is None:
+            self._states[owner] = self._listings.put(generator_states())
+        elif states := self._listings.get(original.generators.get(owner, "none")):
+            self._generators.restore(states)
+        file = str(self._item.path) if owner == _OWN else ""
+        # Nobody asks what a base has called, and its audit hook makes that slow to note.
+        notes = sitecustomize.CHECKOUT not in os.environ
+        return Watcher(
+            file, self._side_of, self._listings, keep_arrays=keep_arrays, notes_functions=notes
+        )
+
+    def _end(self, owner: str, watcher: Watcher) -> None:
+        self._ended.append(watcher)
+        self._values.pop(owner, None)
+        if watcher.listing:
+            self._values[owner] = self._listings.put_listing(watcher.listing)
+
+    def _result(self, item: Any) -> Watched:
+        owners = [_OWN, *internals.fixtures_used(item)]
+        functions = self._new_modules().union(*(x.functions for x in self._ended))
+        if not self._is_child:  # whose parent has to know what each test calls
+            functions -= self._functions
+            self._functions |= functions
+        return Watched(
+            listings={x: self._values[x] for x in owners if x in self._values},
+            generators={x: self._states[x] for x in owners if x in self._states},
+            examples=item.dtest.examples if _is_in_docstring(item) else (),
+            functions=tuple(functions),
+            unreadable=tuple(sum((x.unreadable for x in self._ended), Counter()).items()),
+            left_out=tuple(text for watcher in self._ended for text in watcher.left_out),
+        )
+
+    def _new_modules(self) -> set[tuple[str, int]]:
+        if self._is_child or self._module_count == len(sys.modules):
+            return set()
+        self._module_count = len(sys.modules)
+        modules = (x for x in list(sys.modules.values()) if type(x) is ModuleType)
+        files = (vars(module).get("__file__") or "<" for module in modules)
+        return {(file, 0) for file in files if author_of(file) is Author.PROJECT}
+
+
+def _is_in_docstring(item: pytest.Item) -> bool:
+    """The rest of its file is the project's code."""
+    return isinstance(item, pytest.DoctestItem) and item.path.suffix == ".py"

@@ -1,0 +1,47 @@
+"""What a test has computed, as digests in a scratch folder, so that memory doesn't grow with it."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from pytest_numgold.store.files import Staging
+
+if TYPE_CHECKING:  # the conftests may not have set NumPy's variables yet
+    from pytest_numgold.values.dtypes import Array
+
+# The digest of each array of a value, by its path; and those of many values, by their names.
+Parts = dict[str, str]
+Listing = dict[str, Parts]
+
+
+class Listings:
+    """Each file is named by its contents, so equal names mean equal bits."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+
+    def put(self, content: bytes, name: str | None = None) -> str:
+        name = name or xxhash.xxh3_128_hexdigest(content)
+        if self._staging.size(name) is None:
+            self._staging.write(name, [content])
+        return name
+
+    def get(self, name: str) -> bytes | None:
+        return self._staging.read(name, self._staging.size(name) or 0)
+
+    def put_listing(self, listing: Listing) -> str:
+        return self.put(json.dumps(listing).encode())
+
+    def listing(self, name: str) -> Listing:
+        return dict(json.loads(self.get(name) or b""))
+
+    def put_array(self, digest: str, array: Array) -> None:
+        self.put(pickle.dumps(array), digest)
+
+    def array(self, digest: str) -> Array:
+        array: Array = pickle.loads(self.get(digest) or b"")
+        return array

@@ -1,0 +1,32 @@
+"""Which parts of a value say nothing about the code, and are left out of a review."""
+
+import re
+from collections.abc import Container, Sequence
+
+from pytest_numgold.review.listings import Parts
+
+# Up to the end of the last attribute in a path. A key's own dots stand between quotes.
+_ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
+
+
+def unsteady_parts(runs: Sequence[Parts | None]) -> set[str]:
+    """Those that differ between runs of one version, of which some may lack the value."""
+    listings = [parts or {} for parts in runs]
+    paths = set[str]().union(*listings)
+    return {path for path in paths if len({parts.get(path) for parts in listings}) > 1}
+
+
+def new_attributes(first: Parts, second: Parts) -> set[str]:
+    """The parts of attributes that only one version has. Those are an object's own business."""
+    found = set()
+    for own, other in ((first, second), (second, first)):
+        for path in own.keys() - other.keys():
+            if match := _ATTRIBUTE.match(path):
+                starts = (f"{match[0]}.", f"{match[0]}[")
+                if match[0] not in other and not any(x.startswith(starts) for x in other):
+                    found.add(path)
+    return found
+
+
+def without(parts: Parts, left_out: Container[str]) -> Parts:
+    return {path: digest for path, digest in parts.items() if path not in left_out}

@@ -1,0 +1,194 @@
+"""Capturing what the project returns to a test, and what the test asserts.
+
+A profile function sees both, so no function is wrapped and no code is rewritten.
+"""
+
+import inspect
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType, FunctionType
+
+from pytest_numgold.review.listings import Listing, Listings
+from pytest_numgold.review.sources import Side
+from pytest_numgold.values.encoding import digest
+from pytest_numgold.values.leaf import Leaves
+from pytest_numgold.values.passive import MOST_PARTS, read_passively
+
+MOST_FOR_A_LINE, MOST_FOR_A_TEST = 1000, 10_000
+
+_DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
+
+
+class Watcher:
+    """Of one test, or of one fixture that tests share."""
+
+    def __init__(
+        self,
+        file: str,
+        side_of: Callable[[str], Side],
+        listings: Listings,
+        *,
+        keep_arrays: bool = False,
+        notes_functions: bool = True,
+    ) -> None:
+        """Lines of the test's own `file` are named by their number alone."""
+        self.listing: Listing = {}
+        self.unreadable = Counter[str]()  # values, by a type in them
+        self.left_out: dict[str, None] = {}  # in words
+        self._file, self._side_of = file, side_of
+        self._notes_functions = notes_functions
+        self._listings, self._keep_arrays = listings, keep_arrays
+        self._codes: dict[int, CodeType] = {}  # hashing a code object is slow
+        self._counts, self._full_lines = Counter[str](), set[tuple[int, int]]()
+        # The outermost call into the project or an assertion, and the name of its result.
+        self._inside: FrameType | None = None
+        self._name: str | None = None
+        # A library, such as an optimiser, that has called the project already.
+        self._library: FrameType | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before, in_threads = sys.getprofile(), threading.getprofile()
+        threading.setprofile(self._on_event_in_thread)
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            now = sys.getprofile()
+            # A profiler that is written in C can't be set from here.
+            sys.setprofile(before if callable(before) else None)
+            threading.setprofile(in_threads)
+            self._inside = self._library = None
+            if now != self._on_event:
+                self.left_out["the values after a profiler had taken the review's place"] = None
+
+    @property
+    def functions(self) -> set[tuple[str, int]]:
+        """The file and the first line of each of the project's that ran. A module's line is 0."""
+        return {
+            (code.co_filename, 0 if code.co_name == "<module>" else code.co_firstlineno)
+            for code in list(self._codes.values())
+            if self._side_of(code.co_filename) is Side.PROJECT
+        }
+
+    def add_golden(self, name: str, leaves: Leaves) -> None:
+        self._add(f"the golden {name!r}", leaves)
+
+    def _on_event_in_thread(self, frame: FrameType, event: str, argument: object) -> None:
+        """Their calls have no fixed order, so their values have no names."""
+        self._codes[id(frame.f_code)] = frame.f_code
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            if self._notes_functions:
+                code = frame.f_code
+                self._codes[id(code)] = code
+            if self._inside is None:
+                self._on_call(frame, frame.f_code)
+        elif frame is self._inside:
+            if event == "return":
+                self._on_return(frame, argument)
+        elif frame is self._library and event == "return":
+            self._library = None
+
+    def _on_call(self, frame: FrameType, code: CodeType) -> None:
+        side = self._side_of(code.co_filename)
+        asserted = _asserted_parameter(frame) if side is not Side.TESTS else None
+        if side is not Side.PROJECT and not asserted:
+            return
+        callee, caller = frame, frame.f_back
+        while caller and self._side_of(caller.f_code.co_filename) is not Side.TESTS:
+            callee, caller = caller, caller.f_back
+        if caller is None:
+            return
+        if asserted and callable(actual := frame.f_locals.get(asserted)):
+            return  # as in assert_raises, which goes on to call the project
+        self._inside, self._name = frame, None
+        if callee is self._library or (id(caller.f_code), caller.f_lasti) in self._full_lines:
+            return
+        if not asserted:
+            self._library = None if callee is frame else callee
+            self._name = self._name_for(_function_name(frame), caller)
+        elif type(actual) is not bool:
+            called = "approx" if code.co_name == "__eq__" else code.co_name
+            self._read(self._name_for(called, caller), actual)
+
+    def _on_return(self, frame: FrameType, value: object) -> None:
+        self._inside, code = None, frame.f_code
+        if self._name and code.co_name == "__init__" and code.co_argcount:
+            value = frame.f_locals.get(code.co_varnames[0])
+        self._read(self._name, value)
+
+    def _name_for(self, function: str, caller: FrameType) -> str | None:
+        """None past the limits."""
+        name = f"{function}() at {self._place(caller)}"
+        self._counts[name] = number = self._counts[name] + 1
+        if number <= MOST_FOR_A_LINE and len(self.listing) < MOST_FOR_A_TEST:
+            return name if number == 1 else f"{name}, call {number}"
+        self._full_lines.add((id(caller.f_code), caller.f_lasti))
+        if number > MOST_FOR_A_LINE:
+            self.left_out[f"the values of {name} after the first {MOST_FOR_A_LINE:,}"] = None
+        else:
+            self.left_out[f"the values after the first {MOST_FOR_A_TEST:,}"] = None
+        return None
+
+    def _place(self, caller: FrameType) -> str:
+        """In the test's own file, if a helper elsewhere has made the call."""
+        frame: FrameType | None = caller
+        while frame:
+            if example := _DOCTEST.fullmatch(frame.f_code.co_filename):
+                return f"example {int(example[1]) + 1}"
+            if frame.f_code.co_filename == self._file:
+                return f"line {frame.f_lineno}"
+            frame = frame.f_back
+        file = re.split(r"[/\\]", caller.f_code.co_filename)[-1]
+        return f"{file}:{caller.f_lineno}"
+
+    def _read(self, name: str | None, value: object) -> None:
+        if name is None or value is None:
+            return
+        reading = read_passively(value)
+        self.unreadable.update(reading.unreadable)
+        if reading.is_cut:
+            self.left_out[f"the parts of a value after the first {MOST_PARTS:,}"] = None
+        if reading.leaves:
+            self._add(name, reading.leaves)
+
+    def _add(self, name: str, leaves: Leaves) -> None:
+        try:
+            parts = {path: digest(leaf) for path, leaf in leaves.items()}
+            for path in parts if self._keep_arrays else ():
+                self._listings.put_array(parts[path], leaves[path].array)
+            self.listing[name] = parts
+        except Exception as error:  # noqa: BLE001
+            self.left_out[f"a value that raised {error!r} when it was read"] = None
+
+
+def _asserted_parameter(frame: FrameType) -> str | None:
+    """The one that holds the actual value, if this is an assertion of a testing library."""
+    code = frame.f_code
+    if not code.co_name.startswith(("assert", "__eq__")):
+        return None
+    module = str(frame.f_globals.get("__name__"))
+    if "test" not in module or code.co_name == "assert_golden":
+        return None
+    names = (x for x in code.co_varnames[: code.co_argcount] if x not in ("self", "cls"))
+    first = next(names, None)
+    # That of `pytest.approx` is the only `__eq__` to call its parameter so.
+    return first if code.co_name != "__eq__" or first == "actual" else None
+
+
+def _function_name(frame: FrameType) -> str:
+    """As the test calls it, which a decorator's wrapper and `__init__` don't say."""
+    code = frame.f_code
+    if code.co_name == "__init__" and code.co_argcount:
+        return type(frame.f_locals.get(code.co_varnames[0])).__name__
+    if code.co_flags & inspect.CO_VARARGS:
+        with suppress(StopIteration):
+            enclosed = map(frame.f_locals.get, code.co_freevars)
+            return next(x.__name__ for x in enclosed if type(x) is FunctionType)
+    return code.co_name

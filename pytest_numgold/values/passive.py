@@ -1,0 +1,108 @@
+"""The numbers of a value that no test has asked to store, read without any effect on it.
+
+No iterator is consumed, no lazy value is computed, and no property or `__getitem__` is called.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import chain
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_numgold.values import converters, libraries
+from pytest_numgold.values.converters.converter import Bare
+from pytest_numgold.values.dtypes import OBJECT_DTYPES
+from pytest_numgold.values.leaf import Exact, Leaf, Leaves, Points
+from pytest_numgold.values.packing import LONGEST_RECORD
+from pytest_numgold.values.walk import Walk
+
+MOST_PARTS = 2000
+
+_SCALARS = (int, float, complex, np.generic, str, bytes, type(None))
+_INERT = (*_SCALARS, np.ndarray, dict, list, tuple, Exact, Bare, Points)
+_NO_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+
+
+class Reading(NamedTuple):
+    leaves: Leaves  # empty if it holds no number. An attribute's path has a dot, as in `[0].area`
+    unreadable: set[str]  # the types that were passed over
+    is_cut: bool
+
+
+def read_passively(value: object) -> Reading:
+    walk = _PassiveWalk()
+    walk.visit(value, "", "cpu")
+    has_numbers = any(leaf.dtype not in OBJECT_DTYPES for leaf in walk.leaves.values())
+    return Reading(walk.leaves if has_numbers else {}, walk.unreadable, walk.room < 0)
+
+
+class _PassiveWalk(Walk):
+    def __init__(self) -> None:
+        super().__init__(modules=True, ignore=(), as_format_1=False)
+        self.unreadable: set[str] = set()
+        self.room = MOST_PARTS
+
+    def visit(self, value: Any, path: str, device: str) -> None:
+        self.room -= 1
+        if self.room < 0 or id(value) in self.ancestors:
+            return
+        try:
+            super().visit(value, path, device)
+        except Exception:  # noqa: BLE001
+            self.unreadable.add(libraries.type_name(value))
+
+    def _dispatch(self, value: Any, path: str, device: str) -> None:
+        # By its type alone, since a proxy may load its target to answer `isinstance`.
+        cls: type = type(value)
+        row = converters.find(cls)
+        if issubclass(cls, _NO_DATA):
+            return
+        if issubclass(cls, np.memmap) or (row and row.is_lazy(value)):
+            self.unreadable.add(libraries.type_name(value))
+        elif row and libraries.is_tensor(value):
+            # A tensor that NumPy has seen can never be resized.
+            super()._dispatch(value.detach().clone(), path, device)
+        elif (
+            row
+            or issubclass(cls, _INERT)
+            or _is_module(cls)
+            or (issubclass(cls, set | frozenset) and _are_scalars(list(value)))
+        ):
+            super()._dispatch(value, path, device)
+        elif attributes := _stored_attributes(value):
+            for name, item in attributes.items():
+                self.visit(item, f"{path}.{name}", device)
+        else:
+            self.unreadable.add(libraries.type_name(value))
+
+    def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
+        """A short one stays apart, so that a time in (loss, seconds) doesn't hide the loss."""
+        is_series = self.in_structure or (len(items) > LONGEST_RECORD and _are_scalars(items))
+        if not (is_series and self._as_arrays(items, path, device)):
+            for index, item in enumerate(items[: self.room + 1]):
+                self.visit(item, f"{path}[{index}]", device)
+
+    def _add(self, path: str, leaf: Leaf) -> None:
+        """Text counts only where it labels numbers."""
+        if leaf.dtype not in ("str", "bytes", "none") or self.in_structure:
+            super()._add(path, leaf)
+
+
+def _is_module(cls: type) -> bool:
+    return any(x.__module__ == "torch.nn.modules.module" for x in cls.__mro__)
+
+
+def _are_scalars(items: Sequence[Any]) -> bool:
+    """Or rows of them."""
+    if set(map(type, items)) <= {list, tuple}:
+        items = list(chain.from_iterable(items))
+    return all(issubclass(cls, _SCALARS) for cls in set(map(type, items)))
+
+
+def _stored_attributes(value: object) -> dict[str, Any]:
+    """None of an object of Python's own, such as a mock, a logger or a generator."""
+    cls = type(value)
+    is_record = dataclasses.is_dataclass(cls)
+    return libraries.public_attributes(value) if is_record or not libraries.is_standard(cls) else {}

@@ -1,0 +1,118 @@
+"""What a review captures, and what it leaves alone."""
+
+import unittest
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from scipy.optimize import brentq
+
+from pytest_numgold.review import sources, watcher
+from pytest_numgold.review.listings import Listings
+from pytest_numgold.review.parts import new_attributes, unsteady_parts
+from pytest_numgold.review.sources import Side
+from pytest_numgold.store.files import Staging
+from pytest_numgold.values.passive import MOST_PARTS, read_passively
+
+PROJECT = """
+def inner(x): return x - 1.5
+def outer(x): return inner(x)
+def same(x): return x
+def fail(): raise ValueError
+class Fit:
+    def __init__(self): self.weights, self._cache = [1.5], 2
+"""
+exec(compile(PROJECT, "project.py", "exec"), project := {"__name__": "project"})
+
+
+@pytest.fixture
+def watch(tmp_path):
+    def side_of(file):
+        return {__file__: Side.TESTS, "project.py": Side.PROJECT}.get(file, Side.OTHER)
+
+    return watcher.Watcher(__file__, side_of, Listings(Staging(tmp_path)), keep_arrays=False)
+
+
+def called(watch):
+    return [name.partition("(")[0] for name in watch.listing]
+
+
+def test_only_what_returns_to_the_test_is_captured(watch):
+    with watch.watching():
+        project["outer"](1.0)
+        with pytest.raises(ValueError):
+            project["fail"]()
+        project["Fit"]()
+        brentq(project["inner"], 0, 5)
+    assert called(watch) == ["outer", "Fit", "inner"]
+    assert list(list(watch.listing.values())[1]) == [".weights[0]"]
+
+
+def test_the_actual_argument_of_each_librarys_assertion(watch):
+    x = np.arange(3.0)
+    with watch.watching():
+        np.testing.assert_allclose(x, x)
+        torch.testing.assert_close(torch.tensor(x), torch.tensor(x))
+        pd.testing.assert_series_equal(pd.Series(x), pd.Series(x))
+        xr.testing.assert_identical(xr.DataArray(x), xr.DataArray(x))
+        unittest.TestCase().assertAlmostEqual(1.5, 1.5)
+        assert x == pytest.approx(x)
+    names = "assert_allclose assert_close assert_series_equal assert_identical assertAlmostEqual"
+    assert called(watch) == [*names.split(), "approx"]
+
+
+def test_past_the_limit_of_a_line_it_says_so_and_goes_on(watch, monkeypatch):
+    monkeypatch.setattr(watcher, "MOST_FOR_A_LINE", 3)
+    with watch.watching():
+        for x in range(10):
+            project["same"](x)
+        project["outer"](1.0)
+    assert called(watch) == ["same"] * 3 + ["outer"]
+    assert next(iter(watch.left_out)).endswith("after the first 3")
+
+
+def test_nothing_is_consumed_computed_or_frozen():
+    class Lazy:
+        @property
+        def values(self):
+            pytest.fail("computed")
+
+        def __array__(self, *arguments, **options):
+            pytest.fail("computed")
+
+    items, tensor = iter([1.0, 2.0]), torch.ones(2, requires_grad=True) * 2
+    reading = read_passively({"items": items, "lazy": Lazy(), "tensor": tensor})
+    assert list(reading.leaves) == ["['tensor']"] and len(reading.unreadable) == 2
+    assert list(items) == [1.0, 2.0] and tensor.requires_grad
+    read_passively(buffer := torch.ones(2))
+    assert buffer.resize_(1000).shape == (1000,)
+
+
+def test_a_cyclic_or_huge_value_is_read_in_part():
+    cyclic = {"x": 1.5}
+    cyclic["self"] = cyclic
+    assert list(read_passively(cyclic).leaves) == ["['x']"]
+    assert read_passively(dict.fromkeys(range(2 * MOST_PARTS), 1.5)).is_cut
+
+
+def test_the_parts_that_are_left_out():
+    assert unsteady_parts([{"a": "1", "b": "1"}, {"a": "1", "b": "2"}]) == {"b"}
+    assert unsteady_parts([{"a": "1"}, None]) == {"a"}
+    assert new_attributes({".a": "1"}, {".a": "1", ".b[0]": "2"}) == {".b[0]"}
+    assert not new_attributes({".a[0]": "1"}, {".a[0]": "1", ".a[1]": "2", "['k']": "3"})
+
+
+@pytest.mark.parametrize(
+    ("file", "is_test"),
+    [
+        ("pkg/a.py", False),
+        ("pkg/tests/data.csv", True),
+        ("conftest.py", True),
+        ("check_a.py", True),
+    ],
+)
+def test_which_files_are_tests(tmp_path, file, is_test):
+    root = tmp_path / "tests" / "project"
+    assert (root / file in sources.TestFiles(root, ["check_*.py"])) is is_test
