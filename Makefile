@@ -8,7 +8,7 @@ UPGRADES = 2024 mkl arm
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint test-pytest8
-.PHONY: bench bench-tolerances bench-upgrades bench-edits bench-kills
+.PHONY: bench bench-tolerances bench-upgrades bench-edits bench-review bench-kills
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -46,6 +46,11 @@ bench-upgrades: $(VENV)/.has-test $(VENV)/.has-bench $(UPGRADES:%=$(PLATFORMS)/%
 
 bench-edits: $(VENV)/.has-test
 	$(BIN)/python benchmarks/edits.py
+
+bench-review: $(VENV)/.has-test $(VENV)/.has-bench
+	$(BIN)/pip download -q --no-deps --no-binary pvlib,tensorly -d build/suites \
+		pvlib==0.15.0 tensorly==0.9.0
+	$(BIN)/python benchmarks/review.py build/suites
 
 bench-kills: $(VENV)/.has-project
 	$(BIN)/python benchmarks/kills.py

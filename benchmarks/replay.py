@@ -27,14 +27,9 @@ def pytest(*arguments):
 
 def related_tests(changed):
     names = {f"test_{Path(file).stem.lstrip('_')}.py" for file in changed}
+    names |= {Path(file).name for file in changed if Path(file).name.startswith("test_")}
     files = (x for x in git("ls-files").split() if "iotools" not in x)  # which need a network
-    return [
-        file for file in files if Path(file).name in names or file in changed & tests_in([file])
-    ]
-
-
-def tests_in(files):
-    return {file for file in files if Path(file).name.startswith("test_")}
+    return [file for file in files if Path(file).name in names]
 
 
 def replay(commit):

@@ -1,7 +1,7 @@
 """Whether two versions of a value differ only by rounding, from runs in float64 or from probes."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -92,15 +92,12 @@ def by_probes(
         return Judgement(Verdict.UNDECIDED, "a probe didn't get as far as the value")
     if any(_other_form(plain, probe, paths) for plain, probes in sides for probe in probes):
         return Judgement(Verdict.UNDECIDED, "a probe flipped a branch, which changed its form")
-    return worst(
-        judgement
-        for path in paths
-        for judgement in _by_probes(path, [x[path] for x in (old, *old_probes, new, *new_probes)])
-    )
+    runs = (old, *old_probes, new, *new_probes)
+    return worst(_by_probes(path, [run[path] for run in runs]) for path in paths)
 
 
 @np.errstate(all="ignore")
-def _by_probes(path: str, runs: list[Array]) -> Iterator[Judgement]:
+def _by_probes(path: str, runs: list[Array]) -> Judgement:
     """For the whole array, and for each range of sizes, so that large elements hide no others."""
     eps = max(map(_eps, runs))
     old, old_down, old_up, new, new_down, new_up = _numbers(*runs)
@@ -112,14 +109,15 @@ def _by_probes(path: str, runs: list[Array]) -> Iterator[Judgement]:
         jumped = (greater > size * eps**0.25) & (greater > 1000 * lesser) | np.isinf(greater)
         noises.append(np.where(jumped, np.nan_to_num(lesser, posinf=0), greater))
         jumps |= jumped
-    yield _against_noise(path, moves, noises, jumps, size, eps)
+    judgements = [_against_noise(path, moves, noises, jumps, size, eps)]
     scales = np.log2(np.fmax(np.abs(old), np.abs(new))) // 10
     for scale in np.unique(scales[np.isfinite(scales) & (moves > 0)]):
         part, own_size = scales == scale, _size(old[scales == scale], new[scales == scale])
         own = [noise[part] for noise in noises]
         found = _against_noise(path, moves[part], own, jumps[part], own_size, eps)
         if found.verdict is Verdict.CHANGED and all(map(np.any, own)):
-            yield found
+            judgements.append(found)
+    return worst(judgements)
 
 
 def _against_noise(

@@ -1,6 +1,7 @@
 """Capturing what the project returns to a test, and what the test asserts.
 
-A profile function sees both, so no function is wrapped and no code is rewritten.
+A trace function sees both, so no function is wrapped and no code is rewritten. Where coverage or a
+debugger has set one already, it acts as a profile function, which costs twice as much.
 """
 
 import inspect
@@ -49,22 +50,26 @@ class Watcher:
         self._name: str | None = None
         # A library, such as an optimiser, that has called the project already.
         self._library: FrameType | None = None
+        self._traces = True
+        self._loop: tuple[FrameType, int] | None = None  # the latest call past the limits
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before, in_threads = sys.getprofile(), threading.getprofile()
+        self._traces = sys.gettrace() is None
+        kind = "trace" if self._traces else "profile"
+        get, put = getattr(sys, f"get{kind}"), getattr(sys, f"set{kind}")
+        before, in_threads = get(), threading.getprofile()
         threading.setprofile(self._on_event_in_thread)
-        sys.setprofile(self._on_event)
+        put(self._on_event)
         try:
             yield
         finally:
-            now = sys.getprofile()
-            # A profiler that is written in C can't be set from here.
-            sys.setprofile(before if callable(before) else None)
+            if get() == self._on_event:
+                put(before if callable(before) else None)  # one in C can't be set from here
+            else:
+                self.left_out["the values after another tool had taken the review's place"] = None
             threading.setprofile(in_threads)
-            self._inside = self._library = None
-            if now != self._on_event:
-                self.left_out["the values after a profiler had taken the review's place"] = None
+            self._inside = self._library = self._loop = None
 
     @property
     def functions(self) -> set[tuple[str, int]]:
@@ -87,7 +92,8 @@ class Watcher:
             if self._notes_functions:
                 code = frame.f_code
                 self._codes[id(code)] = code
-            if self._inside is None:
+            caller = frame.f_back
+            if self._inside is None and caller and (caller, caller.f_lasti) != self._loop:
                 self._on_call(frame, frame.f_code)
         elif frame is self._inside:
             if event == "return":
@@ -107,15 +113,21 @@ class Watcher:
             return
         if asserted and callable(actual := frame.f_locals.get(asserted)):
             return  # as in assert_raises, which goes on to call the project
-        self._inside, self._name = frame, None
+        self._inside, self._name = self._awaited(frame), None
         if callee is self._library or (id(caller.f_code), caller.f_lasti) in self._full_lines:
             return
         if not asserted:
-            self._library = None if callee is frame else callee
+            self._library = None if callee is frame else self._awaited(callee)
             self._name = self._name_for(_function_name(frame), caller)
         elif type(actual) is not bool:
             called = "approx" if code.co_name == "__eq__" else code.co_name
             self._read(self._name_for(called, caller), actual)
+
+    def _awaited(self, frame: FrameType) -> FrameType:
+        """A trace function hears of a return only from the frames that it has asked."""
+        if self._traces:
+            frame.f_trace, frame.f_trace_lines = self._on_event, False
+        return frame
 
     def _on_return(self, frame: FrameType, value: object) -> None:
         self._inside, code = None, frame.f_code
@@ -129,6 +141,7 @@ class Watcher:
         self._counts[name] = number = self._counts[name] + 1
         if number <= MOST_FOR_A_LINE and len(self.listing) < MOST_FOR_A_TEST:
             return name if number == 1 else f"{name}, call {number}"
+        self._loop = caller, caller.f_lasti
         self._full_lines.add((id(caller.f_code), caller.f_lasti))
         if number > MOST_FOR_A_LINE:
             self.left_out[f"the values of {name} after the first {MOST_FOR_A_LINE:,}"] = None

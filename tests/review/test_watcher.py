@@ -1,5 +1,6 @@
 """What a review captures, and what it leaves alone."""
 
+import sys
 import unittest
 
 import numpy as np
@@ -27,12 +28,16 @@ class Fit:
 exec(compile(PROJECT, "project.py", "exec"), project := {"__name__": "project"})
 
 
-@pytest.fixture
-def watch(tmp_path):
+@pytest.fixture(params=[None, lambda *event: None], ids=["alone", "beside a tracer"])
+def watch(tmp_path, request):
     def side_of(file):
         return {__file__: Side.TESTS, "project.py": Side.PROJECT}.get(file, Side.OTHER)
 
-    return watcher.Watcher(__file__, side_of, Listings(Staging(tmp_path)), keep_arrays=False)
+    outer = sys.gettrace()
+    sys.settrace(request.param)
+    yield watcher.Watcher(__file__, side_of, Listings(Staging(tmp_path)))
+    assert sys.gettrace() is request.param
+    sys.settrace(outer)
 
 
 def called(watch):
