@@ -7,7 +7,7 @@ UPGRADES = 2024 mkl arm
 # The scenarios start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint test-pytest8
+.PHONY: demo test test-quick lint test-pytest8 test-builds
 .PHONY: bench bench-tolerances bench-upgrades bench-edits bench-review bench-kills
 .PRECIOUS: $(VENV)/.has-%
 
@@ -33,6 +33,9 @@ test-pytest8: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/pytest8 "pytest>=8,<9"
 	PYTHONPATH=$(abspath $(VENV))/pytest8 $(BIN)/python -m pytest -n 2 --dist worksteal \
 		$(TESTS)
+
+test-builds: $(VENV)/.has-test $(VENV)/.has-builds
+	NUMGOLD_ALL_BUILDS=1 $(BIN)/pytest -n 2 tests/scenarios/rerun/test_compiled.py
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed.py

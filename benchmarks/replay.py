@@ -49,7 +49,7 @@ def replay(commit):
     if old_tests:
         git("checkout", "-q", "HEAD^", "--", *old_tests)
         noticed = pytest(*arguments, "--continue-on-collection-errors")[1] - failed
-    headline = re.search(r"^.* against .*?: (.*)", output, re.MULTILINE)
+    headline = re.search(r"^(.* values? against .*)", output, re.MULTILINE)
     print(git("log", "-1", "--format=%h %<(50,trunc)%s").strip(), f"{seconds:4.0f} s", end=" ")
     print(
         headline[1] if headline else "NO REVIEW", f"| the suite alone: {len(noticed)}", flush=True
@@ -62,6 +62,7 @@ parser.add_argument("clone", type=Path)
 parser.add_argument("package")
 parser.add_argument("count", type=int)
 parser.add_argument("--only-related", action="store_true", help="the changed modules' test files")
+parser.add_argument("--skip", type=int, default=0, help="so many of the latest commits")
 parser.add_argument("--output", type=Path, help="a folder for what each review prints")
 split = sys.argv.index("--")
 options = parser.parse_args(sys.argv[1:split])
@@ -70,7 +71,9 @@ options.output = options.output or Path(tempfile.mkdtemp())
 options.output.mkdir(parents=True, exist_ok=True)
 head, left = git("rev-parse", "HEAD").strip(), options.count
 try:
-    for commit in git("log", "--first-parent", "--format=%h", "--", options.package).split()[:-1]:
+    for commit in git("log", "--first-parent", "--format=%h", "--", options.package).split()[
+        options.skip : -1
+    ]:
         if left:
             left -= replay(commit)
 finally:

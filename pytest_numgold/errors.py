@@ -33,3 +33,7 @@ class GitError(Exception):
 
 class GoldenWarning(UserWarning):
     """A check runs, but promises less than it seems to."""
+
+
+class BuildError(Exception):
+    """A base couldn't be built."""

@@ -58,7 +58,7 @@ def merge_base(top: Path, revision: str, flag: str) -> str:
     is_shallow = git(top, "rev-parse", "--is-shallow-repository") == "true"
     problem = (
         f"git knows no revision {revision!r}. Check its name, or fetch it; a fresh clone may "
-        "know a branch only as origin/NAME."
+        "know a branch only as origin/NAME. For another environment, give the path of its python."
     )
     try:
         other = git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")

@@ -79,6 +79,7 @@ class BaseVerdict(Enum):
     ACCEPTED = "the change was accepted"
     NEW = "the test or assertion is new"
     CANT_RUN = "the test can't run there"
+    STALE = "the working tree's build is out of date"
     VARIES = "bitwise=False"
 
 
@@ -86,6 +87,7 @@ class Against(Struct):
     base: str
     verdict: BaseVerdict
     problem: str | None = None  # why the test can't run there
+    is_python: bool = False  # the base has other libraries, and the same code
 
 
 class Move(Struct, frozen=True):
@@ -184,6 +186,7 @@ class Mover(Enum):
     """What made a value fail."""
 
     CODE = "code"
+    LIBRARIES = "libraries"  # those of another Python give other bits
     ENVIRONMENT = "environment"
     WIDTH = "width"
     VARIATION = "variation"
@@ -205,17 +208,24 @@ class MovedValue(Struct, kw_only=True):
     groups: list[int] = []  # of the edits that move it
 
 
-class NamedEdit(Struct, kw_only=True):
-    """An edit that moved a value."""
+class Place(Struct, frozen=True, kw_only=True):
+    """An edit; or, against another Python, the first line whose result moved."""
 
     file: str
     lines: tuple[int, int]
     definition: str | None  # None for a whole file
+    diff: Sequence[str]
+    commit: str | None = None
+    files: Sequence[str] = ()  # the compiled sources, which count as one edit
+    library: str | None = None  # that the line uses, with both versions
+
+
+class NamedEdit(Place, frozen=True, kw_only=True):
+    """One that moved a value."""
+
     verdict: Verdict
     tests: list[str]
     evidence: str
-    diff: list[str]
-    commit: str | None
     group: int  # the same for edits that were judged together
     move: float = 0.0  # of the value that `evidence` speaks of
     values: dict[Verdict, int] = {}  # how many of each verdict it moves
@@ -243,10 +253,13 @@ class Review(Causes, kw_only=True):
     quiet_edits: int = 0  # that run, and move nothing
     unexecuted_edits: list[str] = []
     is_complete: bool = True  # it didn't run out of time
+    staleness: str | None = None  # of the working tree's build
 
     def has_failed(self, *, strict: bool) -> bool:
         allowed = (Verdict.ROUNDING,) if strict else (Verdict.ROUNDING, Verdict.UNDECIDED)
         has_compared = self.is_complete and bool(self.same or self.moves)
+        if strict and self.staleness:
+            return True
         return not has_compared or any(x.verdict not in allowed for x in self.moves)
 
 
@@ -310,6 +323,7 @@ class Ledger:
         self._failed: set[str] = set()
         self.environments: list[Environment] = []
         self.slowest = 0.0  # in seconds
+        self.staleness: str | None = None  # why the code that ran isn't what the source says
 
     def add(self, run: TestRun) -> None:
         """It takes the place of an earlier attempt."""

@@ -66,7 +66,8 @@ def setting(lookup: Lookup, name: str) -> Any:
     value = lookup(name)
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     # The ini format keeps a comment at the end of a line as part of the value.
-    text = "" if value in (None, "") else re.sub(r"(^|\s)[#;].*", "", text)
+    comment = r"(^|\s)#.*" if parse is _command else r"(^|\s)[#;].*"
+    text = "" if value in (None, "") else re.sub(comment, "", text)
     return parsed(name, text, parse) if text.strip() else unset
 
 
@@ -85,6 +86,11 @@ def parsed(name: str, text: str, parse: Callable[[str], Any]) -> Any:
 
 def _folder(text: str) -> str:
     return text.strip().strip("'\"") or "goldens"
+
+
+def _command(text: str) -> str:
+    """Each line is one, and the first that fails ends the build."""
+    return " && ".join(line.strip() for line in text.splitlines() if line.strip())
 
 
 def _words(text: str) -> list[str]:
@@ -160,5 +166,6 @@ SETTINGS: dict[str, tuple[str, Callable[[str], Any], Any]] = {
         {},
     ),
     "golden_floor": ("least magnitude that a tolerance is scaled by (default: 0)", _floor, 0.0),
+    "golden_build": ("the shell command that builds a checkout (default: pip)", _command, None),
     "golden_packages": ("more distributions whose version is part of the environment", _names, ()),
 }

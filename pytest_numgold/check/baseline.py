@@ -10,6 +10,7 @@ from pytest_numgold.check.context import Settings
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import Drift, drift, tf32_switches
+from pytest_numgold.environment.suspects import by_suspicion
 from pytest_numgold.results import Against, BaseVerdict, Check, GoldenRevision, Reason
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.staged import StagedCapture
@@ -57,8 +58,7 @@ def is_settled(verdict: BaseVerdict, runs: Sequence[BaseValue]) -> bool:
     return verdict is not BaseVerdict.UNREPEATABLE
 
 
-def with_same_bits(check: Check, base: str) -> Check:
-    against = Against(base, BaseVerdict.SAME)
+def with_same_bits(check: Check, against: Against) -> Check:
     if not check.passed:
         return replace(check, against=against)
     return replace(
@@ -95,7 +95,7 @@ def with_other_bits(
         reason=Reason.BASE,
         passed=False,
         against=against,
-        drift=drift(base.environment, capture.environment),
+        drift=by_suspicion(drift(base.environment, capture.environment)),
         differences=differences,
         reference_is_own=not is_report,
         known_bits=False,

@@ -47,8 +47,9 @@ class Settings:
     deterministic: bool = False
     has_one_folder: bool = False  # the goldens folder was named on the command line
     report: Path | None = None
-    against: str | Path | None = None  # a revision, or a report
-    review: str | None = None  # a revision
+    against: str | Path | None = None  # a revision or a Python, or the path of a report
+    review: str | None = None  # a revision or a Python
+    build: str | None = None  # the command that builds a checkout
 
     @property
     def records(self) -> bool:

@@ -7,6 +7,7 @@ from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Decision, Records, decide, records_for
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment import matching
+from pytest_numgold.environment.suspects import by_suspicion
 from pytest_numgold.report.notices import blind_check_texts
 from pytest_numgold.results import Check, Notice, Reason, Topic
 from pytest_numgold.store.arrays import Reader
@@ -50,6 +51,7 @@ def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
         reader.verify()
     others = [other for _, other in records.usable]
     drifts = [] if records.own else [matching.drift(other, environment) for other in others]
+    drift = min(drifts, key=len, default=[])
     widths = set() if passed else set(map(matching.usual_width, others))
     is_reported = settings.report is not None
     return Check(
@@ -58,7 +60,7 @@ def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
         passed=passed,
         environment=environment,
         reason=reason,
-        drift=min(drifts, key=len, default=[]),
+        drift=drift if passed else by_suspicion(drift),
         differences=differences,
         digests=capture.digests if is_reported else {},
         recorded_widths=sorted(filter(None, widths)),

@@ -7,6 +7,7 @@ from contextlib import suppress
 from difflib import unified_diff
 from importlib.util import decode_source
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_numgold.edits.source import Edit, Pieces, mixed, parse, pieces_of
 from pytest_numgold.errors import GitError
@@ -18,15 +19,32 @@ _LARGEST_TEXT = 1 << 20
 Variant = dict[str, str | Path | None]
 
 
+class Rebuilt(NamedTuple):
+    """How a base that had to be built differs from the working tree."""
+
+    sources: tuple[str, ...]
+    files: Variant  # those and what was built from them, as the working tree has them
+
+
+NOT_REBUILT = Rebuilt((), {})
+
+
 class Diff:
-    def __init__(self, top: Path, commit: str, base: Path, left_out: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        top: Path,
+        commit: str,
+        base: Path,
+        left_out: Sequence[Path],
+        build: Rebuilt = NOT_REBUILT,
+    ) -> None:
         """`base` is a checkout of the commit. Files under the folders `left_out` are no edits."""
-        self.top, self.commit = top, commit
-        self.edits: list[Edit] = []
+        self.top, self.commit, self._build = top, commit, build
+        self.edits = [_compiled(build.sources, base, top)] if build.sources else []
         self._sources: dict[str, Pieces] = {}
         for file in changed_files(top, commit):
             old, new = base / file, top / file
-            if any(map(new.is_relative_to, left_out)):
+            if any(map(new.is_relative_to, left_out)) or file in build.files:
                 continue
             if old.is_file() and new.is_file():
                 if not filecmp.cmp(old, new, shallow=False):
@@ -66,7 +84,9 @@ class Diff:
             applied.difference_update(kept)
         files: Variant = {}
         for edit in applied:
-            if edit.definition is None:
+            if edit.sources:
+                files |= self._build.files
+            elif edit.definition is None:
                 files[edit.file] = None if edit.new is None else self.top / edit.file
             elif edit.file not in files:
                 files[edit.file] = text = "\n".join([*mixed(self._sources[edit.file], applied), ""])
@@ -92,7 +112,11 @@ class Diff:
                 return ran is not None
             return any(edit.line <= line < edit.line + span for line in ran)
 
-        return [x for x in edits if x.file.endswith(".py") and x.new and not has_run(x)]
+        return [
+            x
+            for x in edits
+            if x.file.endswith(".py") and x.new and not x.sources and not has_run(x)
+        ]
 
     def commit_of(self, edit: Edit) -> str | None:
         """Its short id and subject. None if it isn't committed."""
@@ -136,6 +160,11 @@ def diff_lines(edit: Edit) -> Iterator[str]:
     lines = [line for line in lines if not line.startswith("@@") and line[1:].strip()]
     indent = min((len(line[1:]) - len(line[1:].lstrip()) for line in lines), default=0)
     return (f"{line[0]} {line[1 + indent :]}" for line in lines)
+
+
+def _compiled(sources: tuple[str, ...], base: Path, top: Path) -> Edit:
+    old, new = ([x for file in sources for x in _text(side / file) or ()] for side in (base, top))
+    return Edit(file=sources[0], definition=None, old=old, new=new, line=1, sources=sources)
 
 
 def _whole_file(file: str, old: Path, new: Path) -> Edit:

@@ -28,6 +28,7 @@ class Edit:
     names: frozenset[str] = frozenset()  # by which other code refers to it
     is_function: bool = False
     is_import: bool = False
+    sources: tuple[str, ...] = ()  # all the compiled files that have changed, as one edit
     whole: "Edit | None" = field(default=None, repr=False)  # of a hunk
 
     @cached_property

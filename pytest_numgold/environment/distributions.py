@@ -1,5 +1,6 @@
 """What is installed, and which of it is the project under test. Imports none of it."""
 
+import csv
 import json
 import re
 from collections.abc import Iterable
@@ -51,6 +52,20 @@ class Distribution:
             "\n" + self._read("RECORD")
         )
         return frozenset(names or [self.name.replace("-", "_")]) - {"__pycache__"}
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """By their paths from the folder that it is installed in."""
+        names = (row[0] for row in csv.reader(self._read("RECORD").splitlines()) if row)
+        return {name: Path(str(self._files.locate_file(name))) for name in names}
+
+    @property
+    def requirement(self) -> str | None:
+        """What pip installs it from again, unless that is an index."""
+        url, repository = self._origin.get("url"), self._origin.get("vcs_info")
+        if repository:
+            return f"{repository['vcs']}+{url}@{repository['commit_id']}"
+        return str(self.source_folder or url or "") or None
 
     @cached_property
     def is_pytest_plugin(self) -> bool:

@@ -1,9 +1,16 @@
 """What in an environment may explain a failure, and what to do about it."""
 
+import sys
+from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
+from types import FunctionType, ModuleType
 
+from pytest_numgold.environment.distributions import installed_on
 from pytest_numgold.environment.fields import INDUCTOR_AUTOTUNES, XLA_AUTOTUNES, Environment
-from pytest_numgold.environment.matching import Drift, tf32_switches
+from pytest_numgold.environment.matching import Drift, prominence, tf32_switches
+from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.runtime.start import process_start
 
 # Errors of TF32's size, relative to the magnitude: it keeps 10 bits of each factor.
 _TF32_ERRORS = (2.0**-10 / 50, 2.0**-10 * 8)
@@ -48,3 +55,31 @@ def unseen_cause_advice(environment: Environment, errors_in_eps: Iterable[float]
         "with golden_packages, or anything else with the hook pytest_numgold_environment."
     )
     return advice
+
+
+def by_suspicion(drift: Drift) -> Drift:
+    """The machine first, and then each library by how many of the project's modules use it."""
+    installed, uses = installed_on(process_start().import_path), _uses(len(sys.modules))
+
+    def rank(change: tuple[str, str, str]) -> tuple[bool, int]:
+        name = change[0].removesuffix(".version")
+        modules = installed[name].modules if name in installed else [name.partition(".")[0]]
+        is_machine = name == "width" or not prominence(change[0])[0]
+        is_setting = name == change[0] and name not in installed
+        return not is_machine, -max(max(uses[x] for x in modules), is_setting)
+
+    return sorted(drift, key=rank)
+
+
+@lru_cache(maxsize=1)
+def _uses(module_count: int) -> Counter[str]:
+    uses = Counter[str]()
+    for module in [x for x in list(sys.modules.values()) if type(x) is ModuleType]:
+        if author_of(vars(module).get("__file__") or "<") is Author.PROJECT:
+            names = (
+                x.__name__ if type(x) is ModuleType else x.__module__
+                for x in list(vars(module).values())
+                if type(x) in (ModuleType, FunctionType, type)
+            )
+            uses.update({str(name).partition(".")[0] for name in names})
+    return uses

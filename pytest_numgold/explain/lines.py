@@ -90,13 +90,16 @@ class Lines:
         try:
             names = frame.f_locals
             values = [returned, *(_resolved(x, names, frame.f_globals) for x in statement.changes)]
-            arrays = [x for value in values for x in _arrays(value, not statement.is_timing)]
+            arrays = [x for value in values for x in arrays_of(value, not statement.is_timing)]
             if _is_allocator(statement.allocator, names, frame.f_globals):
                 _clear(_bound(statement.changes[0], names, frame.f_globals))
             elif arrays:
-                self.on_step(Site(Line(frame.f_code.co_filename, statement.line)), arrays)
+                self._step(frame, statement.line, arrays)
         finally:
             self.is_reading = False
+
+    def _step(self, frame: FrameType, line: int, arrays: list[Any]) -> None:
+        self.on_step(Site(Line(frame.f_code.co_filename, line)), arrays)
 
 
 def _resolved(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> Any:
@@ -110,7 +113,7 @@ def _resolved(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any])
     return value
 
 
-def _arrays(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
+def arrays_of(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
     """Integers are left out, since a width or a process id differs by design."""
     if isinstance(value, np.ndarray):
         yield from [value] if value.dtype.kind in "biufcV" else []
@@ -123,16 +126,16 @@ def _arrays(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
     ):
         yield value
     elif is_instance(value, "pandas", "DataFrame", "Series"):
-        yield from _arrays(np.asarray(value), floats)
+        yield from arrays_of(np.asarray(value), floats)
     elif depth < _DEEPEST and isinstance(value, dict | list | tuple):
         # The end, which is where a loop appends.
         for item in islice(
             reversed(value.values() if isinstance(value, dict) else value), _MOST_ITEMS
         ):
-            yield from _arrays(item, floats, depth + 1)
+            yield from arrays_of(item, floats, depth + 1)
     elif depth == 0 and not isinstance(value, type | type(sys)):
         for item in list(getattr(value, "__dict__", {}).values()):
-            yield from _arrays(item, False, _DEEPEST)
+            yield from arrays_of(item, False, _DEEPEST)
 
 
 def _is_allocator(function: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
@@ -176,12 +179,12 @@ def statements_of(file: str) -> dict[int, Statement]:
     statements, readings = {}, set[Chain]()
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
     for node in sorted(nodes, key=lambda node: node.lineno):
-        parts = [x for part in _head(node) for x in ast.walk(part)]
+        parts = [x for part in head_of(node) for x in ast.walk(part)]
         calls = [part for part in parts if isinstance(part, ast.Call)]
-        targets = {_chain(x) for x in parts if isinstance(getattr(x, "ctx", None), ast.Store)}
-        passed = {_chain(x) for call in calls for x in _given_to(call)}
+        targets = {chain_of(x) for x in parts if isinstance(getattr(x, "ctx", None), ast.Store)}
+        passed = {chain_of(x) for call in calls for x in _given_to(call)}
         is_timing = any(_called(call) in _CLOCKS for call in calls) or any(
-            _chain(part) in readings for part in parts
+            chain_of(part) in readings for part in parts
         )
         readings |= targets - {()} if is_timing else set()
         changes = (*sorted(targets - {()}), *sorted(passed - targets - {()}))
@@ -199,10 +202,10 @@ def _assigned_call(node: ast.stmt) -> Chain:
     is_plain = all(isinstance(x, ast.Name | ast.Attribute | ast.expr_context) for x in parts)
     binds_more = any(isinstance(x, ast.NamedExpr) for x in ast.walk(call))
     has_out = any(keyword.arg in ("out", None) for keyword in call.keywords)
-    return _chain(call.func) if is_plain and not (binds_more or has_out) else ()
+    return chain_of(call.func) if is_plain and not (binds_more or has_out) else ()
 
 
-def _head(node: ast.stmt) -> list[ast.AST]:
+def head_of(node: ast.stmt) -> list[ast.AST]:
     nested = (ast.stmt, ast.ExceptHandler, ast.match_case)
     return [child for child in ast.iter_child_nodes(node) if not isinstance(child, nested)]
 
@@ -218,7 +221,7 @@ def _called(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
 
 
-def _chain(node: ast.AST) -> Chain:
+def chain_of(node: ast.AST) -> Chain:
     """Up to the first subscript. Empty for what doesn't start from a name."""
     names: list[str] = []
     while isinstance(node, ast.Attribute | ast.Subscript):

@@ -15,7 +15,7 @@ import pytest
 from pytest_numgold.check.context import Context
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.errors import UsageError
-from pytest_numgold.plugin import internals, xdist
+from pytest_numgold.plugin import internals, standby, xdist
 from pytest_numgold.plugin.options import as_usage_errors
 from pytest_numgold.plugin.runtest import ATTRIBUTE
 from pytest_numgold.plugin.session import Session, scratch_of
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.record.commit import Commit
     from pytest_numgold.rerun.base import Base
+    from pytest_numgold.rerun.python import Python
     from pytest_numgold.rerun.review import Reviewer
     from pytest_numgold.store.writer import Writer
 
@@ -80,7 +81,7 @@ class Controller(Session):
                 from pytest_numgold.rerun.review import Reviewer
 
                 files = files_of_tests(self.config, self.context.root)
-                self._reviewer = Reviewer(self.context, files)
+                self._reviewer = Reviewer(self.context, files, self._python(self.settings.review))
         if self.writer:
             self.config.add_cleanup(self.writer.close)
             try:
@@ -91,14 +92,20 @@ class Controller(Session):
     def _find_base(self) -> Base | None:
         if not (against := self.settings.against):
             return None
-        from pytest_numgold.rerun.base import FromReport, FromRevision
+        from pytest_numgold.rerun.base import FromPython, FromReport, FromRevision
 
         if isinstance(against, Path):
             return FromReport(self.context, against)
-        return FromRevision(self.context, against, self.reruns, self._cache_folder)
+        if python := self._python(against):
+            return FromPython(self.context, python, self.reruns)
+        return FromRevision(self.context, against, self.reruns)
 
-    def _cache_folder(self) -> Path | None:
-        return self.config.cache.mkdir("numgold-base") if hasattr(self.config, "cache") else None
+    def _python(self, base: str) -> Python | None:
+        from pytest_numgold.rerun.python import Python, is_python
+
+        if not is_python(path := self.context.start / Path(base).expanduser()):
+            return None
+        return Python(path, base, self.context.root, self.config.stash[standby.FIRST_VARIABLES])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -111,6 +118,7 @@ class Controller(Session):
             self.late += output.late
             self.probed += output.probed
             self.interrupted |= output.interrupted
+            self.ledger.staleness = self.ledger.staleness or output.staleness
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._had_collection_error |= report.failed

@@ -197,3 +197,15 @@ def _add_error(report: Any, text: str, line: tuple[str, int] | None, replaces: s
     source = [f"    {code}"] if code else []
     entry = ReprEntry(source + lines, None, None, place, "short")
     traceback.reprentries = [*traceback.reprentries, entry]
+
+
+def add_short_option(group: pytest.OptionGroup, *names: str) -> None:
+    """pytest keeps the lower-case letters for itself."""
+    group._addoption(*names)
+
+
+def collect_again(collector: pytest.Collector) -> pytest.CollectReport:
+    """Without the hook's wrappers, one of which is the caller."""
+    from _pytest.runner import pytest_make_collect_report
+
+    return pytest_make_collect_report(collector)

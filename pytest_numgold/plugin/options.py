@@ -60,13 +60,13 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--golden-against",
-        metavar="REV",
-        help="demand the bits that a git revision computes here, or those of a .json report",
+        metavar="BASE",
+        help="demand the bits that a revision or another Python computes here, or a .json report's",
     )
     group.addoption(
         "--golden-review",
         metavar="BASE",
-        help="name the edits since a revision that move what the tests compute; needs no golden",
+        help="say what moves the tests' values since a revision or another Python; needs no golden",
     )
     group.addoption("--golden-report", metavar="PATH", help="write a .html, .json or .md report")
     for name, (text, _, _) in SETTINGS.items():
@@ -133,6 +133,7 @@ def read_settings(config: pytest.Config) -> Settings:
         has_one_folder=any(each.startswith("golden_dir") for each in option.override_ini or ()),
         report=_report_path(config, option.golden_report),
         against=_against(config, option.golden_against),
+        build=setting(ini, "golden_build"),
         review=_review(config, option.golden_review),
     )
 

@@ -108,8 +108,17 @@ class Server:
         self._outgoing.flush()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config, parser: pytest.Parser
+    ) -> Generator[None]:
         early_config.stash[standby.SERVER] = self
+        # Another Python may lack these plugins, whose options a child switches off anyway.
+        known, group = vars(early_config.known_args_namespace), parser.getgroup("numgold")
+        if "numprocesses" not in known:
+            internals.add_short_option(group, "-n", "--numprocesses")
+            group.addoption("--dist")
+        if "no_cov" not in known:
+            group.addoption("--no-cov", action="store_true")
         yield
 
     @pytest.hookimpl(wrapper=True)
@@ -124,7 +133,7 @@ class Server:
         if self.job.only_files and not config.option.pyargs:
             config.args = [str(self._root / x) for x in self.job.only_files]
             config.args = [x for x in config.args if Path(x).exists()] or config.args[:1]
-        for file in self.job.more_files:
+        for file in map(Path, self.job.more_files):
             if file.exists() and not any(file.is_relative_to(start / x) for x in config.args):
                 config.args.append(str(file))
         return (yield)

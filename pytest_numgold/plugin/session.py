@@ -110,7 +110,7 @@ class Session:
         self.runner, self.ledger = Runner(config, context), Ledger()
         self.probed: list[Probed] = []
         self.late: list[Origin] = []  # tests whose threads asserted after they had ended
-        self.interrupted = self.stopped_early = False
+        self.interrupted = self.stopped_early = self._runs_tests = False
         self._reruns: Reruns | None = None
         self._probing: Probing | None = None
 
@@ -130,6 +130,7 @@ class Session:
         return self._reruns
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._runs_tests = True  # unlike xdist's controller
         if self.settings.probes and self.context.staging and session.items:
             from pytest_numgold.rerun.probes import Probing
 
@@ -172,6 +173,11 @@ class Session:
         if self._reruns:
             self.late += self._reruns.late
         self.late += self.runner.threads.take_late(at_end=True)
+        if self.settings.reruns_failures or self.settings.review:
+            from pytest_numgold.rerun.project import own_code
+
+            if self._runs_tests and (own := own_code(self.context.root)):
+                self.ledger.staleness = own.staleness()
         if self._probing:
             self.probed.append(self._probing.run())
 
@@ -197,6 +203,7 @@ def _invocation(config: pytest.Config) -> Invocation:
         modules=config.stash[standby.FIRST_MODULES],
         options={"randomly_seed": seed} if isinstance(seed, int) else {},
         basetemp=partial(internals.basetemp, config),
+        cache=lambda name: config.cache.mkdir(name) if hasattr(config, "cache") else None,
         say=partial(_say, config),
         cores=max(1, usable_cores() // worker.get("workercount", 1)),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -17,12 +17,13 @@ from pytest_numgold.check import current
 from pytest_numgold.check.context import Context, Role
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.standby import GENERATORS
+from pytest_numgold.rerun.project import own_code
 from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import Watched
+from pytest_numgold.review.imports import forgiving_imports
 from pytest_numgold.review.listings import Listings
-from pytest_numgold.review.sources import TestFiles
+from pytest_numgold.review.sources import Side, TestFiles
 from pytest_numgold.runtime.generators import generator_states
-from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.layout import path_from
 
 if TYPE_CHECKING:
@@ -46,7 +47,10 @@ class Watching:
         self._context, self._listings = context, Listings(context.staging)
         self._is_child, self._generators = context.role is Role.CHILD, config.stash[GENERATORS]
         self._files = files_of_tests(config, context.root)
-        self._side_of = cache(self._files.side_of)
+        self._is_base = sitecustomize.CHECKOUT in os.environ
+        own = None if self._is_base else own_code(context.root)
+        self._source_of: Callable[[str], str] = own.source_of if own else str
+        self._side_of = cache(lambda file: self._files.side_of(self._source_of(file)))
         self._item: pytest.Item | None = None
         self._watcher: Watcher | None = None
         # Of the test and of each shared fixture as it was last set up: its files in `_listings`.
@@ -64,6 +68,17 @@ class Watching:
                 self._listings.put(generator_states(), name)
             elif states := self._listings.get(name):
                 self._generators.restore(states)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Only as a second try, since a module may catch the error of an import itself."""
+        report = yield
+        if self._is_base and report.failed and "cannot import name" in report.longreprtext:
+            with forgiving_imports(lambda file: self._side_of(file) is Side.TESTS):
+                return internals.collect_again(collector)
+        return report
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._generators.unseed()
@@ -134,7 +149,7 @@ class Watching:
             self._generators.restore(states)
         file = str(self._item.path) if owner == _OWN else ""
         # Nobody asks what a base has called, and its audit hook makes that slow to note.
-        notes = sitecustomize.CHECKOUT not in os.environ
+        notes = not self._is_base
         return Watcher(
             file, self._side_of, self._listings, keep_arrays=keep_arrays, notes_functions=notes
         )
@@ -155,7 +170,7 @@ class Watching:
             listings={x: self._values[x] for x in owners if x in self._values},
             generators={x: self._states[x] for x in owners if x in self._states},
             examples=item.dtest.examples if _is_in_docstring(item) else (),
-            functions=tuple(functions),
+            functions=tuple((self._source_of(file), line) for file, line in functions),
             unreadable=tuple(sum((x.unreadable for x in self._ended), Counter()).items()),
             left_out=tuple(text for watcher in self._ended for text in watcher.left_out),
         )
@@ -166,7 +181,7 @@ class Watching:
         self._module_count = len(sys.modules)
         modules = (x for x in list(sys.modules.values()) if type(x) is ModuleType)
         files = (vars(module).get("__file__") or "<" for module in modules)
-        return {(file, 0) for file in files if author_of(file) is Author.PROJECT}
+        return {(file, 0) for file in files if self._side_of(file) is not Side.OTHER}
 
 
 def _is_in_docstring(item: pytest.Item) -> bool:

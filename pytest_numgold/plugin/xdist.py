@@ -22,6 +22,7 @@ class WorkerOutput(NamedTuple):
     late: list[Origin]
     probed: "Sequence[Probed]"
     interrupted: bool
+    staleness: str | None
 
 
 def configure_worker(node: Any, context: Context) -> None:
@@ -30,7 +31,9 @@ def configure_worker(node: Any, context: Context) -> None:
     spec, channel = node.gateway.spec, None
     if not spec.popen or spec.chdir or spec.via:
         if isinstance(context.settings.against, str):
-            raise pytest.UsageError("--golden-against with a revision needs local workers")
+            raise pytest.UsageError(
+                "--golden-against with a revision or a Python needs local workers"
+            )
         if context.settings.review:
             raise pytest.UsageError("--golden-review needs local workers")
         channel = node.gateway.newchannel()
@@ -79,5 +82,6 @@ class Worker(Session):
             late=self.late,
             probed=self.probed,
             interrupted=self.interrupted,
+            staleness=self.ledger.staleness,
         )
         self._output[ATTRIBUTE] = pickle.dumps(output)

@@ -7,9 +7,11 @@ from pytest_numgold.report import words
 from pytest_numgold.results import Causes, MovedValue, Mover, NamedEdit, Verdict
 
 _MOST_DIFF_LINES = 12
+_MOST_PLACES = 3
 _MOST_VALUES = 20
 _CAUSES = {
     Mover.CODE: "the code moved it",
+    Mover.LIBRARIES: "other libraries moved it",
     Mover.ENVIRONMENT: "the environment moved it",
     Mover.WIDTH: "the thread width moved it",
     Mover.VARIATION: "it varies from run to run",
@@ -20,6 +22,10 @@ _ADVICE = {
     Mover.ENVIRONMENT: (
         "if the change of environment is harmless, measure the tolerance with --calibrate-goldens "
         "where the test passes, or record it here with --regen-goldens."
+    ),
+    Mover.LIBRARIES: (
+        "read that library's release notes. If the move is harmless, record the result with "
+        "--regen-goldens."
     ),
     Mover.WIDTH: "look at the operator or the line that depends on the width.",
     Mover.VARIATION: (
@@ -48,10 +54,11 @@ def edit_groups(causes: Causes) -> list[list[NamedEdit]]:
 def _places(group: list[NamedEdit]) -> list[str]:
     """One for each definition, with all its hunks."""
     spans: dict[tuple[str, str | None], list[str]] = {}
-    for edit in group:
+    compiled = [f"the compiled sources {', '.join(x.files)}" for x in group if x.files]
+    for edit in (x for x in group if not x.files):
         span = "-".join(map(str, dict.fromkeys(edit.lines)))
         spans.setdefault((edit.file, edit.definition), []).append(span)
-    return [
+    return compiled + [
         f"{file}:{','.join(lines)}" + (f" in {definition}" if definition else "")
         for (file, definition), lines in spans.items()
     ]
@@ -59,17 +66,22 @@ def _places(group: list[NamedEdit]) -> list[str]:
 
 def group_heading(group: list[NamedEdit]) -> str:
     places = _places(group)
+    if rest := places[_MOST_PLACES:]:
+        places[_MOST_PLACES:] = [f"{len(rest)} more"]
     together = ", which only count together" if places[1:] else ""
-    return f"{group[0].verdict.value}: {' and '.join(places)}{together}"
+    library = f", which uses {group[0].library}" if group[0].library else ""
+    return f"{group[0].verdict.value}: {' and '.join(places)}{together}{library}"
 
 
 def diff_lines(group: list[NamedEdit]) -> Iterator[str]:
-    for commit in dict.fromkeys(edit.commit for edit in group):
+    for commit in dict.fromkeys(edit.commit for edit in group if not edit.library):
         yield f"commit {commit}" if commit else "not committed"
-    for edit in group:
+    for edit in group[:_MOST_PLACES]:
         yield from (words.clipped(line, 200) for line in edit.diff[:_MOST_DIFF_LINES])
         if rest := edit.diff[_MOST_DIFF_LINES:]:
             yield f"and {words.count(len(rest), 'more line')}"
+    if others := group[_MOST_PLACES:]:
+        yield f"and {words.count(len(others), 'more place')}, which a .json report lists"
 
 
 def group_lines(group: list[NamedEdit]) -> Iterator[str]:
@@ -84,7 +96,7 @@ def move_label(move: MovedValue) -> str:
 
 
 def move_text(move: MovedValue) -> str:
-    since = f" since {move.base}" if move.cause is Mover.CODE else ""
+    since = f" since {move.base}" if move.cause in (Mover.CODE, Mover.LIBRARIES) else ""
     verdict = f" ({move.verdict.value})" if move.verdict else ""
     passes = f". It passes with {move.tolerance}" if move.tolerance else ""
     return f"{_CAUSES[move.cause]}{since}{verdict}: {move.evidence}{passes}"

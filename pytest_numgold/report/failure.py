@@ -18,7 +18,7 @@ from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
 from pytest_numgold.results import BaseVerdict, Check, Move, Reason
 from pytest_numgold.values.dtypes import float_format
 
-_MOST_FIELDS = 4
+_MOST_FIELDS = 3
 
 
 def missing_text(name: str, file: str, move: Move | None = None) -> str:
@@ -83,7 +83,8 @@ def headline(check: Check) -> str:
             f"bits, so it says nothing about the code ({place})"
         )
     if check.against and check.reason is Reason.BASE:
-        return f"the code moved the bits of {check.name!r} since {check.against.base} ({place})"
+        mover = "other libraries" if check.against.is_python else "the code"
+        return f"{mover} moved the bits of {check.name!r} since {check.against.base} ({place})"
     return f"golden {check.name!r} failed the {check.method} check: {check.reason.value} ({place})"
 
 
@@ -92,19 +93,18 @@ def base_lines(check: Check) -> list[str]:
     if check.against is None or check.reason is Reason.BASE:
         return []
     if check.against.verdict is BaseVerdict.SAME:
-        return [f"  {check.against.base} computes the same bits here, so no edit since moved them"]
+        cause = "no library" if check.against.is_python else "no edit since"
+        return [f"  {check.against.base} computes the same bits here, so {cause} moved them"]
     if check.against.verdict is BaseVerdict.MOVED:
-        return [f"  the code moved its bits since {check.against.base}, but only within tolerance"]
+        mover = "other libraries" if check.against.is_python else "the code"
+        return [f"  {mover} moved its bits since {check.against.base}, but only within tolerance"]
     return []
 
 
 def _drift_lines(check: Check) -> list[str]:
-    fields = [
-        f"{name} {words.clipped(old, 70) or 'unset'} -> {words.clipped(new, 70) or 'unset'}"
-        for name, old, new in check.drift[:_MOST_FIELDS]
-    ]
+    fields = [words.change(*change) for change in check.drift[:_MOST_FIELDS]]
     if rest := check.drift[_MOST_FIELDS:]:
-        fields[-1] += f"; also {', '.join(name for name, _, _ in rest)}"
+        fields[-1] += f"; the summary lists {len(rest)} more"
     return [f"  changed: {field}" for field in fields]
 
 

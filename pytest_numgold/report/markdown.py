@@ -87,7 +87,7 @@ def _review_blocks(review: Review, *, strict: bool) -> Iterator[str]:
         f"{'  ' * line.startswith(' ')}- {_text(line.strip())}" for line in reviews.remarks(review)
     )
     rows = ([_text(reviews.move_line(move))] for move in reviews.unnamed_moves(review))
-    yield _table(["Moved, and no edit was found"], rows)
+    yield _table(["Moved, and no cause was found"], rows)
     yield from (_edit_block(reviews.edit_heading(x), x) for x in edit_groups(review))
 
 

@@ -20,7 +20,7 @@ def review_lines(review: Review, *, strict: bool) -> Iterator[str]:
         yield from (f"  {line}" for line in group_lines(group))
     if unnamed := unnamed_moves(review):
         yield ""
-        yield f"{words.count(len(unnamed), 'value')} moved, and no edit was found for them:"
+        yield f"{words.count(len(unnamed), 'value')} moved, and no cause was found for them:"
         yield from (f"  {move_line(move)}" for move in unnamed[:_MOST_LISTED])
     if closing := [*remarks(review), *conclusion(review, strict=strict)]:
         yield from ["", *closing]
@@ -66,8 +66,9 @@ def move_line(move: MovedValue) -> str:
 def remarks(review: Review) -> Iterator[str]:
     """What a quiet review doesn't vouch for."""
     if review.quiet_edits:
+        where = " in what was compared" if review.cant_run else ""
         other = "other edit" if review.edits else "edit"
-        yield f"{words.count(review.quiet_edits, other)} moved nothing."
+        yield f"{words.count(review.quiet_edits, other)} moved nothing{where}."
     if places := review.unexecuted_edits:
         yield f"No test runs {words.count(len(places), 'edit')}: {_listed(places, _MOST_PLACES)}"
     if review.cant_run:
@@ -76,7 +77,7 @@ def remarks(review: Review) -> Iterator[str]:
         yield from _by_tests(review.cant_run)
     if review.on_one_side:
         values = words.count(review.on_one_side, "value")
-        yield f"Left out {values} that only one of the versions computes."
+        yield f"Left out {values} that the two versions don't both compute."
     if review.partly_unrepeatable:
         values = words.count(review.partly_unrepeatable, "value")
         yield f"Left out the parts that don't repeat of {values}, and compared the rest."
@@ -90,11 +91,14 @@ def remarks(review: Review) -> Iterator[str]:
 
 
 def conclusion(review: Review, *, strict: bool) -> Iterator[str]:
+    if review.staleness:
+        advice = "" if strict else " With --golden-strict, this fails the run."
+        yield f"The tests didn't run the present source: {review.staleness}.{advice}"
     if not (review.same or review.moves):
         yield "The review failed, because it compared nothing."
-    elif review.has_failed(strict=strict) and review.is_complete:
+    elif review.has_failed(strict=strict) and review.is_complete and review.moves:
         yield "The review failed. Look at what it lists first, and check that the move is meant."
-    elif review.has_failed(strict=strict):
+    elif not review.is_complete:
         yield "The review failed, because it didn't finish."
     elif any(move.verdict is Verdict.UNDECIDED for move in review.moves):
         yield "Look at what is undecided. With --golden-strict, it fails the run."

@@ -25,9 +25,14 @@ def summary_lines(
 
 def _check_lines(results: Sequence[TestRun]) -> Iterator[str]:
     checks = [check for result in results for check in result.checks]
-    if versions := [x for x in environment_changes(checks) if x.is_version]:
-        listed = ", ".join(f"{x.name} {x.old or 'unset'} -> {x.new or 'unset'}" for x in versions)
-        yield f"changed since the recording: {words.clipped(listed, 400)}"
+    # In the order of the failures, which lead with what is most likely to matter.
+    failed = dict.fromkeys(
+        x for check in checks if not check.passed for x in map(tuple, check.drift)
+    )
+    changes = [(name.removesuffix(".version"), *rest) for name, *rest in failed if name != "width"]
+    changes += [x[:3] for x in environment_changes(checks) if x.is_version]
+    if listed := [words.change(*change) for change in dict.fromkeys(changes)]:
+        yield f"changed since the recording: {words.clipped(', '.join(listed), 1000)}"
     yield from _compared_total(checks)
     yield from _against_lines(results)
     yield from (f"  {line}" for line in reason_lines(checks))

@@ -48,3 +48,8 @@ def clipped(text: str, width: int) -> str:
 
 def ulps(number: float) -> str:
     return f"{number:.3g} ulp{'' if number == 1 else 's'}"
+
+
+def change(name: str, old: str, new: str) -> str:
+    """Of a field of the environment."""
+    return f"{name} {clipped(old, 70) or 'unset'} -> {clipped(new, 70) or 'unset'}"

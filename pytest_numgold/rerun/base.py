@@ -18,14 +18,14 @@ from pytest_numgold.check.baseline import BaseValue
 from pytest_numgold.check.context import Context
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.environment.matching import drift, lasting_fields
-from pytest_numgold.errors import GitError, GoldenError, UsageError
+from pytest_numgold.errors import BuildError, GitError, GoldenError, UsageError
 from pytest_numgold.git import base_label, merge_base, top_of
 from pytest_numgold.report import words
 from pytest_numgold.report.failure import failure_text, headline
 from pytest_numgold.report.json import read_report
 from pytest_numgold.rerun.cache import BaseCache, Values
-from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.protocol import Rerun, Status
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import Against, BaseVerdict, Notice, TestRun, Topic
 from pytest_numgold.runtime.start import process_start
@@ -40,6 +40,7 @@ REPORT_FORM = (
     "Next: build the base, run its tests with --golden-report base.json, and then check this "
     "revision on the same machine with --golden-against base.json."
 )
+_UNREACHED = "it didn't reach the assertion"
 _MISMATCHES = (BaseVerdict.MOVED, BaseVerdict.UNREPEATABLE)
 
 
@@ -60,12 +61,15 @@ class Comparisons:
         self.bases: dict[str, list[BaseValue]] = {name: [] for name in self.captures}
         self.arrays: dict[str, Golden] = {}  # the base's
         self.refusal: str | None = None
+        self.staleness: str | None = None
 
     def add(self, values: Mapping[str, BaseValue]) -> None:
         for name, runs in self.bases.items():
             runs.append(values.get(name, BaseValue()))
 
     def verdict(self, name: str) -> BaseVerdict:
+        if self.staleness:
+            return BaseVerdict.STALE
         digests, golden = self.captures[name].digests, self.checks[name].golden
         return baseline.verdict_of(digests, golden, self.bases[name])
 
@@ -82,9 +86,10 @@ class Comparisons:
 
 
 class Base:
-    """A revision or a report."""
+    """A revision, another Python or a report."""
 
     label: str
+    python: Python | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -108,16 +113,16 @@ class Base:
     def _conclude(self, test: Comparisons, name: str) -> Mismatch | None:
         run, before, capture = test.run, test.checks[name], test.captures[name]
         verdict, bases = test.verdict(name), test.bases[name]
-        against = Against(self.label, verdict)
+        against = Against(self.label, verdict, is_python=self.python is not None)
         if verdict is BaseVerdict.SAME:
-            check = baseline.with_same_bits(before, self.label)
+            check = baseline.with_same_bits(before, against)
         elif verdict in _MISMATCHES:
             base = next(x for x in reversed(bases) if x.digests)
             arrays = staged_golden(self.context, run, capture), test.arrays[name]
             settings = self.context.settings
             check = baseline.with_other_bits(before, against, capture, base, arrays, settings)
-        elif verdict is BaseVerdict.CANT_RUN:
-            problem = bases[-1].problem or ""
+        elif verdict in (BaseVerdict.CANT_RUN, BaseVerdict.STALE):
+            problem = test.staleness or bases[-1].problem or ""
             check = replace(before, against=replace(against, problem=problem))
             text = f"it wasn't compared with {self.label}: {problem.splitlines()[-1]}"
             if (notice := Notice(Topic.BASE, text)) not in run.notices:
@@ -133,17 +138,63 @@ class Base:
         return Mismatch(failure_text(check), capture.line, replaces)
 
 
-class FromRevision(Base):
-    def __init__(
-        self,
-        context: Context,
-        revision: str,
-        reruns: Callable[[], Reruns],
-        cache: Callable[[], Path | None],
-    ) -> None:
+class RunningBase(Base):
+    """One whose tests run now."""
+
+    def __init__(self, context: Context, reruns: Callable[[], Reruns]) -> None:
         super().__init__(context)
         if context.owner.rank is not None:
             raise UsageError(f"--golden-against can't start a rank's base. {REPORT_FORM}")
+        self._reruns = reruns
+
+    def _run(self, tests: list[Comparisons], conditions: Conditions, at_once: int) -> None:
+        """The tests of each xdist worker get a process of their own."""
+        by_worker: dict[str, list[Comparisons]] = {}
+        for test in tests:
+            by_worker.setdefault(test.run.worker, []).append(test)
+        batches = [([test.run for test in own], conditions) for own in by_worker.values()]
+        answers = self._reruns().run_all(batches, at_once)
+        for own, reruns in zip(by_worker.values(), answers, strict=True):
+            for test, rerun in zip(own, reruns, strict=True):
+                test.add(self._values(test, rerun))
+
+    def _settle(self, tests: list[Comparisons], conditions: Conditions) -> None:
+        """Other bits may come from what earlier tests left behind."""
+        while unsettled := [test for test in tests if not test.is_settled]:
+            self._run(unsettled, replace_fields(conditions, after_earlier_tests=True), 1)
+
+    def _values(self, test: Comparisons, rerun: Rerun) -> dict[str, BaseValue]:
+        raise NotImplementedError
+
+
+class FromPython(RunningBase):
+    def __init__(self, context: Context, python: Python, reruns: Callable[[], Reruns]) -> None:
+        super().__init__(context, reruns)
+        self.python, self.label = python, python.label
+
+    def _compute(self, tests: list[Comparisons]) -> None:
+        invocation, conditions = self._reruns().invocation, Conditions(python=self.python)
+        invocation.say(f"running {words.count(len(tests), 'test')} with {self.label}")
+        self._run(tests, conditions, invocation.cores)
+        self._settle(tests, conditions)
+
+    def _values(self, test: Comparisons, rerun: Rerun) -> dict[str, BaseValue]:
+        captures, values = {x.name: x for x in rerun.run.captures} if rerun.run else {}, {}
+        for name in test.captures:
+            value = BaseValue(golden=test.checks[name].golden)
+            if rerun.run and (capture := captures.get(name)):
+                test.arrays[name] = staged_golden(self.context, rerun.run, capture)
+                values[name] = replace(
+                    value, digests=capture.digests, environment=capture.environment
+                )
+            else:
+                values[name] = replace(value, problem=rerun.details or _UNREACHED)
+        return values
+
+
+class FromRevision(RunningBase):
+    def __init__(self, context: Context, revision: str, reruns: Callable[[], Reruns]) -> None:
+        super().__init__(context, reruns)
         try:
             self.top = top_of(context.root)
         except GitError as error:
@@ -152,53 +203,49 @@ class FromRevision(Base):
             ) from None
         self.commit = merge_base(self.top, revision, "--golden-against")
         self.label = base_label(revision, self.commit)
-        self._reruns, self._cache = reruns, cache
 
     def _compute(self, tests: list[Comparisons]) -> None:
         reruns = self._reruns()
+        if reruns.ledger.staleness:
+            for test in tests:
+                test.staleness = reruns.ledger.staleness
+            return
         selected = sorted(run.nodeid for run in reruns.ledger.in_order())
         environment = sorted(lasting_fields(self.context.environment(set())).items())
         # They say which tests were renamed.
         goldens = sorted(x.golden.reference for y in tests for x in y.checks.values() if x.golden)
-        facts = self.commit, sys.executable, environment, selected, goldens
-        folder = self._cache()
+        facts = (
+            self.commit,
+            sys.executable,
+            self.context.settings.build,
+            environment,
+            selected,
+            goldens,
+        )
+        folder = reruns.invocation.cache("numgold-base")
         cache = folder and BaseCache(folder, reruns.invocation, *facts)
         if not tests or (cache and _is_enough(cache.read(), tests)):
             return
-        reruns.invocation.say(f"running {words.count(len(tests), 'test')} at {self.label}")
         try:
-            checkout = Checkout(self.top, self.commit, self.context.root, reruns.scratch)
-        except GitError as error:
+            self._checkout = checkout = reruns.check_out(self.commit)
+        except (GitError, BuildError) as error:
             for test in tests:
                 test.refusal = self._refusal(str(error))
             return
+        reruns.invocation.say(f"running {words.count(len(tests), 'test')} at {self.label}")
         checkout.follow_renames([test.run for test in tests])
         conditions = Conditions(checkout=checkout)
         self._run(tests, conditions, reruns.invocation.cores)
-        # Other bits may come from what earlier tests left behind, or from data that git ignores.
         if not all(test.is_settled for test in tests):
             checkout.add_ignored_data(older_than=process_start().time)
-        while unsettled := [test for test in tests if not test.is_settled]:
-            self._run(unsettled, replace_fields(conditions, after_earlier_tests=True), 1)
+        self._settle(tests, conditions)
         if cache and all(test.is_clean for test in tests):
             cache.write({test.run.nodeid: _for_cache(test) for test in tests}, checkout.inputs)
 
-    def _run(self, tests: list[Comparisons], conditions: Conditions, at_once: int) -> None:
-        """The tests of each xdist worker get a process of their own."""
-        assert conditions.checkout is not None
-        by_worker: dict[str, list[Comparisons]] = {}
-        for test in tests:
-            by_worker.setdefault(test.run.worker, []).append(test)
-        batches = [([test.run for test in own], conditions) for own in by_worker.values()]
-        answers = self._reruns().run_all(batches, at_once)
-        for own, reruns in zip(by_worker.values(), answers, strict=True):
-            for test, rerun in zip(own, reruns, strict=True):
-                if rerun.status is Status.WRONG_CODE:
-                    test.refusal = self._refusal(rerun.details)
-                test.add(self._values(test, rerun, conditions.checkout))
-
-    def _values(self, test: Comparisons, rerun: Rerun, checkout: Checkout) -> dict[str, BaseValue]:
-        run, there = test.run, rerun.run
+    def _values(self, test: Comparisons, rerun: Rerun) -> dict[str, BaseValue]:
+        if rerun.status is Status.WRONG_CODE:
+            test.refusal = f"{self._refusal(rerun.details)}\n{REPORT_FORM}"
+        run, there, checkout = test.run, rerun.run, self._checkout
         key = checkout.old_keys.get((run.goldens[1], run.golden, run.case), run.golden)
         key, case = (there.golden, there.case) if there else (key, run.case)
         folder = checkout.place_of(run.goldens[1])
@@ -216,14 +263,14 @@ class FromRevision(Base):
                     digests=capture.digests, environment=capture.environment, golden=golden
                 )
             elif entry and (not entry.cases or case in entry.cases):
-                problem = rerun.details or "it didn't reach the assertion"
+                problem = rerun.details or _UNREACHED
                 values[name] = BaseValue(golden=golden, problem=problem)
             elif not is_in_git and rerun.status not in (Status.PASSED, Status.ABSENT):
                 values[name] = BaseValue(problem=rerun.details)
         return values
 
     def _refusal(self, cause: str) -> str:
-        return f"--golden-against can't run the code of {self.label}: {cause}\n{REPORT_FORM}"
+        return f"--golden-against can't run the code of {self.label}: {cause}"
 
 
 class FromReport(Base):

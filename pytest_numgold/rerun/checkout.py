@@ -19,8 +19,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import pytest_numgold
-from pytest_numgold.environment.distributions import BUILD_FILES, Project, installed_on
-from pytest_numgold.git import export, git, ignored_in, without_repository
+from pytest_numgold.edits.diff import NOT_REBUILT, Diff, Rebuilt
+from pytest_numgold.git import changed_files, export, git, ignored_in, without_repository
+from pytest_numgold.rerun.build import Builder
+from pytest_numgold.rerun.project import (
+    NO_PROJECT_FILES,
+    OwnCode,
+    build_settings,
+    is_binary,
+    is_compiled_source,
+)
 from pytest_numgold.rerun.protocol import Job, Rerun, Status, case_key
 from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.rerun.site.sitecustomize import Trees, is_inside
@@ -34,7 +42,6 @@ from pytest_numgold.store.survey import goldens_in, origins_of
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py")
 # Ignored files that a build may have made from the working tree's source.
 _CODE = re.compile(r"\.(py[cdi]?|so(\.\d+)*|dylib|dll|exe|o|a|ptx|cubin)$")
-_NO_DATA = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
 # Beyond these, ignored data is linked and not copied.
 _MOST_COPIED_FILES, _MOST_COPIED_BYTES = 2000, 256 << 20
 _LARGEST_COPIED = 1 << 20  # a variant shares larger files with its checkout
@@ -44,16 +51,13 @@ _LOG = "log"
 class Checkout:
     """The process that made it deletes it, with its scratch folder."""
 
-    def __init__(self, top: Path, commit: str, root: Path, scratch: Path) -> None:
-        """`root` is the project's, inside the repository `top`."""
-        self.top, self.commit, self._scratch = top, commit, scratch
-        own = Path(tempfile.mkdtemp(dir=scratch))
-        self.folder = own / top.name
+    def __init__(self, own: OwnCode, commit: str, scratch: Path) -> None:
+        self.top, self.commit, self._own, self._scratch = (top := own.top), commit, own, scratch
+        self.folder = Path(tempfile.mkdtemp(dir=scratch), top.name)
         # For tests that have another key there, by their golden's folder, its key and their case.
         self.old_keys: dict[tuple[str, str, str | None], str] = {}
         self.inputs: set[str] = set()  # the files outside it that its processes have read
-        self._tracked = set(filter(None, git(top, "ls-files", "-z").split("\0")))
-        self._modules, self._is_editable = _own_code(top, root, self._tracked)
+        self.rebuilt = NOT_REBUILT
         package = Path(pytest_numgold.__file__).resolve().parent
         libraries = [*_library_folders(top), package, scratch]
         self._trees = Trees(str(top), str(self.folder), [*map(str, libraries)])
@@ -71,6 +75,46 @@ class Checkout:
             for x in self.folder.rglob("*")
             if x.is_symlink() or x.is_file()
         ]
+
+    def add_products(self, builder: Builder) -> None:
+        """Those of the working tree, unless compiled sources have changed. May raise BuildError."""
+        own, changed = self._own, self._changed_sources()
+        # An installed module that isn't where its source is may still be a copy of that.
+        edited = {Path(file).name for file in changed_files(self.top, self.commit)}
+        products = {
+            place: file
+            for place, file in own.products.items()
+            if is_binary(file) or file.name not in edited - {"__init__.py", *_VERSION_FILES}
+        }
+        if changed and (builder.command or any(map(is_binary, products.values()))):
+            root, theirs = own.build_root(changed[0]), products
+            files = {x.as_posix() for x in self._files}
+            sources = {x: (self.folder / x).read_bytes() for x in filter(self._is_source, files)}
+            sources[""] = ascii(build_settings(self.folder / root)).encode()
+            products = builder.products(own, self.commit, root, sources)
+            edits = {x: self.top / x if (self.top / x).exists() else None for x in changed}
+            self.rebuilt = Rebuilt(tuple(changed), {**dict.fromkeys(products), **theirs, **edits})
+        for place, file in products.items():
+            if not os.path.lexists(self.folder / place) and file.exists():
+                _copy(file.resolve(), self.folder / place)
+                self._files.append(Path(place))
+                self.inputs.add(str(file))
+
+    def _is_source(self, file: str) -> bool:
+        return is_compiled_source(file) or file in self._own.compiled_sources
+
+    def _changed_sources(self) -> list[str]:
+        def has_changed(file: str) -> bool:
+            new, old = self.top / file, self.folder / file
+            if new.name == "pyproject.toml":
+                return build_settings(new.parent) != build_settings(old.parent)
+            return self._is_source(file) and not _are_equal(str(new), old)
+
+        return list(filter(has_changed, changed_files(self.top, self.commit)))
+
+    def diff(self, left_out: Iterable[Path]) -> Diff:
+        folders = [folder.resolve() for folder in left_out]
+        return Diff(self.top, self.commit, self.folder, folders, self.rebuilt)
 
     def take(self, files: Iterable[str]) -> None:
         """Make these files as the working tree has them."""
@@ -100,9 +144,8 @@ class Checkout:
                 stale.unlink()
             if content is not None:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(
-                    self.top / name if (self.top / name).exists() else self.folder / name, target
-                )
+                source = self.top / name if (self.top / name).exists() else self.folder / name
+                shutil.copy(content if isinstance(content, Path) else source, target)
             if isinstance(content, str):
                 target.write_text(content, "utf-8")
         return variant
@@ -149,7 +192,7 @@ class Checkout:
         import_path = [sitecustomize.FOLDER, *map(trees.place_of, filter(None, import_path))]
         settings = [
             str(scratch / _LOG),
-            sorted(self._modules),
+            self._own.modules,
             trees.top,
             trees.export,
             trees.libraries,
@@ -168,7 +211,7 @@ class Checkout:
             folders=job.folders._replace(root=str(root), goldens=str(goldens)),
             arguments=[self._moved(argument, always=True) for argument in job.arguments],
             import_path=[*map(self._trees.place_of, job.import_path)],
-            more_files=[root / key.partition("::")[0] for key in self.old_keys.values()],
+            more_files=[str(root / key.partition("::")[0]) for key in self.old_keys.values()],
         )
 
     def _moved(self, text: str, *, always: bool = False) -> str:
@@ -215,7 +258,9 @@ class Checkout:
         if path.name in ("__pycache__", ".git") or not path.exists():
             return
         if path.is_dir() and not path.is_symlink():
-            if self._trees.is_source(str(path)) and not any((path / x).exists() for x in _NO_DATA):
+            if self._trees.is_source(str(path)) and not any(
+                (path / x).exists() for x in NO_PROJECT_FILES
+            ):
                 yield path
                 for inner in sorted(path.iterdir()):
                     yield from self._data_in(inner, older_than)
@@ -236,19 +281,22 @@ class Checkout:
     def _judge(self, kind: str, path: str, name: str) -> tuple[Status, str] | None:
         """One entry of the log."""
         if kind == sitecustomize.UNREDIRECTED:
-            problem = f"it starts {path} without PYTHONPATH, which may import the working tree"
-            return (Status.UNPROVEN, problem) if self._is_editable else None
+            problem = (
+                f"it starts {path} without PYTHONPATH, which may import the working tree's code"
+            )
+            return (Status.UNPROVEN, problem) if self._own.distributions else None
         is_foreign = not is_inside(path, str(self._scratch))
-        if is_foreign and kind == sitecustomize.MODULE and name.partition(".")[0] in self._modules:
+        if (
+            is_foreign
+            and kind == sitecustomize.MODULE
+            and name.partition(".")[0] in self._own.modules
+        ):
             return Status.WRONG_CODE, f"{name} is imported from an installed copy ({path})"
         if (is_foreign and is_installed(Path(path))) or not self._trees.is_source(path):
             if is_foreign and not path.startswith(("/proc/", "/sys/", "/dev/")):
                 self.inputs.add(path)
             return None
         twin = self.place_of(path)
-        if kind == sitecustomize.EXTENSION:
-            problem = f"{name} is a compiled extension ({path})"
-            return None if twin.exists() else (Status.WRONG_CODE, problem)
         if kind in (sitecustomize.MODULE, sitecustomize.CODE):
             return Status.WRONG_CODE, f"the base loads {path} from the working tree"
         if kind == sitecustomize.CWD and not self._is_ignored(twin):
@@ -256,7 +304,7 @@ class Checkout:
         if Path(path).is_dir():
             return None
         self.inputs.add(path)
-        is_new = twin.relative_to(self.folder).as_posix() in self._tracked and not twin.exists()
+        is_new = twin.relative_to(self.folder).as_posix() in self._own.tracked and not twin.exists()
         is_changed = twin.is_file() and not self._is_ignored(twin) and not _are_equal(path, twin)
         if is_new or is_changed:
             return Status.UNPROVEN, f"it reads {path}, which the working tree has changed"
@@ -296,16 +344,3 @@ def _library_folders(top: Path) -> list[Path]:
     folders = [x.resolve() for x in (Path(sys.prefix), Path(sys.base_prefix), *targets)]
     inside = [x for x in folders if x != top and x.is_relative_to(top)]
     return [x for x in inside if not git(top, "ls-files", "--", str(x))]
-
-
-def _own_code(top: Path, root: Path, tracked: set[str]) -> tuple[frozenset[str], bool]:
-    """The top-level modules of the repository's projects, and whether any is installed with -e."""
-    files = map(Path, tracked)
-    folders = {root, *(top / file.parent for file in files if file.name in BUILD_FILES)}
-    projects = list(map(Project, folders))
-    installed = installed_on(process_start().import_path).values()
-    copies = [x for x in installed if not x.is_editable and any(p.owns(x) for p in projects)]
-    names = frozenset().union(*(x.modules for x in projects), *(x.modules for x in copies))
-    sources = (x.source_folder for x in installed if x.is_editable)
-    is_editable = any(source and source.resolve().is_relative_to(top) for source in sources)
-    return names - sys.stdlib_module_names - {pytest_numgold.__name__}, is_editable

@@ -15,19 +15,18 @@ import msgspec
 from pytest_numgold.check.current import agreement_names
 from pytest_numgold.check.decide import Decision, decide, records_for
 from pytest_numgold.compare.findings import Explanation
-from pytest_numgold.edits.diff import Diff
 from pytest_numgold.environment.matching import usual_width
-from pytest_numgold.errors import GitError, GoldenError
+from pytest_numgold.errors import BuildError, GitError, GoldenError
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.search import explain
 from pytest_numgold.git import git, recording_commit, top_of
 from pytest_numgold.record import guards
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import Base, FromRevision, staged_golden, stored_golden
-from pytest_numgold.rerun.checkout import Checkout
+from pytest_numgold.rerun.blame import Search, blames_of, named_edits, search_for
 from pytest_numgold.rerun.protocol import Rerun
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
-from pytest_numgold.rerun.variants import EditSearch, blames_of, named_edits
 from pytest_numgold.rerun.versions import (
     BASE,
     FORKED,
@@ -54,10 +53,11 @@ class Explainer:
     def __init__(self, reruns: Reruns, base: Base | None) -> None:
         self.reruns, self.context = reruns, reruns.context
         self.against = base if isinstance(base, FromRevision) else None
+        self.python = base.python if base else None
         self.explanations: dict[str, Explanation] = {}  # by each test's key
         self.causes = Causes()
         self._widths = reruns.ledger.by_test()
-        self._searches: list[EditSearch] = []
+        self._searches: list[Search] = []
 
     def run(self) -> None:
         tests = [next(filter(_has_failed, runs), runs[0]) for runs in self._widths.values()]
@@ -67,6 +67,10 @@ class Explainer:
             return
         self.reruns.invocation.say(f"explaining {words.count(len(tests), 'test')}")
         self.reruns.prepare_forks({})
+        if self.python:
+            self.reruns.prepare_forks({}, self.python)
+        if staleness := self.reruns.ledger.staleness:
+            self._note(f"The tests didn't run the present source: {staleness}.")
         limit = time_limit(tests)
         deadline = time.monotonic() + limit
         try:
@@ -101,7 +105,7 @@ class Explainer:
                 or versions.are_same(value, first, now[place]) is False
             ]
         chosen = [place for place in places if is_last or not unsteady[place]]
-        by_base: dict[tuple[Path, str], list[Assertion]] = {}
+        by_base: dict[str | Python, list[Assertion]] = {}
         for place in (place for place in chosen if _has_failed(versions.tests[place])):
             values = [Assertion(place, x.name) for x in _goldens(now[place])]
             for value in unsteady[place]:
@@ -109,8 +113,8 @@ class Explainer:
             self._explain_disagreement(versions, place, now[place], again[place])
             if steady := [value for value in values if value not in unsteady[place]]:
                 self._add_to_its_base(versions, steady, now[place], by_base)
-        for (top, commit), values in by_base.items():
-            self._explain_with_base(versions, values, top, commit)
+        for base, values in by_base.items():
+            self._explain_with_base(versions, values, base)
         for place in chosen:
             self._explain_bits(versions, versions.tests[place], varies=bool(unsteady[place]))
         return [versions.tests[place] for place in places if place not in chosen]
@@ -173,7 +177,7 @@ class Explainer:
         versions: Versions,
         values: list[Assertion],
         now: Rerun,
-        by_base: dict[tuple[Path, str], list[Assertion]],
+        by_base: dict[str | Python, list[Assertion]],
     ) -> None:
         try:
             by_base.setdefault(self._base_of(versions.tests[values[0].test]), []).extend(values)
@@ -181,10 +185,10 @@ class Explainer:
             for value in values:
                 self._explain_without_edit(versions, value, now, Mover.UNKNOWN, str(error))
 
-    def _base_of(self, test: TestRun) -> tuple[Path, str]:
-        """The top of the repository, and a commit."""
-        if self.against:
-            return self.against.top, self.against.commit
+    def _base_of(self, test: TestRun) -> str | Python:
+        """A commit, or another Python."""
+        if base := self.python or (self.against and self.against.commit):
+            return base
         manifest = Path(test.goldens[1], manifest_path(test.golden)).resolve()
         try:
             top = top_of(self.context.root)
@@ -206,29 +210,33 @@ class Explainer:
                 "This clone is shallow, so the golden may be older than its first commit. "
                 "Run `git fetch --unshallow`."
             )
-        return top, commit
+        return commit
+
+    def _use_base(self, versions: Versions, tests: list[TestRun], base: str | Python) -> str:
+        """Returns its label."""
+        if isinstance(base, Python):
+            versions.python = base
+            return base.label
+        checkout, folders = self.reruns.check_out(base), [Path(x.goldens[1]) for x in tests]
+        checkout.follow_renames(tests)
+        versions.base = checkout, checkout.diff(left_out=folders)
+        return self.against.label if self.against else base[:8]
 
     def _explain_with_base(
-        self, versions: Versions, values: list[Assertion], top: Path, commit: str
+        self, versions: Versions, values: list[Assertion], source: str | Python
     ) -> None:
-        label = self.against.label if self.against else commit[:8]
         places = sorted({value.test for value in values})
         [now] = versions.run([(None, "plain")], places)
-        tests = [versions.tests[place] for place in places]
         try:
-            checkout = Checkout(top, commit, self.context.root, self.reruns.scratch)
-            folders = [Path(test.goldens[1]).resolve() for test in tests]
-            diff = Diff(top, commit, checkout.folder, left_out=folders)
-        except GitError as error:
+            label = self._use_base(versions, [versions.tests[x] for x in places], source)
+        except (GitError, BuildError) as error:
             for value in values:
                 self._explain_without_edit(
                     versions, value, now[value.test], Mover.UNKNOWN, str(error)
                 )
             return
-        checkout.follow_renames(tests)
-        versions.base = checkout, diff
         [old] = versions.run([(BASE, "plain")], places)
-        has_data = checkout.add_ignored_data(older_than=process_start().time)
+        has_data = versions.base and versions.base[0].add_ignored_data(process_start().time)
         [again] = versions.run([(BASE, "again")], places)
         if has_data and not all(versions.are_same(x, old[x.test], again[x.test]) for x in values):
             versions.forget_base()
@@ -256,7 +264,7 @@ class Explainer:
     def _explain_edits(
         self, versions: Versions, values: list[Assertion], now: dict[int, Rerun], label: str
     ) -> None:
-        search = EditSearch(versions, values)
+        search = search_for(versions, values)
         self._searches.append(search)
         try:
             search.run()
@@ -264,8 +272,9 @@ class Explainer:
             for value, found in search.judgements().items():
                 within = self._check(versions, value, now[value.test])[1]
                 facts = {"verdict": found.verdict, "move": found.move, "base": label}
+                cause = Mover.LIBRARIES if self.python else Mover.CODE
                 self._add(
-                    versions, value, Mover.CODE, found.evidence, is_within_tolerance=within, **facts
+                    versions, value, cause, found.evidence, is_within_tolerance=within, **facts
                 )
             for note in search.notes(label):
                 self._note(note)
@@ -318,7 +327,7 @@ class Explainer:
     def _explain_bits(self, versions: Versions, test: TestRun, *, varies: bool) -> None:
         """The operators and the line that make its bits differ between runs or widths."""
         causes = {move.cause for move in self.causes.moves if move.test == test.test}
-        if causes and causes <= {Mover.CODE, Mover.DISAGREEMENT}:
+        if causes and causes <= {Mover.CODE, Mover.LIBRARIES, Mover.DISAGREEMENT}:
             return
         runs = self._widths[test.test]
         bits = {(x.name, x.entry.reference_bits, x.bits) for run in runs for x in run.captures}

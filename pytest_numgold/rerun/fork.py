@@ -12,7 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
@@ -24,6 +24,7 @@ from typing import IO, BinaryIO
 from pytest_numgold.environment.distributions import installed_on
 from pytest_numgold.rerun import main
 from pytest_numgold.rerun.protocol import STARTUP_SECONDS
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.runtime.imports import author_of, is_installed
 from pytest_numgold.runtime.start import process_start
@@ -51,15 +52,21 @@ class ForkServer:
     """It imports what it is sent until its first fork."""
 
     def __init__(
-        self, folder: Path, variables: Mapping[str, str], loaded: frozenset[str], watchdog: Watchdog
+        self,
+        folder: Path,
+        variables: Mapping[str, str],
+        loaded: frozenset[str],
+        own: Container[str],
+        watchdog: Watchdog,
+        python: Python | None = None,
     ) -> None:
-        """It leaves out the modules that pytest had `loaded` before the conftests."""
+        """It leaves out what pytest had `loaded` before the conftests, and the project's `own`."""
         self.has_forked = self._is_sealed = False
-        self._seen, self._watchdog = set(loaded), watchdog
+        self._seen, self._own, self._watchdog = set(loaded), own, watchdog
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, main.__file__, main.AS_FORK_SERVER],
+                [python.path if python else sys.executable, main.__file__, main.AS_FORK_SERVER],
                 cwd=folder,
                 env=variables,
                 stdin=subprocess.PIPE,
@@ -68,7 +75,7 @@ class ForkServer:
                 start_new_session=True,
             )
         watchdog.watch(self._process.pid)
-        self._send(process_start().import_path)
+        self._send((python or process_start()).import_path)
 
     def catch_up(self) -> None:
         """Have it import the libraries that this process has loaded since the last call."""
@@ -114,7 +121,8 @@ class ForkServer:
             spec = getattr_static(sys.modules.get(name), "__spec__", None)
             loader = getattr(spec, "loader", None)
             is_ordinary = isinstance(loader, SourceFileLoader | ExtensionFileLoader)
-            if is_ordinary and spec.name == name and is_installed(Path(spec.origin)):
+            is_library = is_ordinary and name.partition(".")[0] not in self._own
+            if is_library and spec.name == name and is_installed(Path(spec.origin)):
                 yield name
 
 

@@ -23,6 +23,7 @@ from pytest_numgold.rerun.protocol import (
     Status,
     Task,
 )
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt, kill
 from pytest_numgold.runtime.start import process_start
@@ -44,16 +45,18 @@ class Child:
         server: ForkServer | None,
         watchdog: Watchdog,
         context: Context,
+        python: Python | None = None,
     ) -> None:
         self.scratch, self.is_alive = scratch, True
         self._place = (folder, dict(variables)) if sitecustomize.CHECKOUT in variables else None
         self._watchdog, self._context = watchdog, context
+        self._import_path = (python or process_start()).import_path
         self._lock, self._is_stopped = threading.Lock(), False
         with (scratch / "output").open("ab") as output:
             self._process: subprocess.Popen[bytes] | Fork = (
                 server and server.fork(output)
             ) or subprocess.Popen(
-                [sys.executable, main.__file__],
+                [python.path if python else sys.executable, main.__file__],
                 cwd=folder,
                 env=variables,
                 stdin=subprocess.PIPE,
@@ -75,7 +78,7 @@ class Child:
             answer = self._ask([self._job], STARTUP_SECONDS)
         else:
             self._job = job
-            answer = self._ask([process_start().import_path, job], STARTUP_SECONDS)
+            answer = self._ask([self._import_path, job], STARTUP_SECONDS)
         assert isinstance(answer, Rerun)
         return answer if answer.status is Status.PASSED else replace(answer, status=Status.NO_START)
 

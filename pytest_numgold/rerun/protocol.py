@@ -20,7 +20,7 @@ class Job(Struct, frozen=True, kw_only=True):
     arguments: list[str]
     options: dict[str, object]  # to set after the arguments are parsed
     import_path: list[str]
-    more_files: list[Path]  # to collect, besides those that the arguments name
+    more_files: list[str]  # to collect, besides those that the arguments name
     only_files: list[str] | None  # to collect in their place, from the root
     width: int | None  # for the pools that are fixed at the start
     reports: bool  # it checks goldens and sends pytest's reports, as a worker does

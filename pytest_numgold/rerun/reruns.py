@@ -15,10 +15,13 @@ from typing import Any, Literal, NamedTuple
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
+from pytest_numgold.rerun.build import Builder
 from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
+from pytest_numgold.rerun.project import own_code
 from pytest_numgold.rerun.protocol import Job, Rerun, Status, Task
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
@@ -32,6 +35,7 @@ class Conditions:
     """How to run a test again."""
 
     checkout: Checkout | None = None  # None for the working tree
+    python: Python | None = None  # in place of this one
     variables: Mapping[str, str] = field(default_factory=dict)
     # Calls with one number share a process, until `finish`. Otherwise each call gets a new one.
     replica: int | None = None
@@ -42,6 +46,7 @@ class Conditions:
     instrument: AbstractContextManager[Any] | None = None
     from_start: bool = False  # the instrument also covers the imports, and is entered only once
     after_earlier_tests: bool = False
+    shares_fixtures: bool = True  # if not, each test sets up all of its own
     only_their_files: bool = False  # no other test module is collected, or has its tests run
     watch: Literal["digests", "arrays"] | None = None  # what to keep of the values, for a review
     # A test may take this many times as long as it did, and some seconds more.
@@ -59,6 +64,7 @@ class Invocation:
     modules: frozenset[str]  # those that were loaded by then
     options: Mapping[str, object]  # that a child would otherwise choose for itself
     basetemp: Callable[[], Path]
+    cache: Callable[[str], Path | None]  # a folder that lasts, unless pytest's cache is off
     say: Callable[[str], None]  # shows a line of progress
     cores: int  # this process's share
 
@@ -90,10 +96,24 @@ class Reruns:
         self.scratch, self._watchdog = scratch
         self._children: dict[object, Child] = {}
         self._failed_starts: dict[object, Rerun] = {}
-        self._fork_servers: dict[frozenset[tuple[str, str]], ForkServer] = {}
+        self._fork_servers: dict[object, ForkServer] = {}
         # As the conftests have left them, which they often do before importing a library.
         self._inherited = {**os.environ, **process_start().for_children()}
         self._lock, self._is_stopping = threading.Lock(), False
+
+    def check_out(self, commit: str) -> Checkout:
+        """With its extensions. Raises GitError or BuildError."""
+        own, invocation = own_code(self.context.root), self.invocation
+        assert own is not None
+
+        def builds() -> Path:
+            return invocation.cache("numgold-builds") or Path(tempfile.mkdtemp(dir=self.scratch))
+
+        checkout, command = Checkout(own, commit, self.scratch), self.context.settings.build
+        checkout.add_products(
+            Builder(command, builds, invocation.variables, invocation.say, self._watchdog)
+        )
+        return checkout
 
     def run(
         self, tests: Sequence[TestRun], conditions: Conditions, following: str | None = None
@@ -122,7 +142,7 @@ class Reruns:
         widths, reruns = [conditions.width or run.width for run in order], {}
         for place, run in enumerate(order):
             next_key = following
-            if place + 1 < len(order):
+            if place + 1 < len(order) and conditions.shares_fixtures:
                 next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
             task = Task(
                 keys[place],
@@ -157,7 +177,7 @@ class Reruns:
         for child in self._children.values():
             child.close()
 
-    def prepare_forks(self, variables: Mapping[str, str]) -> None:
+    def prepare_forks(self, variables: Mapping[str, str], python: Python | None = None) -> None:
         """Have a server import the libraries that are loaded here by now.
 
         There is one for each set of variables, since libraries read them as they load.
@@ -165,9 +185,12 @@ class Reruns:
         """
         if sys.platform != "linux":
             return
-        if (key := frozenset(variables.items())) not in self._fork_servers:
+        if (key := (python, frozenset(variables.items()))) not in self._fork_servers:
             folder, loaded = self.invocation.folder, self.invocation.modules
-            server = ForkServer(folder, {**self._inherited, **variables}, loaded, self._watchdog)
+            own, variables = own_code(self.context.root), {**self._inherited, **variables}
+            server = ForkServer(
+                folder, variables, loaded, own.modules if own else (), self._watchdog, python
+            )
             self._fork_servers[key] = server
         self._fork_servers[key].catch_up()
 
@@ -219,7 +242,7 @@ class Reruns:
                 checkout.start_folder(folder),
                 checkout.variables(variables, scratch),
             )
-        key = frozenset(conditions.variables.items())
+        key = conditions.python, frozenset(conditions.variables.items())
         with self._lock:
             if self._is_stopping:
                 return Rerun(status=Status.INTERRUPTED)
@@ -230,6 +253,7 @@ class Reruns:
                 server=self._fork_servers.get(key) if may_fork else None,
                 watchdog=self._watchdog,
                 context=self.context,
+                python=conditions.python,
             )
         started = child.start(self._job(conditions, task.width, scratch, files))
         if started.status is Status.PASSED:
@@ -249,7 +273,7 @@ class Reruns:
             folders=folders_of(self.context),
             arguments=self.invocation.arguments,
             options={**self.invocation.options, "basetemp": os.fspath(basetemp)},
-            import_path=list(process_start().import_path),
+            import_path=list((conditions.python or process_start()).import_path),
             more_files=[],
             only_files=files,
             width=width,

@@ -10,13 +10,16 @@ from pathlib import Path
 
 from pytest_numgold.check.context import Context
 from pytest_numgold.edits.diff import Diff, changed_lines
-from pytest_numgold.errors import GitError, UsageError
+from pytest_numgold.errors import BuildError, GitError, UsageError
 from pytest_numgold.git import base_label, changed_files, git, merge_base, top_of
 from pytest_numgold.report import words
+from pytest_numgold.rerun.blame import Search, blames_of, named_edits, search_for
 from pytest_numgold.rerun.checkout import Checkout
+from pytest_numgold.rerun.project import is_compiled_source
 from pytest_numgold.rerun.protocol import Rerun
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Reruns
-from pytest_numgold.rerun.variants import EditSearch, blames_of, named_edits
+from pytest_numgold.rerun.variants import EditSearch
 from pytest_numgold.rerun.versions import (
     FORKED,
     Assertion,
@@ -53,27 +56,33 @@ _MOST_SHARES = 4  # each takes as much memory as the session did
 
 
 class Reviewer:
-    def __init__(self, context: Context, files: TestFiles) -> None:
+    def __init__(self, context: Context, files: TestFiles, python: Python | None) -> None:
         """Raises UsageError, before any test has run, if there can be no review."""
-        self._context, self._files, revision = context, files, str(context.settings.review)
+        self._context, self._files, self._python = context, files, python
         if context.owner.rank is not None:
             raise UsageError("--golden-review can't start a rank's base: run it without a launcher")
+        label = python.label if python else self._find_commit(str(context.settings.review))
+        self.review = Review(base=label)
+        self._base: tuple[Checkout, Diff] | None = None
+        self._searches: list[Search] = []
+        self._first: dict[int, Rerun] = {}  # the base's first answer, by the id of each test run
+        self._shared: set[tuple[object, ...]] = set()
+
+    def _find_commit(self, revision: str) -> str:
+        """Returns its label."""
         try:
-            self._top = top_of(context.root)
+            self._top = top_of(self._context.root)
         except GitError as error:
             raise UsageError(f"--golden-review needs a git repository ({error})") from None
         self._commit = merge_base(self._top, revision, "--golden-review")
-        self.review = Review(base=base_label(revision, self._commit))
         known = git(self._top, "ls-files", "-zco", "--exclude-standard").split("\0")
-        sources = (x for x in known if x.endswith((".py", ".pyx", ".c", ".cpp", ".rs", ".f90")))
+        sources = (x for x in known if x.endswith(".py") or is_compiled_source(x))
         if all(self._is_test(file) for file in sources):
             raise UsageError(
                 f"--golden-review found no project code in {self._top}, only tests. It runs the "
                 "tests as they are on both versions, so move the code to a module of its own."
             )
-        self._searches: list[EditSearch] = []
-        self._first: dict[int, Rerun] = {}  # the base's first answer, by the id of each test run
-        self._shared: set[tuple[object, ...]] = set()
+        return base_label(revision, self._commit)
 
     def _is_test(self, file: str) -> bool:
         root = self._context.root  # which may be reached through a link
@@ -85,18 +94,19 @@ class Reviewer:
         review = self.review
         tests = [run for run in reruns.ledger.in_order() if run.watched]
         self._note_gaps(tests)
+        review.staleness = reruns.ledger.staleness
         if not any(run.watched and run.watched.listings for run in tests):
             return review
         for run in (x for x in tests if x.watched and not x.watched.examples):
             self._files.add(self._context.root / run.file)
         try:
-            base = self._base(reruns, tests)
-        except GitError as error:
-            review.notes.append(f"The base couldn't be checked out: {error}")
+            self._base = None if self._python else self._check_out(reruns, tests)
+        except (GitError, BuildError) as error:
+            review.notes += f"The base can't run: {error}".splitlines()
             return review
         limit = time_limit(tests)
         try:
-            self._compare(reruns, base, tests, time.monotonic() + limit)
+            self._compare(reruns, tests, time.monotonic() + limit)
         except OutOfTimeError:
             review.is_complete = False
             review.notes.append(
@@ -104,7 +114,9 @@ class Reviewer:
                 "a nearer base."
             )
         reruns.finish()
-        self._conclude(base[1], tests)
+        self._conclude()
+        if self._base:
+            self._count_quiet_edits(self._base[1], tests)
         return review
 
     def _note_gaps(self, tests: list[TestRun]) -> None:
@@ -116,21 +128,19 @@ class Reviewer:
                 self.review.left_out.setdefault(text, []).append(run.nodeid)
         self.review.unreadable = dict(unreadable.most_common())
 
-    def _base(self, reruns: Reruns, tests: list[TestRun]) -> tuple[Checkout, Diff]:
-        checkout = Checkout(self._top, self._commit, self._context.root, reruns.scratch)
+    def _check_out(self, reruns: Reruns, tests: list[TestRun]) -> tuple[Checkout, Diff]:
+        checkout, report = reruns.check_out(self._commit), self._context.settings.report
         checkout.take(filter(self._is_test, changed_files(self._top, self._commit)))
-        left_out = {Path(run.goldens[1]).resolve() for run in tests}
-        if report := self._context.settings.report:
-            left_out.add(report.resolve())
-        return checkout, Diff(self._top, self._commit, checkout.folder, list(left_out))
+        left_out = {Path(run.goldens[1]) for run in tests}
+        return checkout, checkout.diff([*left_out, *([report] if report else [])])
 
-    def _compare(
-        self, reruns: Reruns, base: tuple[Checkout, Diff], tests: list[TestRun], deadline: float
-    ) -> None:
+    def _compare(self, reruns: Reruns, tests: list[TestRun], deadline: float) -> None:
+        checkout = self._base[0] if self._base else None
         tests = [run for run in tests if not run.skipped or run.is_xfail]
         reruns.invocation.say(f"running {words.count(len(tests), 'test')} at {self.review.base}")
-        reruns.prepare_forks({})
-        conditions = replace(_ALONE, checkout=base[0], watch="digests")
+        for python in {None, self._python}:
+            reruns.prepare_forks({}, python)
+        conditions = replace(_ALONE, checkout=checkout, python=self._python, watch="digests")
         shares = _shares(tests, reruns.invocation.cores)
         answers = reruns.run_all([(share, conditions) for share in shares], len(shares))
         self._first = {
@@ -145,8 +155,9 @@ class Reviewer:
                 self.review.same += len(self._own_names(reader, run))
             else:
                 differing.append(run)
+        if differing and checkout:
+            checkout.add_ignored_data(older_than=process_start().time)
         if differing:
-            base[0].add_ignored_data(older_than=process_start().time)
             reruns.invocation.say(f"comparing {words.count(len(differing), 'test')} again")
         for way in _WAYS:
             # In reverse, a test shows whether it depends on those before it.
@@ -154,7 +165,7 @@ class Reviewer:
             differing = []
             for group in filter(None, groups):
                 versions = WatchedVersions(reruns, group, way, deadline)
-                versions.base = base
+                versions.base, versions.python = self._base, self._python
                 differing += self._look_closer(versions, is_last=way is _WAYS[-1])
 
     def _own_names(self, versions: WatchedVersions, run: TestRun) -> list[str]:
@@ -177,14 +188,17 @@ class Reviewer:
         files = {x.test.file for x in tests if not is_last and x.depends_on_others}
         chosen = [test for test in tests if test.test.file not in files]
         for test in reversed(chosen):
-            test.names, test.is_like_session = self._own_names(versions, test.test), not is_last
+            names, unpaired = self._own_names(versions, test.test), test.unpaired()
+            test.names, test.is_like_session = [x for x in names if x not in unpaired], not is_last
+            if not has_stopped(test.test, test.olds[0]):
+                self.review.on_one_side += len(unpaired)
         confirm(versions, chosen)
         values = []
         for test in chosen:
             values += (moved := test.moved())
             self._count(versions, test, set(test.names) - {value.name for value in moved})
         if values:
-            self._searches.append(search := EditSearch(versions, values))
+            self._searches.append(search := search_for(versions, values))
             search.run()
         return [x.test for x in tests if x.test.file in files]
 
@@ -205,7 +219,7 @@ class Reviewer:
             else:
                 review.unrepeatable += 1
 
-    def _conclude(self, diff: Diff, tests: list[TestRun]) -> None:
+    def _conclude(self) -> None:
         review, blames = self.review, blames_of(self._searches)
         review.edits = list(named_edits(blames))
         for search in self._searches:
@@ -218,7 +232,7 @@ class Reviewer:
                     test=test.test,
                     name=value.name,
                     width=test.width,
-                    cause=Mover.CODE,
+                    cause=Mover.LIBRARIES if self._python else Mover.CODE,
                     verdict=found.verdict,
                     evidence=found.evidence,
                     base=review.base,
@@ -227,14 +241,19 @@ class Reviewer:
                 )
                 review.moves.append(move)
         review.moves.sort(key=lambda x: (x.verdict and x.verdict.rank, -(x.move or 0), x.test))
-        guilty = [edit.whole or edit for blame in blames for edit in blame.culprit.edits]
+
+    def _count_quiet_edits(self, diff: Diff, tests: list[TestRun]) -> None:
+        review, searches = self.review, (x for x in self._searches if isinstance(x, EditSearch))
+        guilty = [
+            x.whole or x for search in searches for y in search.judged for x in y.culprit.edits
+        ]
         named = {*guilty, *diff.needs(guilty)}
         others = [edit for edit in diff.edits if edit not in named]
         unexecuted = diff.unexecuted(
             others, (x for y in tests if y.watched for x in y.watched.functions)
         )
         review.unexecuted_edits = [f"{x.file}:{changed_lines(x)[0]}" for x in unexecuted]
-        review.quiet_edits = len(others) - len(unexecuted)
+        review.quiet_edits = len(others) - len(unexecuted) if review.same or review.moves else 0
 
 
 def _by_worker(tests: Iterable[TestRun]) -> list[list[TestRun]]:

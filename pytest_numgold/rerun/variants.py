@@ -1,24 +1,23 @@
 """Naming the edits that move the values of some tests, and giving each a verdict."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
 from pytest_numgold.edits import verdict as verdicts
-from pytest_numgold.edits.diff import Diff, are_linked, changed_lines, diff_lines
+from pytest_numgold.edits.diff import are_linked, changed_lines, diff_lines
 from pytest_numgold.edits.search import Culprit, Mix, Outcome, Search
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.verdict import Judgement
 from pytest_numgold.report import words
 from pytest_numgold.rerun.protocol import Status
 from pytest_numgold.rerun.versions import BASE, Assertion, Versions, ways_to_judge
-from pytest_numgold.results import NamedEdit, Verdict
+from pytest_numgold.results import Place, Verdict
 
 _MOST_PAIRS = 20
-_UNJUDGED = Judgement(Verdict.UNDECIDED, "the search ended before its verdict")
+UNJUDGED = Judgement(Verdict.UNDECIDED, "the search ended before its verdict")
 
 
 class Judged(NamedTuple):
@@ -28,6 +27,13 @@ class Judged(NamedTuple):
     @property
     def verdict(self) -> Verdict:
         return verdicts.worst(self.values.values()).verdict if self.values else Verdict.ROUNDING
+
+
+class Suspect(NamedTuple):
+    """Places that were judged together, and the values that they move."""
+
+    places: tuple[Place, ...]
+    values: dict[Assertion, Judgement]
 
 
 class EditSearch:
@@ -54,15 +60,33 @@ class EditSearch:
 
     @property
     def judged(self) -> list[Judged]:
-        unjudged = (Judged(x, dict.fromkeys(self.values, _UNJUDGED)) for x in self._suspects)
+        unjudged = (Judged(x, dict.fromkeys(self.values, UNJUDGED)) for x in self._suspects)
         return self._judged or list(unjudged)
 
     def judgements(self) -> dict[Assertion, Judgement]:
-        found = {value: [] if self._whole is not None else [_UNJUDGED] for value in self.values}
+        found = {value: [] if self._whole is not None else [UNJUDGED] for value in self.values}
         for judgements in (*(each.values for each in self.judged), self._whole or {}):
             for value, judgement in judgements.items():
                 found[value].append(judgement)
         return {value: verdicts.worst(own) for value, own in found.items()}
+
+    def suspects(self) -> Iterator[Suspect]:
+        for culprit, values in self.judged:
+            edits = {*culprit.edits, *self.diff.needs(culprit.edits)} - culprit.before
+            shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
+            # Changed code says more than the imports and the new definitions that it uses.
+            ordered = sorted(shown, key=lambda x: (x.old is None, x.is_import, x.file, x.line))
+            yield Suspect(tuple(map(self._place, ordered)), values)
+
+    def _place(self, edit: Edit) -> Place:
+        return Place(
+            file=edit.file,
+            lines=changed_lines(edit),
+            definition=edit.definition,
+            diff=tuple(diff_lines(edit)),
+            commit=self.diff.commit_of(edit),
+            files=edit.sources,
+        )
 
     def notes(self, base: str) -> Iterator[str]:
         if self._whole:
@@ -188,48 +212,6 @@ class EditSearch:
         # A hunk may look worse or better without the others than the whole definition is.
         is_consistent = parts and min(x.verdict.rank for x in parts) == whole.verdict.rank
         return parts if is_consistent else [whole]
-
-
-class Blame(NamedTuple):
-    """Edits that were judged together, and each value that they move, with its test."""
-
-    diff: Diff
-    culprit: Culprit
-    values: dict[tuple[str, int | None, str], Judgement]  # by test, width and name
-
-
-def blames_of(searches: Iterable[EditSearch]) -> list[Blame]:
-    """The worst first. Several searches may have found the same edits."""
-    blames: dict[Mix, Blame] = {}
-    for search in searches:
-        for culprit, values in search.judged:
-            blame = blames.setdefault(culprit.edits, Blame(search.diff, culprit, {}))
-            for value, judgement in values.items():
-                test = search.versions.tests[value.test]
-                blame.values[test.test, test.width, value.name] = judgement
-    return sorted(blames.values(), key=lambda x: verdicts.worst(x.values.values()).urgency)
-
-
-def named_edits(blames: Sequence[Blame]) -> Iterator[NamedEdit]:
-    for group, (diff, culprit, values) in enumerate(blames):
-        (test, _, name), worst = min(values.items(), key=lambda item: item[1].urgency)
-        edits = {*culprit.edits, *diff.needs(culprit.edits)} - culprit.before
-        shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
-        # Changed code says more than the imports and the new definitions that it uses.
-        for edit in sorted(shown, key=lambda x: (x.old is None, x.is_import, x.file, x.line)):
-            yield NamedEdit(
-                file=edit.file,
-                lines=changed_lines(edit),
-                definition=edit.definition,
-                verdict=worst.verdict,
-                tests=sorted({test for test, _, _ in values}),
-                evidence=f"{test} {name!r}: {worst.evidence}",
-                diff=list(diff_lines(edit)),
-                commit=diff.commit_of(edit),
-                group=group,
-                move=worst.move,
-                values=dict(Counter(x.verdict for x in values.values())),
-            )
 
 
 def _are_linked(first: Judged, second: Judged) -> bool:

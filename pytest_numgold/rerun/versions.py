@@ -18,11 +18,13 @@ from pytest_numgold.edits.search import Mix
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.verdict import Arrays, Judgement
 from pytest_numgold.environment.matching import on_accelerator
+from pytest_numgold.explain.samples import Sampling
 from pytest_numgold.record.changes import differences
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import staged_golden
 from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.protocol import Rerun, Status
+from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import TestRun, Verdict
@@ -121,6 +123,7 @@ class Versions:
         self.reruns, self.tests, self.conditions = reruns, tests, conditions
         self.deadline, self._runs, self._last_said = deadline, 0, time.monotonic()
         self.base: tuple[Checkout, Diff] | None = None
+        self.python: Python | None = None  # or this is the base, and BASE its only mix
         self.varying: set[Assertion] = set()  # these count as the same within their tolerance
         self.troubles: dict[Status, str] = {}  # of the mixes that didn't run
         self._results: dict[tuple[object, ...], dict[int, Rerun]] = {}
@@ -128,7 +131,7 @@ class Versions:
     def run(
         self, jobs: Iterable[tuple[Mix | None, str]], tests: Sequence[int]
     ) -> list[dict[int, Rerun]]:
-        """Each job is a version, and "plain", "again", "calls", "float64", "down" or "up"."""
+        """Each job is a version, and "plain", "again", "calls", "lines", "float64" or a probe."""
         keys, batches, wanted = [], {}, {}
         with ExitStack() as stack:
             for mix, way in jobs:
@@ -154,6 +157,8 @@ class Versions:
                     if files or way != "plain":
                         stack.callback((checkout := checkout.variant(files or {})).delete)
                     conditions = replace(conditions, checkout=checkout)
+                elif mix is not None:
+                    conditions = replace(conditions, python=self.python)
                 batches[key] = [self.tests[test] for test in missing], conditions
             answers = self.reruns.run_all(list(batches.values()), self._at_once)
         for key, reruns in zip(batches, answers, strict=True):
@@ -185,6 +190,8 @@ class Versions:
         slow = replace(self.conditions, slowdown=_INSTRUMENTED_SLOWDOWN)
         if way == "calls":
             return replace(slow, instrument=Calls())
+        if way == "lines":
+            return replace(slow, instrument=Sampling(), shares_fixtures=False, watch=None)
         if way == "float64":
             return replace(slow, instrument=Inherited(Float64()), from_start=True)
         if way in PROBES:  # the rounding mode belongs to one thread

@@ -9,7 +9,7 @@ from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.rerun.versions import BASE, Assertion, Versions
 from pytest_numgold.results import TestRun
 from pytest_numgold.review.listings import Listing, Listings, Parts
-from pytest_numgold.review.parts import new_attributes, unsteady_parts, without
+from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts, without
 
 # A count or a choice that is drawn at random may repeat a few times by chance.
 _CONFIRMATIONS = 6
@@ -30,6 +30,11 @@ class WatchedVersions(Versions):
 
     def listing(self, run: TestRun | None) -> Listing:
         return self.joined(*run.watched.listings.items()) if run and run.watched else {}
+
+    def own_names(self, run: TestRun | None) -> list[str]:
+        """Without those of shared fixtures."""
+        file = (files_of(run) or {}).get("")
+        return list(self.joined(("", file))) if file else []
 
     def _join(self, *files: tuple[str, str]) -> Listing:
         return {
@@ -84,6 +89,10 @@ class Repeats:
             - unsteady_parts([x.get(name) for x in reruns])
             for name, parts in self._versions.listing(self.test).items()
         )
+
+    def unpaired(self) -> set[str]:
+        new, old = (self._versions.own_names(x[0].run) for x in (self.news, self.olds))
+        return unpaired(new, old, has_failed=self.news[0].status is not self.olds[0].status)
 
     def moved(self) -> list[Assertion]:
         """It also tells the versions which parts to leave out."""

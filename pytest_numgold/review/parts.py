@@ -1,6 +1,7 @@
 """Which parts of a value say nothing about the code, and are left out of a review."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Sequence
 
 from pytest_numgold.review.listings import Parts
@@ -26,6 +27,22 @@ def new_attributes(first: Parts, second: Parts) -> set[str]:
                 if match[0] not in other and not any(x.startswith(starts) for x in other):
                     found.add(path)
     return found
+
+
+def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set[str]:
+    """Of two runs' values in their order, those whose equal names may stand for other calls.
+
+    Calls are numbered by their line, so one that a version lacks shifts the rest. After a failure,
+    as of a subtest, the runs may have any state.
+    """
+    pairs = enumerate(zip(new, old, strict=False))
+    parting = next((place for place, (a, b) in pairs if a != b), min(len(new), len(old)))
+    calls, others = (Counter(map(_line_of, names)) for names in (new, old))
+    return {x for x in new[parting:] if has_failed or calls[_line_of(x)] != others[_line_of(x)]}
+
+
+def _line_of(name: str) -> str:
+    return name.partition(", call ")[0]
 
 
 def without(parts: Parts, left_out: Container[str]) -> Parts:

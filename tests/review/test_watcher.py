@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 
 from pytest_numgold.review import sources, watcher
 from pytest_numgold.review.listings import Listings
-from pytest_numgold.review.parts import new_attributes, unsteady_parts
+from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts
 from pytest_numgold.review.sources import Side
 from pytest_numgold.store.files import Staging
 from pytest_numgold.values.passive import MOST_PARTS, read_passively
@@ -100,6 +100,13 @@ def test_a_cyclic_or_huge_value_is_read_in_part():
     cyclic["self"] = cyclic
     assert list(read_passively(cyclic).leaves) == ["['x']"]
     assert read_passively(dict.fromkeys(range(2 * MOST_PARTS), 1.5)).is_cut
+
+
+def test_calls_are_not_paired_once_their_numbers_may_have_shifted():
+    new, old = ["f", "f, call 2", "f, call 3", "g"], ["f", "f, call 2", "g"]
+    assert unpaired(new, old, has_failed=False) == {"f, call 3"}
+    assert unpaired(new, old, has_failed=True) == {"f, call 3", "g"}
+    assert unpaired(["g", "f", "f, call 2"], ["f"], has_failed=False) == {"g", "f", "f, call 2"}
 
 
 def test_the_parts_that_are_left_out():

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from types import CodeType, ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 FOLDER = os.path.dirname(__file__)
 CHECKOUT, INSTRUMENT = "NUMGOLD_CHECKOUT", "NUMGOLD_INSTRUMENT"
 # The kinds of entry in the log.
-MODULE, EXTENSION, CODE, READ, CWD, UNREDIRECTED = "mecrfu"
+MODULE, CODE, READ, CWD, UNREDIRECTED = "mcrfu"
 
 # As they are before any test can mock them.
 _absolute, _decoded, _write, _as_json = os.path.abspath, os.fsdecode, os.write, json.dumps
@@ -61,7 +61,9 @@ class Trees:
 class _Redirection:
     """A finder, since an editable install may have its own, which leads into the working tree."""
 
-    def __init__(self, trees: Trees, log: str) -> None:
+    def __init__(self, trees: Trees, modules: dict[str, str], log: str) -> None:
+        """`modules` are the project's top-level ones, each with the folder of its source."""
+        self._modules = modules
         self._trees, self._logged = trees, set[tuple[str, str, str]]()
         self._log = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -76,28 +78,34 @@ class _Redirection:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         trees, others = self._trees, sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (x.find_spec(name, path, target) for x in others if hasattr(x, "find_spec"))
-        spec = next(filter(None, specs), None)
+        spec = None
+        if path and all(is_inside(folder, trees.export) for folder in path):
+            spec = PathFinder.find_spec(name, path)
+        if not (spec and spec.has_location):
+            specs = (x.find_spec(name, path, target) for x in others if hasattr(x, "find_spec"))
+            spec = next(filter(None, specs), None)
         origin = str(spec.origin) if spec and spec.has_location else None
-        if spec and origin and not is_inside(origin, trees.export) and trees.is_source(origin):
-            folder = os.path.dirname(trees.place_of(origin))
-            path = [os.path.dirname(folder) if spec.submodule_search_locations else folder]
-            self._look_for_extension(name, path)
-            if not (spec := PathFinder.find_spec(name, path)):
-                raise ModuleNotFoundError(f"the base has no module {name!r}", name=name)
-        elif origin is None or is_inside(origin, trees.export):
-            self._look_for_extension(name, path or sys.path)
+        if spec and origin and not is_inside(origin, trees.export):
+            if trees.is_source(origin):
+                folder = os.path.dirname(trees.place_of(origin))
+                folder = os.path.dirname(folder) if spec.submodule_search_locations else folder
+                spec = self._own_spec(name, folder) or self._in_its_source(name, path)
+                if not spec:
+                    raise ModuleNotFoundError(f"the base has no module {name!r}", name=name)
+            else:  # an installed copy stays only where there is no source, and is then refused
+                spec = self._in_its_source(name, path) or spec
         if spec and spec.has_location:
             self.log(MODULE, spec.origin, name)
         return spec
 
-    def _look_for_extension(self, name: str, path: Sequence[str]) -> None:
-        """One that was built in the working tree, and that the checkout therefore lacks."""
-        trees, folders = self._trees, map(os.path.abspath, path)
-        twins = [trees.top + x[len(trees.export) :] for x in folders if is_inside(x, trees.export)]
-        origin = getattr(PathFinder.find_spec(name, twins), "origin", None) or ""
-        if origin.endswith(tuple(EXTENSION_SUFFIXES)):
-            self.log(EXTENSION, origin, name)
+    def _in_its_source(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        if path or name not in self._modules:
+            return None
+        return self._own_spec(name, os.path.join(self._trees.export, self._modules[name]))
+
+    def _own_spec(self, name: str, folder: str) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, [folder])
+        return spec if spec and spec.has_location else None
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -137,7 +145,7 @@ class _Redirection:
 def redirect() -> None:
     log, modules, *places = json.loads(os.environ[CHECKOUT])
     trees = Trees(*places)
-    redirection = _Redirection(trees, log)
+    redirection = _Redirection(trees, modules, log)
     for name, module in list(sys.modules.items()):
         # A lookup would load a lazy module, which has a type of its own.
         file = vars(module).get("__file__") if type(module) is ModuleType else None

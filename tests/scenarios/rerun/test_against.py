@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -178,20 +177,18 @@ def test_a_project_in_a_subfolder_with_a_generated_version(project, log, monkeyp
     project.run(*AGAINST, "--golden-mode=tolerance").expect("code moved", failed=1)
 
 
-def test_an_installed_copy_is_refused(project, branch, tmp_path_factory, monkeypatch):
+def test_an_installed_copy_gives_way_to_the_base_and_must_be_up_to_date(
+    project, branch, tmp_path_factory, monkeypatch
+):
     (site := tmp_path_factory.mktemp("site")).joinpath("model.py").write_text(MODEL)
     monkeypatch.setenv("PYTHONPATH", str(site), os.pathsep)
     branch(TEST, "src/model.py", fresh=True)
-    project.run(*AGAINST, fresh=True).expect("an installed copy", "--golden-report", failed=1)
-
-
-def test_a_compiled_extension_is_refused(project, branch):
-    import xxhash._xxhash as extension
-
-    project.file(".gitignore", "*.so\n*.pyd").file("fast/__init__.py", "")
-    shutil.copy(extension.__file__, project.root / "fast")
-    branch("import fast._xxhash\n" + TEST, fresh=True)
-    project.run(*AGAINST, fresh=True).expect("a compiled extension", "base.json", failed=1)
+    project.file("src/model.py", MOVED)
+    run = project.run(*AGAINST, fresh=True).expect("installed copy of src/model.py", passed=1)
+    assert "1 bitwise against" not in run
+    project.run(*AGAINST, "--golden-strict", fresh=True).expect(failed=1)
+    (site / "model.py").write_text(MOVED)
+    project.run(*AGAINST, "--golden-mode=tolerance", fresh=True).expect("code moved", failed=1)
 
 
 def test_code_that_is_run_by_its_path_is_refused(project, branch):

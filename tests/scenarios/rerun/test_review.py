@@ -91,10 +91,25 @@ def test_rounding_passes_under_xdist_widths_and_strict(suite):
 def test_new_tests_judge_the_old_code_or_say_why_they_cannot(suite):
     suite.file("model.py", MODEL.replace(*BUG) + "def new():\n    return 1.5\n")
     suite.write("import model\ndef test_a(): model.wave(3)\ndef test_b(): model.new()", "test_b.py")
-    suite.write("from model import new\ndef test_c(): new()", "test_c.py")
-    run = review(suite, "test_b.py", "test_c.py", code=1, passed=3)
-    assert [test for test, _ in run.moves] == ["test_a"]
+    suite.write(
+        "from model import new, wave\ndef test_c(): new()\ndef test_d(): wave()", "test_c.py"
+    )
+    run = review(suite, "test_b.py", "test_c.py", code=1, passed=4)
+    assert sorted(test for test, _ in run.moves) == ["test_a", "test_d"]
     run.expect("2 tests can't run to the end", "has no attribute 'new'", "cannot import name 'new'")
+
+
+def test_a_subtest_that_the_base_lacks_shifts_no_other_value(suite):
+    tests = """
+    import model, unittest
+    class Test(unittest.TestCase):
+        def test_all(self):
+            for name in ("wave", "new", "ramp"):
+                with self.subTest(name):
+                    self.assertLess(getattr(model, name)()[0], 9)
+    """
+    suite.write(tests).file("model.py", MODEL + "def new():\n    return [1.5]\n")
+    review(suite, code=0).expect("2 same bits", "1 test can't run to the end")
 
 
 def test_a_value_that_depends_on_an_earlier_test_is_still_compared(suite):

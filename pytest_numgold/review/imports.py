@@ -1,0 +1,41 @@
+"""Letting a test module import a name that the base lacks, so that its other tests can run."""
+
+import builtins
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+
+class _Missing:
+    """It raises the error of the import when a test uses it."""
+
+    def __init__(self, name: str, module: str) -> None:
+        self._error = f"cannot import name {name!r} from {module!r}"
+
+    def __call__(self, *arguments: object, **options: object) -> NoReturn:
+        raise ImportError(self._error)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # pytest looks at each global of a test module.
+        raise AttributeError(self._error)
+
+
+@contextmanager
+def forgiving_imports(is_test: Callable[[str], bool]) -> Iterator[None]:
+    usual = builtins.__import__
+
+    def forgiving(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        module = usual(name, globals, locals, fromlist, level)
+        if not fromlist or "*" in fromlist or not is_test((globals or {}).get("__file__") or "<"):
+            return module
+        found = {x: getattr(module, x, _Missing(x, module.__name__)) for x in fromlist}
+        return SimpleNamespace(**found)
+
+    builtins.__import__ = forgiving
+    try:
+        yield
+    finally:
+        builtins.__import__ = usual
