@@ -40,6 +40,7 @@ test-builds: $(VENV)/.has-test $(VENV)/.has-builds
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/text.py
 
 bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/tolerances.py

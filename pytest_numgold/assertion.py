@@ -14,12 +14,14 @@ from pytest_numgold.check.decide import Decision, decide, records_for
 from pytest_numgold.check.stored import check_stored, tolerance_notices
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.compare.options import (
+    AbsoluteTolerance,
     Compare,
     Ignore,
     Options,
     Tolerance,
     ignored_keys,
     make_options,
+    tolerant_keys,
 )
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.matching import voids_bitwise
@@ -44,7 +46,7 @@ def assert_golden(
     tol: Tolerance = None,
     floor: Tolerance = None,
     rtol: Tolerance = None,
-    atol: Tolerance = None,
+    atol: AbsoluteTolerance = None,
     bitwise: bool | None = None,
     ignore: Ignore = None,
     compare: Compare = None,
@@ -55,13 +57,14 @@ def assert_golden(
     The tolerances and `compare` take one setting for the whole value, or a dict of them by key.
 
     Args:
-        value: Any nest of arrays, tensors, numbers and strings, or a trace.
+        value: Any nest of arrays, tensors, numbers and strings, or a trace. A `Path` stands for the
+            contents of that file or folder.
         name: Unique within the test. Unnamed calls go by their order.
         tol, floor: Allow `|a - ref| <= tol * max(floor, max|ref|)` in each array.
-        rtol, atol: Allow `|a - ref| <= atol + rtol * |ref|` instead.
+        rtol, atol: Allow `|a - ref| <= atol + rtol * |ref|` instead. `atol` may be an array.
         bitwise: False for a value that varies from run to run, so that the tolerance applies in
             recorded environments too.
-        ignore: Keys of parts that are neither stored nor compared.
+        ignore: Keys of parts that are neither stored nor compared. For text, also globs of lines.
         compare: A rule of `up_to`, or a function of `(actual, reference)` that returns the actual
             array aligned to the reference. It applies before the comparison within tolerance.
         store: "sketch" keeps digests and a sketch in place of large arrays.
@@ -106,7 +109,7 @@ def _refuse_under_given() -> None:
 
 def _capture(test: RunningTest, value: object, name: str, options: Options) -> Capture:
     layers = [*test.marked(), options]
-    flat = flatten_ignoring(value, ignored_keys(layers))
+    flat = flatten_ignoring(value, ignored_keys(layers), tolerant_keys(layers))
     options.require_matches(flat.paths)
     test.paths.update(flat.paths)
     environment = test.environment({leaf.device for leaf in flat.leaves.values()})
@@ -180,7 +183,7 @@ def _check_repeat(test: RunningTest, capture: Capture) -> Check | None:
 
 def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
     context, name, recorded = test.context, capture.name, capture.as_recorded(entry)
-    rest = entry.without(capture.ignore)
+    rest = entry.without(recorded.ignore)
     golden = Golden(rest, context.folder, manifest_path(test.key), test.case)
     check = check_stored(recorded, golden, context.settings)
     if context.settings.report or context.settings.reruns_failures:
@@ -189,7 +192,7 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
     if recorded is not capture and recorded.leaves.keys() != capture.leaves.keys():
         remarks.append(
             f"the golden {name!r} is from a release that stored less of this type. "
-            "Recording it again with --regen-goldens will check its labels and units too."
+            "Recording it again with --regen-goldens will check its labels and the rest too."
         )
     if rest is not entry and len(rest.records_of(test.case)) < len(entry.records_of(test.case)):
         remarks.append(
@@ -224,7 +227,7 @@ def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
     if (older := capture.as_recorded(entry)) is not capture:
         staged.older = stage(older, staging, test.key)
     if settings.commits:
-        staged.own_rules = staged.as_recorded.own_rules = pickled_rules(capture)
+        staged.own_rules, staged.as_recorded.own_rules = map(pickled_rules, (capture, older))
         staged.wants_probes = _may_calibrate(test, staged, entry)
     if settings.against:
         staged.line = _calling_line()

@@ -14,12 +14,14 @@ from pytest_numgold.check.current import current_defaults
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.options import (
+    AbsoluteTolerance,
     Compare,
     Ignore,
     Options,
     Tolerance,
     make_options,
     rules_for,
+    tolerant_keys,
 )
 from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.compare.values import Comparison
@@ -61,7 +63,7 @@ def assert_agrees(
     tol: Tolerance = None,
     floor: Tolerance = None,
     rtol: Tolerance = None,
-    atol: Tolerance = None,
+    atol: AbsoluteTolerance = None,
     bitwise: bool = False,
     ignore: Ignore = None,
     compare: Compare = None,
@@ -73,13 +75,16 @@ def assert_agrees(
     options = make_options(
         tol=tol, floor=floor, rtol=rtol, atol=atol, bitwise=bitwise, ignore=ignore, compare=compare
     )
-    flats = [flatten_ignoring(value, options.ignore) for value in (actual, expected)]
+    flats = [
+        flatten_ignoring(value, options.ignore, tolerant_keys([options]))
+        for value in (actual, expected)
+    ]
     options.require_matches([path for flat in flats for path in flat.paths])
     left, right = _comparable(*flats)
     with real_files():
         environment = read_environment(leaf.device for leaf in (*left.values(), *right.values()))
     tf32 = bool(tf32_switches(environment))
-    rules = rules_for([options], right)
+    rules = rules_for([options], right, flats[1].added)
     comparison = Comparison(rules, current_defaults(), mixed_dtypes=True, tf32=tf32)
     failures = comparison.run_live(left, right, bitwise=bitwise)
     _note_agreement(left, right, options, environment, failed=bool(failures))

@@ -1,9 +1,11 @@
 """One asserted value, and what is staged of it for the end of the run."""
 
+import os
 import pickle
+import re
 import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,13 +15,13 @@ import numpy as np
 
 from pytest_numgold.compare.alignment import align
 from pytest_numgold.compare.equivalences import BuiltIn
-from pytest_numgold.compare.options import Options, ignored_keys, rules_for
+from pytest_numgold.compare.options import Options, rules_for
 from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.sketch import sketch
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.results import Reason
-from pytest_numgold.store import format_1, names
+from pytest_numgold.store import formats, names
 from pytest_numgold.store.arrays import describe
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.manifest import Entry, StoredArray, bits_of
@@ -32,6 +34,8 @@ from pytest_numgold.values.walk import Flattened
 
 __tracebackhide__ = True
 
+_MOST_NAMES = 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capture:
@@ -43,7 +47,7 @@ class Capture:
     options: Sequence[Options] = ()  # of the markers, the widest first, and then of the call
     varies: Reason | None = None  # why its bits aren't expected to repeat
     case: str | None = None
-    sketch: Callable[[Leaf], Leaf] = sketch
+    like: Entry | None = None  # whose arrays say how to sketch it
 
     @property
     def leaves(self) -> Leaves:
@@ -55,11 +59,15 @@ class Capture:
 
     @property
     def ignore(self) -> tuple[Key, ...]:
-        return ignored_keys(self.options)
+        return self.value.ignore
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return rules_for(self.options, self.leaves, self.value.added)
 
     @cached_property
     def rules(self) -> Rules:
-        rules = rules_for(self.options, self.leaves)
+        rules = self._rules
         for path in rules.up_to:
             if self.stored_form[path].sketch_of:
                 raise ValueError(
@@ -72,9 +80,19 @@ class Capture:
     def stored_form(self) -> Leaves:
         store = next((x.store for x in reversed(self.options) if x.store), None)
         return {
-            path: self.sketch(x) if x.is_point or store == "sketch" else x
+            path: self._sketch(path, x) if x.is_point or store == "sketch" else x
             for path, x in self.leaves.items()
         }
+
+    def _sketch(self, path: str, leaf: Leaf) -> Leaf:
+        if self.like:
+            return formats.sketch_like(self.like, path, leaf)
+        # A sketch can't apply these tolerances.
+        is_inexact = not (float_format(leaf.dtype) or leaf.exact) and self._rules.has_tolerance(
+            path
+        )
+        by_element = leaf.printed or self._rules.error_bars(path) is not None
+        return leaf if is_inexact or by_element else sketch(leaf)
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -98,15 +116,16 @@ class Capture:
 
     def as_recorded(self, entry: Entry | None) -> "Capture":
         """By the rules of the entry's format; itself, where they give the same arrays."""
-        if older := format_1.view(self.value, entry):
-            return replace(self, value=older, sketch=format_1.sketch)
+        older = formats.view(self.value, entry) if entry else None
+        if older or (entry and any(array.sketch_of for array in entry.arrays)):
+            return replace(self, value=older or self.value, like=entry)
         return self
 
 
 def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> StagedCapture:
     arrays, digests = [], {}
     for path, stored in capture.stored_form.items():
-        whole, array = capture.leaves[path], describe(path, stored)
+        whole, array = capture.leaves[path], describe(path, stored, capture.leaves[path])
         file = names.array_path(names.manifest_path(key), array.digest)
         try:
             if array.values is None and staging.size(file) is None:
@@ -124,14 +143,35 @@ def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> S
         digests={} if capture.varies else digests,
         case=capture.case,
         ignore=capture.ignore,
-        bare_types=tuple(sorted({x.bare_type for x in capture.leaves.values() if x.bare_type})),
+        remarks=tuple(_remarks(capture)),
     )
+
+
+def _remarks(capture: Capture) -> Iterator[str]:
+    yield from capture.value.remarks
+    for name in sorted({x.bare_type for x in capture.leaves.values() if x.bare_type}):
+        yield (
+            f"only the numbers of {name} are stored, so any labels or units of it aren't checked. "
+            "register_type can add them."
+        )
+    for path, leaf in capture.leaves.items():
+        is_short = leaf.dtype == "str" and not leaf.is_label and leaf.array.size <= _MOST_NAMES
+        if is_short and (file := next(filter(_names_a_file, leaf.array.ravel().tolist()), None)):
+            yield (
+                f"{capture.name}{path} names the file {file!r}, but only that name is checked. "
+                "To check its contents, pass a pathlib.Path."
+            )
+
+
+def _names_a_file(text: str | None) -> bool:
+    """A plain word such as "tests" may be a folder by chance."""
+    return bool(text and re.search(r"\w[./\\]|[./\\]\w", text) and os.path.exists(text))  # noqa: PTH110
 
 
 def pickled_rules(capture: Capture) -> bytes:
     """The process that commits compares widths and cases, and may not have imported the tests."""
     own = {path: x for path, x in capture.rules.up_to.items() if not isinstance(x, BuiltIn)}
-    if not own:
+    if not own and all(capture.rules.error_bars(path) is None for path in capture.leaves):
         return b""
     import cloudpickle
 
@@ -145,7 +185,7 @@ def pickled_rules(capture: Capture) -> bytes:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return bytes(cloudpickle.dumps(own))
+            return bytes(cloudpickle.dumps(capture.rules))
         except (pickle.PicklingError, TypeError) as error:
             raise GoldenError(
                 f"can't record {capture.name!r}: its function of compare= must be picklable, to "

@@ -106,7 +106,7 @@ class RunningTest:
 
     def takes_late_call(self, name: object) -> bool:
         """Whether its golden holds an assertion of a thread that an earlier test started."""
-        from pytest_numgold.store.format_1 import may_hold_late_calls
+        from pytest_numgold.store.formats import may_hold_late_calls
 
         return isinstance(name, str) and may_hold_late_calls(self.entry(name))
 

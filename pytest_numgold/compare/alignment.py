@@ -96,7 +96,7 @@ def align(
 def _whole(source: Source) -> Leaf:
     if isinstance(source, Leaf):
         return source
-    return Leaf(gather(source), source.dtype, exact=source.exact)
+    return Leaf(gather(source), source.dtype, exact=source.exact, printed=source.printed)
 
 
 def _holding(leaf: Leaf, array: Any) -> Leaf:
@@ -122,6 +122,8 @@ def check_rule(rule: Equivalence, value: Mapping[str, Source], path: str) -> Non
     if isinstance(rule, rules.Eigenspaces):
         _eigenvalues_path(rule, value, path)
     if not isinstance(rule, rules.Sign | rules.Order | rules.Offset):
+        return
+    if isinstance(rule, rules.Order) and rule.is_sparse:
         return
     if rule.axis is not None and not -len(leaf.shape) <= rule.axis < len(leaf.shape):
         raise ValueError(

@@ -1,12 +1,16 @@
 """The one comparison of two arrays, a block at a time."""
 
 import math
+import operator
 import sys
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from pytest_numgold.compare.differences import Allowance, Difference, Element, Region
+from pytest_numgold.compare.sketch import has_sizes
+from pytest_numgold.compare.tolerance import EXACT
 from pytest_numgold.values.dtypes import (
     Array,
     arithmetic_dtype,
@@ -18,6 +22,7 @@ from pytest_numgold.values.dtypes import (
 )
 from pytest_numgold.values.encoding import canonical
 from pytest_numgold.values.leaf import Shape, Source, paired_blocks
+from pytest_numgold.values.text import last_digit
 
 _LONGEST_TEXT = 60
 
@@ -25,8 +30,8 @@ _LONGEST_TEXT = 60
 class Pair:
     """Two arrays of one shape. After `measure`, it knows which of their blocks differ."""
 
-    def __init__(self, actual: Source, expected: Source) -> None:
-        self.actual, self.expected = actual, expected
+    def __init__(self, actual: Source, expected: Source, error_bars: Array | None = None) -> None:
+        self.actual, self.expected, self.error_bars = actual, expected, error_bars
         self.dtype = coarser(actual.dtype, expected.dtype)
         self.exact = actual.exact or expected.exact
         self.changed_blocks: set[int] = set()
@@ -63,10 +68,7 @@ class Pair:
             changed = errors != 0
             found.changed += int(np.count_nonzero(changed))
             found.largest_error = max(found.largest_error, float(errors[at]))
-            limit = _allowed(allowance, expected)
-            if allowance.region:
-                noisy = in_region(allowance.region, self.actual.shape, offset, len(expected))
-                limit = np.where(noisy, np.maximum(limit, allowance.region_atol), limit)
+            limit = self.limits(allowance, offset, expected)
             if limit.ndim:
                 at = int(np.where(changed, errors / limit, 0).argmax())
             if limit.ndim or errors[at] > limit:
@@ -81,6 +83,26 @@ class Pair:
                 found.first = self.element(offset, at, blocks, float(errors[at]), here)
         found.share = worst_rank[0]
         return found
+
+    def limits(self, allowance: Allowance, offset: int, expected: Array) -> Any:
+        """A finite float64 limit for a block of the reference, or one for each element."""
+        shape, count = self.actual.shape, len(expected)
+        atol: Any = allowance.atol
+        if self.error_bars is not None and not self.exact:
+            atol = np.broadcast_to(self.error_bars, shape).flat[offset : offset + count]
+        if not has_sizes(self.expected):
+            limit = _allowed(allowance, atol, expected)
+        else:  # and storing its numbers has rounded them
+            sizes = np.abs(expected[1::2]).repeat(2).astype(float)
+            rounding = np.nan_to_num(ulp(np.abs(expected), self.dtype) + 2.0**-48 * sizes, posinf=0)
+            limit = _allowed(allowance, atol, sizes)
+            limit = limit + rounding * (limit > 0)
+        if allowance.region:
+            noisy = in_region(allowance.region, shape, offset, count)
+            limit = np.where(noisy, np.maximum(limit, allowance.region_atol), limit)
+        if self.expected.printed and allowance != EXACT:
+            limit = limit + 1.000001 * last_digit(expected, self.expected.printed)
+        return limit
 
     def find_signed_zeros(self, found: Difference) -> None:
         """Fill in where arrays of equal numbers differ in their bits."""
@@ -100,7 +122,8 @@ class Pair:
         ulps = None
         if float_format(self.dtype) and math.isfinite(error):
             ulps = error / float(ulp(np.abs(np.complex128(expected)), self.dtype))
-        return Element(index, _text(actual), _text(expected), error, allowed, ulps)
+        start = _common_start(actual, expected)
+        return Element(index, _text(actual, start), _text(expected, start), error, allowed, ulps)
 
 
 def coarser(first: str, second: str) -> str:
@@ -155,14 +178,13 @@ def _errors_around_non_finite(actual: Array, expected: Array) -> Array:
     return errors
 
 
-def _allowed(allowance: Allowance, expected: Array) -> Any:
-    """A finite float64 limit for the block, or one for each element."""
+def _allowed(allowance: Allowance, atol: Any, expected: Array) -> Any:
     cap = sys.float_info.max if allowance.cap is None else allowance.cap
     if not (allowance.rtol or allowance.outlier_rtol):
-        return np.float64(min(allowance.atol, cap))
+        return np.minimum(atol, cap)
     sizes = np.abs(expected.astype(np.complex128 if expected.dtype.kind == "c" else np.float64))
     sizes = np.fmin(sizes, sys.float_info.max)
-    limits = np.fmin(allowance.atol + allowance.rtol * sizes, cap)
+    limits = np.fmin(atol + allowance.rtol * sizes, cap)
     return np.fmax(limits, allowance.outlier_rtol * sizes) if allowance.outlier_rtol else limits
 
 
@@ -184,7 +206,17 @@ def _narrowed(limit: Any, errors: Array) -> Any:
     return narrow if narrow <= limit else np.nextafter(narrow, np.float32(0))
 
 
-def _text(value: object) -> str:
+def _common_start(first: object, second: object) -> int:
+    """How much of two long strings to leave out, to show where they differ."""
+    if not (isinstance(first, str | bytes) and isinstance(second, str | bytes)):
+        return 0
+    length = sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
+    return length - _LONGEST_TEXT // 3 if length > _LONGEST_TEXT // 2 else 0
+
+
+def _text(value: object, start: int) -> str:
+    if start and isinstance(value, str | bytes):
+        return f"...{_text(value[start:][: 2 * _LONGEST_TEXT], 0)} (from character {start:,})"
     if isinstance(value, int) and value.bit_length() > 128:
         text = hex(value)
     else:

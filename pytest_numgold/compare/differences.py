@@ -78,6 +78,14 @@ class Cause(Enum):
     OTHER_SCORES = "other scores"
 
 
+class TextLine(Struct):
+    """Of a text, as both values have it. None where one has ended before."""
+
+    number: int
+    actual: str | None
+    expected: str | None
+
+
 class Difference(Struct):
     """How one array differs from its reference."""
 
@@ -100,10 +108,16 @@ class Difference(Struct):
     cause: Cause | None = None
     diagnosis: str | None = None  # the cause in words
     picture: Picture | None = None
+    line: TextLine | None = None  # of the worst element
 
     @property
     def tolerated(self) -> bool:
         return not self.problem and not self.beyond
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        """The worst is the greatest."""
+        return not self.tolerated, float("inf") if self.problem else self.share
 
     @property
     def is_blind(self) -> bool:

@@ -35,8 +35,10 @@ class Eigenspaces(_Equivalence, frozen=True):
         return f'"{self.key}"' if str(self.key).isidentifier() else repr(self.key)
 
 
-class Order(_Equivalence, frozen=True):
+class Order(_Equivalence, frozen=True, omit_defaults=True):
     axis: int | None
+    rows: str | None = None  # the same for the arrays of a table, whose slices move together
+    is_sparse: bool = False
 
     def _arguments(self) -> str:
         return "" if self.axis is None else f"axis={self.axis}"

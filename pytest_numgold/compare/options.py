@@ -3,17 +3,23 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from pytest_numgold.compare.alignment import check_rule, suits
-from pytest_numgold.compare.equivalences import Equivalence, checked_equivalence
-from pytest_numgold.compare.rule import Rule, Rules, make_rule, override
+from pytest_numgold.compare.equivalences import Equivalence, Order, checked_equivalence
+from pytest_numgold.compare.rule import ErrorBars, Rule, Rules, make_rule, override
+from pytest_numgold.compare.tables import with_whole_rows
 from pytest_numgold.values import keys
+from pytest_numgold.values.dtypes import is_number
 from pytest_numgold.values.keys import Key
-from pytest_numgold.values.leaf import Leaves
+from pytest_numgold.values.leaf import Leaf, Leaves
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 Tolerance = float | Mapping[Any, float] | None
+AbsoluteTolerance = ArrayLike | Mapping[Any, ArrayLike] | None
 Compare = Equivalence | Mapping[Any, Equivalence] | None
 Ignore = Key | Collection[Any] | None
 
@@ -47,7 +53,7 @@ def make_options(
     ignore: Ignore = None,
     bitwise: bool | None = None,
     store: str | None = None,
-    **tolerances: Tolerance,
+    **tolerances: AbsoluteTolerance,
 ) -> Options:
     if all(x is None for x in (compare, ignore, bitwise, store, *tolerances.values())):
         return _NO_OPTIONS
@@ -80,20 +86,57 @@ def ignored_keys(layers: Sequence[Options]) -> tuple[Key, ...]:
     return tuple(key for layer in layers for key in layer.ignore)
 
 
-def rules_for(layers: Sequence[Options], leaves: Leaves) -> Rules:
-    """Each layer refines those before it, and within one a longer key refines a shorter one."""
+def tolerant_keys(layers: Sequence[Options]) -> list[Key | None]:
+    return [key for layer in layers for key in layer.tolerances]
+
+
+def rules_for(
+    layers: Sequence[Options], leaves: Leaves, added: frozenset[str] = frozenset()
+) -> Rules:
+    """Each layer refines those before it, and within one a longer key refines a shorter one.
+
+    `added` are the paths of the names that converters chose.
+    """
+
+    def as_meant(by_key: Mapping[Key | None, T]) -> dict[Key | None, T]:
+        return {x if x is None else keys.as_meant(x, leaves, added): y for x, y in by_key.items()}
+
+    tolerances = [as_meant(layer.tolerances) for layer in layers]
     whole: Rule = {}
-    for layer in layers:
-        whole = override(whole, layer.tolerances.get(None, {}))
+    for layer in tolerances:
+        whole = override(whole, layer.get(None, {}))
     parts = {}
-    if any(layer.tolerances.keys() - {None} for layer in layers):
-        for path in leaves:
+    if any(
+        layer.keys() - {None} or isinstance(whole.get("atol"), ErrorBars) for layer in tolerances
+    ):
+        for path, leaf in leaves.items():
             rule: Rule = {}
-            for inner in (x for layer in layers for x in _matching(layer.tolerances, path)):
+            for inner in (x for layer in tolerances for x in _matching(layer, path)):
                 rule = override(rule, inner)
-            if rule != whole:
+            if (rule := _fitted(rule, leaf, path)) != whole:
                 parts[path] = rule
-    return Rules(whole, parts, _equivalences_for(layers, leaves))
+    equivalences = _equivalences_for([as_meant(layer.equivalences) for layer in layers], leaves)
+    rules = Rules(whole, parts, equivalences)
+    for path in (x for x, rule in equivalences.items() if isinstance(rule, Order)):
+        if rules.error_bars(path) is not None:
+            raise ValueError(f"an array as atol can't follow value{path} into another order")
+    return rules
+
+
+def _fitted(rule: Rule, leaf: Leaf, path: str) -> Rule:
+    """Error bars are meant for the numbers of a labelled array, and not for its labels."""
+    if not isinstance(bars := rule.get("atol"), ErrorBars):
+        return rule
+    if leaf.is_label or leaf.exact or leaf.dtype == "bool" or not is_number(leaf.dtype):
+        return {}
+    try:
+        np.broadcast_to(bars.array, leaf.shape)
+    except ValueError:
+        raise ValueError(
+            f"atol has the shape {bars.array.shape}, which doesn't fit value{path} with "
+            f"{leaf.shape}. Give each array its own by key, as in atol={{'counts': errors}}."
+        ) from None
+    return rule
 
 
 def _matching(by_key: Mapping[Key | None, T], path: str) -> list[T]:
@@ -102,20 +145,23 @@ def _matching(by_key: Mapping[Key | None, T], path: str) -> list[T]:
     return [by_key[key] for key in (None, *named) if key in by_key]
 
 
-def _equivalences_for(layers: Sequence[Options], leaves: Leaves) -> dict[str, Equivalence]:
+def _equivalences_for(
+    layers: Sequence[Mapping[Key | None, Equivalence]], leaves: Leaves
+) -> dict[str, Equivalence]:
     """A rule passes over the labels and the other kinds of array beside those that it is for."""
-    if not any(layer.equivalences for layer in layers):
+    if not any(layers):
         return {}
     chosen, unsuited = {}, {}
-    for path, leaf in leaves.items():
-        for rule in (x for layer in layers for x in _matching(layer.equivalences, path)):
-            if suits(rule, leaf):
+    for path, leaf in ((x, y) for x, y in leaves.items() if not y.is_label):
+        for rule in (x for layer in layers for x in _matching(layer, path)):
+            if suits(rule, leaf) or (isinstance(rule, Order) and leaf.axes):
                 chosen[path] = rule
             elif not leaf.exact:
                 unsuited[path] = rule
     for path, rule in unsuited.items():
-        if rule in layers[-1].equivalences.values() and rule not in chosen.values():
+        if rule in layers[-1].values() and rule not in chosen.values():
             chosen[path] = rule
+    chosen = with_whole_rows(chosen, leaves)
     for path, rule in chosen.items():
         check_rule(rule, leaves, path)
     return chosen

@@ -1,6 +1,7 @@
 """Pairing the slices, or the labels, of an array with those of its reference."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,13 +23,24 @@ def reordered(actual: Leaf, reference: Leaf, axis: int | None, allowance: float)
         leaf.array.reshape(-1) if axis is None else np.moveaxis(leaf.array, axis, 0)
         for leaf in (actual, reference)
     )
-    dtypes = actual.dtype, reference.dtype
-    if any(map(float_format, dtypes)) or (allowance and is_number(dtypes[0])):
-        rows = _as_numbers(slices, targets, dtypes, allowance)
-    else:
-        rows, allowance = _as_codes(slices, targets), 0.0
-    ordered = slices[_Pairing(*rows).partners(allowance)]
+    order = common_order([(Leaf(slices, actual.dtype), Leaf(targets, reference.dtype), allowance)])
+    ordered = slices[order]
     return ordered.reshape(actual.shape) if axis is None else np.moveaxis(ordered, 0, axis)
+
+
+def common_order(columns: Sequence[tuple[Leaf, Leaf, float]]) -> Array:
+    """One order along the first axis for several arrays, each with its reference and allowance."""
+    unit, rows, targets = max(allowance for _, _, allowance in columns), [], []
+    for actual, reference, allowance in columns:
+        dtypes, arrays = (actual.dtype, reference.dtype), (actual.array, reference.array)
+        is_inexact = any(map(float_format, dtypes)) and not unit
+        if is_inexact or (allowance and is_number(dtypes[0])):
+            pair, scale = _as_numbers(*arrays, dtypes, allowance), unit / allowance if unit else 1
+        else:
+            pair, scale = _as_codes(*arrays), min(4 * unit, 1e300) or 1
+        rows.append(pair[0] * scale)
+        targets.append(pair[1] * scale)
+    return _Pairing(np.hstack(rows), np.hstack(targets)).partners(unit)
 
 
 def _as_codes(slices: Array, targets: Array) -> tuple[Array, Array]:

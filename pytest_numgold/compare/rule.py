@@ -23,6 +23,33 @@ _SCALED = frozenset({"tol", "floor"})
 _ELEMENTWISE = frozenset({"rtol", "atol"})
 
 
+class ErrorBars(float):
+    """An `atol` for each element. As a number it is their median, which is all that is stored."""
+
+    array: Any
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = object.__hash__
+
+
+def _error_bars(value: Any) -> ErrorBars:
+    import numpy as np
+
+    array = np.array(value.detach().cpu() if hasattr(value, "detach") else value)
+    if array.dtype.kind not in "iuf" or not array.size:
+        raise TypeError(f"atol must be a number or an array of numbers, not {value!r}")
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError("each element of atol must be finite and not negative")
+    bars = ErrorBars(np.median(array))
+    bars.array = array.astype(float)
+    return bars
+
+
 class Defaults(NamedTuple):
     """A project's own tolerances by dtype, and its floor."""
 
@@ -40,12 +67,22 @@ class Rules(NamedTuple):
     def of(self, path: str) -> Rule:
         return self.parts.get(path, self.whole)
 
+    def error_bars(self, path: str) -> Any:
+        """An array, or None."""
+        return getattr(self.of(path).get("atol"), "array", None)
+
     def has_tolerance(self, path: str) -> bool:
         """One that takes the place of a measurement. A floor can only widen that."""
         return bool(self.of(path).keys() - {"floor"})
 
 
 def checked_tolerance(name: str, value: object) -> float:
+    if (
+        name == "atol"
+        and (isinstance(value, list | tuple) or hasattr(value, "shape"))
+        and not isinstance(value, Real)
+    ):
+        return _error_bars(value)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 <= float(value) < math.inf:

@@ -1,8 +1,10 @@
 """A few numbers that stand for a large array. What they are is part of the stored format."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -10,12 +12,15 @@ import xxhash
 from pytest_numgold.compare.statistics import outlier_bound, summarize
 from pytest_numgold.values.dtypes import Array, arithmetic_dtype, float_format, is_number
 from pytest_numgold.values.encoding import digest
-from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline
+from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline, Source
 
 _LARGEST_WHOLE_FLOATS = 768
 _LARGEST_WHOLE_INTEGERS = 1 << 15  # so that token ids show where they fork
 _RANGES = 128
 _FEWEST_SUMS, _MOST_SUMS, _ELEMENTS_PER_SUM = 256, 4096, 512
+_ELEMENTS_PER_NARROW_SUM = 12
+_DEVIATIONS = 7
+_HEADROOM = 2.0**-30  # so that no sum overflows
 _WEIGHT_PERIOD = 65521  # a prime, so that rows don't repeat each other's weights
 
 
@@ -24,63 +29,105 @@ def stays_whole(leaf: Leaf) -> bool:
     return leaf.array.size <= largest or not is_number(leaf.dtype)
 
 
-def sketch(leaf: Leaf) -> Leaf:
+def sketch(leaf: Leaf, bound: float | None = None) -> Leaf:
+    """Of floats, it is a table: each number beside the size that `rtol` applies to for it.
+
+    Elements larger than `bound` are outliers. It should be the reference's, where there is one.
+    """
     if stays_whole(leaf):
         return leaf
     with np.errstate(all="ignore"):
-        if float_format(leaf.dtype) and not leaf.exact:
-            sums, pattern = _sums(leaf)
-            numbers = np.concatenate([_ranges(leaf), sums])
-        else:
-            numbers, pattern = _ranges(leaf), digest(leaf)
-    return replace(leaf, array=numbers, sketch_of=Outline(leaf.shape, pattern))
+        if not float_format(leaf.dtype) or leaf.exact:
+            return replace(leaf, array=ranges(leaf), sketch_of=Outline(leaf.shape, digest(leaf)))
+        if bound is None:
+            statistics = summarize(leaf)
+            bound = outlier_bound(statistics.magnitude, statistics.has_outliers)
+        ends = ranges(leaf)
+        sizes = ranges(leaf, np.abs)[1::2].repeat(2) if "complex" in leaf.dtype else np.abs(ends)
+        sums, pattern = _sums(leaf, bound)
+        table = np.concatenate([np.stack([ends, sizes], axis=1), sums.astype(ends.dtype)])
+    return replace(leaf, array=table, sketch_of=Outline(leaf.shape, pattern))
 
 
-def _ranges(leaf: Leaf) -> Array:
-    """The least and greatest of each run of elements."""
+def has_sizes(source: Source) -> bool:
+    """Whether it is such a table, which the sketches of earlier formats aren't."""
+    return source.sketch_of is not None and source.shape[1:] == (2,)
+
+
+def ranges(leaf: Leaf, part: Callable[[Array], Array] = np.real) -> Array:
+    """The least and greatest of each run. Complex numbers have no order that rounding keeps."""
     dtype, ends = arithmetic_dtype(leaf.dtype), []
     for run in np.array_split(leaf.array.ravel(), _RANGES):
-        reals = run.astype(dtype).real  # complex numbers have no order that rounding leaves alone
+        reals = part(run.astype(dtype))
         ends += [reals.min(), reals.max()]
     return np.array(ends).astype(leaf.array.dtype)
 
 
-def _sums(leaf: Leaf) -> tuple[Array, str]:
+def _sums(leaf: Leaf, bound: float) -> tuple[Array, str]:
     """Weighted sums over runs and over columns, and a digest of the places that they leave out.
 
-    A sum is scaled so that rounding noise keeps its size, which lets the tolerance of the whole
-    array serve for its sketch.
+    Outliers have sums of their own, so that they neither hide the rest nor go unchecked.
     """
     size, width, limits = leaf.array.size, leaf.shape[-1], float_format(leaf.dtype)
     assert limits is not None
-    most = min(max(size // _ELEMENTS_PER_SUM, _FEWEST_SUMS), _MOST_SUMS)
+    # The tolerance of a 16-bit type is so wide that a long sum would hide a wrong row.
+    per_sum = _ELEMENTS_PER_SUM if limits.eps < 1e-4 else _ELEMENTS_PER_NARROW_SUM
+    most = min(max(size // per_sum, _FEWEST_SUMS), _MOST_SUMS)
     run_length, columns = -(-size // most), min(width, most)
+    runs = -(-size // run_length)
     wide = np.promote_types(arithmetic_dtype(leaf.dtype), np.float64)
-    by_run, by_column = np.zeros(-(-size // run_length), wide), np.zeros(columns, wide)
-    statistics = summarize(leaf)
-    bound = outlier_bound(statistics.magnitude, statistics.has_outliers)
+    sums = _Sums((runs + columns) * (1 + (bound < math.inf)), wide)
     left_out, offset = xxhash.xxh3_128(), 0
     for block in leaf.blocks():
         values, places = block.astype(wide), np.arange(offset, offset + len(block))
-        sizes = np.abs(values)
-        odd = ~((sizes < limits.largest) & (sizes <= bound))
-        left_out.update(np.stack([places[odd], _kinds(values[odd])], axis=1).astype("<i8").data)
+        odd = ~(np.abs(values) < limits.largest)
+        kinds = np.where(
+            np.isnan(values[odd]), 0, np.copysign(1 + np.isinf(values[odd]), values[odd].real)
+        )
+        left_out.update(np.stack([places[odd], kinds], axis=1).astype("<i8").data)
         values[odd] = 0
-        values *= _weights()[offset % _WEIGHT_PERIOD :][: len(block)]
-        np.add.at(by_run, places // run_length, values / math.sqrt(run_length))
-        np.add.at(by_column, places % width % columns, values / math.sqrt(size / columns))
+        section, factors = (np.abs(values) > bound) * (runs + columns), weights(offset, len(block))
+        sums.add(section + places // run_length, values, factors)
+        sums.add(section + runs + places % width % columns, values, factors)
         offset += len(block)
-    sums = np.concatenate([by_run, by_column])
-    if wide.kind == "f":
-        sums = sums.clip(-limits.largest, limits.largest)
-    return sums.astype(leaf.array.dtype), left_out.hexdigest()
+    return sums.table(), left_out.hexdigest()
 
 
-def _kinds(values: Array) -> Array:
-    """A number that tells NaN, each infinity, and outliers of each sign and decade apart."""
-    decades = np.nan_to_num(np.log10(np.abs(values)).round(), posinf=9999)
-    kinds: Array = np.where(np.isnan(values), 0, np.copysign(decades, values.real))
-    return kinds.astype(np.int64)
+class _Sums:
+    """Each is scaled so that errors within a tolerance keep it within that tolerance too.
+
+    That is certain for a short one. For a long one it would take errors that follow the signs
+    of the weights: by Hoeffding's bound, the chance of that is below 1 in 10^10.
+    """
+
+    def __init__(self, count: int, dtype: np.dtype[Any]) -> None:
+        self._totals = np.zeros(count, dtype)
+        self._weights, self._squared_weights = np.zeros(count), np.zeros(count)
+        self._norms, self._sizes = np.zeros((2, count), np.zeros(0, dtype).real.dtype)
+
+    def add(self, groups: Array, values: Array, factors: Array) -> None:
+        terms = values * (factors * _HEADROOM)
+        np.add.at(self._totals, groups, terms)
+        np.add.at(self._weights, groups, np.abs(factors))
+        np.add.at(self._squared_weights, groups, factors**2)
+        # Squares may overflow or underflow, so they are taken relative to each group's largest.
+        sizes, peaks = np.abs(terms), np.zeros_like(self._norms)
+        np.add.at(self._sizes, groups, sizes)
+        np.maximum.at(peaks, groups, sizes)
+        squares = np.zeros_like(peaks)
+        np.add.at(squares, groups, np.nan_to_num(sizes / peaks[groups]) ** 2)
+        self._norms = np.hypot(self._norms, peaks * np.sqrt(squares))
+
+    def table(self) -> Array:
+        weight, length = np.fmax([self._weights, np.sqrt(self._squared_weights)], 0.5)
+        sums = self._totals / np.minimum(weight, _DEVIATIONS * length)
+        sizes = np.maximum(self._sizes / weight, self._norms / length)
+        table: Array = np.stack([sums, sizes], axis=1) / _HEADROOM
+        return table
+
+
+def weights(offset: int, count: int) -> Array:
+    return _weights()[offset % _WEIGHT_PERIOD :][:count]
 
 
 @cache

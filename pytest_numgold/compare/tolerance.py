@@ -6,7 +6,13 @@ from collections.abc import Callable
 from functools import partial
 
 from pytest_numgold.compare.differences import Allowance, Blindness
-from pytest_numgold.compare.rule import DEFAULT_TOLERANCES, Defaults, Rule, is_elementwise
+from pytest_numgold.compare.rule import (
+    DEFAULT_TOLERANCES,
+    Defaults,
+    ErrorBars,
+    Rule,
+    is_elementwise,
+)
 from pytest_numgold.values.dtypes import float_format, is_number
 
 EXACT = Allowance("exact", 0.0)
@@ -31,7 +37,7 @@ def resolve(
     if not is_number(dtype) or dtype == "bool":
         return EXACT
     if is_elementwise(rule):
-        return Allowance(_describe(rule), rule.get("atol", 0.0), rule.get("rtol", 0.0))
+        return Allowance(_describe(rule), float(rule.get("atol", 0)), rule.get("rtol", 0.0))
     if limits is None and "tol" not in rule:
         return measured or EXACT
     if measured and not rule:
@@ -100,4 +106,7 @@ def round_up(value: float) -> float:
 
 
 def _describe(rule: Rule) -> str:
-    return ", ".join(f"{name}={value:g}" for name, value in rule.items())
+    return ", ".join(
+        "atol=array" if isinstance(value, ErrorBars) else f"{name}={value:g}"
+        for name, value in rule.items()
+    )

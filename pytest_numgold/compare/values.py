@@ -12,9 +12,11 @@ from pytest_numgold.compare.arrays import Pair, coarser
 from pytest_numgold.compare.diagnosis import diagnose, diagnose_with_neighbours
 from pytest_numgold.compare.diagnosis.picture import draw
 from pytest_numgold.compare.differences import Allowance, Blindness, Difference
-from pytest_numgold.compare.equivalences import Offset, name_of
+from pytest_numgold.compare.equivalences import Offset, Order, name_of
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.statistics import summarize, typical_size
+from pytest_numgold.compare.tables import in_common_order
+from pytest_numgold.compare.texts import with_lines
 from pytest_numgold.compare.tolerance import (
     EXACT,
     allowed_at,
@@ -81,10 +83,11 @@ class Comparison(NamedTuple):
 
         With `same`, digests have shown those arrays to be equal, and all the others to differ.
         """
-        differences, explained = [], 0
+        differences, explained, tables = [], 0, dict[str, Leaves]()
         sources = {path: reference.source for path, reference in expected.items()}
         for path, source in actual.items():
-            if same and path in same:
+            # The rows of a table may have moved under labels that stayed.
+            if same and path in same and not self._moves_with(path, same):
                 continue
             reference = expected.get(path)
             if reference is None:
@@ -95,10 +98,10 @@ class Comparison(NamedTuple):
                 _find_fork(source, reference.source, found)
                 differences.append(found)
                 continue
-            source, reference = self.aligned(actual, expected, path)
-            pair = Pair(source, reference.source)
+            source, reference = self.aligned(actual, expected, path, tables)
+            pair = Pair(source, reference.source, self.rules.error_bars(path))
             found = self._measure(path, pair, reference)
-            found.other_bits = same is not None
+            found.other_bits = same is not None and path not in same
             if found.failed and not found.problem and explained < MOST_EXPLAINED:
                 explained += 1
                 self._explain(pair, found)
@@ -107,12 +110,24 @@ class Comparison(NamedTuple):
             differences.append(found)
         if self.diagnoses and (fork := next((x for x in differences if x.first), None)):
             diagnose_with_neighbours(actual, sources, fork)
-        return _with_missing(differences, actual, expected)
+        return with_lines(_with_missing(differences, actual, expected), actual, sources)
+
+    def _moves_with(self, path: str, same: Collection[str]) -> bool:
+        rows = getattr(self.rules.up_to.get(path), "rows", None)
+        others = (x for x, rule in self.rules.up_to.items() if getattr(rule, "rows", None) == rows)
+        return rows is not None and any(other not in same for other in others)
 
     def aligned(
-        self, actual: Mapping[str, Source], expected: Mapping[str, Reference], path: str
+        self,
+        actual: Mapping[str, Source],
+        expected: Mapping[str, Reference],
+        path: str,
+        tables: dict[str, Leaves] | None = None,
     ) -> tuple[Source, Reference]:
-        """One array moved as close to its reference as its rule of `compare=` allows."""
+        """One array moved as close to its reference as its rule of `compare=` allows.
+
+        `tables` keeps those whose rows have been put in order, for their other arrays.
+        """
         reference, rule = expected[path], self.rules.up_to.get(path)
         if rule is None or reference.source.sketch_of:
             return actual[path], reference
@@ -123,6 +138,16 @@ class Comparison(NamedTuple):
             return allowed_at(allowance, expected[path].magnitude)
 
         sources = {path: each.source for path, each in expected.items()}
+        if isinstance(rule, Order) and rule.rows is not None:
+            tables = {} if tables is None else tables
+            if rule.rows not in tables:
+                members = {
+                    x: y
+                    for x, y in self.rules.up_to.items()
+                    if getattr(y, "rows", None) == rule.rows
+                }
+                tables[rule.rows] = in_common_order(members, actual, sources, allowed)
+            return tables[rule.rows].get(path, actual[path]), reference
         now, was = align(rule, actual, sources, path, allowed)
         if not isinstance(rule, Offset):
             return now, reference._replace(source=was)
@@ -227,5 +252,5 @@ def _find_fork(actual: Source, expected: Source, found: Difference) -> None:
     )
     if comparable:
         common = np.s_[..., : min(actual.shape[-1], expected.shape[-1])]
-        starts = (Leaf(gather(source)[common], source.dtype) for source in (actual, expected))
-        found.first = Pair(*starts).measure(found.path, EXACT, 0.0).first
+        now, was = (Leaf(gather(source)[common], source.dtype) for source in (actual, expected))
+        found.first = Pair(now, was).measure(found.path, EXACT, 0.0).first

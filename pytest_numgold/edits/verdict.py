@@ -1,6 +1,7 @@
 """Whether two versions of a value differ only by rounding, from runs in float64 or from probes."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -143,6 +144,20 @@ def _against_noise(
     if move > max(eps**0.5, _WITHIN_NOISE * eps) * _WORSE or noise > _SATURATED:
         return Judgement(Verdict.UNDECIDED, f"{said}, which leaves too little of it to tell", move)
     return Judgement(Verdict.ROUNDING, said, move)
+
+
+def by_names(old: Arrays, new: Arrays) -> Judgement | None:
+    """None unless the two differ only in text, or in keys that were renamed, added or dropped."""
+    before, after = (
+        {path: (x.shape, x.tobytes()) for path, x in side.items() if x.dtype.kind != "O"}
+        for side in (old, new)
+    )
+    fewer, more = sorted((set(before.values()), set(after.values())), key=len)
+    if not fewer <= more or any(before[x] != after[x] for x in before.keys() & after.keys()):
+        return None
+    if not fewer or any(re.search(r"\[\d+\]", path) for path in before.keys() ^ after.keys()):
+        return None  # a list of another length is another result
+    return Judgement(Verdict.UNDECIDED, "it has other keys or labels, but the same numbers")
 
 
 def measured_tolerance(expected: Arrays, pairs: Iterable[tuple[Arrays, Arrays]]) -> str | None:

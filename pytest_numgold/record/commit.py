@@ -192,7 +192,7 @@ class _Recording:
             for case in cases:
                 entry.accept(case.case, _acceptance(self.owner.root, self.writer))
         # An older format is rewritten only for a change.
-        if entry.is_current or entry != entries.get(key):
+        if entry.names_owner or entry != entries.get(key):
             entry.project = self.owner.project if self.owner.shares_folder else None
             entry.rank = (
                 self.owner.rank if plan.update is Update.REPLACE or not is_own else entry.rank

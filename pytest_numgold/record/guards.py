@@ -84,15 +84,6 @@ def require_same_inputs(entry: Entry, runs: Sequence[StagedCapture]) -> None:
         raise GoldenError("its runs drew different inputs: record it at one width first")
 
 
-def bare_type_notes(run: StagedCapture) -> Iterator[Note]:
-    for name in run.bare_types:
-        yield Note(
-            f"only the numbers of {name} are stored, so any labels or units of it aren't checked. "
-            "register_type can add them.",
-            is_warning=True,
-        )
-
-
 def hold_to_reference(
     golden: Golden, runs: Runs, settings: Settings
 ) -> tuple[list[StagedCapture], list[Note]]:

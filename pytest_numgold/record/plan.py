@@ -106,7 +106,7 @@ class Planner:
             if stored and is_own:
                 self._refuse_partial(stored, reference)
             entry = _replaced(old, reference.runs[0].entry)
-            notes += guards.bare_type_notes(reference.runs[0])
+            notes += [Note(text, is_warning=True) for text in reference.runs[0].remarks]
         if entry.layout is not None:
             guards.require_same_inputs(entry, [run for case in cases for run in case.runs])
         else:
@@ -172,9 +172,12 @@ class Planner:
         if fresh.layout is not None or old.layout is not None:
             are_same = (old.layout, old.reference_bits) == (fresh.layout, fresh.reference_bits)
             return Decision.SAME if are_same else Decision.NEW
-        # An older format lacks some labels, and another case may have come first.
+        fresh_arrays = {array.path: array for array in fresh.arrays}
+        # An older format lacks some labels or has them exact, and another case may have come first.
         if self.settings.regenerates and (
             fresh.structure.keys() != old.structure.keys()
+            or any(x.exact > fresh_arrays[x.path].exact for x in old.arrays)
+            or any(bool(x.sketch_of) != bool(fresh_arrays[x.path].sketch_of) for x in old.arrays)
             or old.first_case not in (None, case.case)
         ):
             return Decision.NEW

@@ -41,9 +41,17 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
         lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
     if found.worst:
         lines.append(f"    {_worst(found, found.worst, other)}")
+    if found.line:
+        lines.append(f"    line {found.line.number:,}:")
+        for side, text in ((other, found.line.expected), ("got", found.line.actual)):
+            lines.append(f"      {side:>{max(len(other), 3)}}: {_line_text(text)}")
     if found.diagnosis and with_cause:
         lines.append(f"    likely cause: {found.diagnosis}")
     return lines
+
+
+def _line_text(text: str | None) -> str:
+    return "(the text has ended)" if text is None else words.clipped(ascii(text)[1:-1], 300)
 
 
 def _counts(found: Difference, other: str) -> str:

@@ -1,13 +1,15 @@
 """The values that a review captures on both versions: which of them move, and which only vary."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from pytest_numgold.edits.verdict import Arrays
+from pytest_numgold.edits.search import Mix
+from pytest_numgold.edits.verdict import Arrays, Judgement, by_names
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.rerun.versions import BASE, Assertion, Versions
-from pytest_numgold.results import TestRun
+from pytest_numgold.results import TestRun, Verdict
 from pytest_numgold.review.listings import Listing, Listings, Parts
 from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts, without
 
@@ -56,6 +58,27 @@ class WatchedVersions(Versions):
     ) -> Arrays | None:
         parts = self.parts(value, rerun)
         return {path: self._listings.array(x) for path, x in parts.items()} if parts else None
+
+    def judge(
+        self,
+        old: Mix | None,
+        new: Mix | None,
+        pairs: Sequence[tuple[Assertion, Assertion]],
+        *,
+        has_torch: bool,
+    ) -> list[Judgement]:
+        """No test has asked for these values, so a new name in one is no change of mathematics."""
+        found = super().judge(old, new, pairs, has_torch=has_torch)
+        for place, (value, _) in enumerate(pairs):
+            if found[place].verdict is Verdict.CHANGED and math.isinf(found[place].move):
+                runs = (
+                    x[value.test] for x in self.run([(old, "plain"), (new, "plain")], [value.test])
+                )
+                found[place] = (
+                    by_names(*(self.arrays(value, x, (value, x)) or {} for x in runs))
+                    or found[place]
+                )
+        return found
 
     def functions_called(self, test: int) -> Iterable[tuple[str, int]]:
         run = self.run([(None, "plain")], [test])[0][test].run

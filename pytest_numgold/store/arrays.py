@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, NoReturn
 import numpy as np
 import xxhash
 
+from pytest_numgold.compare.sketch import has_sizes
 from pytest_numgold.compare.statistics import ordinary, outlier_bound, summarize, typical_size
 from pytest_numgold.errors import DamagedGoldenError
 from pytest_numgold.store import jsontext
@@ -36,8 +37,11 @@ _LONGEST_STRING = 200
 _EXACT_IN_JSON = 2**53
 
 
-def describe(path: str, leaf: Leaf) -> StoredArray:
-    statistics, values = summarize(leaf), to_values(leaf)
+def describe(path: str, leaf: Leaf, whole: Leaf) -> StoredArray:
+    """`leaf` is what is stored of `whole`, which gives the magnitude."""
+    whole = whole if has_sizes(leaf) else leaf
+    statistics, values = summarize(whole), to_values(leaf)
+    is_text_file = values is None and leaf.dtype in OBJECT_DTYPES
     needs_typical = values is None and statistics.magnitude and not leaf.exact
     return StoredArray(
         path=path,
@@ -49,15 +53,17 @@ def describe(path: str, leaf: Leaf) -> StoredArray:
         min=statistics.min,
         max=statistics.max,
         mean=statistics.mean,
-        typical=typical_size(leaf, statistics.magnitude) if needs_typical else None,
+        typical=typical_size(whole, statistics.magnitude) if needs_typical else None,
         has_outliers=statistics.has_outliers,
+        printed=leaf.printed,
+        size=sum(map(len, encoding.encode(leaf))) if is_text_file else None,
         digest=encoding.digest(leaf),
         values=values,
     )
 
 
 def nbytes(array: StoredArray) -> int:
-    return math.prod(array.shape) * numpy_dtype(array.dtype).itemsize
+    return array.size or math.prod(array.shape) * numpy_dtype(array.dtype).itemsize
 
 
 class Reader:
@@ -66,6 +72,7 @@ class Reader:
     def __init__(self, files: Files, manifest: str, array: StoredArray) -> None:
         self.dtype, self.shape, self.exact = array.dtype, array.shape, array.exact
         self.sketch_of = Outline(array.sketch_of, array.pattern) if array.sketch_of else None
+        self.printed = array.printed
         self._files, self._manifest, self._array = files, manifest, array
         self._path = array_path(manifest, array.digest)
         self._verified = False
@@ -107,7 +114,13 @@ class Reader:
                 magnitude = max(magnitude, -low, high)
             yield block
         # The statistics scale the tolerance, so an edit of them must not go unseen.
-        if limits and abs(self._array.magnitude - magnitude) > magnitude / 1000 + limits.tiny:
+        # A sketch shows only the extremes of its runs, which an outlier or a NaN may hide.
+        is_complete = not has_sizes(self)
+        if (
+            limits
+            and is_complete
+            and abs(self._array.magnitude - magnitude) > magnitude / 1000 + limits.tiny
+        ):
             self._fail(self._manifest, f"gives {self._label} a range that its values don't have")
         self._verified = True
 

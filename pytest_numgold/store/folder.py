@@ -10,7 +10,7 @@ import msgspec
 from pytest_numgold.compare.values import Reference
 from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
-from pytest_numgold.store import format_1, jsontext, names
+from pytest_numgold.store import formats, jsontext, names
 from pytest_numgold.store.arrays import Reader, to_numpy
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.jsontext import FORMAT_VERSION
@@ -102,7 +102,7 @@ class _Shown:
 
 class _Current(Manifest):
     written_by: Literal["pytest-numgold"]
-    format_version: Literal[2]
+    format_version: Literal[2, 3]
 
 
 _decode_current = msgspec.json.Decoder(_Current).decode
@@ -111,7 +111,7 @@ _decode_current = msgspec.json.Decoder(_Current).decode
 def _decode(content: bytes, shown: object) -> Manifest:
     with suppress(msgspec.MsgspecError, ValueError, RecursionError):
         current = _decode_current(content)
-        return Manifest(current.test, current.entries)
+        return formats.of_version(Manifest(current.test, current.entries), current.format_version)
     return _decode_any(jsontext.load(content, shown), shown)
 
 
@@ -123,16 +123,15 @@ def _decode_any(data: Any, shown: object) -> Manifest:
             f"{shown} has format version {version}, newer than the version {FORMAT_VERSION} "
             "that this release reads. It is left as it is: upgrade pytest-numgold."
         )
-    if (
-        version not in (format_1.VERSION, FORMAT_VERSION)
-        or data.get("written_by") != jsontext.GENERATOR
-    ):
+    if version not in range(1, FORMAT_VERSION + 1) or data.get("written_by") != jsontext.GENERATOR:
         raise DamagedGoldenError(shown, "is not a manifest of pytest-numgold")
     try:
         # Not strict, since some tools write 3 as 3.0.
-        if version == format_1.VERSION:
-            return format_1.decode(data)
-        return msgspec.convert(data, Manifest, strict=False)
+        if version == 1:
+            return formats.decode_1(data)
+        return formats.of_version(
+            msgspec.convert(data, Manifest, strict=False), int(data["format_version"])
+        )
     except msgspec.ValidationError as error:
         raise DamagedGoldenError(shown, f"doesn't fit the format ({error})") from None
 

@@ -11,7 +11,7 @@ __tracebackhide__ = True
 
 MAX_BYTES = 32 << 20
 GENERATOR = "pytest-numgold"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _LONGEST_LINE = 100
 _one_line = json.JSONEncoder(allow_nan=False).encode

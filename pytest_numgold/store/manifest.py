@@ -21,6 +21,7 @@ from pytest_numgold.results import GoldenRevision
 from pytest_numgold.store import jsontext
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.values.keys import Key, matches_any
+from pytest_numgold.values.leaf import Printed
 
 __tracebackhide__ = True
 
@@ -46,6 +47,8 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
     mean: float | None = None
     typical: float | None = None
     has_outliers: bool = False
+    printed: Printed | None = None  # of a text's column, which may move by its last digit
+    size: int | None = None  # of a file of strings, in bytes
     asked: Rule | None = None  # where a key gave it another rule than its entry's
     up_to: BuiltIn | str | None = None  # of a user's own function, only the name
     case_tolerances: dict[str, Allowance] = {}
@@ -125,10 +128,10 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         )
 
     def ask(self, rules: Rules) -> None:
-        self.asked = rules.whole
+        self.asked = _as_numbers(rules.whole)
         for array in self.arrays:
             rule = rules.up_to.get(array.path)
-            array.asked = rules.parts.get(array.path)
+            array.asked = _as_numbers(own) if (own := rules.parts.get(array.path)) else own
             array.up_to = rule if isinstance(rule, BuiltIn | None) else name_of(rule)
 
     @property
@@ -189,9 +192,9 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return [record for record in self.records if record.case == case]
 
     @property
-    def is_current(self) -> bool:
-        """An entry of an older format names no rank, project or widths."""
-        return self.format == FORMAT_VERSION
+    def names_owner(self) -> bool:
+        """One of format 1 names no rank, project or widths."""
+        return self.format > 1
 
     def bits(self, digests: Mapping[str, str]) -> str:
         """Of a value with this structure."""
@@ -214,6 +217,10 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     @property
     def structure(self) -> dict[str, tuple[str, tuple[int, ...], tuple[int, ...]]]:
         return {x.path: (x.dtype, x.shape, x.whole_shape) for x in self.arrays}
+
+
+def _as_numbers(rule: Rule) -> Rule:
+    return {name: float(number) for name, number in rule.items()}
 
 
 def bits_of(identities: Mapping[str, tuple[str, tuple[int, ...], str]]) -> str:

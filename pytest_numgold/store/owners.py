@@ -74,7 +74,7 @@ class Owner(NamedTuple):
             for key, entry in manifest.entries.items()
             if self.has_project_of(entry, manifest.test)
             and (entry.rank or 0) == (self.rank or 0)
-            and (self.rank is None or entry.is_current)
+            and (self.rank is None or entry.names_owner)
         }
 
     def _ranked(self, name: str) -> str:

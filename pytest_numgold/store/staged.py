@@ -1,7 +1,7 @@
 """A value whose arrays lie in a staging folder, for the controller to commit or compare."""
 
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
@@ -19,8 +19,8 @@ class StagedCapture(Struct, kw_only=True):
     digests: dict[str, str]  # empty where bits aren't expected to repeat
     case: str | None = None
     ignore: tuple[Key, ...] = ()
-    bare_types: tuple[str, ...] = ()  # of which only the numbers are stored
-    own_rules: bytes = b""  # the user's functions of `compare=` by path, pickled
+    remarks: Sequence[str] = ()  # on what of the value isn't checked
+    own_rules: bytes = b""  # pickled, where they hold functions or arrays
     wants_probes: bool = False
     line: Line | None = None  # of the assertion
     # The same value by the rules of its golden's format, where those make other arrays of it.
@@ -41,6 +41,5 @@ class StagedCapture(Struct, kw_only=True):
 
     @property
     def rules(self) -> Rules:
-        rules = self.entry.rules
-        own = pickle.loads(self.own_rules) if self.own_rules else {}
-        return rules._replace(up_to={**rules.up_to, **own})
+        rules: Rules = pickle.loads(self.own_rules) if self.own_rules else self.entry.rules
+        return rules

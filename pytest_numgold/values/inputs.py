@@ -60,7 +60,7 @@ def _node(value: Any, path: str, leaves: Leaves, depth: int) -> list[Any]:
     else:
         kind = ""
     # Format 1 leaves an array's unit of time as it was drawn.
-    parts = flatten(value, as_format_1=True) if kind else {}
+    parts = flatten(value, version=1) if kind else {}
     if parts.keys() != {""} or getattr(value, "dtype", None) == np.dtype(object):
         raise TypeError(
             f"golden_given can't store the input {path} of type {type(value).__qualname__}. Draw "

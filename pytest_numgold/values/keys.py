@@ -15,14 +15,22 @@ from typing import NamedTuple, TypeVar
 
 __tracebackhide__ = True
 
-Key = str | int
+
+class UsersKey(NamedTuple):
+    """A key that doesn't match the names which converters have added, unless with another name."""
+
+    key: str | int
+    added: frozenset[str]  # their paths
+
+
+Key = str | int | UsersKey
 K = TypeVar("K", bound=Key)
 Names = tuple[str, ...]
 
 _STEP = re.compile(r"""\[((?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\]'"])*)\]""")
 _FLOAT = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")
 # Converters put a frame's columns and a quantity's numbers under this name.
-_OPTIONAL_NAME = "data"
+DATA = "data"
 _MOST_LISTED = 20
 
 
@@ -34,7 +42,7 @@ class Specificity(NamedTuple):
     characters: int
 
 
-def checked_key(key: object) -> Key:
+def checked_key(key: object) -> str | int:
     if isinstance(key, enum.Enum):
         return f"{type(key).__name__}.{key.name}"
     if isinstance(key, bool) or not isinstance(key, str | int):
@@ -51,14 +59,27 @@ def checked_keys(keys: object) -> tuple[Key, ...]:
 
 def match(key: Key, path: str) -> Specificity | None:
     """How specifically `key` names the part at `path` or a part above it; None if it doesn't."""
-    names = _names(path)
+    names, added = _names(path), set[int]()
+    if isinstance(key, UsersKey):
+        ends = (step.end() for step in _STEP.finditer(path))
+        added = {len(_names(path[:end])) - 1 for end in ends if path[:end] in key.added}
+        key = key.key
     matches = (
         found
         for reading in _readings(str(key))
         for start in range(len(names))
         for found in _matches(reading, names, start, Specificity(0, 0, 0))
+        if not added.issuperset(range(start, max(found.depth, start + 1)))
     )
     return max(matches, default=None)
+
+
+def as_meant(key: Key, paths: Iterable[str], added: frozenset[str]) -> Key:
+    """It means a converter's part, such as a frame's "index", only if no other has the name."""
+    if not added or isinstance(key, UsersKey):
+        return key
+    narrow = UsersKey(key, added)
+    return narrow if any(match(narrow, path) for path in paths) else key
 
 
 def by_specificity(keys: Iterable[K], path: str) -> list[K]:
@@ -91,6 +112,14 @@ def shared_depth(path: str, other: str) -> int:
     """How many names two paths have in common from their start."""
     pairs = zip(_names(path), _names(other), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def step_order(step: str) -> tuple[str, float]:
+    """A sort key under which the keys 9 and 10 keep that order."""
+    try:
+        return "[0", float(step[1:-1]) if step[1:-1] != "nan" else 0
+    except ValueError:
+        return step, 0
 
 
 def _available(key: Key, paths: list[str]) -> str:
@@ -147,7 +176,7 @@ def _matches(key: Names, names: Names, at: int, so_far: Specificity) -> Iterator
                 so_far.characters + spelled,
             )
             yield from _matches(key[used:], names, at + 1, now)
-        if names[at] == _OPTIONAL_NAME:
+        if names[at] == DATA:
             yield from _matches(key, names, at + 1, so_far)
 
 

@@ -25,6 +25,20 @@ class Outline(NamedTuple):
     pattern: str | None = None  # a digest of all that no tolerance applies to
 
 
+class Printed(NamedTuple):
+    """How finely a column of a text was printed."""
+
+    digits: int  # significant ones
+    decimals: int
+
+
+class Axes(NamedTuple):
+    """The names of an array's first axes, which it shares with the other arrays of a table."""
+
+    table: str  # its path
+    names: tuple[str, ...] | None  # None for a part of a row that isn't stored by rows
+
+
 class Source(Protocol):
     """An array in memory or on disk."""
 
@@ -40,6 +54,9 @@ class Source(Protocol):
     @property
     def exact(self) -> bool:
         """Whether no tolerance applies, because it says where or what the numbers are."""
+
+    @property
+    def printed(self) -> Printed | None: ...
 
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
         """Flat contiguous blocks in C order: all, or those that start at the offsets `only`.
@@ -88,6 +105,10 @@ class Leaf:
     is_point: bool = False  # of a trace
     exact: bool = False
     bare_type: str | None = None  # a type of which only the numbers are known
+    is_label: bool = False  # exact, unless it is a floating coordinate
+    printed: Printed | None = None
+    axes: Axes | None = None
+    since_format: int = 1  # goldens of earlier formats don't hold it
 
     @property
     def shape(self) -> Shape:
@@ -133,6 +154,13 @@ Leaves = dict[str, Leaf]
 @dataclass(frozen=True, slots=True)
 class Exact:
     """Marks a part of a value as its structure: shapes, indices, labels, codes."""
+
+    part: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Coordinates:
+    """Marks labels that may have been computed, so that the floats among them take a tolerance."""
 
     part: Any
 

@@ -33,8 +33,8 @@ def is_standard(cls: type) -> bool:
     )
 
 
-def public_attributes(value: object) -> dict[str, Any]:
-    """Those that it stores. No property is called."""
+def public_attributes(value: object, *, accessors: bool = False) -> dict[str, Any]:
+    """Those that it stores. `accessors` adds each property `x` that stands for a stored `_x`."""
     slots = (x for cls in type(value).__mro__ for x in vars(cls).values())
     found: dict[str, Any] = {}
     for slot in (x for x in slots if isinstance(x, MemberDescriptorType)):
@@ -42,6 +42,10 @@ def public_attributes(value: object) -> dict[str, Any]:
             found[slot.__name__] = slot.__get__(value)
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
+    for name in [name[1:] for name in found if accessors and name.startswith("_")]:
+        if isinstance(getattr(type(value), name, None), property):
+            with suppress(AttributeError):
+                found[name] = getattr(value, name)
     return {name: found[name] for name in sorted(found) if not name.startswith("_")}
 
 

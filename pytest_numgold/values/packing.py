@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_numgold.values import converters, libraries
 from pytest_numgold.values.converters import format_1, times
-from pytest_numgold.values.converters.converter import Bare, Converter
+from pytest_numgold.values.converters.converter import Bare, Converter, Parts
 from pytest_numgold.values.converters.tensors import bare_numbers
 from pytest_numgold.values.dtypes import Array, dtype_name
 from pytest_numgold.values.leaf import Exact, Leaf, object_leaf
@@ -68,9 +68,9 @@ def stack(items: Sequence[Any]) -> dict[str, Any] | None:
         return None
     nests = [item if item is None else row.convert(item) for item in items]
     present = [nest for nest in nests if nest is not None]
-    if any(type(nest) is not dict for nest in present):
+    if not all(isinstance(nest, dict) for nest in present):
         return None
-    stacked: dict[str, Any] = {}
+    stacked = Parts()
     for name, first in present[0].items():
         if isinstance(first, Exact):
             fits = all(nest[name] == first for nest in present)

@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_numgold.values import converters, libraries
-from pytest_numgold.values.converters.converter import Bare
 from pytest_numgold.values.dtypes import OBJECT_DTYPES
-from pytest_numgold.values.leaf import Exact, Leaf, Leaves, Points
+from pytest_numgold.values.leaf import Leaf, Leaves, Points
 from pytest_numgold.values.packing import LONGEST_RECORD
-from pytest_numgold.values.walk import Walk
+from pytest_numgold.values.walk import MARKS, Walk
 
 MOST_PARTS = 2000
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, type(None))
-_INERT = (*_SCALARS, np.ndarray, dict, list, tuple, Exact, Bare, Points)
+_INERT = (*_SCALARS, np.ndarray, dict, list, tuple, Points, *MARKS)
 _NO_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
 
 
@@ -40,7 +39,7 @@ def read_passively(value: object) -> Reading:
 
 class _PassiveWalk(Walk):
     def __init__(self) -> None:
-        super().__init__(modules=True, ignore=(), as_format_1=False)
+        super().__init__(modules=True)
         self.unreadable: set[str] = set()
         self.room = MOST_PARTS
 

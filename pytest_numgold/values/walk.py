@@ -2,85 +2,167 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence, Set
+import os
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_numgold.values import converters, keys, libraries
+from pytest_numgold.values import converters, files, keys, libraries
 from pytest_numgold.values.converters import format_1, tensors
-from pytest_numgold.values.converters.converter import Bare
+from pytest_numgold.values.converters.converter import (
+    Along,
+    Attributes,
+    Bare,
+    Converter,
+    Parts,
+    Table,
+)
 from pytest_numgold.values.converters.tensors import bare_numbers, is_numpys_own
 from pytest_numgold.values.converters.times import in_standard_unit
-from pytest_numgold.values.dtypes import Array, dtype_name
-from pytest_numgold.values.leaf import Exact, Leaf, Leaves, Points, object_leaf
+from pytest_numgold.values.dtypes import Array, dtype_name, is_number
+from pytest_numgold.values.leaf import Axes, Coordinates, Exact, Leaf, Leaves, Points, object_leaf
 from pytest_numgold.values.packing import LONGEST_RECORD, masked_series, pack, scalar_leaf, stack
+from pytest_numgold.values.text import LINES, WORDS, Text
 
 __tracebackhide__ = True
 
 MAX_DEPTH = 64
+MARKS = frozenset(
+    {Parts, Table, Exact, Coordinates, Along, Bare, Attributes, Text, files.Undecoded}
+)
+FORMAT = 3  # whose rules the walk follows, unless it is told an earlier one
+_NAMED = 8
 
 
 class Flattened(NamedTuple):
     leaves: Leaves
     ignored: Sequence[str] = ()  # the paths of the parts that were left out
-    in_format_1: Callable[[], Leaves] | None = None
+    in_format: Callable[[int], "Flattened | None"] = lambda version: None  # None if it is the same
+    ignore: tuple[keys.Key, ...] = ()  # as they were meant
+    added: frozenset[str] = frozenset()  # the paths of the names that converters chose
+    remarks: Sequence[str] = ()  # on what isn't checked, for a recording
 
     def bare(self) -> Leaves:
         """With labelled types as their numbers, which is what format 1 held."""
-        return self.in_format_1() if self.in_format_1 else self.leaves
+        return (self.in_format(1) or self).leaves
 
     @property
     def paths(self) -> list[str]:
         return [*self.leaves, *self.ignored]
 
 
-def flatten(value: object, *, modules: bool = False, as_format_1: bool = False) -> Leaves:
+def flatten(value: object, *, modules: bool = False, version: int = FORMAT) -> Leaves:
     """The value's arrays by path, such as `['grads'][0]`. Mapping keys come sorted,
     after the points of any trace.
 
-    With `modules`, a torch module stands for its parameters and buffers. `as_format_1` gives what
-    goldens of that format hold.
+    With `modules`, a torch module stands for its parameters and buffers.
     """
-    return Walk(modules, (), as_format_1).run(value)
+    return Walk(modules=modules, version=version).run(value).leaves
 
 
-def flatten_ignoring(value: object, ignore: Sequence[keys.Key] = ()) -> Flattened:
-    """The parts that the keys match are left out unread."""
-    walk = Walk(modules=False, ignore=ignore, as_format_1=False)
-    leaves = walk.run(value)
+def flatten_ignoring(
+    value: object, ignore: Sequence[keys.Key] = (), tolerant: Sequence[keys.Key | None] = ()
+) -> Flattened:
+    """The parts that `ignore` matches are left out unread.
 
-    def in_format_1() -> Leaves:
-        try:
-            return Walk(False, ignore, True).run(value) if walk.left_format_1 else leaves
-        except (TypeError, ValueError):
-            return leaves  # no golden of format 1 can hold it
+    `tolerant` are the keys that have a tolerance, with None for the whole value.
+    """
+    walk = Walk(ignore=ignore, tolerant=tolerant)
+    try:
+        flat = walk.run(value)
+    except (TypeError, ValueError):
+        if not walk.unmatched_keys():
+            raise
+    if unmatched := walk.unmatched_keys():
+        walk = Walk(ignore=ignore, tolerant=tolerant)
+        walk.may_be_added = unmatched
+        flat = walk.run(value)
 
-    return Flattened(leaves, walk.ignored, in_format_1)
+    def in_format(version: int) -> Flattened | None:
+        with suppress(TypeError, ValueError):  # no golden of that format can hold it
+            return Walk(ignore=ignore, version=version).run(value) if walk.since > version else None
+        return None
+
+    return flat._replace(in_format=in_format)
 
 
 class Walk:
-    def __init__(self, modules: bool, ignore: Sequence[keys.Key], as_format_1: bool) -> None:
+    def __init__(
+        self,
+        *,
+        modules: bool = False,
+        ignore: Sequence[keys.Key] = (),
+        tolerant: Sequence[keys.Key | None] = (),
+        version: int = FORMAT,
+    ) -> None:
         self.leaves: Leaves = {}
-        self.modules, self.ignore, self.as_format_1 = modules, ignore, as_format_1
-        self.find = format_1.find if as_format_1 else converters.find
+        self.modules, self.ignore, self.tolerant, self.version = modules, ignore, tolerant, version
+        self.as_format_1 = version == 1
+        self.since = 1  # the first format that surely gives the same leaves
         self.ancestors: list[int] = []
         self.ignored: list[str] = []
-        self.in_structure = False
+        self.added: set[str] = set()
+        self.may_be_added: Collection[keys.Key] = ()  # keys that match no name of the user's
+        self._matched: dict[keys.Key, bool] = {}  # whether in a name of the user's
+        self.remarks: dict[str, list[str]] = {}
+        # What holds for all the leaves below the present part.
+        self.in_structure = self.in_coordinates = self.in_object = False
         self.bare_type: str | None = None
-        self.left_format_1 = False
+        self.axes: Axes | None = None
 
-    def run(self, value: object) -> Leaves:
+    def run(self, value: object) -> Flattened:
         self.visit(value, "", "cpu")
         if not self.leaves:
             raise ValueError("ignore leaves nothing of the value, so nothing would be checked")
-        return dict(sorted(self.leaves.items(), key=lambda item: not item[1].is_point))
+        leaves = dict(sorted(self.leaves.items(), key=lambda item: not item[1].is_point))
+        added = frozenset(self.added)
+        return Flattened(
+            leaves,
+            self.ignored,
+            ignore=tuple(self._as_meant(key, added) for key in self.ignore),
+            added=added,
+            remarks=[text.format(_listed(names)) for text, names in self.remarks.items()],
+        )
+
+    def unmatched_keys(self) -> list[keys.Key]:
+        """Those that only match what converters have added. Ignoring "data" is always a slip."""
+        unmatched = (key for key, is_users in self._matched.items() if not is_users)
+        return [key for key in unmatched if not keys.match(key, f"[{keys.DATA!r}]")]
+
+    def _as_meant(self, key: keys.Key, added: frozenset[str]) -> keys.Key:
+        if (
+            not added
+            or self.version < 3
+            or key in self.may_be_added
+            or isinstance(key, keys.UsersKey)
+        ):
+            return key
+        return keys.UsersKey(key, added)
+
+    @contextmanager
+    def _within(self, **state: object) -> Iterator[None]:
+        outer = {name: getattr(self, name) for name in state}
+        vars(self).update(state)
+        try:
+            yield
+        finally:
+            vars(self).update(outer)
+
+    def _remark(self, text: str, name: str) -> None:
+        if name not in (names := self.remarks.setdefault(text, [])):
+            names.append(name)
 
     def visit(self, value: Any, path: str, device: str) -> None:
         if self.ignore and self._is_ignored(path):
             self.ignored.append(path)
             return
         if id(value) in self.ancestors:
+            if self.in_object:  # such as the way back to its parent
+                return
             raise ValueError(f"value{path} contains itself: a cyclic value can't be compared")
         if len(self.ancestors) > MAX_DEPTH:
             raise ValueError(f"value{path[:40]}... is nested more than {MAX_DEPTH} levels deep")
@@ -91,70 +173,168 @@ class Walk:
             self.ancestors.pop()
 
     def _is_ignored(self, path: str) -> bool:
-        return keys.matches_any(self.ignore, path)
+        is_ignored = False
+        for key in (key for key in self.ignore if keys.match(key, path)):
+            above = frozenset(x for x in self.added if path.startswith(x))
+            is_meant = bool(keys.match(self._as_meant(key, above), path))
+            self._matched[key] = self._matched.get(key, False) or is_meant
+            self.since = self.since if is_meant else 3
+            is_ignored |= is_meant
+        return is_ignored
+
+    def _converter(self, cls: type) -> Converter | None:
+        row = format_1.find(cls) if self.as_format_1 else converters.find(cls)
+        return row if row and row.since_format <= self.version else None
 
     def _dispatch(self, value: Any, path: str, device: str) -> None:
         if type(value) is np.ndarray:
             self._array(value, path, device)
         elif type(value) is dict:
             self._mapping(value, path, device)
-        elif type(value) not in converters.PLAIN_TYPES and (row := self.find(value.__class__)):
-            self.left_format_1 |= row not in tensors.CONVERTERS
+        elif type(value) in MARKS:
+            self._marked(value, path, device)
+        elif type(value) not in converters.PLAIN_TYPES and (
+            row := self._converter(value.__class__)
+        ):
+            self.since = max(self.since, row.since_format, 1 + (row not in tensors.CONVERTERS))
             self._converted(value, row.convert(value), path)
         elif isinstance(value, np.ndarray):
             own = is_numpys_own(value)
-            self._bare(value, self.bare_type if own else libraries.type_name(value), path, device)
+            with self._within(bare_type=self.bare_type if own else libraries.type_name(value)):
+                self._array(value, path, device)
+        elif isinstance(value, str) and self._is_text(value, path):
+            self._text(Text(value), path)
         elif leaf := scalar_leaf(value):
             self._add(path, leaf)
-        elif isinstance(value, Exact):
-            self._structure(value.part, path, device)
-        elif isinstance(value, Bare):
-            self._bare(value.array, value.type_name, path, device)
         elif isinstance(value, Points):
             self._trace(value, path)
+        elif isinstance(value, os.PathLike):
+            with files.opened(
+                Path(value), lambda steps: self._is_ignored(path + steps)
+            ) as contents:
+                if type(contents) in (dict, Text) and contents in ({}, Text("")):
+                    self._remark("{} holds nothing", Path(value).name)
+                self.visit(contents, path, device)
         elif (fields := self._fields(value)) is not None:
             self._mapping(fields, path, device)
         elif isinstance(value, memoryview):
             self._array(np.asarray(value), path, device)
-        elif isinstance(value, Sequence):
-            self._sequence(value, path, device)
+        elif isinstance(value, Sequence | Mapping):
+            self._sequence(value if isinstance(value, Sequence) else list(value), path, device)
         elif isinstance(value, Set) and not hasattr(value, "__array__"):
             self._set(value, path, device)
-        else:
-            self._converted(value, bare_numbers(value), path)
+        elif (numbers := bare_numbers(value)) is not NotImplemented or not self._object(
+            value, path
+        ):
+            self._converted(value, numbers, path)
+
+    def _marked(self, value: Any, path: str, device: str) -> None:
+        match value:
+            case Parts():
+                self.added.update(f"{path}[{name!r}]" for name in value)
+                table = Axes(path, ()) if isinstance(value, Table) else None
+                with self._within(axes=self.axes or table):
+                    self._mapping(value, path, device)
+            case Exact(part):
+                with self._within(in_structure=True, in_coordinates=False):
+                    self._dispatch(part, path, device)
+            case Coordinates(part):
+                with self._within(
+                    in_structure=True, in_coordinates=self.in_coordinates or not self.in_structure
+                ):
+                    self._dispatch(part, path, device)
+            case Along(part, names):
+                is_scattered = self.axes and self.axes.names is None
+                axes = self.axes if is_scattered else self.axes and self.axes._replace(names=names)
+                with self._within(axes=axes):
+                    self._dispatch(part, path, device)
+            case Bare(array, type_name):
+                with self._within(bare_type=type_name):
+                    self._array(array, path, device)
+            case Attributes(items):
+                self._attributes(items, path)
+            case Text():
+                self._text(value, path)
+            case files.Undecoded(content):
+                self._remark("{} isn't UTF-8, so its bytes are compared exactly", f"value{path}")
+                self._add(path, Leaf(np.frombuffer(content, np.uint8), "uint8", exact=True))
 
     def _converted(self, value: Any, nest: Any, path: str) -> None:
+        if nest is NotImplemented and self.in_object:
+            return self._remark("{} can't be stored, and is left out", f"value{path}")
         if nest is NotImplemented:
             raise TypeError(
                 f"value{path} has the unsupported type {libraries.type_name(value)}, or holds no "
                 "data. Pass its numbers as arrays, lists or a dict (for a module, its "
                 "state_dict()), leave it out with ignore=, or convert it with register_type."
             )
-        self.visit(nest, path, libraries.device_of(value))
+        return self.visit(nest, path, libraries.device_of(value))
 
     def _add(self, path: str, leaf: Leaf) -> None:
         if path in self.leaves:
             raise ValueError(f"value{path} stands for two different items")
         if leaf.array.dtype.kind in "mM" and not self.as_format_1:
             leaf.array = in_standard_unit(leaf.array)
-            leaf.dtype, self.left_format_1 = dtype_name(leaf.array.dtype), True
-        leaf.exact |= self.in_structure
+            leaf.dtype, self.since = dtype_name(leaf.array.dtype), max(self.since, 2)
+        if self.in_structure:
+            takes_tolerance = self.in_coordinates and leaf.array.dtype.kind == "f"
+            leaf.is_label, leaf.exact = True, leaf.exact or not takes_tolerance
+        if leaf.is_label and not leaf.exact:
+            leaf.exact, self.since = self.version < 3, 3
+        if self.axes:
+            is_whole = self.axes.names is None or len(self.axes.names) <= leaf.array.ndim
+            leaf.axes = self.axes if is_whole else self.axes._replace(names=())
         leaf.bare_type = leaf.bare_type or self.bare_type
         self.leaves[path] = leaf
 
-    def _structure(self, part: Any, path: str, device: str) -> None:
-        outer, self.in_structure = self.in_structure, True
-        self._dispatch(part, path, device)
-        self.in_structure = outer
+    def _attributes(self, items: Mapping[Any, Any], path: str) -> None:
+        for name, item in items.items():
+            inner, leaf = f"{path}[{name!r}]", pack([item], MAX_DEPTH, False)
+            is_array = isinstance(item, np.ndarray)
+            if (
+                item if is_array else leaf.array if leaf else np.array("")
+            ).dtype.kind not in "biufc":
+                self._remark("the attributes {} aren't numbers, so they aren't checked", str(name))
+            elif self.version >= 3:
+                with self._within(axes=None, in_structure=False):
+                    self.visit(item, inner, "cpu")
+                self.since = 3
+                if inner in self.leaves:
+                    self.leaves[inner].since_format = 3
 
-    def _bare(self, array: Array, type_name: str | None, path: str, device: str) -> None:
-        outer, self.bare_type = self.bare_type, type_name
-        self._array(array, path, device)
-        self.bare_type = outer
+    def _is_text(self, value: str, path: str) -> bool:
+        """A string is one piece, unless a tolerance or a glob of lines asks for its parts."""
+        if self.in_structure or self.version < 3 or not (self.tolerant or self.ignore):
+            return False
+        has_tolerance = any(key is None or keys.match(key, path) for key in self.tolerant)
+        text = Text(value)
+        return (has_tolerance and text.has_floats) or ("\n" in value and bool(self._globs(text)))
+
+    def _globs(self, text: Text) -> list[str]:
+        return [key for key in self.ignore if isinstance(key, str) and text.matches(key)]
+
+    def _text(self, text: Text, path: str) -> None:
+        globs, self.since = self._globs(text), 3
+        self.ignored += [f"{path}[{glob!r}]" for glob in globs]
+        leaves = text.leaves(globs)
+        if globs and not leaves[LINES].array.size:
+            raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
+        self.added.update((path + WORDS, path + LINES))
+        for inner, leaf in leaves.items():
+            if not leaf.is_label and self.ignore and self._is_ignored(path + inner):
+                self.ignored.append(path + inner)
+            else:
+                self._add(path + inner, leaf)
 
     def _fields(self, value: Any) -> Mapping[Any, Any] | None:
         if isinstance(value, Mapping):
-            return value
+            # Some iterate over their values, as TensorLy's results do.
+            return (
+                value
+                if all(isinstance(key, Hashable) for key in value)
+                and not any(map(libraries.is_tensor, value))
+                else None
+            )
         if isinstance(value, tuple):
             # SciPy keeps some fields out of the tuple, and torch returns struct sequences.
             names = getattr(value, "_fields", None) or getattr(value, "__match_args__", ())
@@ -166,31 +346,57 @@ class Walk:
             return dict(value.named_parameters()) | dict(value.named_buffers())
         return None
 
+    def _object(self, value: Any, path: str) -> bool:
+        """By its public attributes. False if those hold no number."""
+        if libraries.is_instance(value, "torch.nn", "Module") or isinstance(
+            value, type | ModuleType
+        ):
+            return False
+        if libraries.is_standard(type(value)):
+            return False
+        before = len(self.leaves), len(self.ignored)
+        with self._within(in_object=True):
+            for name, item in libraries.public_attributes(value, accessors=True).items():
+                self.visit(item, f"{path}[{name!r}]", "cpu")
+        new = list(self.leaves.values())[before[0] :]
+        self._remark(
+            "only the public attributes of {} are stored; register_type can choose others",
+            libraries.type_name(value),
+        )
+        return (
+            self.in_object or any(is_number(x.dtype) for x in new) or len(self.ignored) > before[1]
+        )
+
     def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
         if not mapping:
             self._add(path, object_leaf([], "none"))
         steps = [(f"[{_key_text(key, path)}]", item) for key, item in mapping.items()]
-        for step, item in sorted(steps, key=lambda pair: pair[0]):
+        for step, item in sorted(steps, key=lambda pair: keys.step_order(pair[0])):
             self.visit(item, path + step, device)
 
     def _trace(self, trace: Points, path: str) -> None:
         if not trace.points:
             raise ValueError("the trace is empty: run the module inside it, or check its filter")
-        self.left_format_1 = True
         points = trace.format_1_points if self.as_format_1 else trace.points
+        self.since = max(self.since, 2)
         for name, leaves in points.items():
             for inner, leaf in leaves.items():
-                whole = f"{path}[{name!r}]{inner}"
-                if self._is_ignored(whole):
+                whole, self.since = f"{path}[{name!r}]{inner}", max(self.since, leaf.since_format)
+                if self.ignore and self._is_ignored(whole):
                     self.ignored.append(whole)
-                else:
-                    self._add(whole, dataclasses.replace(leaf, is_point=True))
+                elif leaf.since_format <= self.version:
+                    axes = leaf.axes and leaf.axes._replace(
+                        table=f"{path}[{name!r}]{leaf.axes.table}"
+                    )
+                    self._add(whole, dataclasses.replace(leaf, is_point=True, axes=axes))
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         if not self._loses_an_item(items, path) and self._as_arrays(items, path, device):
             return
-        for index, item in enumerate(items):
-            self.visit(item, f"{path}[{index}]", device)
+        axes = self.axes._replace(names=None) if self.axes and self.axes.names else self.axes
+        with self._within(axes=axes):
+            for index, item in enumerate(items):
+                self.visit(item, f"{path}[{index}]", device)
 
     def _loses_an_item(self, items: Sequence[Any], path: str) -> bool:
         """A short record such as (loss, seconds) stays apart, so that its items can be ignored."""
@@ -204,17 +410,17 @@ class Walk:
         elif (with_gaps := masked_series(items, self.as_format_1)) is not None:
             self._dispatch(with_gaps, path, device)
         elif not self.as_format_1 and (stacked := stack(items)):
-            self._mapping(stacked, path, device)
+            self._dispatch(stacked, path, device)
         else:
             return False
-        self.left_format_1 = True  # perhaps, since its items may have been converted
+        self.since = max(self.since, 2)  # perhaps, since its items may have been converted
         return True
 
     def _set(self, members: Set[Any], path: str, device: str) -> None:
         """As a sorted list. The order of iteration depends on hashes, which vary between runs."""
 
         def contents(member: object) -> list[Any]:
-            walk = Walk(self.modules, (), self.as_format_1)
+            walk = Walk(modules=self.modules, version=self.version)
             walk.ancestors = self.ancestors
             walk.visit(member, path + "[...]", device)
             return [(inner, *_sortable(leaf)) for inner, leaf in walk.leaves.items()]
@@ -223,13 +429,18 @@ class Walk:
         ordered = sorted(members) if kinds in ({int}, {str}) else sorted(members, key=contents)
         self._dispatch(Exact(ordered) if kinds == {int} else ordered, path, device)
 
+    def _sharing_axes(self, array: Array, path: str) -> AbstractContextManager[None]:
+        return self._within(axes=self.axes or Axes(path, tuple(map(str, range(array.ndim)))))
+
     def _array(self, array: Array, path: str, device: str) -> None:
         if array.dtype.names is not None:
-            self._mapping({name: array[name] for name in array.dtype.names}, path, device)
+            with self._sharing_axes(array, path):
+                self._mapping({name: array[name] for name in array.dtype.names}, path, device)
         elif isinstance(array, np.ma.MaskedArray):
             mask = np.ma.getmaskarray(array)
             visible = np.where(mask, np.zeros((), array.dtype), array.data)
-            self._mapping({"data": visible, "mask": mask}, path, device)
+            with self._sharing_axes(array, path):
+                self._dispatch(Parts(data=visible, mask=mask), path, device)
         elif hasattr(array.dtype, "na_object"):
             texts = [item if isinstance(item, str) else None for item in array.ravel().tolist()]
             self._add(path, object_leaf(np.array(texts, object).reshape(array.shape), "str"))
@@ -241,6 +452,12 @@ class Walk:
             self.visit(array.tolist(), path, device)
         else:
             self._add(path, Leaf(np.asarray(array), dtype_name(array.dtype), device))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (
+        f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+    )
 
 
 def _sortable(leaf: Leaf) -> tuple[str, list[Any], str]:

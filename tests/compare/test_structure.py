@@ -15,7 +15,6 @@ STRUCTURES = {
     "torch indices": lambda n: torch.eye(9).roll(n, 1)[:1].to_sparse(),
     "torch shape": lambda n: torch.empty(5000 + n).shape,
     "integer labels": lambda n: pd.Series([0.5], [20240101 + n]),
-    "float labels": lambda n: pd.Series([0.5], [1 + n * 1e-13]),
     "levels": lambda n: pd.Series([0.5], pd.MultiIndex.from_tuples([("a", 5000 + n)])),
     "columns": lambda n: pd.DataFrame([[0.5]], columns=[5000 + n]),
     "name": lambda n: pd.Series([0.5], name=5000 + n),

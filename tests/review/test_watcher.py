@@ -10,6 +10,7 @@ import torch
 import xarray as xr
 from scipy.optimize import brentq
 
+from pytest_numgold.edits.verdict import by_names
 from pytest_numgold.review import sources, watcher
 from pytest_numgold.review.listings import Listings
 from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts
@@ -128,3 +129,20 @@ def test_the_parts_that_are_left_out():
 def test_which_files_are_tests(tmp_path, file, is_test):
     root = tmp_path / "tests" / "project"
     assert (root / file in sources.TestFiles(root, ["check_*.py"])) is is_test
+
+
+@pytest.mark.parametrize(
+    ("new", "is_renamed"),
+    [
+        ({"['c']": 1.5, "['b']": 2.5}, True),
+        ({"['a']": 1.5}, True),
+        ({"['a']": 2.5, "['b']": 1.5}, False),
+        ({"['c']": 3.5, "['b']": 2.5}, False),
+        ({"['a']": 1.5, "['b']": 2.5, "['c'][0]": 1.5}, False),
+    ],
+)
+def test_other_keys_with_the_same_numbers_are_no_change_of_mathematics(new, is_renamed):
+    sides = (
+        {k: np.array(x) for k, x in side.items()} for side in ({"['a']": 1.5, "['b']": 2.5}, new)
+    )
+    assert bool(by_names(*sides)) is is_renamed

@@ -100,7 +100,7 @@ def released():
 @pytest.mark.filterwarnings("ignore:The unit of the quantity is stripped")
 @pytest.mark.parametrize("name", VALUES)
 def test_format_1_is_what_the_release_stored(name, released):
-    assert described(flatten(VALUES[name](), as_format_1=True)) == released[name]
+    assert described(flatten(VALUES[name](), version=1)) == released[name]
 
 
 @pytest.mark.parametrize("name", WHOLE)

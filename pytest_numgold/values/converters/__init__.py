@@ -8,6 +8,8 @@ import numpy as np
 
 from pytest_numgold.values.converters import (
     arrow,
+    containers,
+    distributed,
     jax,
     objects,
     pandas,
@@ -33,6 +35,8 @@ PLAIN_TYPES = frozenset(
 
 # The first row that accepts a class converts it, so the general ones come last.
 _TABLE = (
+    *distributed.CONVERTERS,
+    *containers.CONVERTERS,
     *tensors.CONVERTERS,
     *scipy.CONVERTERS,
     *pandas.CONVERTERS,

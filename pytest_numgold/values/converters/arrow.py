@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
 from pytest_numgold.values.converters.pandas import categorical
 from pytest_numgold.values.converters.times import zoned
 from pytest_numgold.values.dtypes import Array
@@ -15,7 +15,8 @@ from pytest_numgold.values.leaf import Exact
 
 def _table(names: list[str], columns: list[Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
     keys = names if len(set(names)) == len(names) else range(len(names))
-    return {"columns": Exact(names), "data": dict(zip(keys, map(convert, columns), strict=True))}
+    data = dict(zip(keys, map(convert, columns), strict=True))
+    return Table(columns=Along(Exact(names), ()), data=Along(data))
 
 
 def _with_nulls(present: Any, mask: Array) -> Any:
@@ -23,14 +24,14 @@ def _with_nulls(present: Any, mask: Array) -> Any:
     if not mask.any():
         return present
     if not isinstance(present, np.ndarray):
-        return {"data": present, "mask": mask}
+        return Parts(data=Along(present, None), mask=mask)
     data = np.zeros(len(mask), present.dtype)
     data[~mask] = present
     return np.ma.masked_array(data, mask)
 
 
 def _lists(lengths: Array, items: Any) -> dict[str, Any]:
-    return {"lengths": Exact(lengths.astype(np.int64)), "data": items}
+    return Parts(lengths=Exact(lengths.astype(np.int64)), data=Along(items, None))
 
 
 def _arrow_table(table: Any) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def _arrow_column(column: Any) -> Any:
     if isinstance(column, arrow.ChunkedArray):
         column = column.combine_chunks()
     if isinstance(column, arrow.ExtensionArray):
-        return {"type": Exact(str(column.type)), "data": column.storage}
+        return Parts(type=Exact(str(column.type)), data=column.storage)
     if not column.null_count:
         return _arrow_present(column)
     if str(column.type) in ("null", "string", "large_string", "string_view"):
@@ -74,7 +75,7 @@ def _polars_frame(frame: Any) -> dict[str, Any]:
 
 
 def _polars_series(series: Any) -> dict[str, Any]:
-    return {"name": Exact(series.name), "data": _polars_column(series)}
+    return Table(name=Exact(series.name), data=Along(_polars_column(series)))
 
 
 def _polars_column(series: Any) -> Any:

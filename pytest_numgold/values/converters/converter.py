@@ -1,7 +1,7 @@
 """A row of the table of converters, and the marks that a converter may put on its result."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,30 @@ class Converter(NamedTuple):
     traced: bool = True  # a trace looks inside it when a layer returns it
     # Whether converting this value would compute or load it, which a review must not do.
     is_lazy: Callable[[Any], bool] = lambda value: False
+    since_format: int = 1  # goldens of earlier formats were recorded without it
+
+
+class Parts(dict[str, Any]):
+    """A dict whose names a converter has chosen, which a user's key mustn't match by accident."""
+
+
+class Table(Parts):
+    """Parts that share axes, which `Along` names."""
+
+
+@dataclass(frozen=True, slots=True)
+class Along:
+    """Names the first axes of the arrays in a part of a table. None says that it has no rows."""
+
+    part: Any
+    axes: tuple[str, ...] | None = ("row",)
+
+
+@dataclass(frozen=True, slots=True)
+class Attributes:
+    """Those of a labelled array. The numeric ones are stored, and the others are named."""
+
+    items: Mapping[Any, Any]
 
 
 @dataclass(frozen=True, slots=True)

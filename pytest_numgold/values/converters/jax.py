@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.converter import Converter, Parts, subclass_of
 from pytest_numgold.values.leaf import Exact
 
 
@@ -15,7 +15,7 @@ def _array(array: Any) -> Any:
     jax = sys.modules["jax"]
     if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         return np.asarray(array)
-    return Exact({"data": jax.random.key_data(array), "generator": str(array.dtype)})
+    return Exact(Parts(data=jax.random.key_data(array), generator=str(array.dtype)))
 
 
 def _is_pytree(cls: type) -> bool:
@@ -35,7 +35,7 @@ def _pytree(node: Any) -> dict[Any, Any]:
         dynamic = set(map(id, children.values()))
         return {name: x if id(x) in dynamic else _static(x) for name, x in fields.items()}
     static = structure.node_data()[1]
-    return children if static is None else {"data": children, "static": Exact(_static(static))}
+    return children if static is None else Parts(data=children, static=Exact(_static(static)))
 
 
 def _step(key: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
 from pytest_numgold.values.converters.times import zoned
-from pytest_numgold.values.leaf import Exact
+from pytest_numgold.values.leaf import Coordinates, Exact
 from pytest_numgold.values.libraries import is_instance
 
 is_labelled = subclass_of("pandas", "DataFrame", "Series", "Index")
@@ -16,16 +16,19 @@ is_labelled = subclass_of("pandas", "DataFrame", "Series", "Index")
 def labelled(value: Any, convert_column: Callable[[Any], Any]) -> Any:
     if is_instance(value, "pandas", "Index"):
         levels = [convert_column(value.get_level_values(n)) for n in range(value.nlevels)]
-        labels = levels[0] if len(levels) == 1 else levels
-        return Exact({"names": list(value.names), "labels": labels})
+        if is_instance(value, "pandas", "RangeIndex"):  # it only counts the rows
+            levels = [Along(levels[0], ())]
+        labels = levels[0] if len(levels) == 1 else dict(enumerate(levels))
+        return Parts(names=Along(Exact(list(value.names)), ()), labels=Coordinates(labels))
+    index = Along(value.index)
     if is_instance(value, "pandas", "Series"):
-        return {"name": Exact(value.name), "index": value.index, "data": convert_column(value)}
+        return Table(name=Exact(value.name), index=index, data=Along(convert_column(value)))
     plain = value.columns.is_unique and all(isinstance(label, str) for label in value.columns)
     data = {
         label if plain else position: convert_column(series)
         for position, (label, series) in enumerate(value.items())
     }
-    return {"index": value.index, "columns": value.columns, "data": data}
+    return Table(index=index, columns=value.columns, data=Along(data))
 
 
 def column(values: Any, as_format_1: bool = False) -> Any:
@@ -37,10 +40,10 @@ def column(values: Any, as_format_1: bool = False) -> Any:
         utc = values.to_numpy(f"datetime64[{dtype.unit}]")
         return zoned(utc, str(dtype.tz) if as_format_1 else dtype.tz)
     if is_instance(dtype, "pandas", "PeriodDtype"):
-        return Exact({"ordinals": array.asi8, "period": dtype.name})
+        return Exact(Parts(ordinals=array.asi8, period=dtype.name))
     if is_instance(dtype, "pandas", "IntervalDtype"):
         left, right = (column(side, as_format_1) for side in (array.left, array.right))
-        return {"left": left, "right": right, "closed": array.closed}
+        return Parts(left=left, right=right, closed=array.closed)
     if is_instance(dtype, "pandas", "CategoricalDtype"):
         ordered = dtype.ordered and not as_format_1
         return categorical(array.codes, column(dtype.categories, as_format_1), ordered)
@@ -51,9 +54,8 @@ def column(values: Any, as_format_1: bool = False) -> Any:
 
 
 def categorical(codes: Any, categories: Any, ordered: bool) -> Exact:
-    return Exact(
-        {"codes": codes, "categories": categories} | ({"ordered": True} if ordered else {})
-    )
+    order = {"ordered": True} if ordered else {}
+    return Exact(Parts(codes=codes, categories=Along(categories, ()), **order))
 
 
 def _wrapped(array: Any) -> Any:

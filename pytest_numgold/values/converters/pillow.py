@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.converter import Converter, Parts, subclass_of
 from pytest_numgold.values.leaf import Exact
 
 
 def _frame(image: Any) -> dict[str, Any]:
     pixels = np.asarray(image)
-    parts = {"data": pixels, "mode": Exact(image.mode)}
+    parts = Parts(data=pixels, mode=Exact(image.mode))
     if image.mode in ("P", "PA"):
         colours = np.array(image.getpalette("RGBA") or [], np.uint8).reshape(-1, 4)
         parts |= {"data": Exact(pixels), "palette": Exact(colours)}
@@ -29,7 +29,7 @@ def _image(image: Any) -> Any:
             frames.append(_frame(image))
     finally:
         image.seek(shown)
-    return {"frames": frames}
+    return Parts(frames=frames)
 
 
 def _is_unread(image: Any) -> bool:

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.converter import Along, Converter, Table, subclass_of
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.leaf import Exact
+
+SPARSE = "stored entry"  # the name of the axis of its values
 
 
 def sparse(shape: Any, indices: Array, values: Any) -> dict[str, Any]:
     sides, places = np.array(shape, np.int64), indices.astype(np.int64)
-    return {"shape": Exact(sides), "indices": Exact(places), "data": values}
+    return Table(shape=Exact(sides), indices=Exact(places), data=Along(values, (SPARSE,)))
 
 
 def _matrix(matrix: Any) -> dict[str, Any]:

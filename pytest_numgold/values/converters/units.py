@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Converter, subclass_of
+from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
 from pytest_numgold.values.leaf import Exact
 from pytest_numgold.values.libraries import is_instance
 
@@ -17,11 +17,11 @@ def _pint_unit(quantity: Any) -> str:
 
 
 def _pint_quantity(quantity: Any) -> dict[str, Any]:
-    return {"data": quantity.magnitude, "unit": Exact(_pint_unit(quantity))}
+    return Parts(data=quantity.magnitude, unit=Exact(_pint_unit(quantity)))
 
 
 def _astropy_quantity(quantity: Any) -> dict[str, Any]:
-    return {"data": quantity.value, "unit": Exact(quantity.unit.to_string())}
+    return Parts(data=quantity.value, unit=Exact(quantity.unit.to_string()))
 
 
 def _masked(array: Any) -> Any:
@@ -32,16 +32,16 @@ def _column_data(column: Any) -> Any:
     if not is_instance(column, "astropy.table", "Column"):
         return column
     data = column.data
-    return data if column.unit is None else {"data": data, "unit": Exact(column.unit.to_string())}
+    return data if column.unit is None else Parts(data=data, unit=Exact(column.unit.to_string()))
 
 
 def _column(column: Any) -> dict[str, Any]:
-    return {"name": Exact(column.name), "data": _column_data(column)}
+    return Parts(name=Exact(column.name), data=_column_data(column))
 
 
 def _table(table: Any) -> dict[str, Any]:
     data = {name: _column_data(table[name]) for name in table.colnames}
-    return {"columns": Exact(table.colnames), "data": data}
+    return Table(columns=Exact(table.colnames), data=Along(data))
 
 
 def _time(time: Any) -> Exact:

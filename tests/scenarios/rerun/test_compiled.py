@@ -126,8 +126,7 @@ def test_a_program_with_its_own_command_and_a_build_that_fails(project):
     project.commit().run("--golden-against=main").expect("1 bitwise against", passed=1)
     build(PROGRAM.replace("1.5", "1.50001"))
     against = ("--golden-against=main", "--golden-mode=tolerance")
-    project.ini(
-        "golden_build = test $WORKS || { cp /bin/true solver; echo no luck; exit 3; }\n  cc solver.c -o solver"
-    )
+    failing = "test $WORKS || { cp /bin/true solver; echo no luck; exit 3; }"
+    project.ini(f"golden_build = {failing}\n  cc solver.c -o solver")
     project.run(*against).expect("status 3", "no luck", "build.log", failed=1)
     project.run(*against, WORKS=1).expect("building", "code moved", "base 1.5", failed=1)

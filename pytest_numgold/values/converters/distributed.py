@@ -1,0 +1,42 @@
+"""Arrays that aren't one block of memory: dask's, torch's distributed ones, and jagged ones."""
+
+import sys
+from typing import Any
+
+from pytest_numgold.values.converters.converter import Converter, Parts, subclass_of
+from pytest_numgold.values.leaf import Exact
+
+
+def _is_dask(cls: type) -> bool:
+    """xarray's types have the method too."""
+    return cls.__module__.startswith("dask") and hasattr(cls, "__dask_graph__")
+
+
+def _distributed_tensor(tensor: Any) -> Parts:
+    """Gathering it would wait for the other ranks, which may not assert it."""
+    placements = [
+        f"{type(x).__name__}({getattr(x, 'dim', getattr(x, 'reduce_op', ''))})"
+        for x in tensor.placements
+    ]
+    layout = {"placements": placements, "shape": [*tensor.shape], "mesh": tensor.device_mesh.shape}
+    return Parts(data=tensor.to_local(), **{name: Exact(x) for name, x in layout.items()})
+
+
+def _jagged(array: Any) -> Any:
+    awkward = sys.modules["awkward"]
+    try:
+        return awkward.to_numpy(array)
+    except ValueError:
+        pass
+    if array.ndim > 1:
+        lengths = awkward.fill_none(awkward.num(array, axis=1), -1)
+        return Parts(lengths=Exact(lengths), data=awkward.flatten(array, axis=1))
+    return {field: array[field] for field in array.fields} or array.to_list()
+
+
+CONVERTERS = (
+    Converter(_is_dask, lambda x: x.compute(), is_lazy=lambda _: True, since_format=3),
+    Converter(subclass_of("torch.distributed.tensor", "DTensor"), _distributed_tensor),
+    Converter(subclass_of("awkward", "Array"), _jagged, since_format=3),
+    Converter(subclass_of("awkward", "Record"), lambda x: {f: x[f] for f in x.fields}),
+)
