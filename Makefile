@@ -71,7 +71,7 @@ $(VENV)/.has-%: $(VENV)/.has-project
 	touch $@
 
 # Other versions and platforms: see docs/platforms.md.
-.PHONY: test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
+.PHONY: test-newest test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
 .PRECIOUS: $(PLATFORMS)/%/.built
 
 CORE_TESTS = tests/check tests/record tests/runtime tests/environment $(patsubst %,tests/scenarios/%.py, \
@@ -79,9 +79,10 @@ CORE_TESTS = tests/check tests/record tests/runtime tests/environment $(patsubst
 	record/test_recording rerun/test_calibration)
 test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/test_live.py
 test-arm test-windows: TESTS ?= $(CORE_TESTS)
+test-newest: TESTS ?= -n 2 --dist worksteal
 test-pytest90: TESTS ?= -n 2 --dist worksteal tests/scenarios
 
-test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
+test-newest test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
 	platforms/run-tests $(abspath $(PLATFORMS))/$*/bin/python $(TESTS)
 
 test-pytest90: $(VENV)/.has-test

@@ -189,7 +189,8 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
     if context.settings.report or context.settings.reruns_failures:
         check = replace(check, golden=entry.revision(test.case))
     remarks = []
-    if recorded is not capture and recorded.leaves.keys() != capture.leaves.keys():
+    is_older = recorded.value is not capture.value
+    if is_older and (recorded.leaves.keys() != capture.leaves.keys() or not check.passed):
         remarks.append(
             f"the golden {name!r} is from a release that stored less of this type. "
             "Recording it again with --regen-goldens will check its labels and the rest too."

@@ -7,6 +7,7 @@ from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from pytest_numgold.assertion import assert_golden
 from pytest_numgold.check.capture import Capture, stage
@@ -96,6 +97,8 @@ def _running(test: RunningTest, number: int, example: Example) -> Iterator[dict[
             shown = (f"{name}={value!r}" for name, value in example.inputs().items())
             inputs = ", ".join(words.clipped(" ".join(text.split()), 400) for text in shown)
         note = f"Input of example {number}: {inputs}"
+        if test.checks and not test.checks[-1].passed:
+            test.checks[-1] = replace(test.checks[-1], inputs=note)
         # What add_note does from Python 3.11; pytest shows these on 3.10 as well.
         error.__dict__.setdefault("__notes__", []).append(note)
         raise

@@ -1,6 +1,7 @@
 """Assertions between live values. They need no golden, and work outside pytest too."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ from pytest_numgold.check import current
 from pytest_numgold.check.capture import Capture, stage
 from pytest_numgold.check.context import Role
 from pytest_numgold.check.current import current_defaults
-from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.differences import NEW, RENAMED, UNPAIRED, Difference
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.options import (
     AbsoluteTolerance,
@@ -28,15 +29,19 @@ from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
+from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.explain.instruments import Instrument, InstrumentResult
 from pytest_numgold.explain.rows import explain_row
 from pytest_numgold.explain.search import explain
-from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report import words
+from pytest_numgold.report.differences import difference_lines, point_name
 from pytest_numgold.report.explanations import AGREEMENT_ADVICE, explanation_lines
 from pytest_numgold.report.failure import tf32_lines
+from pytest_numgold.results import Notice, Topic
 from pytest_numgold.runtime.determinism import deterministic, generators_kept
+from pytest_numgold.runtime.fixed import fixed_widths
 from pytest_numgold.runtime.generators import generator_states
-from pytest_numgold.runtime.pools import pools_at, thread_width
+from pytest_numgold.runtime.pools import loaded_pools, pools_at, thread_width
 from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.runtime.variables import checked_widths
 from pytest_numgold.values.dtypes import is_number
@@ -87,6 +92,7 @@ def assert_agrees(
     rules = rules_for([options], right, flats[1].added)
     comparison = Comparison(rules, current_defaults(), mixed_dtypes=True, tf32=tf32)
     failures = comparison.run_live(left, right, bitwise=bitwise)
+    failures = _without_extra_points(failures, left, right)
     _note_agreement(left, right, options, environment, failed=bool(failures))
     if failures:
         lines = difference_lines("value", failures, "expected", traced=has_trace(left))
@@ -95,6 +101,36 @@ def assert_agrees(
         )
         advice = [AGREEMENT_ADVICE] if "PYTEST_CURRENT_TEST" in os.environ else []
         _fail(headline, *lines, *tf32_lines(environment, failures), *advice)
+
+
+def _without_extra_points(
+    failures: list[Difference], actual: Leaves, expected: Leaves
+) -> list[Difference]:
+    """Two traces agree if their pairs of points do, and the points without a partner may be extra.
+
+    Those are the no-ops; or, of two implementations with other names, all but their last points.
+    """
+    if not (has_trace(actual) and has_trace(expected)) or any(
+        x.problem not in UNPAIRED for x in failures
+    ):
+        return failures
+    is_renamed, unchecked = any(x.problem == RENAMED for x in failures), []
+    for found in (x for x in failures if x.problem != RENAMED):
+        side, path = actual if found.problem == NEW else expected, found.path.rstrip()
+        points = [x for x, leaf in side.items() if leaf.is_point]
+        if path not in points:
+            return failures
+        before = points[max(0, points.index(path) - 1)]
+        if before == path or identity(side[before]) != identity(side[path]):
+            unchecked.append(point_name(path))
+            if not is_renamed or path == points[-1]:
+                return failures
+    if unchecked:
+        listed = words.clipped(", ".join(unchecked), 300)
+        warnings.warn(
+            f"these points have no partner, so they weren't compared: {listed}", GoldenWarning, 3
+        )
+    return []
 
 
 def _note_agreement(
@@ -184,6 +220,8 @@ def assert_reproducible(
     for width in widths:
         with thread_width(width):
             first = _repeated(fn, width, repeats, comparison)
+            if widths[1:]:
+                _require_a_pool_to_follow()
         reference = reference or first
         if reference is not first and (
             failures := comparison.run_live(first, reference, bitwise=bitwise_across_widths)
@@ -196,6 +234,20 @@ def assert_reproducible(
                     "result", failures, f"at width {widths[0]}", traced=has_trace(first)
                 ),
             )
+
+
+def _require_a_pool_to_follow() -> None:
+    """Accelerate keeps its width, and on macOS it may be the only pool that NumPy has."""
+    if "accelerate" not in fixed_widths():
+        return
+    text = "assert_reproducible can't change the width of Accelerate, which NumPy uses here"
+    if not any(pool.resize for pool in loaded_pools()):
+        raise GoldenError(
+            f"{text}, so it would compare a width with itself. Pass widths=[1] to check only that "
+            "the result repeats, and compare widths with assert_golden under --widths."
+        )
+    if current.running and (notice := Notice(Topic.EMPTY, text)) not in current.running.notices:
+        current.running.notices.append(notice)
 
 
 def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Comparison) -> Leaves:
@@ -263,16 +315,23 @@ def assert_batch_invariant(fn: Callable[..., object], *inputs: Any) -> None:
     if result is None:
         raise TypeError("the function returned None: return the result of each row")
     batch = snapshot(flatten(result))
+    worst: tuple[int, list[Difference]] | None = None
     for row in range(size):
-        run_alone = partial(run, slice(row, row + 1))
-        alone = flatten(run_alone())
+        alone = flatten(run(slice(row, row + 1)))
         if failures := Comparison().run_live(alone, _row_of(batch, alone, row, size), bitwise=True):
-            fail_explained(
-                partial(explain_row, run_alone, partial(run, slice(None)), row, size),
-                f"the result depends on the batch: row {row} alone differs from "
-                f"row {row} of {size}",
-                *difference_lines("result", failures, "in the batch", traced=has_trace(alone)),
-            )
+            is_wrong = not all(found.tolerated for found in failures)
+            worst = (row, failures) if is_wrong or not worst else worst
+            if is_wrong:
+                break
+    if worst:
+        row, failures = worst
+        fail_explained(
+            partial(
+                explain_row, partial(run, slice(row, row + 1)), partial(run, slice(None)), row, size
+            ),
+            f"the result depends on the batch: row {row} alone differs from row {row} of {size}",
+            *difference_lines("result", failures, "in the batch", traced=has_trace(batch)),
+        )
 
 
 def _is_batched(value: Any) -> bool:

@@ -119,6 +119,7 @@ class Check(Struct, frozen=True, kw_only=True):
     golden: GoldenRevision | None = None
     against: Against | None = None
     move: Move | None = None
+    inputs: str | None = None  # of its example of `golden_given`, if it failed
     points: list[str] = []  # of a trace that failed, in order, for the report
 
     @property
@@ -139,6 +140,7 @@ ChangeKind = Literal[
     "tolerance only",
     "moved within tolerance",
     "moved beyond tolerance",
+    "changed",
     "repaired",
     "unchanged",
 ]
@@ -295,6 +297,7 @@ class TestRun(Struct, kw_only=True, gc=False):
     passed: bool = False  # from setup to teardown
     skipped: bool = False  # or it is xfail
     is_xfail: bool = False
+    failure: str = ""  # the start of its first error
     seconds: float = 0.0
     has_torch: bool = False
     unresized_pools: str = ""
@@ -311,6 +314,10 @@ class TestRun(Struct, kw_only=True, gc=False):
     watched: Watched | None = None
 
     @property
+    def has_failed(self) -> bool:
+        return not (self.passed or self.skipped)
+
+    @property
     def file(self) -> str:
         return self.test.partition("::")[0]
 
@@ -320,7 +327,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self._latest: dict[tuple[str, str], TestRun] = {}
-        self._failed: set[str] = set()
+        self.failures: dict[str, str] = {}  # by id, those that came after a test had reported
         self.environments: list[Environment] = []
         self.slowest = 0.0  # in seconds
         self.staleness: str | None = None  # why the code that ran isn't what the source says
@@ -332,15 +339,16 @@ class Ledger:
         if run.environment and run.environment not in self.environments:
             self.environments.append(run.environment)
 
-    def add_failure(self, nodeid: str) -> None:
+    def add_failure(self, nodeid: str, text: str) -> None:
         """One that the test's own run doesn't show, such as the crash of its worker."""
-        self._failed.add(nodeid)
+        self.failures[nodeid] = text
 
     def in_order(self) -> list[TestRun]:
         """As they ran."""
         for run in self._latest.values():
-            if run.nodeid in self._failed:
+            if run.nodeid in self.failures:
                 run.passed = run.skipped = False
+                run.failure = run.failure or self.failures[run.nodeid]
         return list(self._latest.values())
 
     def by_test(self) -> dict[str, list[TestRun]]:

@@ -1,17 +1,23 @@
-"""Everything that needs a real GPU. `make test-gpu` runs it."""
+"""What `make test-gpu` runs. Without a GPU they run against a fake, so that they don't go stale."""
 
+import os
 import shutil
+from contextlib import nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+from faked_cuda import faked_card
 
 from pytest_numgold import assert_agrees, assert_gradients, deterministic
 from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.reading import read_environment
-from support import normal
+from support import ARRAY_TEST, normal
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+IS_FAKED = not torch.cuda.is_available()
+REAL = pytest.mark.skipif(IS_FAKED, reason="needs a CUDA GPU")
+pytestmark = pytest.mark.slow
 
 PRODUCT = """
 import torch
@@ -51,7 +57,19 @@ def test_array():
 @pytest.fixture
 def project(gpu_project, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if IS_FAKED:  # a fake card stops with its run, which therefore needs no new process
+        run = gpu_project.run
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), os.pathsep)
+        gpu_project.run = lambda *flags, fresh, **variables: run(
+            "-pfaked_cuda", *flags, **variables
+        )
     return gpu_project
+
+
+@pytest.fixture
+def card():
+    with faked_card() if IS_FAKED else nullcontext():
+        yield
 
 
 @pytest.mark.parametrize("move", [0, 1])
@@ -62,9 +80,10 @@ def test_a_gpu_checks_a_cpu_golden_then_adds_its_own_bits(project, move):
     project.run("--add-goldens", **gpu).expect(passed=1)
     project.run(**gpu).expect("1 bitwise", passed=1)
     project.run(fresh=True).expect("1 bitwise", passed=1)
-    assert torch.cuda.get_device_name() in project.numgold("show")[1]
+    assert "multiprocessors" in project.numgold("show")[1]
 
 
+@REAL
 @pytest.mark.parametrize("library", OTHER_LIBRARIES)
 def test_the_values_of_other_libraries(project, library):
     if not find_spec(library):
@@ -81,7 +100,8 @@ def test_the_values_of_other_libraries(project, library):
 def test_the_examples_pass_against_their_cpu_goldens_then_repeat(project, pytestconfig):
     for folder in ("tests/examples", "goldens"):
         shutil.copytree(pytestconfig.rootpath / folder, project.root / folder)
-    options = {"fresh": True, "JAX_PLATFORMS": "cpu"}
+    (project.root / "tests/examples/test_jax.py").unlink()  # which has no case on a GPU
+    options = {"fresh": True}
     assert project.run("--add-goldens", **options).expect("added width", "on cuda").code == 0
     assert project.run(**options).expect(" bitwise, 0 by tolerance").code == 0
 
@@ -93,33 +113,59 @@ def test_atomics_vary_from_run_to_run_until_deterministic_mode_is_on(project):
     project.run("--golden-deterministic", fresh=True).expect("1 bitwise", passed=1)
 
 
+@REAL
 def test_the_cuda_libraries_are_read():
     fields = read_environment([str((torch.ones(2, 2).cuda() @ torch.ones(2, 2).cuda()).device)])
     assert fields["cublas.version"].startswith(torch.version.cuda.partition(".")[0] + ".")
     assert float(fields["cuda.driver.version"]) >= 11
     assert fields["cudnn.version"].isdecimal()
-    assert {"cuda.blas_library", "cuda.linalg_library"} <= fields.keys()
+    assert {"cuda.blas_library", "cuda.tunable_op", "torch.attention.order"} <= fields.keys()
 
 
+@REAL
 @pytest.mark.skipif(not find_spec("pynvml"), reason="needs nvidia-ml-py")
 def test_nvml_gives_the_temperature():
     assert any(" C, " in line for line in gpu_health({"device": "cuda"}))
 
 
 def test_tf32_is_named(project):
-    if torch.cuda.get_device_capability() < (8, 0):
+    if not IS_FAKED and not torch.cuda.is_tf32_supported():
         pytest.skip("no TF32")
     project.write(PRODUCT).record(fresh=True)
     project.run(fresh=True, DEVICE="cuda", TF32=1).expect("TF32 is on for cuda.matmul", failed=1)
 
 
-def test_calibration_says_that_it_cannot_reach(project):
-    run = project.write(PRODUCT).record("--calibrate-goldens", fresh=True, DEVICE="cuda")
-    assert "can't reach a GPU" in run
-    assert project.tolerance() is None
+def test_calibration_measures_its_noise(project):
+    source = PRODUCT.replace("else a @ a)", "else (a @ a + 1e4) - 1e4)")
+    project.write(source).record("--calibrate-goldens", fresh=True, DEVICE="cuda").expect("widened")
+    assert project.tolerance()["source"] == "calibration"
 
 
-def test_deterministic_seeds_and_restores_the_gpu():
+def test_edits_are_judged_in_float64(project):
+    model = "def layer(x):\n    return (x @ x / 3).tanh() * 0.51\n"
+    source = "import model\n" + PRODUCT.replace("else a @ a)", "else model.layer(a / 8))")
+    project.file("model.py", model).write(source).record(fresh=True, DEVICE="cuda")
+    project.commit()
+    for old, new, verdict in (
+        ("/ 3", "* (1 / 3) + 1 - 1", "rounding"),
+        ("0.51", "0.510001", "changed"),
+    ):
+        project.file("model.py", model.replace(old, new))
+        run = project.run("--golden-explain", fresh=True, DEVICE="cuda")
+        run.expect(f"{verdict}: model.py:2", "in float64", failed=1)
+
+
+def test_a_rerun_that_runs_out_of_memory_says_so(gpu_project):
+    source = """
+    if os.path.exists("ran"):
+        raise RuntimeError("CUDA out of memory.")
+    open("ran", "w").close()
+    """
+    run = gpu_project.write(ARRAY_TEST + source).record("--calibrate-goldens", fresh=True)
+    run.expect("the GPU ran out of memory", "not calibrated")
+
+
+def test_deterministic_seeds_and_restores_the_gpu(card):
     state = torch.cuda.get_rng_state()
     with deterministic(1):
         first = torch.rand(3, device="cuda")
@@ -128,7 +174,7 @@ def test_deterministic_seeds_and_restores_the_gpu():
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
-def test_live_assertions():
+def test_live_assertions(card):
     a = torch.from_numpy(normal(64, 64))
     assert_agrees(a.cuda() @ a.cuda(), a @ a)
     assert_gradients(torch.nn.Linear(4, 2).cuda(), a[:3, :4].cuda())

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_numgold import (
+from pytest_numgold import assert_reproducible, (
     assert_agrees,
     assert_gradients,
     assert_unchanged,
@@ -157,3 +157,12 @@ def test_labels_count_unless_the_other_value_has_none():
     for other in (north.assign_coords(lat=[-10, -20]), north.drop_vars("lat"), [1.0, 3.0]):
         with pytest.raises(AssertionError, match="disagree"):
             assert_agrees(north, other)
+
+
+def test_accelerate_alone_cannot_compare_two_widths(monkeypatch):
+    """Its pool stands in for macOS."""
+    monkeypatch.setattr("pytest_numgold.live.fixed_widths", lambda: {"accelerate": 8})
+    monkeypatch.setattr("pytest_numgold.live.loaded_pools", tuple)
+    with pytest.raises(Exception, match="would compare a width with itself"):
+        assert_reproducible(lambda: 1.5)
+    assert_reproducible(lambda: 1.5, widths=[1])

@@ -20,6 +20,7 @@ class Probe(Enum):
     REPEAT = "repeat"  # as it ran
     DOWN = "down"  # every operation rounded down
     UP = "up"
+    SAMPLE = "sample"  # one of many that round at random, for a result that rounding scrambles
 
 
 DIRECTED = (Probe.DOWN, Probe.UP)
@@ -46,9 +47,11 @@ def probes_for(captures: Sequence[StagedCapture]) -> set[Probe]:
 class Probed(msgspec.Struct):
     runs: dict[str, list[ProbeRun]] = {}  # by the test's key
     notes: list[str] = []
+    programs: dict[str, list[str]] = {}  # that a test starts, and that no probe reaches
 
     def update(self, other: "Probed") -> None:
         self.notes += other.notes
+        self.programs |= other.programs
         for test, runs in other.runs.items():
             self.runs.setdefault(test, []).extend(runs)
 

@@ -84,6 +84,8 @@ def with_other_bits(
         mixed_dtypes=is_report and capture.case is not None,
         tf32=bool(tf32_switches(capture.environment)),
         pictures=settings.report is not None,
+        advises=False,
+        traced=check.traced,
     )
     differences = comparison.run(own.sources, other.references, same=same)
     # Rounding mustn't take the blame for a failure beyond tolerance.

@@ -8,7 +8,7 @@ from pytest_numgold.check.decide import Decision, Records, decide, records_for
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment import matching
 from pytest_numgold.environment.suspects import by_suspicion
-from pytest_numgold.report.notices import blind_check_texts
+from pytest_numgold.report.notices import blind_check_texts, growth_text
 from pytest_numgold.results import Check, Notice, Reason, Topic
 from pytest_numgold.store.arrays import Reader
 from pytest_numgold.store.folder import Golden
@@ -42,7 +42,7 @@ def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
         passed, same = True, set(capture.leaves)
     else:
         passed, (same, reference_is_own) = False, _unmoved(capture, records)
-        comparison = comparison_for(capture, golden, settings)
+        comparison = comparison_for(capture, golden, settings)._replace(advises=False)
         differences = comparison.run(capture.stored_form, golden.references, same=same)
     for reader in _readers(golden, same):
         reader.verify_cheaply()
@@ -81,6 +81,7 @@ def comparison_for(capture: Capture, golden: Golden, settings: Settings) -> Comp
         mixed_dtypes=is_later_case and entry.cases.get(capture.case or "", dtypes) == dtypes,
         tf32=bool(matching.tf32_switches(capture.environment)),
         pictures=settings.report is not None,
+        traced=capture.traced,
     )
 
 
@@ -160,6 +161,15 @@ def tolerance_notices(check: Check, capture: Capture, golden: Golden) -> Iterato
         for topic, is_blind in ((Topic.EMPTY, True), (Topic.RECORD, False)):
             arrays = [found for found in check.differences if found.is_blind == is_blind]
             yield from (Notice(topic, text) for text in blind_check_texts(check.name, arrays))
+        growing = (x for x in check.differences if x.allowance and x.allowance.growth)
+        for found in [x for x in growing if x.allowance and 10 * x.allowance.atol > x.magnitude][
+            :1
+        ]:
+            assert found.allowance is not None
+            text = growth_text(
+                check.name + found.path, found.allowance, found.magnitude, found.shape
+            )
+            yield Notice(Topic.RECORD, text)
     if capture.varies:
         return
     reference = golden.entry.reference

@@ -36,7 +36,9 @@ def diff(options: Namespace) -> int:
         if not (old.is_dir() or new.is_dir()):
             raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
         comparison = Comparison(defaults=defaults_in(goldens), pictures=bool(options.html))
-        changes = list(_changes(goldens_in(old), goldens_in(new), comparison))
+        # A revision has only the manifests, if git ignores the arrays.
+        is_revision = _is_revision(options.old, golden_dir)
+        changes = list(_changes(goldens_in(old), goldens_in(new), comparison, is_revision))
     report = Report("Changes to goldens", f"From {old_name} to {new_name}.", changes=changes)
     if not changes:
         print("no golden changed")
@@ -53,7 +55,10 @@ def diff(options: Namespace) -> int:
 
 
 def _changes(
-    before: dict[Address, Found], after: dict[Address, Found], comparison: Comparison
+    before: dict[Address, Found],
+    after: dict[Address, Found],
+    comparison: Comparison,
+    may_lack_arrays: bool,
 ) -> Iterator[Change]:
     origins = origins_of(before, after)
     left = set(origins.values())
@@ -67,7 +72,13 @@ def _changes(
             continue
         rules = latest.golden.entry.rules
         versions = (was and was.golden, now and now.golden)
-        change = describe_change(latest.test, spot[1], *versions, comparison._replace(rules=rules))
+        change = describe_change(
+            latest.test,
+            spot[1],
+            *versions,
+            comparison._replace(rules=rules),
+            may_lack_arrays=may_lack_arrays,
+        )
         if was and spot in origins:
             change.action, change.old_test = "moved to another test", was.test
             if was.test == latest.test:  # with its folder, and not yet recorded there

@@ -81,6 +81,10 @@ class Pair:
             if found.first is None and is_integer(self.dtype):
                 at = int(changed.argmax())
                 found.first = self.element(offset, at, blocks, float(errors[at]), here)
+            elif found.onset is None and found.beyond and float_format(self.dtype):
+                at = int((errors > _narrowed(limit, errors)).argmax())
+                here = float(limit[at] if limit.ndim else limit)
+                found.onset = self.element(offset, at, blocks, float(errors[at]), here)
         found.share = worst_rank[0]
         return found
 
@@ -100,6 +104,12 @@ class Pair:
         if allowance.region:
             noisy = in_region(allowance.region, shape, offset, count)
             limit = np.where(noisy, np.maximum(limit, allowance.region_atol), limit)
+        if (growth := allowance.growth) and growth.axis < len(shape):
+            steps = np.unravel_index(np.arange(offset, offset + count), shape)[growth.axis]
+            tighter = np.array([*growth.atols, math.inf])[
+                np.searchsorted(growth.stops, steps, "right")
+            ]
+            limit = np.minimum(limit, tighter)
         if self.expected.printed and allowance != EXACT:
             limit = limit + 1.000001 * last_digit(expected, self.expected.printed)
         return limit

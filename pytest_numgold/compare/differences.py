@@ -1,10 +1,24 @@
 """What comparisons return. Plain data, fit for a message, a report or another process."""
 
+from collections.abc import Sequence
 from enum import Enum
+from itertools import chain
+from typing import Any
 
 from msgspec import Struct
 
 Region = tuple[tuple[int, ...] | None, ...]
+
+NEW, GONE, RENAMED = UNPAIRED = "is new", "is gone", "has another name"
+_NOISE = {"float32": 2.0**-17, "complex64": 2.0**-17, "float16": 2.0**-9, "bfloat16": 2.0**-6}
+
+
+class Growth(Struct, frozen=True):
+    """Tighter limits for the start of an axis along which the noise grows."""
+
+    axis: int
+    stops: tuple[int, ...]  # each limit holds before its index
+    atols: tuple[float, ...]
 
 
 class Allowance(Struct, frozen=True, omit_defaults=True):
@@ -19,6 +33,7 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     region: Region | None = None
     region_atol: float = 0.0
     near_zero: bool = False  # the reference is nothing but rounding, so this limits only its size
+    growth: Growth | None = None
 
 
 class Blindness(Enum):
@@ -50,6 +65,10 @@ class Picture(Struct):
     errors: list[list[float]]  # of the finite ones
     ulps: list[int]
     non_finite: list[tuple[int, int]] = []  # cells with a NaN or an infinity on one side only
+    beyond: list[tuple[int, int]] = []  # cells with an element beyond its own allowance
+    limit: float | None = None  # where all elements have the same
+    axes: list[tuple[str, int]] = []  # the name and the length of each that is drawn
+    at: str = ""  # the slice of the other axes
 
 
 class Cause(Enum):
@@ -70,6 +89,7 @@ class Cause(Enum):
     WRAPPED_ANGLE = "wrapped angle"
     RENUMBERED_LABELS = "renumbered labels"
     OFF_BY_ONE = "off by one"
+    LAST_DIGIT = "last digit"
     COARSER_TYPE = "coarser type"
     PHASES = "phases"
     MIXED_EIGENVECTORS = "mixed eigenvectors"
@@ -101,12 +121,16 @@ class Difference(Struct):
     share: float = 0.0  # of the allowance, at the worst element
     worst: Element | None = None
     first: Element | None = None  # where integers fork
+    onset: Element | None = None  # the first float beyond its allowance
+    computed_in: str | None = None  # a coarser dtype that both arrays fit, which the ulps are of
+    paired_with: str | None = None  # the other trace's name for this point
     other_bits: bool = False
     sketched: bool = False
     up_to: str | None = None  # the rule by which it was aligned first
     blindness: Blindness | None = None
     cause: Cause | None = None
     diagnosis: str | None = None  # the cause in words
+    cure: Any = None  # a rule or a tolerance that has yet to be tried
     picture: Picture | None = None
     line: TextLine | None = None  # of the worst element
 
@@ -132,3 +156,26 @@ class Difference(Struct):
         if self.magnitude:
             return self.largest_error / self.magnitude
         return float("inf") if self.largest_error else 0.0
+
+
+def worst_first(differences: Sequence[Difference]) -> list[Difference]:
+    """Where generated tokens fork, that explains all the other arrays."""
+
+    def rank(found: Difference) -> tuple[bool, bool, float]:
+        return bool(found.first and found.first.index and found.beyond), *found.severity
+
+    return sorted(differences, key=rank, reverse=True)
+
+
+def divergence(points: Sequence[Difference]) -> Difference:
+    """Of the failing points of a trace, the one to blame: the first that isn't just rounding."""
+    real = (x for x in points if not x.tolerated and x.problem not in UNPAIRED)
+    small = (x for x in points if x.relative_error > noise_of(x.dtype))
+    unpaired = (x for x in points if x.problem in (NEW, GONE))
+    return next(chain(real, small, unpaired, points))
+
+
+def noise_of(dtype: str) -> float:
+    """How far summing in another order moves an ordinary result, as a share of its magnitude."""
+    # 16-bit results are summed in float32 and rounded once, so they move far fewer of their steps.
+    return _NOISE.get(dtype, 64 * 2.0**-52 if "float" in dtype or "complex" in dtype else 0)

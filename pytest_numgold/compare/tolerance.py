@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from pytest_numgold.compare.differences import Allowance, Blindness
 from pytest_numgold.compare.rule import (
     DEFAULT_TOLERANCES,
@@ -46,6 +48,9 @@ def resolve(
     floor = rule.get("floor", defaults.floor)
     atol = min(tol * max(floor, magnitude), sys.float_info.max)
     if measured and "tol" not in rule and (widest(measured) > atol or measured.region):
+        if growth := measured.growth:
+            atols = tuple(max(each, atol) for each in growth.atols)
+            return replace(measured, growth=replace(growth, atols=atols))
         return loosest(measured, Allowance(measured.source, atol))
     terms = _describe({"tol": tol} | ({"floor": floor} if floor else {}))
     if "tol" in rule:
@@ -64,6 +69,8 @@ def blindness(
 ) -> Blindness | None:
     """Whether zeros, or other values of the array's typical size, would pass."""
 
+    if allowance.growth:  # its first steps are what is checked
+        allowance = Allowance(allowance.source, allowance.growth.atols[0])
     allowed = partial(allowed_at, allowance)
 
     if not magnitude or not allowed(magnitude):

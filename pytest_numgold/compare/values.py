@@ -1,7 +1,9 @@
 """Comparing all the arrays of two values, and explaining those that fail."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +11,20 @@ from msgspec.structs import replace
 
 from pytest_numgold.compare.alignment import align
 from pytest_numgold.compare.arrays import Pair, coarser
-from pytest_numgold.compare.diagnosis import diagnose, diagnose_with_neighbours
+from pytest_numgold.compare.diagnosis import cures, diagnose, diagnose_with_neighbours
 from pytest_numgold.compare.diagnosis.picture import draw
-from pytest_numgold.compare.differences import Allowance, Blindness, Difference
+from pytest_numgold.compare.differences import (
+    GONE,
+    NEW,
+    RENAMED,
+    Allowance,
+    Blindness,
+    Difference,
+    divergence,
+    worst_first,
+)
 from pytest_numgold.compare.equivalences import Offset, Order, name_of
+from pytest_numgold.compare.pairing import paired_points
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.statistics import summarize, typical_size
 from pytest_numgold.compare.tables import in_common_order
@@ -27,7 +39,15 @@ from pytest_numgold.compare.tolerance import (
 )
 from pytest_numgold.values.dtypes import float_format, is_integer, is_number, largest_value
 from pytest_numgold.values.encoding import identity
-from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Leaves, Source, gather, whole_shape
+from pytest_numgold.values.leaf import (
+    BLOCK_SIZE,
+    Leaf,
+    Leaves,
+    Source,
+    gather,
+    has_trace,
+    whole_shape,
+)
 
 # A message has room for this many arrays, so no more are diagnosed.
 MOST_EXPLAINED = 5
@@ -71,6 +91,8 @@ class Comparison(NamedTuple):
     tf32: bool = False
     pictures: bool = False
     diagnoses: bool = True
+    advises: bool = True  # no argument softens a bitwise check
+    traced: bool = False
 
     def run(
         self,
@@ -83,34 +105,87 @@ class Comparison(NamedTuple):
 
         With `same`, digests have shown those arrays to be equal, and all the others to differ.
         """
-        differences, explained, tables = [], 0, dict[str, Leaves]()
+        if self.traced and actual.keys() != expected.keys():
+            return self._run_paired(actual, expected, same)
+        differences, pairs, tables = [], dict[str, Pair](), dict[str, Leaves]()
         sources = {path: reference.source for path, reference in expected.items()}
         for path, source in actual.items():
             # The rows of a table may have moved under labels that stayed.
             if same and path in same and not self._moves_with(path, same):
                 continue
-            reference = expected.get(path)
-            if reference is None:
-                differences.append(Difference(path, source.dtype, whole_shape(source), "is new"))
-                continue
-            if problem := self._problem(source, reference.source):
-                found = Difference(path, source.dtype, whole_shape(source), problem)
-                _find_fork(source, reference.source, found)
-                differences.append(found)
-                continue
-            source, reference = self.aligned(actual, expected, path, tables)
-            pair = Pair(source, reference.source, self.rules.error_bars(path))
-            found = self._measure(path, pair, reference)
-            found.other_bits = same is not None and path not in same
-            if found.failed and not found.problem and explained < MOST_EXPLAINED:
-                explained += 1
-                self._explain(pair, found)
-                if self.diagnoses and found.beyond and not found.up_to:
-                    diagnose_with_neighbours(actual, sources, found)
-            differences.append(found)
+            if path not in expected:
+                differences.append(Difference(path, source.dtype, whole_shape(source), NEW))
+            elif problem := self._problem(source, sources[path]):
+                differences.append(
+                    found := Difference(path, source.dtype, whole_shape(source), problem)
+                )
+                _find_fork(source, sources[path], found)
+            else:
+                source, reference = self.aligned(actual, expected, path, tables)
+                pair = Pair(source, reference.source, self.rules.error_bars(path))
+                differences.append(found := self._measure(path, pair, reference))
+                found.other_bits = same is not None and path not in same
+                pairs |= {path: pair} if found.failed and not found.problem else {}
+        self._explain_worst([x for x in differences if x.path in pairs], pairs, actual, sources)
         if self.diagnoses and (fork := next((x for x in differences if x.first), None)):
             diagnose_with_neighbours(actual, sources, fork)
-        return with_lines(_with_missing(differences, actual, expected), actual, sources)
+        differences = with_lines(_with_missing(differences, actual, expected), actual, sources)
+        if self.diagnoses and self.advises:
+            self._advise(differences, actual, expected)
+        return differences
+
+    def _run_paired(
+        self,
+        actual: Mapping[str, Source],
+        expected: Mapping[str, Reference],
+        same: Collection[str] | None,
+    ) -> list[Difference]:
+        """Of two traces with other points. It always has a failure, since a name is one."""
+        partners = paired_points(actual, {path: x.source for path, x in expected.items()})
+        ours = {theirs: path for path, theirs in partners.items()}
+        renamed = {ours.get(x) or x + " " * (x in actual): y for x, y in expected.items()}
+        shaped = {
+            path: _shaped_like(source, renamed[path].source) if path in partners else source
+            for path, source in actual.items()
+        }
+        unmoved = None if same is None else {x for x in same if partners.get(x) == x}
+        differences = self._replace(traced=False, advises=False).run(shaped, renamed, same=unmoved)
+        for found in (x for x in differences if partners.get(x.path, x.path) != x.path):
+            found.paired_with = partners[found.path]
+            found.other_bits &= bool(found.changed)
+            found.problem = found.problem or (None if found.failed else RENAMED)
+        return differences
+
+    def _explain_worst(
+        self,
+        failures: list[Difference],
+        pairs: Mapping[str, Pair],
+        actual: Mapping[str, Source],
+        sources: Mapping[str, Source],
+    ) -> None:
+        shown = [
+            *worst_first(failures)[:MOST_EXPLAINED],
+            *([divergence(failures)] if failures else ()),
+        ]
+        for found in {found.path: found for found in shown}.values():
+            self._explain(pairs[found.path], found)
+            if self.diagnoses and found.beyond and not found.up_to:
+                diagnose_with_neighbours(actual, sources, found)
+
+    def _advise(
+        self,
+        differences: list[Difference],
+        actual: Mapping[str, Source],
+        expected: Mapping[str, Reference],
+    ) -> None:
+        """Only with arguments under which the whole value passes."""
+        if not (advice := cures.advice_for(differences, actual, self.rules)):
+            return
+        trial = self._replace(rules=advice.rules, diagnoses=False, pictures=False)
+        with suppress(ValueError, TypeError):
+            if all(found.tolerated for found in trial.run(actual, expected)):
+                first = next(found for found in worst_first(differences) if found.cure)
+                first.diagnosis = f"{first.diagnosis}; to accept that, pass {advice.arguments}"
 
     def _moves_with(self, path: str, same: Collection[str]) -> bool:
         rows = getattr(self.rules.up_to.get(path), "rows", None)
@@ -193,15 +268,21 @@ class Comparison(NamedTuple):
         }
         references = {
             path: Reference(leaf, 0.0)
-            if path in same and not self.rules.up_to
+            if path in same and not self.rules.up_to and actual.keys() == expected.keys()
             else _live_reference(leaf, actual.get(path, leaf))
             for path, leaf in expected.items()
         }
-        differences = self.run(actual, references, same=same if bitwise else None)
+        comparison = self._replace(traced=has_trace(actual), advises=not bitwise)
+        differences = comparison.run(actual, references, same=same if bitwise else None)
         return [each for each in differences if each.failed]
 
     def _problem(self, actual: Source, expected: Source) -> str | None:
         dtypes = actual.dtype, expected.dtype
+        if dtypes[0] != dtypes[1] and _are_times(*dtypes) and actual.shape == expected.shape:
+            # Each is stored in the coarsest unit that holds it.
+            now, was = gather(actual).ravel(), gather(expected).ravel()
+            at = int((now != was).argmax())
+            return f"has other times: {now[at]}, expected {was[at]}"
         if dtypes[0] != dtypes[1] and not (self.mixed_dtypes and all(map(is_number, dtypes))):
             return f"has dtype {dtypes[0]}, expected {dtypes[1]}"
         if whole_shape(actual) != whole_shape(expected):
@@ -216,8 +297,20 @@ class Comparison(NamedTuple):
         elif found.changed and is_number(pair.dtype):
             if self.diagnoses:
                 found.cause, found.diagnosis = diagnose(pair, found, tf32=self.tf32)
-            if self.pictures and math.prod(found.shape) > 1:
-                found.picture = draw(pair)
+            if self.pictures and math.prod(found.shape) > 1 and not found.sketched:
+                found.picture = draw(pair, found)
+
+
+def _are_times(first: str, second: str) -> bool:
+    return any(first.startswith(x) and second.startswith(x) for x in ("datetime64", "timedelta64"))
+
+
+def _shaped_like(source: Source, other: Source) -> Source:
+    """One implementation may keep a batch axis of length 1 that the other drops."""
+    sides = [[side for side in x.shape if side != 1] for x in (source, other)]
+    if isinstance(source, Leaf) and not source.sketch_of and sides[0] == sides[1]:
+        return dataclasses.replace(source, array=source.array.reshape(other.shape))
+    return source
 
 
 def _with_missing(
@@ -230,7 +323,7 @@ def _with_missing(
         if path in actual:
             previous = path
         else:
-            gone = Difference(path, source.dtype, whole_shape(source), "is gone")
+            gone = Difference(path, source.dtype, whole_shape(source), GONE)
             after.setdefault(previous, []).append(gone)
     return after[None] + [x for found in differences for x in (found, *after.get(found.path, ()))]
 

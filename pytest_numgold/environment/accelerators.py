@@ -15,8 +15,11 @@ from importlib import import_module
 from typing import Any
 
 from pytest_numgold.environment.fields import (
+    CUPY_TF32,
     HAS_TF32,
     INDUCTOR_AUTOTUNES,
+    TUNABLE_OP,
+    TUNABLE_OP_TUNES,
     VARIABLE,
     XLA_AUTOTUNES,
     XLA_HOLDS_VALUE,
@@ -61,13 +64,16 @@ def _cuda(torch: Any, devices: set[str]) -> Environment:
     cards = [*map(torch.cuda.get_device_properties, held or range(torch.cuda.device_count()))]
     fields: Environment = {
         "gpu": _names(_card(x.name, x.major, x.minor, x.multi_processor_count) for x in cards),
-        HAS_TF32: any(card.major >= _FIRST_WITH_TF32 for card in cards),
+        HAS_TF32: _has_tf32(torch, cards),
         "cuda.version": torch.version.cuda or f"HIP {torch.version.hip}",
         "cudnn.version": _cudnn_version(torch),
     }
     for name, read in _cuda_getters(torch).items():
         with suppress(AttributeError, RuntimeError):  # a release or a build without it
             fields[name] = str(read())
+    with suppress(AttributeError, RuntimeError):
+        fields[TUNABLE_OP] = bool(torch.cuda.tunable.is_enabled())
+        fields[TUNABLE_OP_TUNES] = fields[TUNABLE_OP] and torch.cuda.tunable.tuning_is_enabled()
     if torch.version.cuda:
         fields |= _cublas(torch.version.cuda.partition(".")[0])
     if triton := getattr(sys.modules.get("triton"), "__version__", None):
@@ -76,6 +82,12 @@ def _cuda(torch: Any, devices: set[str]) -> Environment:
         settings = sys.modules["torch._inductor.config"]
         fields[INDUCTOR_AUTOTUNES] = not getattr(settings, "deterministic", False)
     return fields
+
+
+def _has_tf32(torch: Any, cards: list[Any]) -> bool:
+    if hasattr(torch.cuda, "is_tf32_supported"):
+        return bool(torch.cuda.is_tf32_supported())
+    return not torch.version.hip and any(card.major >= _FIRST_WITH_TF32 for card in cards)
 
 
 def _cudnn_version(torch: Any) -> str:
@@ -93,6 +105,7 @@ def _cuda_getters(torch: Any) -> dict[str, Callable[[], object]]:
     return {
         "cuda.blas_library": lambda: cuda.preferred_blas_library().name,
         "cuda.linalg_library": lambda: cuda.preferred_linalg_library().name,
+        "torch.attention.order": lambda: torch._C._get_sdp_priority_order(),
         "cublas.workspace": lambda: cuda.cublas_workspace_size(),
         "cublaslt.workspace": lambda: cuda.cublaslt_workspace_size(),
         **{f"cuda.matmul.{name}": partial(getattr, cuda.matmul, name) for name in split_k},
@@ -150,7 +163,16 @@ def _cupy(cupy: Any) -> Environment:
     runtime = cupy.cuda.runtime
     card = runtime.getDeviceProperties(runtime.getDevice())
     name = _card(card["name"].decode(), card["major"], card["minor"], card["multiProcessorCount"])
-    return {"cupy.device": name, "cupy.cuda.version": runtime.runtimeGetVersion()}
+    fields: Environment = {"cupy.device": name, "cupy.cuda.version": runtime.runtimeGetVersion()}
+    # As it is now, since a conftest is the usual place to set it.
+    wants_tf32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
+    fields[CUPY_TF32] = wants_tf32 and card["major"] >= _FIRST_WITH_TF32
+    for kind in ("elementwise", "reduction", "routine"):
+        with suppress(AttributeError):
+            fields[f"cupy.{kind}_accelerators"] = str(
+                getattr(cupy._core, f"get_{kind}_accelerators")()
+            )
+    return fields
 
 
 def _card(name: str, major: int, minor: int, multiprocessors: int) -> str:

@@ -23,7 +23,10 @@ LOADED = f"{NOW}loaded"  # the libraries that have been imported
 INDUCTOR_AUTOTUNES = f"{NOW}inductor.autotunes"
 XLA_AUTOTUNES = f"{NOW}xla.autotunes"
 XLA_HOLDS_VALUE = f"{NOW}xla.holds_value"
+TUNABLE_OP_TUNES = f"{NOW}tunable_op.tunes"
 
+TUNABLE_OP = "cuda.tunable_op"
+CUPY_TF32 = "cupy.tf32"
 BLAS = "numpy.blas"
 HAS_TF32 = "gpu.has_tf32"
 CPU_HAS_TF32 = "cpu.has_tf32"

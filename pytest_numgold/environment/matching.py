@@ -7,6 +7,7 @@ from itertools import combinations
 from pytest_numgold.environment.fields import (
     BLAS,
     CPU_HAS_TF32,
+    CUPY_TF32,
     HAS_TF32,
     HELPERS,
     LIBRARY,
@@ -152,7 +153,7 @@ def tf32_switches(environment: Environment) -> list[str]:
     ]
     if gpu and "jax.device" in environment and environment.get("jax.matmul_precision") in _JAX_TF32:
         switches.append("jax_default_matmul_precision")
-    return switches
+    return [*switches, *(["CUPY_TF32"] if environment.get(CUPY_TF32) else [])]
 
 
 def completed(environment: Environment, seen: Iterable[Environment]) -> Environment:

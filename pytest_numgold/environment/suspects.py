@@ -7,7 +7,12 @@ from functools import lru_cache
 from types import FunctionType, ModuleType
 
 from pytest_numgold.environment.distributions import installed_on
-from pytest_numgold.environment.fields import INDUCTOR_AUTOTUNES, XLA_AUTOTUNES, Environment
+from pytest_numgold.environment.fields import (
+    INDUCTOR_AUTOTUNES,
+    TUNABLE_OP_TUNES,
+    XLA_AUTOTUNES,
+    Environment,
+)
 from pytest_numgold.environment.matching import Drift, prominence, tf32_switches
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.runtime.start import process_start
@@ -19,6 +24,7 @@ _FLAGS: dict[str, str | bool] = {"True": True, "False": False}  # a drift holds 
 _FEW_ULPS = 64
 _AUTOTUNER_CURES = {
     INDUCTOR_AUTOTUNES: ("torch.compile", "TORCHINDUCTOR_DETERMINISTIC=1"),
+    TUNABLE_OP_TUNES: ("TunableOp", "PYTORCH_TUNABLEOP_TUNING=0"),
     XLA_AUTOTUNES: ("XLA", "XLA_FLAGS=--xla_gpu_autotune_level=0"),
 }
 

@@ -5,18 +5,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Site
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.tolerance import default_tolerance
 from pytest_numgold.explain.instruments import Stepping
 from pytest_numgold.explain.precision import leaf_ulps, shapes_and_dtype
 from pytest_numgold.explain.search import COMPILED_NOTE, located
 from pytest_numgold.explain.steps import Step, leaves_of
-from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.dtypes import Array, float_format
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import Leaf, Shape
 
 # A site, its operator, and how often it has run.
 Visit = tuple[Site, str | None, int]
 Run = Callable[[], object]
+
+_SAMPLED = 512
 
 
 def explain_row(alone: Run, batch: Run, row: int, size: int) -> Explanation:
@@ -33,7 +39,8 @@ class _Search:
     def __init__(self, alone: Run, batch: Run, row: int, size: int, *, operators: bool) -> None:
         self.alone, self.batch, self.operators = alone, batch, operators
         self.row, self.size = row, size
-        self._digests: dict[Visit, list[tuple[Shape, str]]] = {}
+        self._digests: dict[Visit, list[tuple[Shape, str, Array]]] = {}
+        self._is_beyond_rounding = False
         self._divergence: tuple[Visit, int, Leaf, Finding] | None = None
 
     def divergences(self) -> tuple[list[Finding], bool]:
@@ -54,22 +61,30 @@ class _Search:
         return Stepping(count, operators=self.operators).run(run).compiled_code
 
     def _remember(self, visit: Visit, step: Step) -> None:
-        self._digests[visit] = [(leaf.shape, digest(leaf)) for leaf in _floats(step)]
+        leaves = _floats(step)
+        self._digests[visit] = [(leaf.shape, digest(leaf), _sample(leaf)) for leaf in leaves]
 
     def _compare(self, visit: Visit, step: Step) -> None:
-        if self._divergence or visit not in self._digests:
+        """The first step that is off by more than rounding; or else the first with other bits."""
+        if self._is_beyond_rounding or visit not in self._digests:
             return
-        for number, (leaf, (shape, wanted)) in enumerate(
+        for number, (leaf, (shape, wanted, sample)) in enumerate(
             zip(_floats(step), self._digests[visit], strict=False)
         ):
             parts = list(self._parts(leaf, shape))
-            if parts and wanted not in map(digest, parts):
+            if not parts or wanted in map(digest, parts):
+                continue
+            errors = [np.abs(_sample(part) - sample).max(initial=0) for part in parts]
+            allowed = default_tolerance(leaf.dtype, Defaults()) * np.abs(sample).max(initial=0)
+            self._is_beyond_rounding = min(errors) > allowed
+            if self._is_beyond_rounding or not self._divergence:
                 fault = Fault.BATCH if step.operator else Fault.LINE
                 found = Finding(fault=fault, site=step.site, operator=step.operator)
                 if step.operator:
                     found.shapes, found.dtype = shapes_and_dtype(step.inputs or step.results)
                 found.condition = f"at batch sizes 1 and {self.size}"
-                self._divergence = visit, number, parts[0].copy(), found
+                self._divergence = visit, number, parts[int(np.argmin(errors))].copy(), found
+            if self._is_beyond_rounding:
                 return
 
     def _parts(self, leaf: Leaf, shape: Shape) -> Iterator[Leaf]:
@@ -92,6 +107,18 @@ class _Search:
         if visit == divergence:
             for leaf in (x for x in _floats(step)[number : number + 1] if x.shape == part.shape):
                 found.ulps = leaf_ulps(leaf, part)
+
+
+@np.errstate(all="ignore")
+def _sample(leaf: Leaf) -> Array:
+    """The extremes of each run of elements, so that memory stays small."""
+    flat = np.nan_to_num(leaf.array.astype(complex).real.ravel(), posinf=0, neginf=0)
+    starts = np.arange(0, flat.size, flat.size // _SAMPLED + 1)
+    return (
+        np.concatenate([x.reduceat(flat, starts) for x in (np.maximum, np.minimum)])
+        if flat.size
+        else flat
+    )
 
 
 def _floats(step: Step) -> list[Leaf]:

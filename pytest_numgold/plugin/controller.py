@@ -17,7 +17,7 @@ from pytest_numgold.compare.findings import Line
 from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin import internals, standby, xdist
 from pytest_numgold.plugin.options import as_usage_errors
-from pytest_numgold.plugin.runtest import ATTRIBUTE
+from pytest_numgold.plugin.runtest import ATTRIBUTE, error_of
 from pytest_numgold.plugin.session import Session, scratch_of
 from pytest_numgold.results import Causes, Check, Review, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
@@ -69,7 +69,7 @@ class Controller(Session):
         self.review: Review | None = None
         self._reviewer: Reviewer | None = None
         self._logged: dict[tuple[str, str], internals.Logged] = {}
-        self._had_collection_error = False
+        self._collection_errors: dict[str, str] = {}
         self._closing_lines: list[str] = []
 
     @pytest.hookimpl(tryfirst=True)
@@ -121,7 +121,8 @@ class Controller(Session):
             self.ledger.staleness = self.ledger.staleness or output.staleness
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self._had_collection_error |= report.failed
+        if report.failed:
+            self._collection_errors[report.nodeid] = report.longreprtext.strip().rpartition("\n")[2]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -131,7 +132,7 @@ class Controller(Session):
             run.worker = worker
             self.add(run)
         elif report.failed and report.when not in ("setup", "call", "teardown"):
-            self.ledger.add_failure(report.nodeid)
+            self.ledger.add_failure(report.nodeid, error_of(report))
         if self.base:
             logged = self._logged.setdefault((report.nodeid, worker), internals.Logged(self.config))
             logged.add(report)
@@ -151,8 +152,8 @@ class Controller(Session):
             from pytest_numgold.report.notices import strict_failure_text
 
             for origin in dict.fromkeys(self.late):
-                self._log_error(*origin, strict_failure_text([LATE_THREAD]))
-                self.ledger.add_failure(origin.nodeid)
+                self._log_error(*origin, text := strict_failure_text([LATE_THREAD]))
+                self.ledger.add_failure(origin.nodeid, text)
 
     def _compare_with_base(self) -> None:
         if not self.base:
@@ -171,6 +172,7 @@ class Controller(Session):
                 errors = [(strict_failure_text(gaps), None, None)]
             if errors:
                 run.passed = run.skipped = False
+                run.failure = run.failure or errors[0][0]
                 self._logged[run.nodeid, run.worker].fail(errors)
 
     def _shown(self, line: Line | None) -> tuple[str, int] | None:
@@ -229,7 +231,7 @@ class Controller(Session):
     def _obstacle_to_pruning(self, checks: list[Check]) -> str | None:
         if narrowing := _narrowing(self.config):
             return narrowing
-        if self._had_collection_error:
+        if self._collection_errors:
             return "had a collection error"
         if self.stopped_early:
             return "stopped early"
@@ -251,13 +253,18 @@ class Controller(Session):
             from pytest_numgold.check.gaps import LATE_THREAD
 
             late = [(key, LATE_THREAD) for key in dict(self.late)]
-        return reported_runs(self.ledger.by_test(), late, self.explained)
+        tests = self.ledger.by_test()
+        ended = {run.nodeid for runs in tests.values() for run in runs}
+        for nodeid, text in self.ledger.failures.items():
+            if nodeid not in ended:  # its worker crashed
+                tests[nodeid] = [TestRun(test=nodeid, nodeid=nodeid, width=None, failure=text)]
+        return reported_runs(tests, late, self.explained)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not (path := self.settings.report):
             return
         from pytest_numgold.report.files import subtitle, write_report
-        from pytest_numgold.report.model import Report
+        from pytest_numgold.report.model import Outcome, Report
 
         commit, results = self.commit, self._results()
         report = Report(
@@ -269,6 +276,14 @@ class Controller(Session):
             causes=self.causes,
             review=self.review,
             is_strict=self.settings.strict,
+            outcome=Outcome(
+                tests=len({run.nodeid for run in (*self.ledger.in_order(), *results)}),
+                collection_errors=self._collection_errors,
+                was_interrupted=self.interrupted
+                or session.exitstatus == pytest.ExitCode.INTERRUPTED,
+                stopped_early=self.stopped_early,
+                has_failed=session.exitstatus != pytest.ExitCode.OK,
+            ),
         )
         try:
             write_report(path, report)

@@ -177,6 +177,19 @@ def is_any_given(config: pytest.Config) -> bool:
     )
 
 
+def may_rerun(config: pytest.Config) -> bool:
+    """Whether other processes may run the tests while this one lives."""
+    given = config.known_args_namespace
+    reruns = (
+        given.golden_explain,
+        given.golden_against,
+        given.golden_review,
+        given.calibrate_goldens,
+    )
+    records = given.regen_goldens or given.add_goldens
+    return any(reruns) or bool(records or given.widths or ini_value(config, "golden_widths"))
+
+
 def has_any_marker(item: pytest.Item) -> bool:
     return any(marker.name in _MARKERS for marker in item.iter_markers())
 

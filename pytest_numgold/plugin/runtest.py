@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 ATTRIBUTE = "numgold"
 REPEATS: pytest.StashKey[Repeats] = pytest.StashKey()
 
-
+_LONGEST_ERROR = 4000
 _GOLDEN_KEYWORDS = ("tol", "floor", "rtol", "atol", "bitwise", "ignore", "compare", "store")
 
 
@@ -186,7 +186,7 @@ class Runner:
             self._attempt, test = None, attempt.test
             if test.repeat and test.repeat.is_last and attempt.passed:
                 test.repeat.values.clear()
-            is_wanted = self.context.staging or self.context.settings.explain
+            is_wanted = self.context.staging or self.settings.explain or self.settings.report
             if (
                 is_wanted
                 or test.names
@@ -208,7 +208,7 @@ class Attempt:
         self.key = key
         self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
-        self.passed = True
+        self.passed, self._failure = True, ""
         self.unresized_pools = ""
         self.environment: Environment | None = None
         self._seed: int | None = None
@@ -270,6 +270,8 @@ class Attempt:
 
                 report.outcome, report.longrepr = "failed", strict_failure_text(gaps)
                 self.passed = False
+        if report.failed and not self._failure:
+            self._failure = error_of(report)
 
     @property
     def _is_green(self) -> bool:
@@ -305,6 +307,7 @@ class Attempt:
             passed=self.passed and self._called,
             skipped=self.passed and not self._called,
             is_xfail=self._expected_failure,
+            failure=self._failure,
             seconds=self._seconds,
             has_torch="torch" in sys.modules,
             unresized_pools=self.unresized_pools,
@@ -318,6 +321,11 @@ class Attempt:
             explanations=test.explanations or (),
             watched=test.watched,
         )
+
+
+def error_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext)[:_LONGEST_ERROR]
 
 
 def _slimmed(check: Check) -> Check:

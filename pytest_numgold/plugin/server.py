@@ -3,6 +3,7 @@
 import atexit
 import os
 import pickle
+import re
 import sys
 import threading
 import traceback
@@ -45,6 +46,7 @@ _SILENCED: dict[str, object] = {
     "tx": [],
     "usepdb": False,
 }
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(CUDA|HIP)[\w :]*out of memory|RESOURCE_EXHAUSTED")
 
 
 def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
@@ -225,6 +227,11 @@ class Server:
         crashes = (getattr(report.longrepr, "reprcrash", None) for report in self._reports)
         message = next((crash.message for crash in crashes if crash), "it didn't pass")
         details = message.partition("\n")[0]
+        if _OUT_OF_MEMORY.search(message):
+            details = (
+                "the GPU ran out of memory, as the first process still holds some. Select fewer "
+                f"tests, or free what they keep in globals ({details[:200]})"
+            )
         return Rerun(status=Status.FAILED, details=details, run=run, observed=observed)
 
     def _not_collected(self, test: str, config: pytest.Config) -> Rerun:

@@ -15,6 +15,7 @@ from pytest_numgold.plugin.options import read_widths
 from pytest_numgold.runtime.start import before_assertions, process_start, starting_now
 from pytest_numgold.runtime.variables import (
     CUBLAS_WORKSPACE,
+    SHARED_GPU,
     cuda_started,
     variables_set,
 )
@@ -44,6 +45,8 @@ def prepare_process(config: pytest.Config) -> None:
 
         set_until_exit(config, startup_variables(widths))
     _reserve_cublas_workspace(config)
+    if options.may_rerun(config) and SHARED_GPU.keys().isdisjoint(os.environ):
+        set_until_exit(config, SHARED_GPU)
     _remember_start(config)
     if config.known_args_namespace.golden_review is not None:
         seed_generators(config)

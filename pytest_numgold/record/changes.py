@@ -4,14 +4,17 @@ from collections.abc import Iterator
 
 from pytest_numgold.calibration import noise, spread
 from pytest_numgold.compare.differences import Difference
-from pytest_numgold.compare.tolerance import widest
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.tolerance import allowed_at, resolve, widest
 from pytest_numgold.compare.values import Comparison
+from pytest_numgold.report import words
 from pytest_numgold.report.listing import record_labels
 from pytest_numgold.report.model import natural
 from pytest_numgold.results import Change, ChangeKind, Note
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.folder import Golden
-from pytest_numgold.store.manifest import Entry, Record
+from pytest_numgold.store.manifest import Entry, Record, StoredArray
+from pytest_numgold.store.names import array_path
 
 _MOST_LISTED = 6
 
@@ -23,13 +26,19 @@ def differences(new: Golden, old: Golden, comparison: Comparison) -> list[Differ
         for version in (old, new)
     )
     same = {path for path, *_ in before & after}
-    return comparison.run(new.sources, old.references, same=same)
+    return comparison._replace(traced=new.entry.trace).run(new.sources, old.references, same=same)
 
 
 def describe_change(
-    test: str, name: str, old: Golden | None, new: Golden | None, comparison: Comparison
+    test: str,
+    name: str,
+    old: Golden | None,
+    new: Golden | None,
+    comparison: Comparison,
+    *,
+    may_lack_arrays: bool = False,
 ) -> Change:
-    """`comparison` has the rules of the new version."""
+    """`comparison` has the rules of the new version. A move is judged by the old tolerance."""
     latest = new or old
     assert latest is not None
     size = sum(map(nbytes, latest.entry.arrays))
@@ -39,11 +48,15 @@ def describe_change(
         change.notes = _listed("for", latest, latest.entry.records)
         change.add_notes(_tolerance_notes(name, None, new.entry) if new else ())
         return change
-    change.differences = differences(new, old, comparison)
+    was, now = old.entry.rules, new.entry.rules
+    if was[:2] != now[:2]:
+        comparison = comparison._replace(rules=was._replace(up_to=comparison.rules.up_to))
+    absent = _absent(old, new) if may_lack_arrays else []
+    change.differences = absent or differences(new, old, comparison._replace(advises=False))
     change.points = (
         [x.path for x in new.entry.arrays] if change.traced and change.differences else []
     )
-    change.action = _action(old.entry, new.entry, change.differences)
+    change.action = "changed" if absent else _action(old.entry, new.entry, change.differences)
     before, after = ({x.name: x for x in each.entry.records} for each in (old, new))
     rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]
     change.notes = [
@@ -51,11 +64,56 @@ def describe_change(
         *_listed("dropped", old, [x for key, x in before.items() if key not in after]),
         *_listed("other bits at", new, [] if change.differences else rerecorded),
     ]
+    change.add_notes(_asked_notes(name, old.entry, new.entry, comparison.defaults))
     change.add_notes(_tolerance_notes(name, old.entry, new.entry))
     moved = {found.path for found in change.differences if not found.up_to}
     for rule in sorted({str(x.up_to) for x in new.entry.arrays if x.up_to and x.path in moved}):
         change.notes.append(f"compared without the test's own rule {rule}, which only it can run")
     return change
+
+
+def _absent(old: Golden, new: Golden) -> list[Difference]:
+    """If an array that has changed isn't in git, all that the two manifests say of each such."""
+    before, arrays = {x.path: x for x in old.entry.arrays}, new.entry.arrays
+    pairs = [(before[x.path], x) for x in arrays if before.get(x.path, x).digest != x.digest]
+    files = (
+        side.folder.files.size(array_path(side.path, array.digest))
+        for pair in pairs
+        for side, array in zip((old, new), pair, strict=True)
+        if array.values is None
+    )
+    if None not in files:
+        return []
+    return [
+        Difference(
+            now.path,
+            now.dtype,
+            now.whole_shape,
+            f"isn't in git: old {_range(was)}, new {_range(now)}",
+        )
+        for was, now in pairs
+    ]
+
+
+def _range(array: StoredArray) -> str:
+    if array.min is None or array.mean is None:
+        return words.form(array.dtype, array.whole_shape)
+    return f"from {array.min:.6g} to {array.max:.6g} with mean {array.mean:.6g}"
+
+
+def _asked_notes(name: str, old: Entry, new: Entry, defaults: Defaults) -> Iterator[Note]:
+    """The first array whose test asks for another tolerance than it did."""
+    before, after = old.rules, new.rules
+    for array in (x for x in old.arrays if before.of(x.path) != after.of(x.path) and not x.exact):
+        was, now = (
+            resolve(array.dtype, array.magnitude, x.of(array.path), defaults, array.tolerance)
+            for x in (before, after)
+        )
+        if was != now:
+            is_looser = allowed_at(now, array.magnitude) > allowed_at(was, array.magnitude)
+            text = f"the tolerance of {name}{array.path} was {was.source}, and is now {now.source}"
+            yield Note(text, is_warning=is_looser)
+            return
 
 
 def _action(old: Entry, new: Entry, moved: list[Difference]) -> ChangeKind:

@@ -134,6 +134,7 @@ class Commit:
                 case = CaseRuns(
                     runs=captures,
                     probes=probes.get(name, []),
+                    programs=self.probed.programs.get(runs[0].test, ()),
                     width_count=len(runs),
                     left_out=_left_out_widths(runs[0]),
                     is_first=runs[0].position == 0,

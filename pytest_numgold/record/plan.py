@@ -38,6 +38,7 @@ class CaseRuns:
 
     runs: list[StagedCapture]  # of each width that reached it, the reference's first
     probes: Sequence[ProbeRun] = ()
+    programs: Sequence[str] = ()  # that the test starts, and that no probe reaches
     width_count: int = 1
     # The widths that were asked for but deselected; None where only a pasted id or --lf named any.
     left_out: Sequence[int] | None = ()
@@ -243,7 +244,9 @@ class Planner:
             entry.cases[case.case] = entry.dtypes
         again = self._measures_spread(case) and _forget_tolerances(entry, spread.SOURCE)
         if settings.calibrate or (case.probes and update is Update.REPLACE):
-            yield from Calibration(golden, settings.defaults).apply(runs, case.probes)
+            yield from Calibration(golden, settings.defaults).apply(
+                runs, case.probes, case.programs
+            )
         unvetted = self._unvetted(entry, runs, again=again)
         if settings.regenerates or update is Update.REPLACE:
             yield from guards.cover_spread(golden, unvetted, settings)
@@ -268,7 +271,9 @@ class Planner:
             entry.records = [record for record in entry.records if record.case != name]
         if settings.calibrate or (case.probes and (moved or name not in entry.cases)):
             own = runs[0].entry.copy()
-            measured = Calibration(self.golden(own), settings.defaults).apply(runs, case.probes)
+            measured = Calibration(self.golden(own), settings.defaults).apply(
+                runs, case.probes, case.programs
+            )
             notes += [note._replace(text=f"for {name}, {note.text}") for note in measured]
             _set_case_tolerances(entry, name, own, lambda array: array.tolerance)
         elif old and name not in entry.cases and self._decide(old, runs[0]) in _UNCHANGED:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pytest_numgold.compare.differences import divergence, worst_first
 from pytest_numgold.report import words
 from pytest_numgold.report.model import cause_in, natural
 from pytest_numgold.results import Change, ChangeKind
@@ -12,6 +13,7 @@ from pytest_numgold.results import Change, ChangeKind
 # Real changes before rounding.
 _ORDER: tuple[ChangeKind, ...] = (
     "moved beyond tolerance",
+    "changed",
     "removed",
     "repaired",
     "added",
@@ -43,7 +45,7 @@ class Group(NamedTuple):
         if len(self.changes) <= _MOST_IN_FULL:
             return self.changes
         warned = min(sum(change.has_warning for change in self.changes), _MOST_WARNED)
-        is_real = self.action in _ORDER[:2]
+        is_real = self.action in _ORDER[:3]
         return self.changes[: max(warned, _MOST_IN_FULL if is_real else _EXAMPLES)]
 
 
@@ -89,7 +91,7 @@ def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[st
 
 def change_details(change: Change) -> Iterator[str]:
     moved = change.differences
-    shown = moved[:3] if change.traced else sorted(moved, key=lambda x: x.tolerated)[:3]
+    shown = [divergence(moved)] if change.traced and moved else worst_first(moved)[:3]
     for found in shown:
         label = change.name + found.path
         if found.problem:
@@ -103,6 +105,9 @@ def change_details(change: Change) -> Iterator[str]:
             f"{label} moved by up to {found.largest_error:.3g}, {found.relative_error:.2g} of its "
             f"magnitude (tolerance used: {words.share(found.share)}){cause}"
         )
+        if (worst := found.worst) and not (found.sketched or found.tolerated):
+            place = f" at {words.index(worst.index)}" if worst.index else ""
+            yield f"  worst{place}: old {worst.expected}, new {worst.actual}"
     if len(moved) > len(shown):
         yield f"and {words.count(len(moved) - len(shown), 'more array')}"
     yield from change.notes

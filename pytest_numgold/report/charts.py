@@ -1,10 +1,11 @@
 """The geometry of the HTML page's charts. Places are fractions of the plot, from its lower left."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare.differences import Difference, Picture
+from pytest_numgold.compare.differences import UNPAIRED, Difference, Picture, divergence
 from pytest_numgold.report.differences import point_name
 
 _SHADES = 5
@@ -24,7 +25,7 @@ _ULP_LABELS = (
     "4M",
     "more",
 )
-_MOST_LAYERS = 400
+_MOST_LAYERS = 40
 _MOST_DECADES = 24
 
 
@@ -67,65 +68,72 @@ def _power(exponent: int) -> str:
 
 
 def charts_of(found: Difference) -> list[Chart]:
-    if found.picture is None or found.sketched:
+    if found.picture is None:
         return []
     place = _heat_map if found.picture.errors[1:] else _error_curve
-    allowed = found.worst.allowed if found.worst else 0.0
-    sides = [side for side in found.shape if side > 1]
-    return [place(found.picture, sides, allowed), _ulp_histogram(found.picture)]
+    return [place(found.picture), _ulp_histogram(found.picture, found.computed_in)]
 
 
 def _index_ticks(length: int) -> list[tuple[float, str]]:
     return [((x + 0.5) / length, f"{x:,}") for x in sorted({0, length // 2, length - 1})]
 
 
-def _kind(error: float, allowed: float) -> str:
-    return "beyond" if error > allowed else "within"
+def _kinds(picture: Picture) -> dict[tuple[int, int], str]:
+    """Of the cells that aren't within tolerance."""
+    return dict.fromkeys(picture.beyond, "beyond") | dict.fromkeys(picture.non_finite, "nan")
 
 
-def _error_curve(picture: Picture, sides: list[int], allowed: float) -> Chart:
-    [errors], non_finite = picture.errors, {column for _, column in picture.non_finite}
-    scale = LogScale([*errors, allowed])
+def _error_curve(picture: Picture) -> Chart:
+    [errors], kinds, limit = picture.errors, _kinds(picture), picture.limit or 0.0
+    scale = LogScale([*errors, limit])
     bars = [
-        Bar(1, "nan", "NaN or infinity")
-        if column in non_finite
-        else Bar(scale.place(error), _kind(error, allowed), f"{error:.3g}")
+        Bar(1, kind, "NaN or infinity")
+        if (kind := kinds.get((0, column), "within")) == "nan"
+        else Bar(scale.place(error), kind, f"{error:.3g}")
         for column, error in enumerate(errors)
     ]
-    ticks = _index_ticks(sides[-1]), scale.ticks()
-    return Chart("error by index", "index", *ticks, bars, scale.place(allowed) or None)
+    caption = "error by index" + ("; each element has its own tolerance" * (picture.limit is None))
+    name, length = picture.axes[-1]
+    ticks = _index_ticks(length), scale.ticks()
+    return Chart(
+        caption, re.sub(r"^axis \d+$", "index", name), *ticks, bars, scale.place(limit) or None
+    )
 
 
-def _heat_map(picture: Picture, sides: list[int], allowed: float) -> Chart:
+def _heat_map(picture: Picture) -> Chart:
     """Shades are a factor of 4 apart."""
-    top, non_finite = max(map(max, picture.errors)), set(map(tuple, picture.non_finite))
+    top, kinds = max(map(max, picture.errors)), _kinds(picture)
     paths: dict[tuple[str, float], str] = {}
     for y, row in enumerate(picture.errors):
         for x, error in enumerate(row):
-            if (y, x) in non_finite:
-                style = "nan", 1.0
+            if (kind := kinds.get((y, x), "within")) == "nan":
+                style = kind, 1.0
             elif error:
                 shade = min(_SHADES - 1, int((math.log(top) - math.log(error)) / math.log(4)))
-                style = _kind(error, allowed), round(1 - 0.16 * shade, 2)
+                style = kind, round(1 - 0.16 * shade, 2)
             else:
                 continue
             paths[style] = paths.get(style, "") + f"M{x} {y}h1v1h-1z"
+    (down, height), (across, width) = picture.axes
+    where = f" at {picture.at}, the worst slice" if picture.at else ""
+    limit = "" if picture.limit is None else f", and the tolerance {picture.limit:.3g}"
     return Chart(
-        f"error by place: the strongest colour is {top:.3g}, and the tolerance {allowed:.3g}",
-        "last axis",
-        _index_ticks(sides[-1]),
-        [(1 - place, text) for place, text in _index_ticks(math.prod(sides[:-1]))],
+        f"error by place{where}: the strongest colour is {top:.3g}{limit}",
+        f"{across} across, {down} down",
+        _index_ticks(width),
+        [(1 - place, text) for place, text in _index_ticks(height)],
         grid=(len(picture.errors[0]), len(picture.errors)),
         cells=[(*style, path) for style, path in paths.items()],
     )
 
 
-def _ulp_histogram(picture: Picture) -> Chart:
+def _ulp_histogram(picture: Picture, dtype: str | None) -> Chart:
     scale, count = LogScale([*picture.ulps, 1]), len(_ULP_LABELS)
     bars = [Bar(scale.place(number), "count", f"{number:,} elements") for number in picture.ulps]
     x_ticks = [((i + 0.5) / count, _ULP_LABELS[i]) for i in (0, 2, 4, 6, 8, 10, 13)]
     y_ticks = [(place, text) for place, text in scale.ticks() if "-" not in text]
-    return Chart("elements by their error in ulps", "ulps, at most", x_ticks, y_ticks, bars)
+    caption = "elements by their error in ulps" + (f" of {dtype}" if dtype else "")
+    return Chart(caption, "ulps, at most", x_ticks, y_ticks, bars)
 
 
 class Layer(NamedTuple):
@@ -147,8 +155,9 @@ def error_by_layer(points: Sequence[str], differences: Sequence[Difference]) -> 
     """Over each point's magnitude. A point without a record has the recorded bits."""
     found = {each.path: each for each in differences}
     paths = list(dict.fromkeys([*points, *found]))
-    first = next((i for i, path in enumerate(paths) if path in found and found[path].failed), 0)
-    start = max(0, min(first - _MOST_LAYERS // 4, len(paths) - _MOST_LAYERS))
+    failed = [each for each in differences if each.failed]
+    first, blamed = (paths.index(x.path) for x in (failed[0], divergence(failed)))
+    start = max(0, min(first, blamed) - 2, blamed - _MOST_LAYERS // 3)
     shown = paths[start : start + _MOST_LAYERS]
     sizes = [(x.relative_error, _relative_limit(x)) for x in differences]
     scale = LogScale([size for pair in sizes for size in pair])
@@ -164,6 +173,10 @@ def _layer(path: str, found: Difference | None, scale: LogScale) -> Layer:
     name = point_name(path)
     if found is None:
         return Layer(name, 0, None, "within", "same bits")
+    if found.problem in UNPAIRED:
+        return Layer(
+            name, 0, None, "within", found.problem.removeprefix("is ").removeprefix("has ")
+        )
     if found.problem or not math.isfinite(found.largest_error):
         return Layer(name, 1, None, "nan", "other form" if found.problem else "not finite")
     error, kind = found.relative_error, "within" if found.tolerated else "beyond"

@@ -1,13 +1,22 @@
 """The lines of a message that describe failing arrays."""
 
 import math
+import re
+from collections import Counter
 
-from pytest_numgold.compare.differences import Difference, Element
+from pytest_numgold.compare.differences import (
+    UNPAIRED,
+    Difference,
+    Element,
+    divergence,
+    worst_first,
+)
 from pytest_numgold.compare.values import MOST_EXPLAINED
 from pytest_numgold.report import words
 
 _MOST_NAMED = 12
 _GROWTH_POINTS = 7
+_UNPAIRED = dict(zip(UNPAIRED, ("new", "gone", "renamed"), strict=True))
 
 
 def difference_lines(
@@ -18,8 +27,7 @@ def difference_lines(
         return _trace_lines(failures, other)
     lines: list[str] = []
     last_diagnosis = None
-    # Where generated tokens fork, that explains all the other arrays.
-    failures = sorted(failures, key=lambda found: found.first is None or not found.first.index)
+    first, failures = next((x for x in failures if not x.tolerated), None), worst_first(failures)
     for found in failures[:MOST_EXPLAINED]:
         is_news = found.diagnosis != last_diagnosis
         lines += array_lines(name + found.path, found, other, with_cause=is_news)
@@ -27,6 +35,8 @@ def difference_lines(
     if rest := [name + found.path for found in failures[MOST_EXPLAINED:]]:
         listed = ", ".join(rest[:_MOST_NAMED]) + (", ..." if len(rest) > _MOST_NAMED else "")
         lines.append(f"  and {len(rest)} more: {listed}")
+    if first and first is not failures[0] and re.search(r"\[\d+\]", first.path):
+        lines.append(f"  in their order, the first beyond tolerance is {name}{first.path}")
     return lines
 
 
@@ -39,11 +49,22 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
         lines = [f"  {label}  {form}: {_counts(found, other)}{aligned}"]
     if found.first and found.first.index and not found.sketched:
         lines[0] += f"; first at {words.index(found.first.index)}, {_values(found.first, other)}"
-    if found.worst:
+    if found.paired_with:
+        lines.append(f"    paired with {point_name(found.paired_with)} of the other trace")
+    if found.worst and found.problem not in UNPAIRED:
         lines.append(f"    {_worst(found, found.worst, other)}")
+    if (
+        (onset := found.onset)
+        and found.worst
+        and onset.index != found.worst.index
+        and not found.sketched
+    ):
+        lines.append(
+            f"    first beyond tolerance at {words.index(onset.index)}: {_values(onset, other)}"
+        )
     if found.line:
         lines.append(f"    line {found.line.number:,}:")
-        for side, text in ((other, found.line.expected), ("got", found.line.actual)):
+        for side, text in ((other, found.line.expected), (_this(other), found.line.actual)):
             lines.append(f"      {side:>{max(len(other), 3)}}: {_line_text(text)}")
     if found.diagnosis and with_cause:
         lines.append(f"    likely cause: {found.diagnosis}")
@@ -58,31 +79,54 @@ def _counts(found: Difference, other: str) -> str:
     if not found.changed:
         stored = "the stored sketch" if found.sketched else "the stored reference"
         return f"its bits differ, but it equals {stored if other == 'golden' else 'the other'}"
+    if found.sketched:
+        return f"it differs {'beyond' if found.beyond else 'within'} tolerance"
     total = math.prod(found.shape)
     return f"{found.changed:,} of {total:,} differ, {found.beyond:,} beyond tolerance"
 
 
 def _values(element: Element, other: str) -> str:
-    return f"got {element.actual}, {other} {element.expected}"
+    return f"{_this(other)} {element.actual}, {other} {element.expected}"
+
+
+def _this(other: str) -> str:
+    return "new" if other == "old" else "got"
 
 
 def _worst(found: Difference, worst: Element, other: str) -> str:
-    place = f"worst at {words.index(worst.index)}: " if worst.index and not found.sketched else ""
+    if found.sketched:  # whose numbers are no element's values
+        source = f" ({found.allowance.source})" if found.allowance else ""
+        used = words.share(found.share)
+        return f"the sketch uses {used} of the tolerance{source}, and names no element"
+    place = f"worst at {words.index(worst.index)}: " if worst.index else ""
     text = place + _values(worst, other)
     if not math.isfinite(worst.error) or found.allowance is None:
         return text
     text += f"; error {worst.error:.3g}, allowed {worst.allowed:.3g} ({found.allowance.source})"
     if worst.ulps is not None:
-        text += f", {words.ulps(worst.ulps)}"
+        text += f", {words.ulps(worst.ulps)}" + (
+            f" of {found.computed_in}" if found.computed_in else ""
+        )
     return text
 
 
 def _trace_lines(failures: list[Difference], other: str) -> list[str]:
-    first, *later = failures
+    first = divergence(failures)
+    start = next(place for place, found in enumerate(failures) if found is first)
+    earlier, later = (
+        [x for x in part if x.problem not in UNPAIRED]
+        for part in (failures[:start], failures[start + 1 :])
+    )
     lines = [
         f"The first point that diverges is {point_name(first.path)}:",
         *array_lines(point_name(first.path), first, other),
     ]
+    if earlier:
+        moved = words.count(len(earlier), "earlier point")
+        lines.append(f"{moved} moved within tolerance, from {point_name(earlier[0].path)} on.")
+    if unpaired := Counter(x.problem for x in failures if x.problem in UNPAIRED and x is not first):
+        counts = ", ".join(f"{number} {_UNPAIRED[str(x)]}" for x, number in unpaired.items())
+        lines.append(f"Points that differ in name only, or that one trace lacks: {counts}.")
     if later:
         lines.append(f"After it, {len(later)} more diverge. Error over each one's magnitude:")
         last = len(later) - 1

@@ -64,6 +64,12 @@ def failure_text(check: Check) -> str:
     return "\n".join(lines)
 
 
+def other_width_text(check: Check) -> str:
+    """For the card of a failure that another width shares."""
+    lines = difference_lines(check.name, check.failures, other_value(check), traced=check.traced)
+    return "\n".join([headline(check), *lines])
+
+
 def other_value(check: Check) -> str:
     """What a message calls the value that this one was compared with."""
     if check.method == "repeat":
@@ -124,9 +130,13 @@ def tf32_lines(
     singles = (x for x in failures if x.beyond and x.dtype in ("float32", "complex64"))
     if not switches or not any(is_of_tf32_size(each.relative_error) for each in singles):
         return []
+    would_pass = all(
+        x.dtype == "float32" and not x.problem and x.relative_error <= 2e-3 for x in failures
+    )
+    would_pass &= not any(found.other_bits for found in failures)
     return [
         f"TF32 is on for {', '.join(switches)}, which keeps only 10 bits of each float32 factor. "
-        "Turn it off, or pass tol=2e-3."
+        f"Turn it off{', or pass tol=2e-3' * would_pass}."
     ]
 
 

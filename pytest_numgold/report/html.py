@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from pytest_numgold.compare.differences import divergence, worst_first
 from pytest_numgold.report import (
     causes,
     changes,
@@ -37,7 +38,7 @@ def html_report(report: Report) -> bytes:
     results, checks = report.results, report.checks
     grid: dict[str, dict[int | None, Cell]] = {}
     # Under `--dist each` a test has several results at one width; a failure must win the cell.
-    for result in sorted(results, key=lambda result: not result.passed):
+    for result in sorted(results, key=lambda result: result.has_failed):
         grid.setdefault(result.test, {})[result.width] = _cell(result)
     failures, groups = model.failures_of(results), changes.groups_of(report.changes)
     templates = jinja2.Environment(
@@ -58,9 +59,12 @@ def html_report(report: Report) -> bytes:
         point_name=point_name,
         reviews=review,
         words=words,
+        divergence=divergence,
+        worst_first=worst_first,
     )
     page = templates.get_template("page.html").render(
         report=report,
+        outcome=list(model.outcome_lines(report)),
         totals=summary.total_lines(results),
         drift=model.environment_changes(checks),
         failures=failures,
@@ -79,12 +83,22 @@ def html_report(report: Report) -> bytes:
 def _cell(result: TestRun) -> Cell:
     share = max((found.share for x in result.checks if (found := x.closest)), default=0.0)
     methods = {check.method for check in result.checks}
-    if failed := next((check for check in result.checks if not check.passed), None):
-        state, text = "failed", f"failed: {model.cause_of(failed)}"
+    failed = next((check for check in result.checks if not check.passed), None)
+    if result.has_failed:
+        state, text = (
+            "failed",
+            f"failed: {model.cause_of(failed) if failed else model.failure_of(result)}",
+        )
     elif not result.passed:
-        state, text = "failed", "failed: the test didn't pass"
+        state, text = "tolerance", "xfail" if result.is_xfail else "skipped"
     elif "tolerance" in methods:
-        state, text = "tolerance", f"passed: tolerance {words.share(share)}"
+        reasons = dict.fromkeys(
+            summary.reason_of(x).partition(";")[0] for x in result.checks if x.method == "tolerance"
+        )
+        state, text = (
+            "tolerance",
+            f"passed: tolerance {words.share(share)}, as {'; '.join(reasons)}",
+        )
     else:
         state, text = "passed", f"passed: {' + '.join(sorted(methods)) or 'no golden'}"
     return Cell(state, text, share, test_label(result))

@@ -89,4 +89,6 @@ def _allowance_text(allowance: Allowance) -> str:
         text += f", at most {allowance.cap:.3g}"
     if allowance.region:
         text += f", and {allowance.region_atol:.3g} in {words.region(allowance.region)}"
+    if growth := allowance.growth:
+        text += f", growing to that from {growth.atols[0]:.3g} along axis {growth.axis}"
     return f"{text} ({allowance.source})"

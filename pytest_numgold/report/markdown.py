@@ -14,7 +14,13 @@ from pytest_numgold.report.causes import (
     move_text,
 )
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
-from pytest_numgold.report.model import Report, environment_changes, failures_of, movements
+from pytest_numgold.report.model import (
+    Report,
+    environment_changes,
+    failures_of,
+    movements,
+    outcome_lines,
+)
 from pytest_numgold.report.notices import notices_by_test
 from pytest_numgold.report.summary import reason_lines, total_lines
 from pytest_numgold.results import Causes, Change, NamedEdit, Review
@@ -42,6 +48,7 @@ def _blocks(report: Report) -> Iterator[str]:
         yield f"**{report.title}: {change_totals(changes)}.** {_text(report.subtitle)}"
     else:
         yield f"**{report.title}.** {_text(report.subtitle)}"
+    yield from (f"**{_text(line)}**" for line in list(outcome_lines(report))[:_MOST_ROWS])
     if report.review:
         yield from _review_blocks(report.review, strict=report.is_strict)
     yield _table(
@@ -53,7 +60,8 @@ def _blocks(report: Report) -> Iterator[str]:
         for x in [*total_lines(report.results), *reason_lines(checks)][:_MOST_ROWS]
     )
     failures = [
-        [_text(x.test), _text(x.checks[0].name), x.cause] for x in failures_of(report.results)
+        [_text(x.test), *((_text(x.checks[0].name), x.cause) if x.checks else ("", _text(x.cause)))]
+        for x in failures_of(report.results)
     ]
     failures += [[_text(test), "not recorded", _text(x)] for test, x in report.refusals.items()]
     yield _table(["Failed", "Golden", "Cause"], failures)

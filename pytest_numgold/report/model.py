@@ -1,15 +1,17 @@
 """What a report says, in the order in which a reader needs it, whatever its form."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_numgold.compare.differences import Cause, Difference
+from pytest_numgold.compare.differences import Cause, Difference, worst_first
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
+from pytest_numgold.report import words
 from pytest_numgold.results import Causes, Change, Check, Notice, Review, TestRun
 
 _CAUSES = {
@@ -26,6 +28,16 @@ _CAUSES = {
 }
 
 
+class Outcome(NamedTuple):
+    """Of a run of pytest."""
+
+    tests: int  # that ran, counting each width
+    collection_errors: Mapping[str, str]
+    was_interrupted: bool
+    stopped_early: bool
+    has_failed: bool
+
+
 class Report(NamedTuple):
     title: str
     subtitle: str
@@ -35,6 +47,7 @@ class Report(NamedTuple):
     causes: Causes | None = None  # of an explanation
     review: Review | None = None
     is_strict: bool = False
+    outcome: Outcome | None = None
 
     @property
     def checks(self) -> list[Check]:
@@ -58,7 +71,9 @@ def reported_runs(
         results += [replace(first, explanations=explanations, notices=own), *others]
     for key, notice in notices.items():
         results.append(TestRun(test=key, nodeid=key, width=None, passed=True, notices=[notice]))
-    return [run for run in results if run.checks or run.notices or run.explanations]
+    return [
+        run for run in results if run.checks or run.notices or run.explanations or run.has_failed
+    ]
 
 
 class EnvironmentChange(NamedTuple):
@@ -111,19 +126,24 @@ def natural(text: str) -> list[tuple[str, int]]:
 
 
 class Failure(NamedTuple):
-    """One assertion, at the widths where it fails alike."""
+    """One assertion at the widths where it fails alike, or a test that failed in another way."""
 
     test: str
     cause: str
-    checks: list[Check]
+    checks: list[Check]  # the worst first
     widths: list[int | None]
+    error: str = ""
 
 
 def failures_of(results: Sequence[TestRun]) -> list[Failure]:
     """Real changes come before rounding, and those of one cause stay together."""
     failures: dict[tuple[object, ...], Failure] = {}
-    for result in results:
-        for check in (check for check in result.checks if not check.passed):
+    for result in (result for result in results if result.has_failed):
+        checks = [check for check in result.checks if not check.passed]
+        if not checks:
+            failure = Failure(result.test, failure_of(result), [], [], result.failure)
+            failures.setdefault(failure[:2], failure).widths.append(result.width)
+        for check in checks:
             cause = cause_of(check)
             # A bitwise check also lists the arrays that a tolerant one lets pass.
             key = (
@@ -136,11 +156,43 @@ def failures_of(results: Sequence[TestRun]) -> list[Failure]:
             failure.checks.append(check)
             failure.widths.append(result.width)
 
+    def severity(check: Check) -> tuple[bool, float]:
+        return max((found.severity for found in check.failures), default=(True, math.inf))
+
+    worst: dict[str, tuple[bool, float]] = {}
+    for failure in failures.values():
+        failure.checks.sort(key=severity, reverse=True)
+        own = severity(failure.checks[0]) if failure.checks else (True, math.inf)
+        worst[failure.cause] = max(own, worst.get(failure.cause, own))
+
     def urgency(failure: Failure) -> tuple[object, ...]:
-        found = failure.checks[0].failures
-        return bool(found) and all(x.tolerated for x in found), failure.cause, natural(failure.test)
+        is_rounding = bool(failure.checks) and not severity(failure.checks[0])[0]
+        return is_rounding, -worst[failure.cause][1], failure.cause, natural(failure.test)
 
     return sorted(failures.values(), key=urgency)
+
+
+def failure_of(result: TestRun) -> str:
+    """Of a test none of whose goldens failed."""
+    return words.clipped(result.failure.strip().partition("\n")[0], 100) or "the test didn't pass"
+
+
+def outcome_lines(report: Report) -> Iterator[str]:
+    """What makes a run red, before anything that passed."""
+    if not (outcome := report.outcome):
+        return
+    failed = {x.nodeid for x in report.results if x.has_failed or x.golden in report.refusals}
+    if failed:
+        yield f"{len(failed):,} of {words.count(outcome.tests, 'test')} failed."
+    for file, error in outcome.collection_errors.items():
+        cause = words.clipped(error.removeprefix("E ").strip(), 300)
+        yield f"{file or 'The tests'} couldn't be collected: {cause}"
+    if outcome.was_interrupted and not outcome.collection_errors:
+        yield "The run was interrupted, so the other tests didn't run."
+    elif outcome.stopped_early:
+        yield "The run stopped early, so the other tests didn't run."
+    elif outcome.has_failed and not (failed or outcome.collection_errors or report.review):
+        yield "The run failed. pytest's own output says why." if outcome.tests else "No test ran."
 
 
 def cause_of(check: Check) -> str:
@@ -155,7 +207,8 @@ def cause_in(differences: Sequence[Difference]) -> str:
     """In a few words, and without numbers, so that like changes get like words."""
     if any(found.problem for found in differences):
         return "other shapes, dtypes or keys"
+    differences = worst_first(differences)
     beyond = [found for found in differences if not found.tolerated]
-    if cause := next((found.cause for found in beyond or differences if found.cause), None):
+    if cause := next((found.cause for found in (beyond or differences)[:1]), None):
         return _CAUSES.get(cause, cause.value)
     return "other values" if beyond else "other bits"

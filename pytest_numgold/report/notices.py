@@ -8,6 +8,7 @@ from pytest_numgold.report import words
 from pytest_numgold.results import Notice, TestRun
 
 _MOST_REMARKS = 10
+_TIGHT = 1e-3  # of the magnitude
 
 _CURES = {
     Blindness.WIDE: (
@@ -61,6 +62,18 @@ def blind_text(label: str, blindness: Blindness, allowance: Allowance, magnitude
     return (
         f"the tolerance of {label} allows {allowed:.2g} ({allowance.source}) in values of up to "
         f"{magnitude:.2g}, {_CURES[blindness]}"
+    )
+
+
+def growth_text(label: str, allowance: Allowance, magnitude: float, shape: tuple[int, ...]) -> str:
+    growth = allowance.growth
+    assert growth is not None
+    steps = list(zip(growth.stops, growth.atols, strict=True))
+    stop, atol = [steps[0], *(step for step in steps if step[1] <= _TIGHT * magnitude)][-1]
+    return (
+        f"the noise of {label} grows along axis {growth.axis}, so other machines check it to "
+        f"within {atol:.2g} up to step {stop - 1:,} of {shape[growth.axis]:,}, and at the end only "
+        f"to within {allowance.atol:.2g}"
     )
 
 

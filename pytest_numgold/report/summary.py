@@ -23,8 +23,15 @@ def summary_lines(
     yield from explained_lines(explained)
 
 
+def _checks_of(results: Sequence[TestRun]) -> list[Check]:
+    """A failure that was expected is none."""
+    return [
+        x for run in results for x in run.checks if x.passed or run.has_failed or not run.is_xfail
+    ]
+
+
 def _check_lines(results: Sequence[TestRun]) -> Iterator[str]:
-    checks = [check for result in results for check in result.checks]
+    checks = _checks_of(results)
     # In the order of the failures, which lead with what is most likely to matter.
     failed = dict.fromkeys(
         x for check in checks if not check.passed for x in map(tuple, check.drift)
@@ -43,14 +50,14 @@ def _check_lines(results: Sequence[TestRun]) -> Iterator[str]:
 
 
 def total_lines(results: Sequence[TestRun]) -> list[str]:
-    checks = [check for result in results for check in result.checks]
+    checks = _checks_of(results)
     against = (line.strip() for line in _against_lines(results))
     return [*_compared_total(checks), *against, *_other_totals(checks)]
 
 
 def reason_lines(checks: Sequence[Check]) -> Iterator[str]:
     """Why checks were by tolerance."""
-    reasons = Counter(_reason(check) for check in checks if check.method == "tolerance")
+    reasons = Counter(reason_of(check) for check in checks if check.method == "tolerance")
     for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
         yield f"{number:,} by tolerance: {reason}"
     if known := sum(check.known_bits for check in checks):
@@ -96,7 +103,7 @@ def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
         yield from (f"  {command}" for command in commands)
 
 
-def _reason(check: Check) -> str:
+def reason_of(check: Check) -> str:
     if check.reason is Reason.OUTDATED:
         return f"{check.reason.value}; --add-goldens records it again"
     if check.reason is Reason.UNRECORDED_CASE:

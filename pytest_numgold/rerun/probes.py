@@ -4,14 +4,25 @@ Each kind of probe runs in a pytest process of its own. A crash, a hang or a cac
 another rounding mode therefore can't reach this one, and every fixture is built under the probe.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, product
 
+from pytest_numgold.calibration import chaos
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
 from pytest_numgold.environment.matching import on_accelerator
+from pytest_numgold.report import words
+from pytest_numgold.rerun.base import staged_golden
+from pytest_numgold.rerun.children import Inherited, NotingPrograms
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import TestRun
-from pytest_numgold.runtime.rounding import RandomRounding, Rounding, portable_variables
+from pytest_numgold.runtime.rounding import (
+    RandomRounding,
+    Rounding,
+    ShakenRounding,
+    portable_variables,
+)
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import StagedCapture
 
@@ -44,23 +55,81 @@ class Probing:
         if not all(capture.digests for capture in self._values(needs)):
             self._reruns.end_forks()
         results = self._run(needs, after_earlier_tests=False)
-        have_forked = self._reruns.end_forks()
+        have_forked = self._reruns.has_forked
         odd = {
             place: probes
             for place, probes in needs.items()
             if not _repeats(self._history[place], results[place, Probe.REPEAT])
             and (have_forked or self._lacked_history(place, needs))
         }
+        if odd:
+            self._reruns.end_forks()
         results |= self._run(odd, after_earlier_tests=True)
+        samples = self._sample([x for x in needs if self._is_scrambled(x, results)], needs, odd)
+        self._reruns.end_forks()
         probed = Probed()
-        for (place, probe), rerun in results.items():
+        for (place, probe), rerun in [*results.items(), *samples]:
             key = self._history[place].test
+            if rerun.observed:
+                probed.programs[key] = sorted(rerun.observed)
             if rerun.run and rerun.status is Status.PASSED:
                 probed.runs.setdefault(key, []).extend((probe, x) for x in rerun.run.captures)
-            else:
+            elif probe is not Probe.SAMPLE:
                 cause = rerun.details.partition("\n")[0]
                 probed.notes.append(f"discarded the probe '{probe.value}' of {key}: {cause}")
         return probed
+
+    def _is_scrambled(self, place: int, results: Results) -> bool:
+        """Of a float that the test has given no tolerance and no rule."""
+        run, context = self._history[place], self._reruns.context
+        reruns = (results.get((place, probe)) for probe in (*DIRECTED, *RANDOM, Probe.PORTABLE))
+        probed = [x for rerun in reruns if rerun and rerun.run for x in rerun.run.captures]
+        for capture in (x for x in _results_of(run) if x.wants_probes):
+            like = (
+                x
+                for x in probed
+                if (x.name, x.entry.structure) == (capture.name, capture.entry.structure)
+            )
+            first, *others = (staged_golden(context, run, x).sources for x in (capture, *like))
+            rules = capture.entry.rules
+            plain = (
+                x.path for x in capture.entry.arrays if not (x.up_to or rules.has_tolerance(x.path))
+            )
+            if any(chaos.is_scrambled(first[path], [x[path] for x in others]) for path in plain):
+                return True
+        return False
+
+    def _sample(
+        self, places: list[int], needs: Needs, odd: Needs
+    ) -> list[tuple[tuple[int, Probe], Rerun]]:
+        if not places:
+            return []
+        tests = words.count(len(places), "test")
+        self._reruns.invocation.say(
+            f"rounding scrambles {tests}: taking {chaos.SAMPLES} more samples"
+        )
+        groups: dict[tuple[bool, bool], list[int]] = {}
+        for place in places:
+            # The rounding mode reaches neither a GPU nor 16 bits.
+            groups.setdefault((Probe.RANDOM_AGAIN in needs[place], place in odd), []).append(place)
+        batches, wanted = [], []
+        for ((by_operator, is_odd), own), seed in product(groups.items(), range(chaos.SAMPLES)):
+            instrument = (
+                RandomRounding(len(RANDOM) + seed)
+                if by_operator
+                else Inherited(ShakenRounding(seed))
+            )
+            conditions = replace(_conditions(Probe.RANDOM, is_odd), instrument=instrument)
+            batches.append(([self._history[place] for place in own], conditions))
+            wanted += [(place, Probe.SAMPLE) for place in own]
+        return list(
+            zip(wanted, chain(*self._reruns.run_all(batches, self._at_once(places))), strict=True)
+        )
+
+    def _at_once(self, places: Iterable[int]) -> int:
+        """A GPU's memory may not hold the model twice."""
+        on_gpu = any(on_accelerator(capture.environment) for capture in self._values(places))
+        return 1 if on_gpu else self._reruns.invocation.cores
 
     def _needs(self) -> Needs:
         """A later width is only repeated, and only if it has other bits than those before."""
@@ -81,8 +150,8 @@ class Probing:
         key = self._history[place].test
         return any(x not in needs and self._history[x].test != key for x in range(place))
 
-    def _values(self, needs: Needs) -> Iterator[StagedCapture]:
-        return (x for place in needs for x in _results_of(self._history[place]))
+    def _values(self, places: Iterable[int]) -> Iterator[StagedCapture]:
+        return (x for place in places for x in _results_of(self._history[place]))
 
     def _run(self, needs: Needs, *, after_earlier_tests: bool) -> Results:
         places = {probe: [x for x in needs if probe in needs[x]] for probe in Probe}
@@ -91,9 +160,7 @@ class Probing:
             ([self._history[place] for place in own], _conditions(probe, after_earlier_tests))
             for probe, own in places.items()
         ]
-        # A GPU's memory may not hold the model twice.
-        on_gpu = any(on_accelerator(capture.environment) for capture in self._values(needs))
-        answers = self._reruns.run_all(batches, 1 if on_gpu else self._reruns.invocation.cores)
+        answers = self._reruns.run_all(batches, self._at_once(needs))
         return {
             (place, probe): rerun
             for (probe, own), reruns in zip(places.items(), answers, strict=True)
@@ -102,11 +169,11 @@ class Probing:
 
 
 def _conditions(probe: Probe, after_earlier_tests: bool) -> Conditions:
-    instrument: RandomRounding | Rounding | None = None
+    instrument: RandomRounding | NotingPrograms | None = None
     if probe in RANDOM:
         instrument = RandomRounding(RANDOM.index(probe))
     elif probe in DIRECTED:
-        instrument = Rounding(probe.value)
+        instrument = NotingPrograms(Inherited(Rounding(probe.value)))
     return Conditions(
         variables=_variables(probe),
         may_fork=True,

@@ -53,7 +53,7 @@ class OwnCode:
             for x in installed
             if x.is_editable and x.source_folder and x.source_folder.resolve().is_relative_to(top)
         ]
-        self.is_editable, self.distributions = bool(editable), [*editable, *copies]
+        self.distributions = [*editable, *copies]
         names = set[str]().union(*(x.modules for x in projects), *(x.modules for x in copies))
         names |= {x for each in editable for x in each.modules if not x.startswith("__editable")}
         names -= {*sys.stdlib_module_names, pytest_numgold.__name__}

@@ -28,6 +28,7 @@ from pytest_numgold.results import Ledger, TestRun
 from pytest_numgold.runtime.fixed import variables_for_new_process
 from pytest_numgold.runtime.scratch import scratch_folder
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.runtime.variables import SHARED_GPU, release_gpu_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +99,7 @@ class Reruns:
         self._failed_starts: dict[object, Rerun] = {}
         self._fork_servers: dict[object, ForkServer] = {}
         # As the conftests have left them, which they often do before importing a library.
-        self._inherited = {**os.environ, **process_start().for_children()}
+        self._inherited = {**SHARED_GPU, **os.environ, **process_start().for_children()}
         self._lock, self._is_stopping = threading.Lock(), False
 
     def check_out(self, commit: str) -> Checkout:
@@ -194,12 +195,14 @@ class Reruns:
             self._fork_servers[key] = server
         self._fork_servers[key].catch_up()
 
-    def end_forks(self) -> bool:
-        """Whether any child was forked."""
+    @property
+    def has_forked(self) -> bool:
+        return any(server.has_forked for server in self._fork_servers.values())
+
+    def end_forks(self) -> None:
         servers, self._fork_servers = self._fork_servers.values(), {}
         for server in servers:
             server.close()
-        return any(server.has_forked for server in servers)
 
     def _run(
         self,
@@ -234,7 +237,7 @@ class Reruns:
         if process in self._failed_starts:
             return self._failed_starts[process]
         scratch, checkout = Path(tempfile.mkdtemp(dir=self.scratch)), conditions.checkout
-        folder, variables = self.invocation.folder, {**self.invocation.variables}
+        folder, variables = self.invocation.folder, {**SHARED_GPU, **self.invocation.variables}
         variables |= variables_for_new_process(task.width) if task.width else {}
         variables |= conditions.variables
         if checkout:
@@ -242,6 +245,7 @@ class Reruns:
                 checkout.start_folder(folder),
                 checkout.variables(variables, scratch),
             )
+        release_gpu_memory()
         key = conditions.python, frozenset(conditions.variables.items())
         with self._lock:
             if self._is_stopping:

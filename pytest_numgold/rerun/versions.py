@@ -1,15 +1,13 @@
 """Running tests on the working tree and on its mixes with a base, and judging their values."""
 
-import os
-import pickle
 import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.edits import verdict as verdicts
@@ -23,14 +21,13 @@ from pytest_numgold.record.changes import differences
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import staged_golden
 from pytest_numgold.rerun.checkout import Checkout
+from pytest_numgold.rerun.children import Inherited
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
-from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import TestRun, Verdict
 from pytest_numgold.runtime.float64 import Float64
 from pytest_numgold.runtime.rounding import DirectedFunctions, can_direct_rounding
-from pytest_numgold.runtime.variables import variables_set
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.leaf import gather
@@ -74,32 +71,6 @@ class Calls:
         sys.setprofile(None)
         threading.setprofile(None)
         self._seen.update((code.co_filename, code.co_firstlineno) for code in list(self._codes))
-
-
-class Inherited:
-    """An instrument that the Python processes which a test starts run under too."""
-
-    def __init__(self, instrument: AbstractContextManager[Any]) -> None:
-        self.instrument = instrument
-
-    def __enter__(self) -> Any:
-        path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        variables = {
-            sitecustomize.INSTRUMENT: pickle.dumps(self.instrument).hex(),
-            "PYTHONPATH": os.pathsep.join(
-                filter(None, dict.fromkeys([sitecustomize.FOLDER, *path]))
-            ),
-            # A module compiled under directed rounding may hold other constants.
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
-        self._stack = ExitStack()
-        self._stack.enter_context(variables_set(variables))
-        self._stack.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
-        sys.dont_write_bytecode = True
-        return self._stack.enter_context(self.instrument)
-
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
 
 
 class Assertion(NamedTuple):

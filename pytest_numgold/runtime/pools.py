@@ -15,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.runtime import fixed
 from pytest_numgold.runtime.imports import on_import
+from pytest_numgold.runtime.subprocesses import fork_server_for
 from pytest_numgold.runtime.variables import (
     POOL_VARIABLES,
     SHORT_SPIN,
@@ -156,6 +157,7 @@ def pools_at(width: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(restore)
         stack.enter_context(variables_set(dict.fromkeys(POOL_VARIABLES, str(width))))
+        stack.enter_context(fork_server_for(width))
         resize_new_pools()
         stack.enter_context(on_import(_BRING_POOLS, resize_new_pools))
         yield

@@ -4,13 +4,15 @@ import ctypes
 import math
 import os
 import platform
+import random
 import re
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from ctypes.util import find_library
 from functools import cache, partial
-from types import ModuleType
+from itertools import cycle
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,7 @@ _ROUNDING = re.compile(
     r"add|sub|mul|div|mm|mv|dot|sum|prod|mean|var|std|norm|conv|softmax|attention|exp(?!and)|log"
     r"|sin|cos|tan|pow|sqrt|erf|gelu|silu|sigmoid|linalg|solve|fft"
 )
+_DRAWS = 10007  # a prime, so that no loop keeps in step with them
 _PIECE_SIZE = 1 << 15
 _MULTIPLIERS = {64: -0x61C8864680B583EB, 32: -0x61C88647, 16: -0x61C9}
 
@@ -71,6 +74,34 @@ class Rounding:
 
     def __exit__(self, *error: object) -> None:
         _libm().fesetround(self._before)
+
+
+class ShakenRounding(Rounding):
+    """Rounds each line of Python in a direction that is drawn from a seed.
+
+    There are only a few directions, and a chaotic result takes many runs to measure.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def __enter__(self) -> None:
+        self._before, self._outer = _libm().fegetround(), sys.gettrace()
+        modes, direct = [0, *_MODES[platform.machine()].values()], _libm().fesetround
+        draws = cycle(random.Random(self.seed).choices(modes, k=_DRAWS))
+
+        def shake(frame: FrameType, event: str, argument: object) -> Any:
+            direct(next(draws))
+            return shake
+
+        def on_call(frame: FrameType, event: str, argument: object) -> Any:
+            return None if author_of(frame.f_code.co_filename) is Author.PLUMBING else shake
+
+        sys.settrace(on_call)
+
+    def __exit__(self, *error: object) -> None:
+        sys.settrace(self._outer)
+        super().__exit__()
 
 
 class DirectedFunctions(Rounding):

@@ -1,10 +1,11 @@
 """Environment variables that libraries read as they load. Imports none of them."""
 
+import gc
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral
 
 __tracebackhide__ = True
@@ -21,6 +22,8 @@ SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 # cuBLAS repeats its results across streams only with a fixed workspace, set before CUDA starts.
 CUBLAS_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+# JAX would reserve three quarters of a card, and leave too little for a second process.
+SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def checked_width(width: object) -> int:
@@ -46,6 +49,16 @@ def usable_cores() -> int:
 def cuda_started() -> bool:
     cuda = sys.modules.get("torch.cuda")
     return cuda is not None and bool(cuda.is_initialized())
+
+
+def release_gpu_memory() -> None:
+    """What torch and CuPy keep for their next allocations, before another process needs it."""
+    if cuda_started():
+        gc.collect()
+        sys.modules["torch.cuda"].empty_cache()
+    if pool := getattr(sys.modules.get("cupy"), "get_default_memory_pool", None):
+        with suppress(RuntimeError):  # no driver has started
+            pool().free_all_blocks()
 
 
 def started_xla_backends() -> list[str]:

@@ -61,7 +61,9 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
         if self.asked:
             make_rule(**self.asked)
         for measured in filter(None, (self.tolerance, *self.case_tolerances.values())):
-            limits = (measured.atol, measured.rtol, measured.cap or 0.0, measured.region_atol)
+            limits = [measured.atol, measured.rtol, measured.cap or 0.0, measured.region_atol]
+            if growth := measured.growth:
+                limits += [atol for _, atol in zip(growth.stops, growth.atols, strict=True)]
             if not all(0 <= limit <= sys.float_info.max for limit in limits):
                 raise ValueError("a tolerance must be finite and not negative")
 

@@ -199,15 +199,19 @@ def _key_of(words: str) -> str:
 def _column(numbers: Array, sample: Sequence[str]) -> Leaf:
     if all(map(_is_integer, sample)) and (numbers == (whole := numbers.astype(np.int64))).all():
         return Leaf(whole, "int64", exact=True)
-    spelled = [Decimal(_standard(x)).as_tuple() for x in set(sample)]
+    if printed := printed_as(sample):
+        # The sample may have missed a number with more digits.
+        steps = numbers / last_digit(numbers, printed)
+        printed = None if (abs(steps - steps.round()) > 0.01).any() else printed
+    return Leaf(numbers, "float64", printed=printed)
+
+
+def printed_as(numbers: Sequence[str]) -> Printed | None:
+    """None with so few digits that the last is no rounding, or so many that a float ends first."""
+    spelled = [Decimal(_standard(x)).as_tuple() for x in set(numbers)]
     finite = [(len(x.digits), -x.exponent) for x in spelled if isinstance(x.exponent, int)]
-    printed = Printed(*map(max, zip(*finite, strict=True))) if finite else Printed(0, 0)
-    # The sample may have missed a number with more digits.
-    steps = numbers / last_digit(numbers, printed)
-    is_coarse = (
-        _FEWEST_DIGITS <= printed.digits < 16 and not (abs(steps - steps.round()) > 0.01).any()
-    )
-    return Leaf(numbers, "float64", printed=printed if is_coarse else None)
+    printed = Printed(*map(max, zip(*finite, strict=True))) if finite else None
+    return printed if printed and _FEWEST_DIGITS <= printed.digits < 16 else None
 
 
 @np.errstate(all="ignore")

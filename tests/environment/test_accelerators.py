@@ -182,3 +182,30 @@ def test_a_suspected_corruption_on_a_gpu_comes_with_its_health(gpu_project, monk
 def test_no_health_without_nvml(monkeypatch, nvml):
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     assert gpu_health({"device": "cuda"}) == []
+
+
+def test_tunable_op_and_the_order_of_attention_backends(monkeypatch):
+    start_cuda(monkeypatch)
+    monkeypatch.setattr(torch.cuda.tunable, "is_enabled", lambda: False)
+    monkeypatch.setattr(torch._C, "_get_sdp_priority_order", lambda: [1, 2], raising=False)
+    before = read_environment()
+    monkeypatch.setattr(torch.cuda.tunable, "is_enabled", lambda: True)
+    monkeypatch.setattr(torch.cuda.tunable, "tuning_is_enabled", lambda: True)
+    monkeypatch.setattr(torch._C, "_get_sdp_priority_order", lambda: [2, 1])
+    after = read_environment()
+    assert sorted(differing_fields(before, after)) == ["cuda.tunable_op", "torch.attention.order"]
+    assert any("PYTORCH_TUNABLEOP_TUNING=0" in x for x in unseen_cause_advice(after, [1]))
+
+
+def test_cupys_switches(monkeypatch):
+    card = {"name": b"A", "major": 9, "minor": 0, "multiProcessorCount": 1}
+    runtime = SimpleNamespace(
+        getDevice=int, getDeviceProperties=lambda _: card, runtimeGetVersion=int
+    )
+    cuda = SimpleNamespace(driver=SimpleNamespace(ctxGetCurrent=lambda: 1), runtime=runtime)
+    core = SimpleNamespace(get_routine_accelerators=lambda: [1])
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda, _core=core))
+    monkeypatch.setenv("CUPY_TF32", "1")
+    environment = read_environment()
+    assert environment["cupy.routine_accelerators"] == "[1]"
+    assert "CUPY_TF32" in tf32_switches(environment)

@@ -15,6 +15,7 @@ INVOCATION = Invocation(
     modules=frozenset(),
     options={"randomly_seed": 1},
     basetemp=Path,
+    cache=Path,
     say=print,
     cores=1,
 )

@@ -10,6 +10,7 @@ import pytest
 from pytest_numgold.git import export, git
 from pytest_numgold.rerun import checkout as checkouts
 from pytest_numgold.rerun.checkout import Checkout
+from pytest_numgold.rerun.project import OwnCode
 from pytest_numgold.rerun.protocol import Status
 from support import FINDER
 
@@ -31,7 +32,9 @@ def repository(project):
 @pytest.fixture
 def checkout(repository, tmp_path_factory):
     root = repository.root.resolve()
-    return lambda: Checkout(root, "HEAD", root, tmp_path_factory.mktemp("scratch").resolve())
+    return lambda: Checkout(
+        OwnCode(root, root), "HEAD", tmp_path_factory.mktemp("scratch").resolve()
+    )
 
 
 def run(checkout, code, **variables):
@@ -81,13 +84,14 @@ def test_a_console_script_of_an_editable_install(checkout, repository, tmp_path_
     assert run(checkout(), code, PYTHONPATH=str(site)) == ("old", None)
 
 
-@pytest.mark.parametrize(("is_editable", "status"), [(True, Status.UNPROVEN), (False, None)])
+@pytest.mark.parametrize(("is_installed", "status"), [(True, Status.UNPROVEN), (False, None)])
 @pytest.mark.parametrize(
     "how", ["'-I', '-c', '']", "'-c', ''], env=os.environ | {'PYTHONPATH': ''}"]
 )
-def test_a_python_that_escapes_the_redirection(checkout, monkeypatch, how, is_editable, status):
-    monkeypatch.setattr(checkouts, "_own_code", lambda *_: (frozenset(), is_editable))
-    assert run(checkout(), f"subprocess.run([sys.executable, {how})") == ("", status)
+def test_a_python_that_escapes_the_redirection(checkout, how, is_installed, status):
+    made = checkout()
+    made._own.distributions = ["an install of the project"] * is_installed
+    assert run(made, f"subprocess.run([sys.executable, {how})") == ("", status)
 
 
 def test_the_files_that_it_reads_elsewhere_are_its_inputs(checkout, tmp_path_factory):

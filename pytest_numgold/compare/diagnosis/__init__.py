@@ -11,6 +11,7 @@ from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import causes, conventions, patterns, tokens
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.differences import Cause, Difference
+from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Source
 
 # The most specific first: a flipped bit is also an error confined to one place.
@@ -19,6 +20,7 @@ _TESTS = {
     Cause.RENUMBERED_LABELS: conventions.renumbered_labels,
     Cause.OFF_BY_ONE: causes.off_by_one,
     Cause.COARSER_TYPE: causes.coarser_type,
+    Cause.LAST_DIGIT: causes.last_printed_digit,
     Cause.FLIPPED_BITS: causes.flipped_bits,
     Cause.NON_FINITE: causes.new_non_finite,
     Cause.UNDERFLOW: causes.underflow,
@@ -41,10 +43,21 @@ _SEEN_IN_SKETCHES = (Cause.NON_FINITE, Cause.NOISE, Cause.FACTOR)
 @np.errstate(all="ignore")
 def diagnose(pair: Pair, found: Difference, *, tf32: bool) -> tuple[Cause | None, str | None]:
     evidence = Evidence(pair, found, tf32)
+    _count_ulps_as_computed(evidence)
     for cause in _SEEN_IN_SKETCHES if found.sketched else _TESTS:
         if text := _TESTS[cause](evidence):
             return cause, text
     return None, None
+
+
+def _count_ulps_as_computed(evidence: Evidence) -> None:
+    """A float32 loss in a Python float would otherwise be off by a billion ulps."""
+    found = evidence.found
+    if evidence.limits and not found.sketched and found.worst and found.worst.ulps:
+        blocks = (block for pair in evidence.finite_blocks() for block in pair)
+        found.computed_in = causes.coarsest_fit(blocks, evidence.pair.dtype)
+        if limits := found.computed_in and float_format(found.computed_in):
+            found.worst.ulps *= evidence.eps / limits.eps
 
 
 def diagnose_with_neighbours(

@@ -2,26 +2,31 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 
-from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.rule import DEFAULT_TOLERANCES
 from pytest_numgold.values.dtypes import Array, float_format, numpy_dtype, real_parts
 from pytest_numgold.values.encoding import canonical
+from pytest_numgold.values.text import last_digit, printed_as
 
 _MOST_FLIPS = 8
 _LOW_BITS = 4
 _NARROWER_EPS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _TF32_EPS = 2.0**-10
 _FEWEST_LEVELS = 16
+_QUANTISED = {"int8": ("8-bit", "an image is rounded"), "int16": ("16-bit", "audio is rounded")}
+_PRINTED_SAMPLE, _MOST_PRINTED = 200, 12
 
 
 def flipped_bits(evidence: Evidence) -> str | None:
     changed, dtype = evidence.found.changed, evidence.pair.dtype
     width = real_parts(np.zeros(1, numpy_dtype(dtype))).itemsize
     if changed > _MOST_FLIPS or not evidence.same_dtype or dtype == "bool" or width > 8:
+        return None
+    if not evidence.limits and evidence.found.largest_error == 1:  # as any rounding may give
         return None
     flips = []
     for _, *blocks in evidence.raw_blocks():
@@ -121,16 +126,38 @@ def _all_fit(reals: Array, name: str) -> bool:
 
 
 def off_by_one(evidence: Evidence) -> str | None:
-    found = evidence.found
-    if evidence.pair.dtype not in ("uint8", "int8") or found.largest_error != 1:
+    found, what = evidence.found, _QUANTISED.get(evidence.pair.dtype.lstrip("u"))
+    if what is None or found.largest_error != 1:
         return None
     # Among a few levels, as in a mask or a map of classes, one step is another answer.
     if min(found.magnitude, evidence.size) < _FEWEST_LEVELS or found.changed == evidence.size:
         return None
-    return (
-        f"8-bit values off by one in {_elements(found.changed)}, as when an image is rounded from "
-        f"floats{cures.by_atol(found, 1)}"
+    text = (
+        f"{what[0]} values off by one in {_elements(found.changed)}, as when {what[1]} from floats"
     )
+    return evidence.curable(text, {"atol": 1})
+
+
+def last_printed_digit(evidence: Evidence) -> str | None:
+    """The numbers were read back from a text, and rounding tipped a few of them over."""
+    found = evidence.found
+    if evidence.pair.dtype != "float64" or not evidence.noise < found.largest_error < math.inf:
+        return None
+    blocks = [*islice(evidence.finite_blocks(), 1)]
+    if not blocks or found.changed * 2 > evidence.size + 1:
+        return None
+    actual, expected = blocks[0]
+    sample = [*expected[:_PRINTED_SAMPLE], *actual[actual != expected][:_PRINTED_SAMPLE]]
+    printed = printed_as([repr(float(x)) for x in sample])
+    if printed is None or printed.digits > _MOST_PRINTED:
+        return None
+    for _, actual, expected in evidence.changed_blocks():
+        if (np.abs(actual - expected) > 1.000001 * last_digit(expected, printed)).any():
+            return None
+    is_fixed = found.largest_error < 1.5 * 10.0**-printed.decimals
+    name, unit = ("atol", -printed.decimals) if is_fixed else ("rtol", 1 - printed.digits)
+    text = f"the last printed digit flipped in {_elements(found.changed)}, as rounding may do"
+    return evidence.curable(text, {name: float(f"1.1e{unit}")})
 
 
 def coarser_type(evidence: Evidence) -> str | None:

@@ -9,7 +9,6 @@ import numpy as np
 from pytest_numgold.compare import equivalences as rules
 from pytest_numgold.compare.alignment import align, suits
 from pytest_numgold.compare.arrays import Pair
-from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.evidence import Evidence
 from pytest_numgold.compare.differences import Allowance, Difference
 from pytest_numgold.compare.rule import Defaults
@@ -23,6 +22,7 @@ from pytest_numgold.values.leaf import Source, gather
 _MOST_ALIGNED = 1 << 18
 _MOST_LABELS = 1 << 12
 _MOST_TURNS = 4
+_LEAST_SHIFT = 0.01
 _MOST_NEIGHBOURS = 4
 _PERIODS = {2 * math.pi: "2 pi", 360.0: "360 degrees"}
 
@@ -35,8 +35,8 @@ def wrapped_angle(evidence: Evidence) -> str | None:
         largest = max(found.magnitude, found.largest_error)
         sized = period * 0.9 < found.largest_error and largest < _MOST_TURNS * period
         if sized and _differs_by_turns(evidence, period):
-            cure = cures.by_rule(found, rules.Angle(period))
-            return f"a wrapped angle: the values differ by whole turns of {name}{cure}"
+            text = f"a wrapped angle: the values differ by whole turns of {name}"
+            return evidence.curable(text, rules.Angle(period))
     return None
 
 
@@ -66,10 +66,8 @@ def renumbered_labels(evidence: Evidence) -> str | None:
     if set(new_of.values()) != new_of.keys() or moved[0][0] < 0:
         return None
     listed = ", ".join(f"{was} became {now}" for was, now in moved[:3])
-    return (
-        f"renumbered labels: the groups are the same, but {listed}"
-        f"{', ...' if len(moved) > 3 else ''}{cures.by_rule(evidence.found, rules.Labels())}"
-    )
+    text = f"renumbered labels: the groups are the same, but {listed}{', ...' * (len(moved) > 3)}"
+    return evidence.curable(text, rules.Labels())
 
 
 def turned_phases(evidence: Evidence) -> str | None:
@@ -81,8 +79,8 @@ def turned_phases(evidence: Evidence) -> str | None:
         axes |= {axis: name for axis, name in lines.items() if evidence.shape[axis] > 1}
     for axis, name in axes.items():
         if _accepts(evidence, rules.Sign(axis)):
-            cure = cures.by_rule(evidence.found, rules.Sign(axis))
-            return f"another complex phase of {name}, as eigenvectors have{cure}"
+            text = f"another complex phase of {name}, as eigenvectors have"
+            return evidence.curable(text, rules.Sign(axis))
     return None
 
 
@@ -97,8 +95,11 @@ def shifted_rows(evidence: Evidence) -> str | None:
         return None
     if not _accepts(evidence, rules.Offset(-1)):
         return None
-    cure = cures.by_rule(evidence.found, rules.Offset(-1))
-    return f"an offset for each row, as logits may have{cure}"
+    # The rule would pass an offset of any size, so it is no cure for a small one.
+    is_large = evidence.found.relative_error > _LEAST_SHIFT
+    return evidence.curable(
+        "an offset for each row, as logits may have", is_large and rules.Offset(-1)
+    )
 
 
 def other_order(evidence: Evidence) -> str | None:
@@ -114,8 +115,7 @@ def other_order(evidence: Evidence) -> str | None:
     rule = next((rules.Order(x) for x in axes if _accepts(evidence, rules.Order(x))), None)
     if rule is None and not same_bits:
         return None
-    cure = cures.by_rule(evidence.found, rule or rules.Order(None))
-    return f"the same values in another order{cure}"
+    return evidence.curable("the same values in another order", rule or rules.Order(None))
 
 
 def _has_same_bits(evidence: Evidence) -> bool:
@@ -166,7 +166,8 @@ def mixed_eigenvectors(
             text = (
                 "eigenvectors of equal eigenvalues mixed with each other, spanning the same space"
             )
-            return text + cures.by_rule(found, rule)
+            found.cure = rule
+            return text
     return None
 
 

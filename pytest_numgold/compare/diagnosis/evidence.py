@@ -6,14 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_numgold.compare.arrays import Pair
-from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.differences import Difference, noise_of
 from pytest_numgold.values.dtypes import Array, float_format
 from pytest_numgold.values.leaf import paired_blocks, partition
-
-# Summing in another order moves ordinary results by up to about this many eps of their magnitude.
-_NOISE_IN_EPS = 64
-# 16-bit results are summed in float32 and rounded once, so they move far fewer of their steps.
-_NARROW_NOISE_IN_EPS = 2
 
 
 class Evidence:
@@ -24,8 +19,12 @@ class Evidence:
         self.limits = float_format(pair.dtype)
         self.same_dtype = pair.actual.dtype == pair.expected.dtype
         self.eps = self.limits.eps if self.limits else 0.0
-        steps = _NARROW_NOISE_IN_EPS if self.eps > 1e-4 else _NOISE_IN_EPS
-        self.noise = steps * self.eps * found.magnitude
+        self.noise = noise_of(pair.dtype) * found.magnitude
+
+    def curable(self, text: str, cure: object) -> str:
+        """The diagnosis, for which a rule or a tolerance is to be tried."""
+        self.found.cure = cure
+        return text
 
     def raw_blocks(self) -> Iterator[tuple[int, Array, Array]]:
         """The blocks that differ, in their own dtype."""

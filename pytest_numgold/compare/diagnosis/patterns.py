@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.conventions import line_axis
 from pytest_numgold.compare.diagnosis.evidence import Evidence
-from pytest_numgold.compare.equivalences import Offset, Sign
+from pytest_numgold.compare.diagnosis.picture import spatial_axes
+from pytest_numgold.compare.equivalences import Sign
 from pytest_numgold.values.dtypes import Array, real_parts
 
 # Fewer elements than this fit too many patterns by chance.
@@ -41,14 +41,12 @@ def flipped_signs(evidence: Evidence) -> str | None:
     if not any_flipped:
         return None
     if not any_kept:
-        return f"a sign flip of the whole array{cures.by_rule(evidence.found, Sign(None))}"
+        return evidence.curable("a sign flip of the whole array", Sign(None))
     kind, seen = next(iter(lines.items()))
     numbers = np.flatnonzero(seen[0]).tolist()
     listed = ", ".join(map(str, numbers[:6])) + (", ..." if len(numbers) > 6 else "")
-    return (
-        f"a sign flip of whole {kind}s ({listed}), as eigenvectors and singular vectors have"
-        + cures.by_rule(evidence.found, Sign(line_axis(evidence, kind)))
-    )
+    text = f"a sign flip of whole {kind}s ({listed}), as eigenvectors and singular vectors have"
+    return evidence.curable(text, Sign(line_axis(evidence, kind)))
 
 
 def _line_numbers(places: Array, shape: tuple[int, ...], kind: str) -> Array:
@@ -86,9 +84,7 @@ def constant_offset(evidence: Evidence) -> str | None:
             return None
     if not offset or evidence.size < _FEWEST:
         return None
-    cure = cures.by_rule(evidence.found, Offset(None if evidence.shape[1:] else -1))
-    text = f"a constant offset: the values are the reference plus {offset:.4g}"
-    return text + cure if evidence.limits else text
+    return f"a constant offset: the values are the reference plus {offset:.4g}"
 
 
 def _fit_limit(evidence: Evidence, growth: float) -> float:
@@ -103,7 +99,8 @@ def confined(evidence: Evidence) -> str | None:
     # Errors that barely clear the noise are the tail of a spread, wherever they fall.
     if evidence.size < 8 or not 4 * evidence.noise <= evidence.found.largest_error < math.inf:
         return None
-    low, high, only_border, count = list(shape), [-1] * len(shape), len(shape) >= 2, 0
+    plane = spatial_axes(evidence.pair.actual)
+    low, high, only_border, count = list(shape), [-1] * len(shape), len(plane) == 2, 0
     for offset, actual, expected in evidence.changed_blocks():
         places = np.flatnonzero(evidence.clearly_wrong(actual, expected))
         if not places.size:
@@ -113,8 +110,8 @@ def confined(evidence: Evidence) -> str | None:
         low = [min(old, int(along.min())) for old, along in zip(low, index, strict=True)]
         high = [max(old, int(along.max())) for old, along in zip(high, index, strict=True)]
         if only_border:
-            edges = [(index[axis] == 0) | (index[axis] == shape[axis] - 1) for axis in (-2, -1)]
-            only_border = min(shape[-2:]) >= 6 and bool((edges[0] | edges[1]).all())
+            edges = [(index[axis] == 0) | (index[axis] == shape[axis] - 1) for axis in plane]
+            only_border = min(shape[x] for x in plane) >= 6 and bool((edges[0] | edges[1]).all())
         if not only_border and not _narrow_axes(low, high, shape):
             return None
     if not count:
@@ -126,7 +123,8 @@ def confined(evidence: Evidence) -> str | None:
         ]
         edge = any(low[axis] == 0 or high[axis] == shape[axis] - 1 for axis in narrow)
         return f"an error confined to {'the edge' if edge else 'one'} slice [{', '.join(spans)}]"
-    return "an error confined to the edges of the last two axes, as from padding"
+    axes = "the last two axes" if plane[0] == len(shape) - 2 else f"axes {plane[0]} and {plane[1]}"
+    return f"an error confined to the edges of {axes}, as from padding"
 
 
 def _narrow_axes(low: list[int], high: list[int], shape: tuple[int, ...]) -> list[int]:

@@ -1,40 +1,83 @@
 """Where an array's errors lie and how large they are, small enough to draw."""
 
 import math
+import re
 
 import numpy as np
 
 from pytest_numgold.compare.arrays import Pair, block_errors, ulp
-from pytest_numgold.compare.differences import Picture
-from pytest_numgold.values.dtypes import float_format
-from pytest_numgold.values.leaf import paired_blocks
+from pytest_numgold.compare.differences import Difference, Picture
+from pytest_numgold.values.dtypes import Array, float_format
+from pytest_numgold.values.leaf import Leaf, Source, paired_blocks
 
 _GRID_SIDE = 32
 _CURVE_POINTS = 128
 _ULP_EDGES = np.array([0, *(4.0**power for power in range(12))])
+_MOST_CHANNELS = 4
+_SPATIAL = re.compile(r"lat\w*|lon\w*|[xy]|height|width|south_north|west_east", re.IGNORECASE)
+
+
+def spatial_axes(source: Source) -> list[int]:
+    """Up to two: by their names, or else the last, but for the colours of an image."""
+    axes = [axis for axis, side in enumerate(source.shape) if side > 1]
+    named = [axis for axis in axes if _SPATIAL.fullmatch(_name_of(source, axis))]
+    if len(named) >= 2:
+        return named[-2:]
+    has_channels = len(axes) > 2 and source.shape[axes[-1]] <= _MOST_CHANNELS
+    return axes[-3:-1] if has_channels else axes[-2:]
+
+
+def _name_of(source: Source, axis: int) -> str:
+    names = (source.axes.names if isinstance(source, Leaf) and source.axes else None) or ()
+    return names[axis] if axis < len(names) and not names[axis].isdecimal() else f"axis {axis}"
 
 
 @np.errstate(all="ignore")
-def draw(pair: Pair) -> Picture:
-    """The last axis runs across and all the others run down. Integers count 1 as an ulp."""
-    sides = [side for side in pair.actual.shape if side > 1] or [1]
-    height, width = math.prod(sides[:-1]), sides[-1]
+def draw(pair: Pair, found: Difference) -> Picture:
+    """The plane of the spatial axes that holds the worst element. Integers count 1 as an ulp."""
+    assert found.worst and found.allowance
+    shape, plane, worst = pair.actual.shape, spatial_axes(pair.actual), found.worst.index
+    height, width = [1, *(shape[axis] for axis in plane)][-2:]
     rows = min(height, _GRID_SIDE)
     columns = min(width, _CURVE_POINTS if rows == 1 else _GRID_SIDE)
-    grid, non_finite = np.zeros((rows, columns)), np.zeros((rows, columns), bool)
-    counts = np.zeros(len(_ULP_EDGES) + 1, np.int64)
+    grid, (non_finite, beyond) = np.zeros((rows, columns)), np.zeros((2, rows, columns), bool)
+    counts, is_uniform = np.zeros(len(_ULP_EDGES) + 1, np.int64), True
+    others = [axis for axis, side in enumerate(shape) if side > 1 and axis not in plane]
     for offset, *blocks in paired_blocks(pair.actual, pair.expected, pair.changed_blocks):
         actual, expected = pair.widen(*blocks)
         errors = block_errors(actual, expected, pair.dtype)[0].astype(np.float64)
-        places = np.flatnonzero(errors)
-        errors = errors[places]
-        down, across = np.divmod(offset + places, width)
-        cells, is_finite = (down * rows // height, across * columns // width), np.isfinite(errors)
-        np.maximum.at(grid, cells, np.where(is_finite, errors, 0))
+        limits, places = pair.limits(found.allowance, offset, expected), np.flatnonzero(errors)
+        is_uniform &= not limits.ndim
+        steps = (
+            ulp(np.abs(expected[places]), found.computed_in or pair.dtype)
+            if float_format(pair.dtype)
+            else 1
+        )
+        counts += np.bincount(
+            np.searchsorted(_ULP_EDGES, errors[places] / steps), minlength=len(counts)
+        )
+        for axis in others:
+            places = places[np.unravel_index(offset + places, shape)[axis] == worst[axis]]
+        index = np.unravel_index(offset + places, shape)
+        down, across = [np.zeros_like(places), *(index[axis] for axis in plane)][-2:]
+        cells, is_finite = (
+            (down * rows // height, across * columns // width),
+            np.isfinite(errors[places]),
+        )
+        np.maximum.at(grid, cells, np.where(is_finite, errors[places], 0))
         np.logical_or.at(non_finite, cells, ~is_finite)
-        if float_format(pair.dtype):
-            errors = errors / ulp(np.abs(expected[places]), pair.dtype)
-        counts += np.bincount(np.searchsorted(_ULP_EDGES, errors), minlength=len(counts))
-    counts[0] = height * width - counts[1:].sum()
-    marked = [(row, column) for row, column in np.argwhere(non_finite).tolist()]
-    return Picture(grid.tolist(), counts.tolist(), marked)
+        np.logical_or.at(beyond, cells, (errors > limits)[places])
+    counts[0] = math.prod(shape) - counts[1:].sum()
+    return Picture(
+        errors=grid.tolist(),
+        ulps=counts.tolist(),
+        non_finite=_cells(non_finite),
+        beyond=_cells(beyond),
+        limit=found.worst.allowed if is_uniform else None,
+        axes=[(_name_of(pair.actual, axis), shape[axis]) for axis in plane],
+        at=", ".join(f"{_name_of(pair.actual, axis)} = {worst[axis]}" for axis in others),
+    )
+
+
+def _cells(marked: Array) -> list[tuple[int, int]]:
+    return [(row, column) for row, column in np.argwhere(marked).tolist()]

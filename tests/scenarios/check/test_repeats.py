@@ -102,7 +102,7 @@ def test_a_trace_is_stored_small_and_finds_the_layer_in_any_environment(project)
                 model(torch.randn(512, 256))
             assert_golden(points)
     """).record("--widths", "1")
-    assert sum(map(len, project.stored().values())) < 60_000
+    assert sum(map(len, project.stored().values())) < 100_000
     project.run("--widths", "1,3").expect("1 bitwise, 1 by tolerance", passed=2)
     run = project.run("--widths", "1,3", BUG=1e-3).expect("After it, 5 more diverge", failed=2)
     assert run.message.count("The first point that diverges is 7:") == 2

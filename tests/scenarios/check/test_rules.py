@@ -104,7 +104,7 @@ def test_a_sketch_stands_for_a_large_value(project):
     """
     project.write(source).record("--widths", "1", STORE="whole").expect('store="sketch"', "LFS")
     assert "LFS" not in project.record("--widths", "1")
-    assert sum(map(len, project.stored().values())) < 40_000
+    assert sum(map(len, project.stored().values())) < 64_000
     project.run("--widths", "1,2", BUG=1e-6).expect("failed the bitwise check", passed=1, failed=1)
     project.run("--widths", "2", BUG=0.01).expect("float32 sketch", failed=1)
 

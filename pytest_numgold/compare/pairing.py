@@ -1,0 +1,82 @@
+"""Pairing the points of two traces, which may come from two implementations of one model."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from pytest_numgold.values.dtypes import Array, is_number
+from pytest_numgold.values.keys import key_of
+from pytest_numgold.values.leaf import Source, whole_shape
+
+_SAMPLED = 64
+_MOST_PAIRS = 1 << 24
+_RELATED = 0.3  # a distance, relative to the size of the values
+_SAME_NAME, _SAME_ENDING, _SAME_SIZE = 1.0, 0.3, 0.1
+
+
+def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) -> dict[str, str]:
+    """The other trace's path for each that has a partner. Pairs keep the order of both traces.
+
+    Near values count most, so a name that has moved on to another layer isn't followed.
+    """
+    by_name = {path: path for path in actual if path in expected}
+    if len(actual) * len(expected) > _MOST_PAIRS or actual.keys() == expected.keys():
+        return by_name
+    ours, theirs = list(actual), list(expected)
+    distances = _distances(list(actual.values()), list(expected.values()))
+    scores = np.where(distances < _RELATED, 1 - np.log10(np.fmax(distances, 1e-4)), _SAME_SIZE)
+    for weight, name in ((_SAME_NAME, str), (_SAME_ENDING, lambda x: key_of(x).rpartition(".")[2])):
+        scores += weight * np.equal.outer(*(np.array([*map(name, x)]) for x in (ours, theirs)))
+    pairs = _best_pairs(np.where(np.isnan(distances), -math.inf, scores))
+    # A real divergence spreads, so unrelated points before related ones are two other layers.
+    last = max((row for row, column in pairs if distances[row, column] < _RELATED), default=0)
+    found = {
+        ours[row]: theirs[column]
+        for row, column in pairs
+        if row >= last or distances[row, column] < _RELATED or ours[row] == theirs[column]
+    }
+    taken = set(found.values())
+    return found | {path: path for path in by_name if path not in found and path not in taken}
+
+
+@np.errstate(all="ignore")
+def _distances(ours: list[Source], theirs: list[Source]) -> Array:
+    """NaN for arrays of other sizes."""
+    (sizes, samples), (other_sizes, others) = (
+        (np.array([math.prod(whole_shape(x)) for x in side]), np.array([*map(_sample, side)]))
+        for side in (ours, theirs)
+    )
+    distances = np.full((len(ours), len(theirs)), np.nan)
+    for row, (size, sample) in enumerate(zip(sizes, samples, strict=True)):
+        columns = np.flatnonzero(other_sizes == size)
+        gaps = np.abs(others[columns] - sample).sum(axis=1)
+        scale = np.abs(others[columns]).sum(axis=1) + np.abs(sample).sum()
+        distances[row, columns] = np.nan_to_num(2 * gaps / scale)
+    return distances
+
+
+def _sample(source: Source) -> Array:
+    block = next(source.blocks({0}), None) if is_number(source.dtype) else None
+    if block is None:
+        return np.zeros(_SAMPLED)
+    spread = block[np.linspace(0, len(block) - 1, _SAMPLED).astype(int)].astype(complex).real
+    return np.asarray(np.where(np.abs(spread) < 1e30, spread, 0))
+
+
+def _best_pairs(scores: Array) -> list[tuple[int, int]]:
+    """Those in order with the greatest total, as for the longest common subsequence."""
+    totals = np.zeros((scores.shape[0] + 1, scores.shape[1] + 1))
+    for row, own in enumerate(scores):
+        best = np.maximum(totals[row, 1:], totals[row, :-1] + own)
+        totals[row + 1, 1:] = np.maximum.accumulate(best)
+    pairs, (row, column) = [], scores.shape
+    while row and column:
+        if totals[row, column] == totals[row - 1, column]:
+            row -= 1
+        elif totals[row, column] == totals[row, column - 1]:
+            column -= 1
+        else:
+            row, column = row - 1, column - 1
+            pairs.append((row, column))
+    return pairs[::-1]

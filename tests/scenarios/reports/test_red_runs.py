@@ -1,0 +1,89 @@
+"""A red run never looks green, and a reviewer sees what was loosened."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+SUITE = """
+from pytest_numgold import assert_agrees
+BUG = knob("BUG")
+
+def test_passes(): assert_golden(1.5)
+def test_raises(): assert_golden(1 / (1 - int(BUG)))
+def test_live(): assert_agrees(1.5 + BUG, 1.5)
+def test_after():
+    assert_golden(1.5)
+    assert not BUG, "<b>late</b>"
+def test_gap():
+    if not BUG: assert_golden(1.5)
+@pytest.mark.xfail(BUG > 0, reason="known")
+def test_known(): assert_golden(1.5 + BUG)
+"""
+
+
+def page(project, *flags, name="r.html", **variables):
+    run = project.run(f"--golden-report={name}", *flags, **variables)
+    assert run.code in (1, 2), run
+    return (project.root / name).read_text()
+
+
+def test_every_failed_test_is_listed(project):
+    project.write(SUITE).record()
+    for name in ("r.html", "r.md"):
+        text = page(project, "--golden-strict", name=name, BUG=1)
+        assert text.index("4 of 6 tests failed") < text.index("2 checks")
+        for words in ("ZeroDivisionError", "values disagree", "checked in full", "late"):
+            assert words in text
+    html = (project.root / "r.html").read_text()
+    assert "<b>late" not in html and html.count("test_known") == 2  # only in the grid
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "words"),
+    [
+        ("import missing", (), "couldn&#39;t be collected: ModuleNotFoundError"),
+        ("def test_stop(): raise KeyboardInterrupt", (), "was interrupted"),
+        ("def test_stop(): assert 0\ndef test_more(): pass", ("-x",), "stopped early"),
+        ("def test_crash(): os._exit(1)", ("-pxdist", "-n1"), "1 of 2 tests failed"),
+    ],
+)
+@pytest.mark.slow
+def test_a_run_that_ends_badly_says_so(project, source, flags, words):
+    project.write("def test_a(): assert_golden(1.5)").record()
+    assert words in page(project.write(source, "test_z.py"), *flags, fresh=True)
+
+
+def test_a_card_has_each_widths_error_and_its_input(project):
+    project.write("""
+        from hypothesis import strategies as st
+        from pytest_numgold import golden_given
+        @golden_given(1, x=st.just(0.125))
+        def test_a(x): return x + knob("BUG") * width()
+    """).record("--widths=1")
+    text = page(project, "--widths=1,2", BUG=1)
+    assert text.index("got 2.125") < text.index("got 1.125") and "example 1: x=0.125" in text
+
+
+def test_a_diff_judges_by_the_old_tolerance(project):
+    source = "def test_a(): assert_golden(np.linspace(1, 2, 50){})"
+    project.write(source.format("")).record()
+    project.commit().write(source.format(" * 1.05, tol=0.1")).record().expect("moved beyond")
+    said = project.numgold("diff")[1]
+    assert "1 moved beyond" in said and "was default tol=1e-11, and is now tol=0.1" in said
+    assert "old 2.0, new 2.1" in said
+
+
+def test_a_diff_without_the_arrays_in_git_or_a_reader(project):
+    source = "def test_a(): assert_golden(np.linspace(1, {}, 50))"
+    project.file(".gitignore", "*.npy").write(source.format(2)).record()
+    project.commit().write(source.format(3)).record()
+    code, said = project.numgold("diff")
+    assert code == 0 and "old from 1 to 2 with mean 1.5, new from 1 to 3" in said
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-c", "from pytest_numgold.cli import main; exit(main(['diff']))"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -1,0 +1,87 @@
+"""Calibrating results that rounding scrambles, and those of other processes."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+from pytest_numgold.calibration import chaos
+from pytest_numgold.runtime.rounding import can_direct_rounding
+from pytest_numgold.values.leaf import Leaf
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround"),
+]
+
+LORENZ = """
+def path(steps):
+    x, y, z, rho, regrouped = 1.0, 1.0, 1.0, 28 + knob("RHO"), knob("OTHER")
+    for _ in range(steps):
+        dy = x * rho - x * z - y if regrouped else x * (rho - z) - y
+        x, y, z = x + 0.1 * (y - x), y + 0.01 * dy, z + 0.01 * (x * y - 8 / 3 * z)
+        yield x, y, z
+
+def test_path(): assert_golden(np.array([*path(8000)]))
+def test_mean(): assert_golden(np.mean([z for _, _, z in path(10_000)]))
+"""
+ELSEWHERE = ("--widths=2", "--golden-strict")
+
+
+def test_a_path_is_checked_while_it_can_be_and_a_statistic_gets_samples(project):
+    run = project.write(LORENZ).record("--calibrate-goldens", "--widths=1", fresh=True)
+    run.expect("grows along axis 0", "up to step", "scrambles 1 test", "1 false alarm in 1,000")
+    project.run(*ELSEWHERE, OTHER=1).expect("up to step", passed=2)
+    project.run(*ELSEWHERE, "-k", "path", RHO=1e-6).expect("first beyond tolerance", failed=1)
+    project.run(*ELSEWHERE, "-k", "mean", RHO=4).expect(failed=1)
+
+
+def test_the_rate_of_false_alarms_for_normal_noise():
+    draws = np.random.default_rng(0).standard_normal((1000, chaos.SAMPLES + 4))
+    limits = [
+        chaos.sampled(*(x := [Leaf(np.array(n), "float64") for n in row])[:1], x[1:], 0).atol
+        for row in draws
+    ]
+    gaps = np.abs(
+        np.random.default_rng(1).standard_normal((1000, 500)) * np.sqrt(2) + [[[0]], [[10]]]
+    )
+    alarms = (gaps > np.array(limits)[:, None]).mean(axis=(1, 2))
+    assert alarms[0] < 1 / 500 and alarms[1] > 0.99
+
+
+CANCELS = "sum((n / 7 + 1e6) - 1e6 for n in range(99)) - 693"
+
+
+def test_the_probes_reach_a_new_python(project):
+    project.write(f"""
+        import subprocess, sys
+        def test_array():
+            command = [sys.executable, "-c", "print(({CANCELS}).hex())"]
+            assert_golden(float.fromhex(subprocess.check_output(command, text=True)) + 1e-3)
+    """)
+    run = project.record("--calibrate-goldens", fresh=True)
+    assert "no probe" not in run and project.tolerance()["atol"] > 1e-10
+
+
+@pytest.mark.skipif(not shutil.which("echo"), reason="needs echo")
+def test_another_program_is_named_and_its_tolerance_is_not_tightened(project):
+    project.write("""
+        import subprocess
+        def test_array():
+            printed = subprocess.check_output(["echo", "0.1 1e-14"])
+            assert_golden(np.array(printed.split(), float) / 3)
+    """).record("--calibrate-goldens").expect("no probe reaches the program echo")
+    assert project.tolerance()["atol"] >= 1e-11 / 30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems lack some start methods")
+def test_workers_follow_the_width_under_every_start_method(project):
+    project.file("work.py", "import os\ndef width(): return int(os.environ['OMP_NUM_THREADS'])")
+    project.write("""
+        import multiprocessing, work
+        @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+        def test_a(method):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                assert pool.apply(work.width) == width()
+    """).run("--widths=1,2,3", fresh=True).expect(passed=9)
