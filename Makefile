@@ -47,6 +47,7 @@ bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 
 bench-upgrades: $(VENV)/.has-test $(VENV)/.has-bench $(UPGRADES:%=$(PLATFORMS)/%/.built)
 	$(BIN)/python benchmarks/upgrades.py $(UPGRADES:%=$(abspath $(PLATFORMS))/%/bin/python)
+	$(BIN)/python benchmarks/libraries.py $(PLATFORMS)/2024/bin/python
 
 bench-edits: $(VENV)/.has-test
 	$(BIN)/python benchmarks/edits.py

@@ -142,17 +142,13 @@ def test_calibration_measures_its_noise(project):
 
 
 def test_edits_are_judged_in_float64(project):
-    model = "def layer(x):\n    return (x @ x / 3).tanh() * 0.51\n"
+    model = "def layer(x):\n    y = x @ x / 3\n    return y.tanh() * 0.51\n"
     source = "import model\n" + PRODUCT.replace("else a @ a)", "else model.layer(a / 8))")
     project.file("model.py", model).write(source).record(fresh=True, DEVICE="cuda")
     project.commit()
-    for old, new, verdict in (
-        ("/ 3", "* (1 / 3) + 1 - 1", "rounding"),
-        ("0.51", "0.510001", "changed"),
-    ):
-        project.file("model.py", model.replace(old, new))
-        run = project.run("--golden-explain", fresh=True, DEVICE="cuda")
-        run.expect(f"{verdict}: model.py:2", "in float64", failed=1)
+    project.file("model.py", model.replace("/ 3", "* (1 / 3) + 1 - 1").replace("0.51", "0.510001"))
+    run = project.run("--golden-explain", fresh=True, DEVICE="cuda")
+    run.expect("rounding: model.py:2", "changed: model.py:3", "in float64", failed=1)
 
 
 def test_a_rerun_that_runs_out_of_memory_says_so(gpu_project):

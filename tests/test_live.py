@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_numgold import assert_reproducible, (
+from pytest_numgold import (
     assert_agrees,
     assert_gradients,
+    assert_reproducible,
     assert_unchanged,
     thread_width,
 )

@@ -19,7 +19,8 @@ FALSE_ALARMS = 1 / 1000  # for each array, if its noise is normal
 _MOST_ELEMENTS = 1 << 22
 _FEWEST_SAMPLES = 5  # that differ
 _WILD = 12  # median deviations; a sample that far out has flipped a branch
-_LARGE = 1000  # elements. If their noise is as large as they are, no sample can help
+_MOST_SAMPLED = 4096  # elements; a larger array gives samples enough in one run
+_LARGE = 100  # elements. If their noise is as large as they are, no sample can help
 _SHORTEST_AXIS, _FEWEST_DECADES = 8, 3
 _GROWTH_MARGIN = 16
 _LOOK_AHEAD = 0.02  # of the axis, since noise grows in bursts that another run may meet earlier
@@ -33,7 +34,7 @@ def is_scrambled(first: Source, probes: Sequence[Source]) -> bool:
     limits = float_format(first.dtype)
     if not limits or first.exact or first.sketch_of or len(probes) < 2:
         return False
-    if not 0 < (size := math.prod(first.shape)) <= _MOST_ELEMENTS:
+    if not 0 < (size := math.prod(first.shape)) <= _MOST_SAMPLED:
         return False
     values, *others = map(_numbers, (first, *probes))
     magnitude, moves = np.abs(values).max(), [np.abs(x - values).max() for x in others]

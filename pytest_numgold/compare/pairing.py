@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pytest_numgold.compare.differences import GONE, NEW, UNPAIRED, Difference
 from pytest_numgold.values.dtypes import Array, is_number
 from pytest_numgold.values.keys import key_of
 from pytest_numgold.values.leaf import Source, whole_shape
@@ -21,11 +22,13 @@ def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) 
     Near values count most, so a name that has moved on to another layer isn't followed.
     """
     by_name = {path: path for path in actual if path in expected}
-    if len(actual) * len(expected) > _MOST_PAIRS or actual.keys() == expected.keys():
+    if not 0 < len(actual) * len(expected) <= _MOST_PAIRS or actual.keys() == expected.keys():
         return by_name
     ours, theirs = list(actual), list(expected)
     distances = _distances(list(actual.values()), list(expected.values()))
     scores = np.where(distances < _RELATED, 1 - np.log10(np.fmax(distances, 1e-4)), _SAME_SIZE)
+    # A few numbers may be near by chance.
+    scores *= np.clip([[math.prod(x.shape) / 8] for x in actual.values()], 0.1, 1)
     for weight, name in ((_SAME_NAME, str), (_SAME_ENDING, lambda x: key_of(x).rpartition(".")[2])):
         scores += weight * np.equal.outer(*(np.array([*map(name, x)]) for x in (ours, theirs)))
     pairs = _best_pairs(np.where(np.isnan(distances), -math.inf, scores))
@@ -38,6 +41,25 @@ def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) 
     }
     taken = set(found.values())
     return found | {path: path for path in by_name if path not in found and path not in taken}
+
+
+def blame_unpaired(
+    differences: list[Difference], actual: Mapping[str, Source], expected: Mapping[str, Source]
+) -> None:
+    """A layer that one model lacks is to blame if it does something and the next point differs."""
+    wrong = {
+        x.path for x in differences if not (x.tolerated or x.paired_with or x.problem in UNPAIRED)
+    }
+    for found in (x for x in differences if x.problem in (NEW, GONE)):
+        side, other = (actual, expected) if found.problem == NEW else (expected, actual)
+        paths = list(side)
+        place = paths.index(found.path)
+        following = next((path for path in paths[place:] if path in other), None)
+        is_idle = place and np.array_equal(
+            _sample(side[paths[place - 1]]), _sample(side[found.path])
+        )
+        if following in wrong and not is_idle:
+            found.problem = f"{found.problem}, and the next point differs"
 
 
 @np.errstate(all="ignore")

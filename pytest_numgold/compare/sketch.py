@@ -12,7 +12,7 @@ import xxhash
 from pytest_numgold.compare.statistics import outlier_bound, summarize
 from pytest_numgold.values.dtypes import Array, arithmetic_dtype, float_format, is_number
 from pytest_numgold.values.encoding import digest
-from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline, Source
+from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline, Shape, Source, gather
 
 _LARGEST_WHOLE_FLOATS = 768
 _LARGEST_WHOLE_INTEGERS = 1 << 15  # so that token ids show where they fork
@@ -20,6 +20,7 @@ _RANGES = 128
 _FEWEST_SUMS, _MOST_SUMS, _ELEMENTS_PER_SUM = 256, 4096, 512
 _ELEMENTS_PER_NARROW_SUM = 12
 _DEVIATIONS = 7
+_FEWEST_COLUMNS, _STANDS_OUT = 8, 40
 _HEADROOM = 2.0**-30  # so that no sum overflows
 _WEIGHT_PERIOD = 65521  # a prime, so that rows don't repeat each other's weights
 
@@ -68,13 +69,9 @@ def _sums(leaf: Leaf, bound: float) -> tuple[Array, str]:
 
     Outliers have sums of their own, so that they neither hide the rest nor go unchecked.
     """
-    size, width, limits = leaf.array.size, leaf.shape[-1], float_format(leaf.dtype)
+    limits, width = float_format(leaf.dtype), leaf.shape[-1]
     assert limits is not None
-    # The tolerance of a 16-bit type is so wide that a long sum would hide a wrong row.
-    per_sum = _ELEMENTS_PER_SUM if limits.eps < 1e-4 else _ELEMENTS_PER_NARROW_SUM
-    most = min(max(size // per_sum, _FEWEST_SUMS), _MOST_SUMS)
-    run_length, columns = -(-size // most), min(width, most)
-    runs = -(-size // run_length)
+    run_length, runs, columns = _layout(leaf.shape, leaf.dtype)
     wide = np.promote_types(arithmetic_dtype(leaf.dtype), np.float64)
     sums = _Sums((runs + columns) * (1 + (bound < math.inf)), wide)
     left_out, offset = xxhash.xxh3_128(), 0
@@ -91,6 +88,48 @@ def _sums(leaf: Leaf, bound: float) -> tuple[Array, str]:
         sums.add(section + runs + places % width % columns, values, factors)
         offset += len(block)
     return sums.table(), left_out.hexdigest()
+
+
+def _layout(shape: Shape, dtype: str) -> tuple[int, int, int]:
+    """The length of a run, and how many runs and columns have a sum."""
+    size, limits = math.prod(shape), float_format(dtype)
+    # The tolerance of a 16-bit type is so wide that a long sum would hide a wrong row.
+    per_sum = _ELEMENTS_PER_NARROW_SUM if limits and limits.eps > 1e-4 else _ELEMENTS_PER_SUM
+    most = min(max(size // per_sum, _FEWEST_SUMS), _MOST_SUMS)
+    run_length = -(-size // most)
+    return run_length, -(-size // run_length), min(shape[-1], most)
+
+
+def lone_error(actual: Source, expected: Source, allowed: float) -> float | None:
+    """Of a single element, which the scale of the sums would hide. `allowed` is for any element.
+
+    It moves the sum of its run and that of its column by the very same amount, and no other.
+    """
+    assert expected.sketch_of is not None
+    shape, size = expected.sketch_of.shape, math.prod(expected.sketch_of.shape)
+    run_length, runs, columns = _layout(shape, expected.dtype)
+    now, was = (gather(x)[2 * _RANGES :, 0].astype(complex) for x in (actual, expected))
+    if len(was) != runs + columns or columns < _FEWEST_COLUMNS or actual.dtype != expected.dtype:
+        return None
+    gaps, errors, noises = now - was, [], []
+    for start, part in ((0, gaps[:runs]), (runs, gaps[runs:])):
+        worst = int(np.abs(part).argmax())
+        if start:
+            places = np.add.outer(
+                np.arange(0, size, shape[-1]), np.arange(worst, shape[-1], columns)
+            )
+        else:
+            places = np.arange(worst * run_length, min(size, (worst + 1) * run_length))
+        factors = _weights()[places.ravel() % _WEIGHT_PERIOD]
+        scale = min(np.abs(factors).sum(), _DEVIATIONS * np.linalg.norm(factors))
+        errors.append(part[worst] * scale)
+        rounding = np.abs(was[start + worst]) * getattr(float_format(expected.dtype), "eps", 0)
+        noises.append(scale * max(np.sqrt(np.mean(np.abs(np.delete(part, worst)) ** 2)), rounding))
+    error, noise = abs(errors[0]), max(noises)
+    least = max(
+        _STANDS_OUT * noise, allowed * max(math.sqrt(run_length), 2 * run_length / columns + 2)
+    )
+    return float(error) if error > least and abs(errors[0] - errors[1]) <= 5 * noise else None
 
 
 class _Sums:

@@ -24,8 +24,9 @@ from pytest_numgold.compare.differences import (
     worst_first,
 )
 from pytest_numgold.compare.equivalences import Offset, Order, name_of
-from pytest_numgold.compare.pairing import paired_points
+from pytest_numgold.compare.pairing import blame_unpaired, paired_points
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
+from pytest_numgold.compare.sketch import has_sizes, lone_error
 from pytest_numgold.compare.statistics import summarize, typical_size
 from pytest_numgold.compare.tables import in_common_order
 from pytest_numgold.compare.texts import with_lines
@@ -141,7 +142,10 @@ class Comparison(NamedTuple):
         same: Collection[str] | None,
     ) -> list[Difference]:
         """Of two traces with other points. It always has a failure, since a name is one."""
-        partners = paired_points(actual, {path: x.source for path, x in expected.items()})
+        others = {x: x for x, y in actual.items() if isinstance(y, Leaf) and not y.is_point}
+        sources = {path: x.source for path, x in expected.items() if path not in others}
+        partners = paired_points({x: y for x, y in actual.items() if x not in others}, sources)
+        partners |= {path: path for path in others if path in expected}
         ours = {theirs: path for path, theirs in partners.items()}
         renamed = {ours.get(x) or x + " " * (x in actual): y for x, y in expected.items()}
         shaped = {
@@ -154,6 +158,7 @@ class Comparison(NamedTuple):
             found.paired_with = partners[found.path]
             found.other_bits &= bool(found.changed)
             found.problem = found.problem or (None if found.failed else RENAMED)
+        blame_unpaired(differences, actual, {path: x.source for path, x in renamed.items()})
         return differences
 
     def _explain_worst(
@@ -239,6 +244,8 @@ class Comparison(NamedTuple):
             found.problem = "has other values, as its sketch shows"
             if float_format(pair.dtype) and not pair.exact:
                 found.problem = "has NaNs, infinities or masks in other places, as its sketch shows"
+        elif found.tolerated and (error := _lone_error(pair, found)):
+            found.problem = f"has an element that is off by about {error:.1g}, as its sketch shows"
         elif found.tolerated:
             found.blindness = reference.blindness(allowance)
         return found
@@ -299,6 +306,13 @@ class Comparison(NamedTuple):
                 found.cause, found.diagnosis = diagnose(pair, found, tf32=self.tf32)
             if self.pictures and math.prod(found.shape) > 1 and not found.sketched:
                 found.picture = draw(pair, found)
+
+
+def _lone_error(pair: Pair, found: Difference) -> float | None:
+    if not (found.changed and found.allowance and has_sizes(pair.expected)):
+        return None
+    allowed = max(allowed_at(found.allowance, found.magnitude), found.allowance.region_atol)
+    return lone_error(pair.actual, pair.expected, allowed)
 
 
 def _are_times(first: str, second: str) -> bool:

@@ -6,7 +6,7 @@ another rounding mode therefore can't reach this one, and every fixture is built
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, product
+from itertools import chain, product, repeat
 
 from pytest_numgold.calibration import chaos
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
@@ -28,6 +28,7 @@ from pytest_numgold.store.staged import StagedCapture
 
 _SLOWDOWN, _RANDOM_SLOWDOWN = 20, 200
 _GRACE_SECONDS = 10
+_UNSEEDED_SHARE = 0.02  # a repeat that differs by more has drawn other numbers
 
 # By the place of a test's run in this process's history.
 Needs = dict[int, set[Probe]]
@@ -81,7 +82,13 @@ class Probing:
 
     def _is_scrambled(self, place: int, results: Results) -> bool:
         """Of a float that the test has given no tolerance and no rule."""
-        run, context = self._history[place], self._reruns.context
+        run, context, again = (
+            self._history[place],
+            self._reruns.context,
+            results[place, Probe.REPEAT],
+        )
+        if not _repeats(run, again, within=_UNSEEDED_SHARE):
+            return False
         reruns = (results.get((place, probe)) for probe in (*DIRECTED, *RANDOM, Probe.PORTABLE))
         probed = [x for rerun in reruns if rerun and rerun.run for x in rerun.run.captures]
         for capture in (x for x in _results_of(run) if x.wants_probes):
@@ -185,10 +192,10 @@ def _conditions(probe: Probe, after_earlier_tests: bool) -> Conditions:
     )
 
 
-def _repeats(run: TestRun, rerun: Rerun) -> bool:
+def _repeats(run: TestRun, rerun: Rerun, within: float = 1e-4) -> bool:
     again = rerun.run.captures if rerun.run and rerun.status is Status.PASSED else []
     first = _results_of(run)
-    return len(again) == len(first) and all(map(_is_like, first, again))
+    return len(again) == len(first) and all(map(_is_like, first, again, repeat(within)))
 
 
 def _variables(probe: Probe) -> dict[str, str]:
@@ -206,13 +213,13 @@ def _results_of(run: TestRun) -> list[StagedCapture]:
     return [capture for capture in run.captures if capture.entry.layout is None]
 
 
-def _is_like(first: StagedCapture, second: StagedCapture) -> bool:
+def _is_like(first: StagedCapture, second: StagedCapture, within: float) -> bool:
     """Where bits aren't expected to repeat, other inputs still show in the statistics."""
     if first.digests or first.entry.structure != second.entry.structure:
         return first.bits is not None and first.bits == second.bits
-    return all(map(_has_like_statistics, first.entry.arrays, second.entry.arrays))
+    return all(map(_has_like_statistics, first.entry.arrays, second.entry.arrays, repeat(within)))
 
 
-def _has_like_statistics(first: StoredArray, second: StoredArray) -> bool:
+def _has_like_statistics(first: StoredArray, second: StoredArray, within: float) -> bool:
     pairs = ((first.min, second.min), (first.max, second.max), (first.mean, second.mean))
-    return all(abs((a or 0) - (b or 0)) <= 1e-4 * first.magnitude for a, b in pairs)
+    return all(abs((a or 0) - (b or 0)) <= within * first.magnitude for a, b in pairs)

@@ -7,11 +7,11 @@ import platform
 import random
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from ctypes.util import find_library
 from functools import cache, partial
-from itertools import cycle
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -88,14 +88,22 @@ class ShakenRounding(Rounding):
     def __enter__(self) -> None:
         self._before, self._outer = _libm().fegetround(), sys.gettrace()
         modes, direct = [0, *_MODES[platform.machine()].values()], _libm().fesetround
-        draws = cycle(random.Random(self.seed).choices(modes, k=_DRAWS))
-
-        def shake(frame: FrameType, event: str, argument: object) -> Any:
-            direct(next(draws))
-            return shake
+        draws, mode = random.Random(self.seed).choices(modes, k=_DRAWS), 0
+        # Each function has its own place in them, so that an import or a cache shifts no other.
+        places = Counter[tuple[str, int]]()
 
         def on_call(frame: FrameType, event: str, argument: object) -> Any:
-            return None if author_of(frame.f_code.co_filename) is Author.PLUMBING else shake
+            code, outer = frame.f_code, mode
+            key = code.co_name, code.co_firstlineno
+
+            def shake(frame: FrameType, event: str, argument: object) -> Any:
+                nonlocal mode
+                places[key] += 1
+                mode = outer if event == "return" else draws[(places[key] + key[1]) % _DRAWS]
+                direct(mode)
+                return shake
+
+            return None if author_of(code.co_filename) is Author.PLUMBING else shake
 
         sys.settrace(on_call)
 

@@ -106,11 +106,12 @@ def test_no_advice_that_fails_or_would_pass_a_gross_error(said, recorded, value)
 
 
 def steps(names, wrong=None, noise=0.0):
-    """A name that starts with "same" is a layer that does nothing."""
+    """The layers a to d are also called w to z."""
     x = X * (1 + noise)
     with trace() as points:
         for name in names:
-            x = x if name.startswith("same") else np.sin(3 * x) + 2 + 1e-3 * (name == wrong)
+            if name != "same":
+                x = np.sin((3 + "abcdefwxyz".index(name) % 6) * x) + 1e-3 * (name == wrong)
             points.add(name, x)
     return points
 
@@ -123,6 +124,7 @@ def test_a_trace_leads_with_the_first_point_beyond_rounding(said):
 def test_an_added_layer_takes_no_blame_but_fails_a_golden(said):
     more = ["a", "same", *"bcd"]
     assert "diverges is c:" in said(steps("abcd"), steps(more, "c"))
+    assert "b is gone, and the next" in said(steps("abcd"), steps("acd"))
     assert "same is new" in said(steps("abcd"), steps(more))
     assert "has another name" in said(steps("abcd"), steps("wxyz"))
     assert_agrees(steps(more), steps("abcd"))

@@ -174,6 +174,7 @@ def coarser_type(evidence: Evidence) -> str | None:
     )
 
 
+@np.errstate(all="ignore")
 def coarsest_fit(blocks: Iterable[Array], dtype: str) -> str | None:
     """A coarser type than `dtype` that holds every value, and whose last bits they make use of.
 

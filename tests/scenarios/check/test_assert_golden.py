@@ -37,9 +37,10 @@ def test_a_failure_gives_all_that_is_needed_to_act(project):
         "failed the tolerance check",
         "width 1 -> 2",
         "project.machine a -> b",
-        "out['grads'][0]  float64[3, 4]: 1 of 12 differ, 1 beyond tolerance",
-        "worst at [1, 2]: got 1.8454545454545455, golden 1.5454545454545454",
-        "error 0.3, allowed 2e-11 (default tol=1e-11), 1.35e+15 ulps",
+        "out['grads'][39]  float64[3, 4]: 1 of 12 differ, 1 beyond tolerance",
+        "the first beyond tolerance is out['grads'][0]",
+        "worst at [1, 2]: got 13.545454545454545, golden 1.5454545454545454",
+        "error 12, allowed 2e-11 (default tol=1e-11), 5.4e+16 ulps",
         "and 35 more",
         "Next:",
     )

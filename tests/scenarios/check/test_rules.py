@@ -106,7 +106,7 @@ def test_a_sketch_stands_for_a_large_value(project):
     assert "LFS" not in project.record("--widths", "1")
     assert sum(map(len, project.stored().values())) < 64_000
     project.run("--widths", "1,2", BUG=1e-6).expect("failed the bitwise check", passed=1, failed=1)
-    project.run("--widths", "2", BUG=0.01).expect("float32 sketch", failed=1)
+    project.run("--widths", "2", BUG=0.01).expect("has an element that is off by about", failed=1)
 
 
 def test_a_type_without_a_converter_is_named(project):

@@ -25,6 +25,7 @@ window.addEventListener("load", () => {
   links.forEach(link => link.click());
   seen.linksOpenTheirCards = all("details.failed").every(card => card.open);
   seen.pageWidth = page.documentElement.scrollWidth;
+  seen.hasInnerScroll = all("body *").some(x => view.getComputedStyle(x).overflowY === "auto");
   const names = all("#grid tbody th, #failing tbody th, body > details > summary");
   seen.narrowestName = Math.min(...names.map(x => box(x).width));
   seen.cards = Object.fromEntries(all("details.failed").map(card => [

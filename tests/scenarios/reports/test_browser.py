@@ -96,7 +96,8 @@ def test_a_run_of_2000_tests(project):
         "strongest colour is 0.001"
         in cards["test_a_matrix_with_a_rather_long_name_and_one_nan"]["text"]
     )
-    assert re.search(r"blocks.0.attention\s*same bits", cards["test_trace"]["text"])
+    assert re.search(r"blocks.3.attention\s*same bits", cards["test_trace"]["text"])
+    assert "blocks.0" not in cards["test_trace"]["text"] and not seen["hasInnerScroll"]
 
 
 def test_mixed_changes(project):

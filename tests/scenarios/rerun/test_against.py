@@ -102,10 +102,10 @@ def test_bits_that_moved_only_on_another_machine_can_be_accepted_here(branch):
 
 def test_what_the_base_cant_answer_is_counted(branch):
     needs_data = "def test_data(): assert_golden(len(open('data.bin').read()))\n"
-    needs_data += "def test_code(): assert_golden(len(open('built.so').read()))\n"
+    needs_data += "def test_code(): assert_golden(len(open('built.pyc').read()))\n"
     varying = "def test_varying(): assert_golden(1.0, bitwise=False)\n"
     project = (
-        branch().file(".gitignore", "*.bin\n*.so").file("data.bin", "abc").file("built.so", "")
+        branch().file(".gitignore", "*.bin\n*.pyc").file("data.bin", "abc").file("built.pyc", "")
     )
     project.write(TEST + needs_data + varying).record(MACHINE="a")
     project.commit().git("branch", "-f", "main")

@@ -278,7 +278,7 @@ def test_tokens():
     assert_golden({"ids": 40 + directed(), "next": [464, 352 + directed(), 13]})
 """
     project.write(ARITHMETIC + source).record(*CALIBRATE).expect(
-        'pass ignore=["steps"]', "rounding changes #1['ids']", "rounding changes #1['next']"
+        'pass ignore=["steps"]', "rounding changes #1['ids']", "(likewise 1 more array)"
     )
     tolerances = [x.get("tolerance", {}).get("atol") for x in project.entries()["#1"]["arrays"]]
     assert tolerances[:3] == [1, 3, None] and tolerances[3]

@@ -1,0 +1,113 @@
+"""For how many moved values does a review against an older Python name the right library?
+
+    python benchmarks/libraries.py OLD_PYTHON
+
+The libraries of the old Python are upgraded one after another, with each after those that it
+needs. A workload's cause is the step that moves it most. The review sees only the two ends.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from scoring import HERE
+
+LIBRARIES = ("scipy", "numpy", "pandas", "scikit-learn", "statsmodels", "scikit-image", "pyscf")
+VARIABLES = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
+TESTS = """import pytest
+from library_workloads import WORKLOADS
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test(name):
+    WORKLOADS[name][0](False)
+"""
+RESULTS = """import pickle, sys
+import numpy as np
+from library_workloads import WORKLOADS
+
+def numbers(result):
+    arrays = {key: np.asarray(value) for key, value in result.items()}
+    return {key: x.astype(complex).ravel().tolist() for key, x in arrays.items() if x.dtype.kind in "fci"}
+
+pickle.dump({name: numbers(run(False)) for name, (run, _) in WORKLOADS.items()}, open("results", "wb"))
+"""
+
+
+def results(python, folder, newer):
+    variables = VARIABLES | {"PYTHONPATH": os.pathsep.join(map(str, newer))}
+    subprocess.run([python, "-W", "ignore", "-c", RESULTS], cwd=folder, env=variables, check=True)
+    return pickle.loads((folder / "results").read_bytes())
+
+
+def distance(old, new):
+    pairs = [(np.array(old[key]), np.array(new[key])) for key in old.keys() & new.keys()]
+    return max(
+        abs(a - b).max() / (abs(a).max() or 1) if a.shape == b.shape else 1 for a, b in pairs
+    )
+
+
+def moves_by_library(python, folder):
+    """By workload: how far each upgrade moves it."""
+    before, newer, moves = results(python, folder, []), [], {}
+    for library in LIBRARIES:
+        newer.append(folder / "newer" / library)
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--no-compile",
+            "-t",
+            newer[-1],
+        ]
+        subprocess.run([*pip, f"{library}=={version(library)}", "narwhals"], check=True)
+        after = results(python, folder, newer)
+        for name in after:
+            moves.setdefault(name, {})[library] = distance(before[name], after[name])
+        before = after
+    return moves
+
+
+def named_by_review(python, folder):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qq",
+        "-pnumgold",
+        "test_it.py",
+        "--disable-warnings",
+    ]
+    command += [f"--golden-review={python}", "--golden-report=r.json"]
+    subprocess.run(command, cwd=folder, env=VARIABLES, stdout=sys.stderr)
+    report = json.loads((folder / "r.json").read_text())
+    named = {move["test"]: None for move in report["moves"]}
+    named |= {x: edit["library"].split()[0] for edit in report["edits"] for x in edit["tests"]}
+    return {test.partition("[")[2][:-1]: library for test, library in named.items()}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, python = Path(scratch), Path(sys.argv[1]).absolute()
+        shutil.copy(HERE / "library_workloads.py", folder)
+        (folder / "test_it.py").write_text(TESTS)
+        named, moves = named_by_review(python, folder), moves_by_library(python, folder)
+    causes = {name: max(moves[name], key=moves[name].get) for name in named}
+    for name, library in named.items():
+        print(
+            f"{name}: named {library}; moved most by {causes[name]}, {moves[name][causes[name]]:.0e}"
+        )
+    right = sum(causes[name] == library for name, library in named.items())
+    involved = sum(bool(moves[name].get(library)) for name, library in named.items())
+    print(
+        f"Of {len(named)} moved values, {right} name the cause, and {involved} a library that moves them."
+    )
