@@ -33,10 +33,11 @@ import numpy as np
 from library_workloads import WORKLOADS
 
 def numbers(result):
-    arrays = {key: np.asarray(value) for key, value in result.items()}
-    return {key: x.astype(complex).ravel().tolist() for key, x in arrays.items() if x.dtype.kind in "fci"}
+    arrays = {key: np.ravel(value) for key, value in result.items()}
+    return {key: (x + 0j).tolist() for key, x in arrays.items() if x.dtype.kind in "fciub"}
 
-pickle.dump({name: numbers(run(False)) for name, (run, _) in WORKLOADS.items()}, open("results", "wb"))
+results = {name: numbers(run(False)) for name, (run, _) in WORKLOADS.items()}
+pickle.dump(results, open("results", "wb"))
 """
 
 
@@ -48,9 +49,8 @@ def results(python, folder, newer):
 
 def distance(old, new):
     pairs = [(np.array(old[key]), np.array(new[key])) for key in old.keys() & new.keys()]
-    return max(
-        abs(a - b).max() / (abs(a).max() or 1) if a.shape == b.shape else 1 for a, b in pairs
-    )
+    moves = (abs(a - b).max() / (abs(a).max() or 1) if a.shape == b.shape else 1 for a, b in pairs)
+    return max(moves)
 
 
 def moves_by_library(python, folder):
@@ -58,18 +58,9 @@ def moves_by_library(python, folder):
     before, newer, moves = results(python, folder, []), [], {}
     for library in LIBRARIES:
         newer.append(folder / "newer" / library)
-        pip = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--no-deps",
-            "--no-compile",
-            "-t",
-            newer[-1],
-        ]
-        subprocess.run([*pip, f"{library}=={version(library)}", "narwhals"], check=True)
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
+        wanted = [f"{library}=={version(library)}", "narwhals"]
+        subprocess.run([*pip, "-t", newer[-1], *wanted], check=True)
         after = results(python, folder, newer)
         for name in after:
             moves.setdefault(name, {})[library] = distance(before[name], after[name])
@@ -78,16 +69,8 @@ def moves_by_library(python, folder):
 
 
 def named_by_review(python, folder):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qq",
-        "-pnumgold",
-        "test_it.py",
-        "--disable-warnings",
-    ]
-    command += [f"--golden-review={python}", "--golden-report=r.json"]
+    command = [sys.executable, "-m", "pytest", "-qq", "-pnumgold", "--disable-warnings"]
+    command += ["test_it.py", f"--golden-review={python}", "--golden-report=r.json"]
     subprocess.run(command, cwd=folder, env=VARIABLES, stdout=sys.stderr)
     report = json.loads((folder / "r.json").read_text())
     named = {move["test"]: None for move in report["moves"]}
@@ -103,11 +86,8 @@ if __name__ == "__main__":
         named, moves = named_by_review(python, folder), moves_by_library(python, folder)
     causes = {name: max(moves[name], key=moves[name].get) for name in named}
     for name, library in named.items():
-        print(
-            f"{name}: named {library}; moved most by {causes[name]}, {moves[name][causes[name]]:.0e}"
-        )
+        cause = causes[name]
+        print(f"{name}: named {library}; moved most by {cause}, {moves[name][cause]:.0e}")
     right = sum(causes[name] == library for name, library in named.items())
     involved = sum(bool(moves[name].get(library)) for name, library in named.items())
-    print(
-        f"Of {len(named)} moved values, {right} name the cause, and {involved} a library that moves them."
-    )
+    print(f"{len(named)} moved: {right} name the cause, and {involved} a library that moves them")

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from pytest_numgold.calibration import noise
 from pytest_numgold.compare.arrays import Pair, in_region
 from pytest_numgold.compare.differences import Allowance, Region
 from pytest_numgold.compare.tolerance import EXACT, round_up
@@ -21,6 +20,7 @@ SOURCE = "calibration"
 _MARGIN_FOR_MANY = 4
 _MARGIN_FOR_ONE = 12
 _IN_STEP = 0.9  # a correlation
+_DWARFED = 100
 # Tightening rests on each element's own few samples, so it keeps a wider margin.
 _TIGHT_MARGIN = 16
 # An element this close to the allowance could be 1% wrong unseen.
@@ -115,8 +115,16 @@ def measure_noise(runs: Runs, scale: Scale, outside: Region | None = None) -> No
         peaks = np.maximum(peaks, [_peak(x) for x in (centred, lean, spread, relative, residue)])
         smallest = min(smallest, float(sizes[sizes > 0].min(initial=math.inf)))
         moving += int(np.count_nonzero(moved))
-    is_one_mode = bool(products[0, 1] ** 2 > _IN_STEP**2 * products[0, 0] * products[1, 1])
-    return Noise._make([*map(float, peaks), smallest, moving, is_one_mode, jumping])
+    return Noise._make([*map(float, peaks), smallest, moving, _are_in_step(products), jumping])
+
+
+def _are_in_step(products: Array) -> bool:
+    """From the inner products of the sum and the difference of the two directed moves."""
+    (of_sum, mixed), (_, of_difference) = products
+    lesser, greater = (of_sum + of_difference + sign * 2 * abs(mixed) for sign in (-1, 1))
+    # If one dwarfs the other, as when a solver takes another path, both are that one move.
+    is_one_sided = lesser * _DWARFED**2 < greater
+    return bool(mixed**2 > _IN_STEP**2 * of_sum * of_difference and not is_one_sided)
 
 
 def _peak(values: Array) -> float:
@@ -162,9 +170,7 @@ def _margin(noise: Noise) -> float:
 
 
 @np.errstate(all="ignore")
-def confined(
-    runs: noise.Runs, scale: noise.Scale, whole: Allowance, usual: float
-) -> Allowance | None:
+def confined(runs: Runs, scale: Scale, whole: Allowance, usual: float) -> Allowance | None:
     """`whole` is what the noisiest elements need."""
     if whole.atol < _LEAST_GAIN * usual or not 2 <= math.prod(runs.first.shape) <= _MOST_ELEMENTS:
         return None
@@ -175,7 +181,7 @@ def confined(
     noisy = moves[-2] > max(usual, _LEAST_GAIN**1.5 * float(np.quantile(moves[-1], 0.4)))
     if not (region := _box(noisy)):
         return None
-    rest = noise.widened(noise.measure_noise(runs, scale, region), usual)
+    rest = widened(measure_noise(runs, scale, region), usual)
     if rest.atol * _LEAST_GAIN > whole.atol:
         return None
     return replace(rest, region=region, region_atol=whole.atol)

@@ -1,6 +1,7 @@
 """The working tree's own code: its source, what was built from that, and what is installed."""
 
 import filecmp
+import json
 import os
 import re
 import sys
@@ -13,7 +14,12 @@ from types import ModuleType
 
 import pytest_numgold
 from pytest_numgold import toml
-from pytest_numgold.environment.distributions import BUILD_FILES, Project, installed_on
+from pytest_numgold.environment.distributions import (
+    BUILD_FILES,
+    Distribution,
+    Project,
+    installed_on,
+)
 from pytest_numgold.errors import GitError
 from pytest_numgold.git import git, ignored_in, top_of
 from pytest_numgold.runtime.imports import is_installed
@@ -29,6 +35,7 @@ _COMPILED_SOURCE = re.compile(
     re.IGNORECASE,
 )
 _BUILD_TOOLS = ("setuptools", "meson-python", "scikit-build", "maturin")
+_MESON_PLAN = "meson-info/intro-install_plan.json"
 _BINARY = re.compile(r"\.(pyd|so(\.\d+)*|dylib|dll|exe|ptx|cubin)$")
 NO_PROJECT_FILES = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")  # a folder with one holds none
 _TOP_LEVEL = ".built"  # in a checkout, for the extensions that belong to no package
@@ -55,7 +62,7 @@ class OwnCode:
         ]
         self.distributions = [*editable, *copies]
         names = set[str]().union(*(x.modules for x in projects), *(x.modules for x in copies))
-        names |= {x for each in editable for x in each.modules if not x.startswith("__editable")}
+        names |= {x for each in editable for x in each.modules if "editable" not in x}
         names -= {*sys.stdlib_module_names, pytest_numgold.__name__}
         # By each top-level name, the folder that holds its source, from the top.
         self.modules = {name: self._folder_of(name) for name in sorted(names)}
@@ -80,7 +87,7 @@ class OwnCode:
 
     @cached_property
     def _installed(self) -> dict[str, str]:
-        files = (x for each in self.distributions for x in each.files.items())
+        files = (x for each in self.distributions for x in _files_of(each).items())
         places = ((str(path), self.place_of(name)) for name, path in files)
         return {path: place for path, place in places if place and not place.endswith(".pyc")}
 
@@ -135,7 +142,9 @@ class OwnCode:
         if copies:
             products = self._built_and_installed
         else:
-            editable = {x for y in self.distributions if y.is_editable for x in y.files.values()}
+            editable = {
+                x for y in self.distributions if y.is_editable for x in _files_of(y).values()
+            }
             products = {x: y for x, y in self._built_and_installed.items() if y in editable}
             products |= self._built_in_tree
         # The newest, since a build leaves alone what hasn't changed.
@@ -169,6 +178,19 @@ def _own_code(root: Path, start: object) -> OwnCode | None:
 def own_code(root: Path) -> OwnCode | None:
     """None outside a repository."""
     return _own_code(root, process_start())
+
+
+def _files_of(distribution: Distribution) -> dict[str, Path]:
+    """An editable install of meson-python leaves them in a build folder, which its loader names."""
+    files = distribution.files
+    loaders = [path for name, path in files.items() if name.endswith("_editable_loader.py")]
+    folders = (x for y in loaders for x in re.findall(r"^ +'(.+)',$", y.read_text("utf-8"), re.M))
+    for plan in filter(Path.exists, (Path(x, _MESON_PLAN) for x in folders)):
+        for path, entry in (x for y in json.loads(plan.read_bytes()).values() for x in y.items()):
+            place, _, name = entry["destination"].partition("/")
+            if place in ("{py_platlib}", "{py_purelib}") and Path(path).is_file():
+                files[name] = Path(path)
+    return files
 
 
 def is_compiled_source(file: str) -> bool:

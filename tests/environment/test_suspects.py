@@ -1,7 +1,12 @@
+import sys
+from types import ModuleType
+
 import pytest
+import scipy
 
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.environment.matching import drift
+from pytest_numgold.environment.suspects import by_suspicion
 from pytest_numgold.report.failure import tf32_lines
 
 CPU = {"device": "cpu", "cudnn.conv.fp32_precision": "tf32", "mkldnn.matmul.fp32_precision": "tf32"}
@@ -33,3 +38,13 @@ def test_tf32_is_suspected_only_where_it_can_explain_the_error(
     found = Difference("", "float32", (9,), magnitude=2.0, beyond=9, largest_error=2 * error)
     lines = tf32_lines(environment, [found], reference and drift(reference, environment))
     assert [line.partition(",")[0] for line in lines] == [f"TF32 is on for {x}" for x in switches]
+
+
+def test_the_machine_leads_and_then_the_library_that_the_project_uses(monkeypatch, tmp_path):
+    for number in range(200):
+        module = ModuleType(f"solver{number}")
+        module.__file__, module.scipy = str(tmp_path / f"solver{number}.py"), scipy
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    names = ["numba.version", "polars.version", "scipy.version", "width"]
+    ranked = by_suspicion([(name, "1", "2") for name in names])
+    assert [name for name, _, _ in ranked[:2]] == ["width", "scipy.version"]

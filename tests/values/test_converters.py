@@ -472,3 +472,20 @@ def test_the_table_imports_no_library():
     )
     libraries = "torch jax scipy pandas xarray astropy pint polars pyarrow PIL attr pydantic"
     assert not {*libraries.split(), "transformers", "cftime"} & set(loaded.stdout.split())
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no gloo")
+def test_a_distributed_tensor_is_its_own_part_with_its_placement():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        mesh, values = init_device_mesh("cpu", (1,)), torch.arange(6.0)
+        sharded, whole = (distribute_tensor(values, mesh, [x]) for x in (Shard(0), Replicate()))
+        assert flatten(sharded)["['data']"].array.tolist() == values.tolist()
+        assert [x.path for x in failures(sharded, whole)] == ["['placements']"]
+    finally:
+        torch.distributed.destroy_process_group()

@@ -81,6 +81,9 @@ class _Redirection:
         spec = None
         if path and all(is_inside(folder, trees.export) for folder in path):
             spec = PathFinder.find_spec(name, path)
+        elif any("editable_loader" in type(x).__module__ for x in others):
+            # That of meson-python would build the working tree if it were asked.
+            spec = self._in_its_source(name, path)
         if not (spec and spec.has_location):
             specs = (x.find_spec(name, path, target) for x in others if hasattr(x, "find_spec"))
             spec = next(filter(None, specs), None)

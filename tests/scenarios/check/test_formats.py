@@ -15,11 +15,13 @@ from pytest_numgold.values.walk import flatten
 
 FORMATS = Path(__file__).parents[2] / "formats"
 # How many tests and checks each frozen project has.
-SIZES = {"1": (5, 12), "2": (10, 16), "2-measured": (5, 5)}
+SIZES = {"1": (5, 12), "2": (10, 16), "2-measured": (5, 5), "2-labelled": (6, 6), "3": (5, 6)}
 SHOWN = {
     "1": ["tolerance: 1.5e-09 (tol=1e-09, floor=1)"],
     "2": ["tolerance: 1.5e-09 (tol=1e-09, floor=1)"],
     "2-measured": ["in [0, :]", "tolerance for float32", "from before an accepted change"],
+    "2-labelled": ["sketch"],
+    "3": ["sketch", "up_to.order(axis=0)"],
 }
 
 
@@ -30,6 +32,9 @@ def version(request):
 
 @pytest.fixture
 def frozen(project, version):
+    if version == "2-labelled":
+        pytest.importorskip("xarray")
+        pytest.importorskip("dask.array")
     shutil.copytree(FORMATS / version, project.root, dirs_exist_ok=True)
     return project
 
@@ -119,3 +124,14 @@ def test_a_region_still_covers_only_its_own_elements(frozen, row, passes):
     moved = f"large) - large + 1e-7 * (np.arange(10) == {row})[:, None])"
     frozen.file("test_frozen.py", source.replace("large) - large)", moved))
     frozen.run("--golden-mode=tolerance").expect(passed=4 + passes, failed=1 - passes)
+
+
+@pytest.mark.parametrize("version", ["2-labelled", "3"])
+def test_every_frozen_golden_still_sees_a_small_change(frozen, version):
+    source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
+    for old, new in (("41) / 7", "41) / 7.1"), ("/ 7000", "/ 7001"), ("3.9 *", "3.90001 *")):
+        source = source.replace(old, new)
+    frozen.file("test_frozen.py", source)
+    # Format 2 stored nothing of a frame under ignore="data" but its labels.
+    blind = version == "2-labelled"
+    frozen.run("--golden-mode=tolerance").expect(passed=blind, failed=SIZES[version][0] - blind)

@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from pytest_numgold.calibration import chaos
+from pytest_numgold.calibration import chaos, noise
 from pytest_numgold.runtime.rounding import can_direct_rounding
+from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Leaf
 
 pytestmark = [
@@ -48,6 +49,16 @@ def test_the_rate_of_false_alarms_for_normal_noise():
     )
     alarms = (gaps > np.array(limits)[:, None]).mean(axis=(1, 2))
     assert alarms[0] < 1 / 500 and alarms[1] > 0.99
+
+
+@pytest.mark.parametrize(("other", "is_one_mode"), [(0.3, True), (-0.02, True), (0.002, False)])
+def test_a_move_in_one_direction_alone_is_no_amplified_error(other, is_one_mode):
+    shape = np.random.default_rng(0).standard_normal(500) * 1e-5
+    first, up, down = (Leaf(1 + factor * shape, "float64") for factor in (0, 1, other))
+    scale = noise.Scale(float_format("float64"), 1e-11, 1.0)
+    found = noise.measure_noise(noise.Runs(first, first, [down, up], [], []), scale)
+    assert found.is_one_mode == is_one_mode
+    assert noise.widened(found, 1e-11).atol > 1.5 * np.abs(shape).max()
 
 
 CANCELS = "sum((n / 7 + 1e6) - 1e6 for n in range(99)) - 693"
