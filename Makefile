@@ -44,6 +44,7 @@ bench: $(VENV)/.has-test $(VENV)/.has-bench
 
 bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python benchmarks/tolerances.py
+	$(BIN)/python benchmarks/chaos.py
 
 bench-upgrades: $(VENV)/.has-test $(VENV)/.has-bench $(UPGRADES:%=$(PLATFORMS)/%/.built)
 	$(BIN)/python benchmarks/upgrades.py $(UPGRADES:%=$(abspath $(PLATFORMS))/%/bin/python)

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from scoring import HERE
 
-LIBRARIES = ("scipy", "numpy", "pandas", "scikit-learn", "statsmodels", "scikit-image", "pyscf")
+LIBRARIES = ("scipy", "numpy", "scikit-learn", "statsmodels", "scikit-image", "pyscf", "pandas")
 VARIABLES = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 TESTS = """import pytest
 from library_workloads import WORKLOADS

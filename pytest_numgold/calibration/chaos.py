@@ -1,13 +1,15 @@
 """Results that rounding scrambles: paths whose noise grows, and statistics of such paths."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from statistics import NormalDist
 
 import numpy as np
 from msgspec.structs import replace
 
 from pytest_numgold.calibration.noise import SOURCE, Runs
+from pytest_numgold.compare.diagnosis.causes import coarsest_fit
 from pytest_numgold.compare.differences import Allowance, Growth
 from pytest_numgold.compare.tolerance import round_up
 from pytest_numgold.values.dtypes import Array, float_format
@@ -26,8 +28,15 @@ _GROWTH_MARGIN = 16
 _LOOK_AHEAD = 0.02  # of the axis, since noise grows in bursts that another run may meet earlier
 
 
+def coarsest_eps(sources: Iterable[Source]) -> float:
+    """Of a 16-bit type that any array fits, as under autocast. Its noise reaches the rest."""
+    floats = (x for x in sources if float_format(x.dtype) and not x.sketch_of)
+    names = (coarsest_fit(islice(x.blocks({0}), 1), x.dtype) or x.dtype for x in floats)
+    return max((x.eps for x in map(float_format, names) if x and x.eps > 1e-4), default=0.0)
+
+
 @np.errstate(all="ignore")
-def is_scrambled(first: Source, probes: Sequence[Source]) -> bool:
+def is_scrambled(first: Source, probes: Sequence[Source], coarsest: float) -> bool:
     """Whether every probe took half of its digits. Noise is then no longer a sum of small errors,
     so a few probes say little about it.
     """
@@ -40,7 +49,7 @@ def is_scrambled(first: Source, probes: Sequence[Source]) -> bool:
     magnitude, moves = np.abs(values).max(), [np.abs(x - values).max() for x in others]
     if magnitude <= min(math.sqrt(limits.eps), 1e-3):  # it may be zero but for rounding
         return False
-    least = max(math.sqrt(limits.eps), 1e-6) * magnitude
+    least = max(math.sqrt(max(limits.eps, coarsest)), 1e-6) * magnitude
     return bool(sorted(moves)[-2] > least and (size < _LARGE or max(moves) < magnitude / 2))
 
 

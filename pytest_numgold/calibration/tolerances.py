@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from pytest_numgold.calibration import chaos, noise, spread
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, ProbeRun
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import cures
-from pytest_numgold.compare.diagnosis.causes import coarsest_fit
 from pytest_numgold.compare.diagnosis.conventions import left_unexplained, plausible_rules
 from pytest_numgold.compare.differences import Allowance, Difference
 from pytest_numgold.compare.equivalences import BuiltIn, Sign
@@ -86,7 +84,7 @@ class Calibration:
             for probe, run in (*((None, run) for run in runs), *probes)
         ]
         references, test = self.target.references, PurePosixPath(self.target.path).stem
-        eps = _coarsest_eps(references)
+        eps = chaos.coarsest_eps(x.source for x in references.values())
         for array in self.target.entry.arrays:
             measurement = _Measurement(
                 array, references, samples, self.defaults, eps, bool(programs)
@@ -109,17 +107,6 @@ class Calibration:
                 _Remark("tf32", f"the noise was measured with TF32 on ({', '.join(switches)})")
             )
         yield from _in_one_line(remarks)
-
-
-def _coarsest_eps(references: Mapping[str, Reference]) -> float:
-    """Of a 16-bit type that any array fits, as under autocast. Its noise reaches the rest."""
-    floats = (
-        x.source
-        for x in references.values()
-        if float_format(x.source.dtype) and not x.source.sketch_of
-    )
-    names = (coarsest_fit(islice(x.blocks({0}), 1), x.dtype) or x.dtype for x in floats)
-    return max((x.eps for x in map(float_format, names) if x and x.eps > 1e-4), default=0.0)
 
 
 class _Measurement:
@@ -255,7 +242,7 @@ class _Measurement:
         else:
             samples = self._of(Probe.SAMPLE)
             is_scrambled = chaos.is_scrambled(
-                runs.first, [*runs.directed, *runs.random, runs.baseline]
+                runs.first, [*runs.directed, *runs.random, runs.baseline], self.coarsest_eps
             )
             # The directed probes lean, but a scrambled result forgets how it was pushed.
             drawn = [*samples, *runs.others, runs.baseline, *runs.random, *runs.directed]

@@ -134,7 +134,8 @@ def arrays_of(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
         ):
             yield from arrays_of(item, floats, depth + 1)
     elif depth == 0 and not isinstance(value, type | type(sys)):
-        for item in list(getattr(value, "__dict__", {}).values()):
+        # By name, since another release of its class may set them in another order.
+        for _, item in sorted(getattr(value, "__dict__", {}).items(), key=lambda x: str(x[0])):
             yield from arrays_of(item, False, _DEEPEST)
 
 

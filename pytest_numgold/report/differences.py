@@ -102,7 +102,9 @@ def _worst(found: Difference, worst: Element, other: str) -> str:
     text = place + _values(worst, other)
     if not math.isfinite(worst.error) or found.allowance is None:
         return text
-    text += f"; error {worst.error:.3g}, allowed {worst.allowed:.3g} ({found.allowance.source})"
+    is_printed = found.line and worst.allowed > found.allowance.atol and not found.allowance.rtol
+    source = found.allowance.source + (", and its last digit" if is_printed else "")
+    text += f"; error {worst.error:.3g}, allowed {worst.allowed:.3g} ({source})"
     if worst.ulps is not None:
         text += f", {words.ulps(worst.ulps)}" + (
             f" of {found.computed_in}" if found.computed_in else ""

@@ -102,7 +102,8 @@ class Probing:
             plain = (
                 x.path for x in capture.entry.arrays if not (x.up_to or rules.has_tolerance(x.path))
             )
-            if any(chaos.is_scrambled(first[path], [x[path] for x in others]) for path in plain):
+            eps = chaos.coarsest_eps(first.values())
+            if any(chaos.is_scrambled(first[x], [y[x] for y in others], eps) for x in plain):
                 return True
         return False
 

@@ -93,7 +93,7 @@ def shifted_rows(evidence: Evidence) -> str | None:
     shape = evidence.shape
     if not evidence.limits or len(shape) < 2 or shape[-1] < 3:
         return None
-    if not _accepts(evidence, rules.Offset(-1)):
+    if 2 * evidence.found.changed < evidence.size or not _accepts(evidence, rules.Offset(-1)):
         return None
     # The rule would pass an offset of any size, so it is no cure for a small one.
     is_large = evidence.found.relative_error > _LEAST_SHIFT

@@ -110,7 +110,7 @@ def confined(evidence: Evidence) -> str | None:
         low = [min(old, int(along.min())) for old, along in zip(low, index, strict=True)]
         high = [max(old, int(along.max())) for old, along in zip(high, index, strict=True)]
         if only_border:
-            edges = [(index[axis] == 0) | (index[axis] == shape[axis] - 1) for axis in plane]
+            edges = [_is_near_an_end(index[axis], shape[axis]) for axis in plane]
             only_border = min(shape[x] for x in plane) >= 6 and bool((edges[0] | edges[1]).all())
         if not only_border and not _narrow_axes(low, high, shape):
             return None
@@ -125,6 +125,12 @@ def confined(evidence: Evidence) -> str | None:
         return f"an error confined to {'the edge' if edge else 'one'} slice [{', '.join(spans)}]"
     axes = "the last two axes" if plane[0] == len(shape) - 2 else f"axes {plane[0]} and {plane[1]}"
     return f"an error confined to the edges of {axes}, as from padding"
+
+
+def _is_near_an_end(places: Array, side: int) -> Array:
+    """A wide stencil reaches several cells in."""
+    depth = max(1, side // 16)
+    return (places < depth) | (places >= side - depth)
 
 
 def _narrow_axes(low: list[int], high: list[int], shape: tuple[int, ...]) -> list[int]:

@@ -314,6 +314,20 @@ def test_array(dtype):
     project.run("--widths", "2", "-k", "float64", BUG=1e-9).expect(failed=1, deselected=1)
 
 
+def test_autocast_gets_one_line_and_is_not_taken_for_chaos(project):
+    project.write("""
+        import torch
+        def test_array():
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(4)])
+            with torch.autocast("cpu"):
+                model(torch.randn(32, 64)).float().square().mean().backward()
+            assert_golden({name: x.grad for name, x in model.named_parameters()})
+    """)
+    run = project.record(*CALIBRATE)
+    assert run.text.count("widened") == 1 and "scrambles" not in run and "threading" not in run
+
+
 def test_a_probe_moves_jax_or_says_that_none_did(project):
     pytest.importorskip("jax")
     project.write("""
