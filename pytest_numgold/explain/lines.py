@@ -123,6 +123,7 @@ def arrays_of(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
         is_array(value)
         or is_instance(value, "jax", "Array")
         or is_instance(value, "cupy", "ndarray")
+        or is_instance(value, "scipy.sparse", "sparray", "spmatrix")  # in any order of storage
     ):
         yield value
     elif is_instance(value, "pandas", "DataFrame", "Series"):

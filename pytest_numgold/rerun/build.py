@@ -65,13 +65,15 @@ class Builder(NamedTuple):
 
     def _build(self, own: OwnCode, commit: str, root: Path, folder: Path) -> None:
         """Where it is kept, since a library may hold the absolute path of another."""
-        source, site = folder / own.top.name, folder / "site-packages"
+        source, prefix = folder / own.top.name, folder / "pip-prefix"
         export(own.top, commit, source)
         given = set(source.rglob("*"))
         command = self.command or _pip_command(source / root)
         self.say(f"building {commit[:8]}: {command}")
         variables = without_repository(self.variables) | {
-            "PIP_TARGET": str(site),  # so that no pip changes the user's environment
+            # So that no pip changes the user's environment. A target would break isolated builds.
+            "PIP_PREFIX": str(prefix),
+            "PIP_IGNORE_INSTALLED": "1",
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), self.variables["PATH"]]),
             "GIT_CEILING_DIRECTORIES": str(folder),
             "SETUPTOOLS_SCM_PRETEND_VERSION": next((x.version for x in own.distributions), "0"),
@@ -86,10 +88,11 @@ class Builder(NamedTuple):
         made = {x.relative_to(source).as_posix(): x for x in files_in(source) if x not in given}
         # What pip leaves in the source is only on its way to being installed.
         files = made if self.command else {}
-        for file in (x for x in site.rglob("*") if x.is_file() and x.suffix != ".pyc"):
-            place = own.place_of(file.relative_to(site).as_posix())
-            if place and source / place not in given:
-                files[place] = file
+        for site in prefix.rglob("*-packages"):
+            for file in (x for x in site.rglob("*") if x.is_file() and x.suffix != ".pyc"):
+                place = own.place_of(file.relative_to(site).as_posix())
+                if place and source / place not in given:
+                    files[place] = file
         places = {place: file.relative_to(folder).as_posix() for place, file in files.items()}
         (folder / "unfinished").write_text(json.dumps(places))
         (folder / "unfinished").rename(folder / _FINISHED)

@@ -9,7 +9,6 @@ from support import failures, flip_bit, normal
 X = normal(40, 50)
 WIDE = normal(40, 50, dtype=float)
 TINY = np.where(X > 1, X * np.float32(1e-40), X)
-IMAGE, BORDER = normal(48, 64, 3, dtype=float), [(2, 2), (2, 2), (0, 0)]
 A, B = normal(40, 900, seed=1), normal(900, 50, seed=2)
 
 
@@ -60,10 +59,6 @@ PLANTED = {
     "confined to one slice [17, :]": (changed(17, lambda x: x + x * x), X),
     "confined to the edge slice [:, 49]": (changed(np.s_[:, -1], lambda x: 0), X),
     "as from padding": (padded("edge"), padded("constant")),
-    "the edges of axes 0 and 1": (
-        IMAGE + np.pad(np.zeros((44, 60, 1)), BORDER, constant_values=1),
-        IMAGE,
-    ),
     "unseeded generator": (normal(40, 50, seed=9), X),
 }
 
@@ -126,3 +121,10 @@ def test_memory_stays_well_below_the_array(change):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < expected.nbytes / 2
+
+
+def test_a_wide_border_of_an_image_is_no_offset_of_its_pixels():
+    image = normal(48, 64, 3, dtype=float)
+    border = np.pad(np.zeros((44, 60, 1)), [(2, 2), (2, 2), (0, 0)], constant_values=1)
+    [found] = failures(image + border, image)
+    assert "the edges of axes 0 and 1" in found.diagnosis

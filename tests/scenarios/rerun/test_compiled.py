@@ -109,6 +109,19 @@ def test_a_project_with_an_extension(system, project, mode, tmp_path_factory, mo
     assert again == edits and "building" not in run
 
 
+@pytest.mark.skipif("NUMGOLD_ALL_BUILDS" not in os.environ, reason="make test-builds runs it")
+def test_a_build_downloads_the_tools_that_are_not_installed(project):
+    project.file("setup.py", SYSTEMS["setuptools"]["setup.py"]).ini("pythonpath = src")
+    project.file("pyproject.toml", TOML.format('setuptools", "versioneer', "setuptools.build_meta"))
+    project.file("c/fast.c", C).file("src/cmodel/__init__.py", PYTHON).write(TEST)
+    project.file("c/rate.h", "#define RATE 0.5\n").file(".gitignore", "*.so\nbuild").commit()
+    project.file("c/rate.h", "#define RATE 0.6\n")
+    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], check=True)
+    project.record(fresh=True)
+    run, edits = edits_of(project, "--golden-review=main")
+    assert edits == [(["c/rate.h"], "changed")] and "--no-build-isolation" not in run
+
+
 PROGRAM = '#include <stdio.h>\nint main() { printf("%.17g", 1.5); }\n'
 STARTS_IT = """
 import subprocess
