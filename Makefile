@@ -84,8 +84,15 @@ test-arm test-windows: TESTS ?= $(CORE_TESTS)
 test-newest: TESTS ?= -n 2 --dist worksteal
 test-pytest90: TESTS ?= -n 2 --dist worksteal tests/scenarios
 
-test-newest test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
+test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
 	platforms/run-tests $(abspath $(PLATFORMS))/$*/bin/python $(TESTS)
+
+BARE_TESTS = tests/edits/test_search.py $(patsubst %,tests/scenarios/%.py, check/test_across \
+	check/test_gaps cli/test_command record/test_recording reports/test_red_runs \
+	rerun/test_against rerun/test_chaos rerun/test_other_python rerun/test_review)
+test-newest: $(PLATFORMS)/newest/.built
+	platforms/run-tests $(abspath $(PLATFORMS))/newest/bin/python $(TESTS)
+	PYTHONPATH=$(CURDIR) $(PLATFORMS)/newest/bare/bin/python -m pytest -n 2 $(BARE_TESTS)
 
 test-pytest90: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(PLATFORMS)/pytest90 "pytest==9.0.*"

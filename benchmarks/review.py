@@ -1,6 +1,6 @@
 """The time and memory of `--golden-review`, as ratios to a plain run of the same tests.
 
-    python benchmarks/review.py FOLDER [real] [growth] [calls]
+    python benchmarks/review.py FOLDER [real] [growth] [calls] [compiled]
 
 FOLDER holds the source releases of pvlib and TensorLy, which `make bench-review` downloads.
 """
@@ -41,6 +41,15 @@ def test():
     for n in range(1_000_000):
         model.step(n)
 """
+BUILD = "cc -shared -fPIC model.c -o libmodel.so"
+COMPILED = {
+    ".gitignore": "*.so\n",
+    "pytest.ini": f"[pytest]\ngolden_build = {BUILD}\n",
+    "model.c": "int idle = 1; int twice(int n) { return n + n; }",
+    "model.py": "import ctypes\nIDLE = 1\nC = ctypes.CDLL('./libmodel.so')\n"
+    "def field(n): return C.twice(n) / 3\n",
+    "test_it.py": MANY.format(100),
+}
 
 
 def commit(folder):
@@ -70,8 +79,10 @@ def run(folder, *arguments):
     return time.perf_counter() - start, usage.ru_maxrss / 1024, output
 
 
-def compare(title, folder, *arguments):
-    plain, review = run(folder, *arguments), run(folder, "--golden-review=HEAD", *arguments)
+def compare(title, folder, *arguments, rounds=1):
+    flags = [arguments, ("--golden-review=HEAD", *arguments)]
+    runs = [[run(folder, *each) for each in flags] for _ in range(rounds)]
+    plain, review = map(min, zip(*runs, strict=True))
     assert " against HEAD" in review[2], review[2]
     print(
         f"{title}: {plain[0]:.1f} s plain, {review[0] / plain[0]:.1f} times that with a review; "
@@ -95,7 +106,7 @@ def real(scratch):
         commit(folder := next(scratch.glob(f"{name}-*")))
         arguments = [*tests, "-k", "not numba"]
         run(folder, "--collect-only", *arguments)  # compiles the modules
-        compare(f"{name}, no edit", folder, *arguments)
+        compare(f"{name}, no edit", folder, *arguments, rounds=3)
         add_idle_edits(folder / idle, 14)
         (folder / file).write_text((folder / file).read_text().replace(old, new, 1))
         compare(f"{name}, 15 edits", folder, *arguments)
@@ -118,8 +129,20 @@ def calls(scratch):
     invented(scratch / "calls", "a million calls", CALLS)
 
 
+def compiled(scratch):
+    """The same harmless edit, in Python and in C. The first round makes the build that is kept."""
+    for language in ("py", "c"):
+        (folder := scratch / language).mkdir()
+        for name, text in COMPILED.items():
+            (folder / name).write_text(text)
+        commit(folder)
+        (folder / f"model.{language}").write_text(COMPILED[f"model.{language}"].replace("1", "2"))
+        subprocess.run(BUILD, shell=True, cwd=folder, check=True)
+        compare(f"an edit of model.{language}", folder, rounds=5)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (real, growth, calls):
+        for part in (real, growth, calls, compiled):
             if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
                 part(Path(scratch))

@@ -77,7 +77,7 @@ class _Float64Call:
         values = [tensor if i == slot else value for i, value in enumerate(self.values)]
         inputs = self.structure.unflatten([x.clone() if is_tensor(x) else x for x in values])
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        with torch.random.fork_rng(gpus):  # the same dropout in every call
+        with torch.random.fork_rng(gpus, device_type="cuda"):  # the same dropout in every call
             if self.module is None:
                 output = self.fn(*inputs)
             else:

@@ -4,11 +4,11 @@ import importlib
 import os
 import pkgutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import hypothesis
 import pytest
-import torch
 
 import pytest_numgold
 from support import Project
@@ -35,7 +35,9 @@ def _loaded_for_good():
         importlib.import_module(module.name)
     for name in ("ml_dtypes", "numpy.ma", "numpy.random", "hypothesis.extra.numpy", "wrapt"):
         importlib.import_module(name)
-    torch.use_deterministic_algorithms(False)  # imports much of torch on its first call
+    if find_spec("torch"):  # the newest Python may have none yet
+        # It imports much of torch on its first call.
+        importlib.import_module("torch").use_deterministic_algorithms(False)
 
 
 @pytest.fixture

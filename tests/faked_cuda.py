@@ -58,8 +58,10 @@ def faked_card():
         patch.setattr(torch.cuda, "is_initialized", lambda: card.is_started)
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "_lazy_init", lambda: None)
-        patch.setattr(torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state())
-        patch.setattr(torch.cuda, "set_rng_state", lambda *_: None)
+        # torch 2.10 finds the module through a device, which the card turns into the CPU.
+        for module in (torch.cuda, torch.cpu):
+            patch.setattr(module, "get_rng_state", lambda *_: torch.get_rng_state(), raising=False)
+            patch.setattr(module, "set_rng_state", lambda *_: None, raising=False)
         yield
     torch.backends.cuda.matmul.allow_tf32 = False
 

@@ -72,6 +72,13 @@ _UNUSED_PLUGINS = [
 ]
 
 
+NEEDS_OPENBLAS = pytest.mark.skipif(
+    sys.platform != "linux"
+    or "openblas" not in np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"],
+    reason="needs NumPy's OpenBLAS on Linux",
+)
+
+
 class Run:
     def __init__(self, result):
         self.result, self.code = result, result.ret

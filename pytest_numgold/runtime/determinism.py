@@ -52,7 +52,7 @@ def generators_kept() -> Iterator[None]:
         _keep_plain_generators(stack)
         if torch := sys.modules.get("torch"):
             gpus = range(torch.cuda.device_count()) if cuda_started() else ()
-            stack.enter_context(torch.random.fork_rng(gpus))
+            stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         yield
 
 

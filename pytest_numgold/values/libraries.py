@@ -34,7 +34,9 @@ def is_standard(cls: type) -> bool:
 
 
 def public_attributes(value: object, *, accessors: bool = False) -> dict[str, Any]:
-    """Those that it stores. `accessors` adds each property `x` that stands for a stored `_x`."""
+    """Those that it stores. `accessors` adds each property `x` that stands for a stored `_x`,
+    or else all properties, if it stores nothing in public, as a wrapper doesn't.
+    """
     slots = (x for cls in type(value).__mro__ for x in vars(cls).values())
     found: dict[str, Any] = {}
     for slot in (x for x in slots if isinstance(x, MemberDescriptorType)):
@@ -42,8 +44,11 @@ def public_attributes(value: object, *, accessors: bool = False) -> dict[str, An
             found[slot.__name__] = slot.__get__(value)
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
-    for name in [name[1:] for name in found if accessors and name.startswith("_")]:
-        if isinstance(getattr(type(value), name, None), property):
+    if accessors:
+        cls = type(value)
+        public = [x for x in dir(cls) if x[0] != "_" and isinstance(getattr(cls, x, 0), property)]
+        backed = [name for name in public if f"_{name}" in found]
+        for name in backed if backed or any(x[0] != "_" for x in found) else public:
             with suppress(AttributeError):
                 found[name] = getattr(value, name)
     return {name: found[name] for name in sorted(found) if not name.startswith("_")}

@@ -132,6 +132,17 @@ def test_a_sketch_never_fails_what_the_whole_array_passes(
     assert sketched.check(moved, "b", store="sketch", **rule).passed
 
 
+class Wrapper:
+    """As SciPy's splines are from 1.18."""
+
+    def __init__(self, x):
+        self._inner = [x]
+
+    @property
+    def knots(self):
+        return np.array(self._inner, float)
+
+
 class Factors(Mapping):
     """It iterates over its values."""
 
@@ -163,6 +174,7 @@ CHANGES = {
     "jagged records": lambda n: awkward.Array(
         [{"a": [1.5] * n, "b": "x"}, {"a": [1.5] * 3, "b": "y"}]
     ),
+    "a wrapper": Wrapper,
     "a spline": lambda n: CubicSpline([0, 1, 2], [0, 1, 4 + n]),
     "an estimator": lambda n: Ridge().fit(np.eye(3), [0, 1, n]),
     "a mapping of values": lambda n: Factors(n + 0.5),

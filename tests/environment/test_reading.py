@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_numgold.environment.matching import differing_fields, drift, is_upgrade
 from pytest_numgold.environment.reading import blas_behind, read_environment
+from support import NEEDS_OPENBLAS
 
 
 @contextmanager
@@ -81,7 +82,7 @@ with jax.disable_jit(), jax.threefry_partitionable(False), jax.default_matmul_pr
     ]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs NumPy's OpenBLAS, and dlsym")
+@NEEDS_OPENBLAS
 def test_the_blas_is_the_one_that_a_library_links():
     assert read_environment()["numpy.blas"] == "openblas"
     assert blas_behind(np._core._multiarray_umath.__file__) == "openblas"

@@ -12,7 +12,7 @@ import torch
 from pytest_numgold import thread_width
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.runtime.variables import usable_cores
-from support import normal
+from support import NEEDS_OPENBLAS, normal
 
 X = normal(10**6, dtype=float)
 # Another test may have started XLA, whose pool keeps its width.
@@ -139,7 +139,7 @@ def test_openmp_settings_that_would_fake_a_width():
     assert "OMP_THREAD_LIMIT=2 forbids width 8" in output
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs NumPy's OpenBLAS")
+@NEEDS_OPENBLAS
 def test_an_openblas_that_is_already_loaded_stops_spinning():
     output = python("""
         import os

@@ -100,6 +100,8 @@ def released():
 @pytest.mark.filterwarnings("ignore:The unit of the quantity is stripped")
 @pytest.mark.parametrize("name", VALUES)
 def test_format_1_is_what_the_release_stored(name, released):
+    if name == "dateutil" and "'/usr/share/zoneinfo" not in str(VALUES[name]().dtype):
+        pytest.skip("format 1 stored the path of the zone's file")
     assert described(flatten(VALUES[name](), version=1)) == released[name]
 
 

@@ -1,5 +1,6 @@
 """Dates, durations and time zones, and the one unit in which equal instants are stored."""
 
+from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone, tzinfo
 from typing import Any
 
@@ -36,8 +37,8 @@ def in_standard_unit(times: Array) -> Array:
         return np.full(times.shape, "NaT", f"{kind}8[us]")
     if unit not in _ATTOSECONDS:
         # As durations, months and years have no length in days.
-        finer = times if unit == "generic" else times.astype("M8[D]" if kind == "M" else "m8[M]")
-        if not np.array_equal(finer.astype(times.dtype), times, equal_nan=True):
+        finer = times if unit == "generic" else _cast(times, "M8[D]" if kind == "M" else "m8[M]")
+        if finer is None:
             return times
         return in_standard_unit(finer) if kind == "M" else finer
     if (unit, count) == ("us", 1):
@@ -55,15 +56,23 @@ def in_standard_unit(times: Array) -> Array:
     return times
 
 
+def _cast(times: Array, dtype: str) -> Array | None:
+    """None if it overflows, which NumPy raises an error for only from 2.5."""
+    with suppress(OverflowError):
+        if np.array_equal((cast := times.astype(dtype)).astype(times.dtype), times, equal_nan=True):
+            return cast
+    return None
+
+
 def in_one_array(times: list[Any]) -> Array | None:
     """Scalars of one kind in several units. None if no unit holds them all."""
     scalars = [in_standard_unit(np.asarray(time)) for time in times]
     try:
         together = np.array(scalars, np.result_type(*{scalar.dtype for scalar in scalars}))
+        pairs = zip(together, scalars, strict=True)
+        intact = all(np.array_equal(x.astype(y.dtype), y, equal_nan=True) for x, y in pairs)
     except (TypeError, OverflowError):
         return None
-    pairs = zip(together, scalars, strict=True)
-    intact = all(np.array_equal(x.astype(y.dtype), y, equal_nan=True) for x, y in pairs)
     return together if intact else None
 
 

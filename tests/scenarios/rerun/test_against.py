@@ -383,8 +383,9 @@ def test_the_base_copes_with_mocks_a_live_pool_and_a_late_skip(branch):
         POOL = ProcessPoolExecutor(1)
 
         def test_array():
-            with mock.patch("json.dumps"), open("pytest.ini"):
-                assert POOL.submit(abs, -1).result() == 1
+            assert POOL.submit(abs, -1).result() == 1
+            with mock.patch("json.dumps"):
+                open("pytest.ini").close()
             assert_golden(f())
             knob("SKIP") and pytest.skip()
     """,
