@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,8 @@ BUGS = {
     "-9.81 *": "-9.81001 *",
     'coords={"lat": lat}': 'coords={"lat": -lat}',
     "(1.5, 1.5, 0)": "(1.5, 1.6, 0)",
+    "-0.3 * times": "-0.3000001 * times",
+    "-step / 7)": "-step / 7.00001)",
     "output = model(**prompt)": "output = model(**prompt); output.logits[0, -1, 7] += 0.01",
     "do_sample=False,": "do_sample=False, repetition_penalty=1.001,",
 }
@@ -68,6 +71,10 @@ def shell(project, monkeypatch):
     return run
 
 
+def is_shown(line, output):
+    return re.search(".*".join(map(re.escape, line.split("..."))), output)
+
+
 def write_files(project, page):
     for block in blocks(page, "python") + blocks(page, "ini"):
         project.file(block.partition("\n")[0].removeprefix("# "), block)
@@ -88,7 +95,7 @@ def test_the_commands_of_a_page_print_what_it_shows(project, shell, page):
         fails = re.search("failed the|moved the bits|^changed:", shown)
         assert done.returncode == bool(fails), done.stdout
         for line in shown.splitlines():
-            assert re.search(".*".join(map(re.escape, line.split("..."))), done.stdout), done.stdout
+            assert is_shown(line, done.stdout), done.stdout
 
 
 @pytest.fixture
@@ -104,10 +111,37 @@ def history(project, shell):
     return commits
 
 
+def commands_of(job):
+    steps = yaml.safe_load("".join(blocks("docs/ci.md", "yaml")))["jobs"][job]["steps"]
+    return [step["run"] for step in steps if "run" in step]
+
+
+@pytest.mark.slow
+def test_the_review_job_publishes_what_moves_an_example_script(project, shell):
+    write_files(project, "docs/review.md")
+    project.ini("pythonpath = .").file("examples/plot.py", "import model\nprint(model.rate(2))")
+    for rate in (0.51, 0.52):
+        project.file("model.py", f"def rate(x): return {rate} * x").commit()
+    _, review, publish = commands_of("review")
+    assert shell(review).returncode == 1
+    assert shell(publish, GITHUB_STEP_SUMMARY="summary.md").returncode == 0
+    summary = (project.root / "summary.md").read_text()
+    assert "1 changed" in summary and "0.52 * x" in summary and "examples/plot.py" in summary
+
+
+@pytest.mark.slow
+def test_the_readme_shows_the_review_of_the_example_branch(shell):
+    done = shell(shlex.join([str(ROOT / "tests/examples/branch/review"), sys.executable]))
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
+    # The commit and the last bits differ.
+    shown = re.sub(r"\(\w{8}\)|[\d.]+e-16", "...", blocks("README.md", "text")[0])
+    for line in shown.splitlines():
+        assert is_shown(line, done.stdout), done.stdout
+
+
 @pytest.mark.slow
 def test_the_workflow_fails_on_moved_bits_and_passes_otherwise(project, shell, history):
-    steps = yaml.safe_load(blocks("docs/ci.md", "yaml")[0])["jobs"]["test"]["steps"]
-    install, check, summarise = (step["run"] for step in steps if "run" in step)
+    install, check, summarise = commands_of("test")
     assert install.startswith("pip install -e")
     done = shell(check + summarise, BASE="HEAD^", GITHUB_STEP_SUMMARY="summary.md")
     assert done.returncode == 0 and "1 bitwise against" in done.stdout
@@ -119,7 +153,7 @@ def test_the_workflow_fails_on_moved_bits_and_passes_otherwise(project, shell, h
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_actionlint_accepts_the_workflow():
     subprocess.run(
-        ["actionlint", "-"], input=blocks("docs/ci.md", "yaml")[0], text=True, check=True
+        ["actionlint", "-"], input="".join(blocks("docs/ci.md", "yaml")), text=True, check=True
     )
 
 
