@@ -7,7 +7,6 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_numgold.check import threads
@@ -85,17 +84,21 @@ class RunningTest:
         # For `--golden-review`.
         self.on_golden: Callable[[str, Leaves], None] | None = None
         self.watched: Watched | None = None
+        self._manifests: list[Manifest | None] = []  # holds its own, once that is read
         self._unnamed: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def manifest(self) -> Manifest | None:
-        with real_files():
-            return self.context.folder.manifest_of(self.key)
+        """No `cached_property`, whose source would fill the report of a damaged golden."""
+        if not self._manifests:
+            with real_files():
+                self._manifests.append(self.context.folder.manifest_of(self.key))
+        return self._manifests[0]
 
     def may_have_unreached_entries(self) -> bool:
         """Without reading a manifest, since most tests of a project may have none."""
-        if "manifest" in vars(self):
+        if self._manifests:
             return bool(self.manifest and self.manifest.entries.keys() - self.names.keys())
         files = self.context.files
         return self.context.has_goldens and files.size(manifest_path(self.key)) is not None
