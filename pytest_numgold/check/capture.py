@@ -88,9 +88,8 @@ class Capture:
         if self.like:
             return formats.sketch_like(self.like, path, leaf)
         # A sketch can't apply these tolerances.
-        is_inexact = not (float_format(leaf.dtype) or leaf.exact) and self._rules.has_tolerance(
-            path
-        )
+        is_integer = not (float_format(leaf.dtype) or leaf.exact)
+        is_inexact = is_integer and self._rules.has_tolerance(path)
         by_element = leaf.printed or self._rules.error_bars(path) is not None
         return leaf if is_inexact or by_element else sketch(leaf)
 

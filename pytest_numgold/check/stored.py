@@ -161,15 +161,12 @@ def tolerance_notices(check: Check, capture: Capture, golden: Golden) -> Iterato
         for topic, is_blind in ((Topic.EMPTY, True), (Topic.RECORD, False)):
             arrays = [found for found in check.differences if found.is_blind == is_blind]
             yield from (Notice(topic, text) for text in blind_check_texts(check.name, arrays))
-        growing = (x for x in check.differences if x.allowance and x.allowance.growth)
-        for found in [x for x in growing if x.allowance and 10 * x.allowance.atol > x.magnitude][
-            :1
-        ]:
-            assert found.allowance is not None
-            text = growth_text(
-                check.name + found.path, found.allowance, found.magnitude, found.shape
-            )
-            yield Notice(Topic.RECORD, text)
+        for found in check.differences:
+            allowance, label = found.allowance, check.name + found.path
+            if allowance and allowance.growth and 10 * allowance.atol > found.magnitude:
+                text = growth_text(label, allowance, found.magnitude, found.shape)
+                yield Notice(Topic.RECORD, text)
+                break  # one array speaks for the others
     if capture.varies:
         return
     reference = golden.entry.reference

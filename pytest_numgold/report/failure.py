@@ -15,7 +15,7 @@ from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
-from pytest_numgold.results import BaseVerdict, Check, Move, Reason
+from pytest_numgold.results import Against, BaseVerdict, Check, Move, Reason
 from pytest_numgold.values.dtypes import float_format
 
 _MOST_FIELDS = 3
@@ -89,7 +89,7 @@ def headline(check: Check) -> str:
             f"bits, so it says nothing about the code ({place})"
         )
     if check.against and check.reason is Reason.BASE:
-        mover = "other libraries" if check.against.is_python else "the code"
+        mover = _mover(check.against)
         return f"{mover} moved the bits of {check.name!r} since {check.against.base} ({place})"
     return f"golden {check.name!r} failed the {check.method} check: {check.reason.value} ({place})"
 
@@ -102,9 +102,13 @@ def base_lines(check: Check) -> list[str]:
         cause = "no library" if check.against.is_python else "no edit since"
         return [f"  {check.against.base} computes the same bits here, so {cause} moved them"]
     if check.against.verdict is BaseVerdict.MOVED:
-        mover = "other libraries" if check.against.is_python else "the code"
+        mover = _mover(check.against)
         return [f"  {mover} moved its bits since {check.against.base}, but only within tolerance"]
     return []
+
+
+def _mover(against: Against) -> str:
+    return "other libraries" if against.is_python else "the code"
 
 
 def _drift_lines(check: Check) -> list[str]:
