@@ -107,20 +107,20 @@ class Reader:
             return
         limits, magnitude = float_format(self.dtype), 0.0
         ceiling = outlier_bound(self._array.magnitude, self._array.has_outliers)
+        is_sketch, claimed = has_sizes(self), self._array.magnitude
         for block in blocks:
-            if limits:
-                with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):
+                if is_sketch:
+                    # It has only the extremes of its runs, and a NaN hides those of its own.
+                    largest = float(np.abs(block.astype(complex)).max())
+                    magnitude = max(magnitude, math.inf if math.isnan(largest) else largest)
+                elif limits:
                     _, low, high = ordinary(block, self.dtype, ceiling=ceiling)
-                magnitude = max(magnitude, -low, high)
+                    magnitude = max(magnitude, -low, high)
             yield block
         # The statistics scale the tolerance, so an edit of them must not go unseen.
-        # A sketch shows only the extremes of its runs, which an outlier or a NaN may hide.
-        is_complete = not has_sizes(self)
-        if (
-            limits
-            and is_complete
-            and abs(self._array.magnitude - magnitude) > magnitude / 1000 + limits.tiny
-        ):
+        excess = claimed - magnitude if is_sketch else abs(claimed - magnitude)
+        if limits and excess > magnitude / 1000 + limits.tiny:
             self._fail(self._manifest, f"gives {self._label} a range that its values don't have")
         self._verified = True
 

@@ -136,3 +136,12 @@ def test_a_link_leads_no_write_outside(project):
     (project.goldens / "test_it").symlink_to(outside)
     project.write(BOTH).run("--regen-goldens").expect("leads out of the goldens folder")
     assert not list(outside.iterdir())
+
+
+def test_an_edited_range_does_not_widen_the_tolerance_of_a_sketch(project):
+    project.write("""
+        def test_array():
+            assert_golden(np.linspace(0, 1, 5000) + knob("BUG"), store="sketch")
+    """).record()
+    project.edit(lambda data: data["entries"]["#1"]["arrays"][0].update(max=1e9))
+    project.run("--golden-mode=tolerance", BUG=1e-4).expect("a range that", failed=1)
