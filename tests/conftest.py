@@ -1,8 +1,7 @@
-import atexit
-import gc
 import importlib
 import os
 import pkgutil
+import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,12 +19,18 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 # Idle threads that spin would take the cores from the other worker.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# Collecting garbage takes much of the time of a process that holds torch.
-gc.set_threshold(200_000)
-atexit.register(gc.freeze)
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_processes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -21,10 +21,8 @@ from pytest_numgold.compare.rule import Rules
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.values.walk import flatten
 
-# Collecting garbage takes a third of a short run that imports torch.
-RARE_GC = "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
-PREAMBLE = f"""\
-{RARE_GC}import os
+PREAMBLE = """\
+import os
 import numpy as np
 import pytest
 from pytest_numgold import assert_golden
@@ -121,8 +119,13 @@ class Project:
     def write(self, source, name="test_it.py"):
         return self.file(name, PREAMBLE + textwrap.dedent(source))
 
-    def run(self, *arguments, fresh=False, **variables):
-        """`fresh` takes a new process, for what depends on the libraries that are loaded."""
+    def run(self, *arguments, fresh=None, **variables):
+        """`fresh` takes a new process, for what depends on the libraries that are loaded.
+
+        It is the default where a fork server would otherwise import all that this process has.
+        """
+        if fresh is None:
+            fresh = bool({"--calibrate-goldens", "--golden-explain"} & {*map(str, arguments)})
         runner = self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest_inprocess
         with self.monkeypatch.context() as patch:
             for name, value in variables.items():

@@ -12,7 +12,6 @@ import pytest
 import yaml
 
 from pytest_numgold.runtime.rounding import portable_variables
-from support import RARE_GC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +38,7 @@ def blocks(page, language):
 
 @pytest.mark.slow
 def test_the_recipes_pass_on_other_kernels_and_catch_their_bugs(project, distilgpt2):
-    source = RARE_GC + "\n\n".join(blocks("docs/recipes.md", "python"))
+    source = "\n\n".join(blocks("docs/recipes.md", "python"))
     project.file("test_page.py", source).record("--widths", "1,8", "--golden-strict", fresh=True)
     for old, new in BUGS.items():
         assert source.count(old) == 1
@@ -159,7 +158,7 @@ def test_actionlint_accepts_the_workflow():
 
 @pytest.mark.slow
 def test_the_examples_of_divergence_run(project, distilgpt2):
-    project.file("test_page.py", RARE_GC + "\n\n".join(blocks("docs/divergence.md", "python")))
+    project.file("test_page.py", "\n\n".join(blocks("docs/divergence.md", "python")))
     run = project.run("--regen-goldens", "--widths", "1", fresh=True)
     # Whether the batch size matters is up to the processor's kernels.
     differs = "is the first operator whose result depends on the batch" in run

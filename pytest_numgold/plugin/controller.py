@@ -18,7 +18,7 @@ from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin import internals, standby, xdist
 from pytest_numgold.plugin.options import as_usage_errors
 from pytest_numgold.plugin.runtest import ATTRIBUTE, error_of
-from pytest_numgold.plugin.session import Session, scratch_of
+from pytest_numgold.plugin.session import Session, watchdog_of
 from pytest_numgold.results import Causes, Check, Review, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.files import Staging
@@ -52,16 +52,12 @@ class Controller(Session):
     def __init__(self, config: pytest.Config, context: Context) -> None:
         settings = context.settings
         _refuse_ranks(context)
-        self.writer: Writer | None = None
-        if (settings.commits or settings.prune) and not config.option.collectonly:
-            from pytest_numgold.store.writer import Writer
-
-            self.writer = Writer(context.files.root)
-        if self.writer and settings.commits:
-            context = replace(context, staging=self.writer.staging)
+        if settings.commits and not config.option.collectonly:
+            context = replace(context, staging=Staging.inside(context.files.root))
         elif settings.reruns_failures or settings.review:
-            context = replace(context, staging=Staging(scratch_of(config).folder))
+            context = replace(context, staging=Staging(watchdog_of(config).folder))
         super().__init__(config, context)
+        self.writer: Writer | None = None
         self.base: Base | None = None
         self.commit: Commit | None = None
         self.explained: dict[str, Explanation] = {}
@@ -72,22 +68,26 @@ class Controller(Session):
         self._collection_errors: dict[str, str] = {}
         self._closing_lines: list[str] = []
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self) -> None:
-        with as_usage_errors():
-            self.base = self._find_base()
-            if self.settings.review:
-                from pytest_numgold.plugin.watching import files_of_tests
-                from pytest_numgold.rerun.review import Reviewer
+    @as_usage_errors()
+    def begin(self) -> None:
+        """No sooner, since this loads NumPy, whose variables any conftest or module may set."""
+        settings = self.settings
+        self.base = self._find_base()
+        if settings.review:
+            from pytest_numgold.plugin.watching import files_of_tests
+            from pytest_numgold.rerun.review import Reviewer
 
-                files = files_of_tests(self.config, self.context.root)
-                self._reviewer = Reviewer(self.context, files, self._python(self.settings.review))
-        if self.writer:
+            files = files_of_tests(self.config, self.context.root)
+            self._reviewer = Reviewer(self.context, files, self._python(settings.review))
+        if (settings.commits or settings.prune) and not self.config.option.collectonly:
+            from pytest_numgold.store.writer import Writer
+
+            self.writer = Writer(self.context.files.root, self.context.staging)
             self.config.add_cleanup(self.writer.close)
             try:
                 self.writer.open()
             except OSError as error:
-                raise pytest.UsageError(f"can't write to {self.writer.root}: {error}") from None
+                raise UsageError(f"can't write to {self.writer.root}: {error}") from None
 
     def _find_base(self) -> Base | None:
         if not (against := self.settings.against):

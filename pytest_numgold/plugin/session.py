@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -25,9 +25,10 @@ from pytest_numgold.store.owners import Owner, launcher_rank
 if TYPE_CHECKING:
     from pytest_numgold.calibration.probes import Probed
     from pytest_numgold.rerun.probes import Probing
-    from pytest_numgold.rerun.reruns import Invocation, Reruns, Scratch
+    from pytest_numgold.rerun.reruns import Invocation, Reruns
+    from pytest_numgold.rerun.watchdog import Watchdog
 
-_SCRATCH: pytest.StashKey[Scratch] = pytest.StashKey()
+_WATCHDOG: pytest.StashKey[Watchdog] = pytest.StashKey()
 
 
 def register_plugins(config: pytest.Config) -> Runner:
@@ -92,14 +93,17 @@ def _own_fields(config: pytest.Config) -> Environment:
     return fields
 
 
-def scratch_of(config: pytest.Config) -> Scratch:
-    from pytest_numgold.rerun.reruns import watched_scratch
+def watchdog_of(config: pytest.Config) -> Watchdog:
+    """Its folder goes when pytest does, and the children with it."""
+    from pytest_numgold.rerun.watchdog import Watchdog
+    from pytest_numgold.runtime.scratch import scratch_folder
 
-    if _SCRATCH not in config.stash:
+    if _WATCHDOG not in config.stash:
         stack = ExitStack()
         config.add_cleanup(stack.close)
-        config.stash[_SCRATCH] = stack.enter_context(watched_scratch())
-    return config.stash[_SCRATCH]
+        folder = stack.enter_context(scratch_folder())
+        config.stash[_WATCHDOG] = stack.enter_context(closing(Watchdog(folder)))
+    return config.stash[_WATCHDOG]
 
 
 class Session:
@@ -124,8 +128,8 @@ class Session:
         from pytest_numgold.rerun.reruns import Reruns
 
         if self._reruns is None:
-            scratch = scratch_of(self.config)
-            self._reruns = Reruns(_invocation(self.config), self.context, self.ledger, scratch)
+            watchdog = watchdog_of(self.config)
+            self._reruns = Reruns(_invocation(self.config), self.context, self.ledger, watchdog)
             self.config.add_cleanup(self._reruns.close)
         return self._reruns
 
@@ -147,6 +151,7 @@ class Session:
     # Outside other wrappers, so that the terminal has ended its line of progress.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self.begin()
         try:
             return (yield)
         except BaseException as error:
@@ -157,6 +162,9 @@ class Session:
         finally:
             if not self.interrupted:
                 self._finish_unless_interrupted(session)
+
+    def begin(self) -> None:
+        """Once the tests are collected."""
 
     def _finish_unless_interrupted(self, session: pytest.Session) -> None:
         try:
@@ -200,7 +208,6 @@ def _invocation(config: pytest.Config) -> Invocation:
         arguments=[*no_coverage, *map(str, config.invocation_params.args)],
         folder=config.invocation_params.dir,
         variables=config.stash[standby.FIRST_VARIABLES],
-        modules=config.stash[standby.FIRST_MODULES],
         options={"randomly_seed": seed} if isinstance(seed, int) else {},
         basetemp=partial(internals.basetemp, config),
         cache=lambda name: config.cache.mkdir(name) if hasattr(config, "cache") else None,

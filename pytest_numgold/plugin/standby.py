@@ -30,13 +30,11 @@ if TYPE_CHECKING:
 SERVER: "pytest.StashKey[Server]" = pytest.StashKey()
 # Before any conftest has changed them.
 FIRST_VARIABLES = pytest.StashKey[dict[str, str]]()
-FIRST_MODULES = pytest.StashKey[frozenset[str]]()
 GENERATORS: "pytest.StashKey[Generators]" = pytest.StashKey()
 
 
 def prepare_process(config: pytest.Config) -> None:
     config.stash[FIRST_VARIABLES] = dict(os.environ)
-    config.stash[FIRST_MODULES] = frozenset(sys.modules)
     widths = read_widths(config, config.known_args_namespace.widths)
     if SERVER in config.stash and (first := config.stash[SERVER].job.width):
         widths = (first, *widths)

@@ -4,7 +4,6 @@ A fork isn't always like a new process, since its libraries load before the proj
 Whoever uses one must check that it computes the same.
 """
 
-import gc
 import os
 import pickle
 import select
@@ -55,14 +54,13 @@ class ForkServer:
         self,
         folder: Path,
         variables: Mapping[str, str],
-        loaded: frozenset[str],
         own: Container[str],
         watchdog: Watchdog,
         python: Python | None = None,
     ) -> None:
-        """It leaves out what pytest had `loaded` before the conftests, and the project's `own`."""
+        """It leaves out the project's `own` modules."""
         self.has_forked = self._is_sealed = False
-        self._seen, self._own, self._watchdog = set(loaded), own, watchdog
+        self._seen, self._own, self._watchdog = set[str](), own, watchdog
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -151,7 +149,6 @@ def _import_for_forks(incoming: BinaryIO) -> bool:
     events: set[str] = set()
     sys.addaudithook(lambda event, _: events.add(event))
     files = _open_files()
-    gc.disable()  # imports make many objects and little garbage
     while libraries := pickle.load(incoming):
         signal.alarm(STARTUP_SECONDS)
         for name in libraries:
@@ -160,8 +157,6 @@ def _import_for_forks(incoming: BinaryIO) -> bool:
         signal.alarm(0)
     if "numpy" in sys.modules:
         _do_what_each_fork_would()
-    gc.freeze()
-    gc.enable()
     return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
 
 

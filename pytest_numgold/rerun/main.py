@@ -1,5 +1,6 @@
 """A child process starts here. It runs as a script, because `sys.path` must be set first."""
 
+import gc
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     incoming, outgoing = _take_streams()
     sys.path[:] = pickle.load(incoming)
+    gc.disable()  # imports make many objects and little garbage
     server = import_module("pytest_numgold.plugin.server")
     if AS_FORK_SERVER in sys.argv:
         from pytest_numgold.rerun.fork import become_fork
@@ -25,6 +27,8 @@ def main() -> None:
         with incoming, outgoing:
             become_fork(incoming, socket.socket(fileno=os.dup(outgoing.fileno())))
         incoming, outgoing = _take_streams()
+    gc.freeze()
+    gc.enable()
     server.serve(incoming, outgoing)
 
 

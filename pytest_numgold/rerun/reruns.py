@@ -5,12 +5,12 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.threads import Origin
@@ -26,7 +26,6 @@ from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
 from pytest_numgold.runtime.fixed import variables_for_new_process
-from pytest_numgold.runtime.scratch import scratch_folder
 from pytest_numgold.runtime.start import process_start
 from pytest_numgold.runtime.variables import SHARED_GPU, release_gpu_memory
 
@@ -62,25 +61,11 @@ class Invocation:
     arguments: list[str]
     folder: Path
     variables: Mapping[str, str]  # before any conftest had changed them
-    modules: frozenset[str]  # those that were loaded by then
     options: Mapping[str, object]  # that a child would otherwise choose for itself
     basetemp: Callable[[], Path]
     cache: Callable[[str], Path | None]  # a folder that lasts, unless pytest's cache is off
     say: Callable[[str], None]  # shows a line of progress
     cores: int  # this process's share
-
-
-class Scratch(NamedTuple):
-    """A folder that goes when pytest does, and the children with it."""
-
-    folder: Path
-    watchdog: Watchdog
-
-
-@contextmanager
-def watched_scratch() -> Iterator[Scratch]:
-    with scratch_folder() as folder, closing(Watchdog(folder)) as watchdog:
-        yield Scratch(folder, watchdog)
 
 
 Batch = tuple[Sequence[TestRun], Conditions]
@@ -90,11 +75,11 @@ class Reruns:
     """It owns every child of one process."""
 
     def __init__(
-        self, invocation: Invocation, context: Context, ledger: Ledger, scratch: Scratch
+        self, invocation: Invocation, context: Context, ledger: Ledger, watchdog: Watchdog
     ) -> None:
         self.invocation, self.context, self.ledger = invocation, context, ledger
         self.late: list[Origin] = []
-        self.scratch, self._watchdog = scratch
+        self.scratch, self._watchdog = watchdog.folder, watchdog
         self._children: dict[object, Child] = {}
         self._failed_starts: dict[object, Rerun] = {}
         self._fork_servers: dict[object, ForkServer] = {}
@@ -187,12 +172,14 @@ class Reruns:
         if sys.platform != "linux":
             return
         if (key := (python, frozenset(variables.items()))) not in self._fork_servers:
-            folder, loaded = self.invocation.folder, self.invocation.modules
             own, variables = own_code(self.context.root), {**self._inherited, **variables}
-            server = ForkServer(
-                folder, variables, loaded, own.modules if own else (), self._watchdog, python
+            self._fork_servers[key] = ForkServer(
+                self.invocation.folder,
+                variables,
+                own.modules if own else (),
+                self._watchdog,
+                python,
             )
-            self._fork_servers[key] = server
         self._fork_servers[key].catch_up()
 
     @property

@@ -19,6 +19,7 @@ TEARDOWN_SECONDS = 3
 
 class Watchdog:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         reading, self._pipe = os.pipe()
         command = [sys.executable, "-I", "-S", __file__, str(folder)]
         quiet = subprocess.DEVNULL

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import cache, partial
 from pathlib import Path
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLUMBING = ("torch", "_pytest", "pluggy", "pytest_numgold")
 
 _waiting: list[tuple[Sequence[str], Callable[[], None]]] = []
@@ -34,7 +35,7 @@ def author_of(file: str) -> Author:
         return Author.PLUMBING
     if is_installed(path):
         return Author.LIBRARY
-    return Author.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Author.PROJECT
+    return Author.PLUMBING if path.is_relative_to(_STANDARD_LIBRARY) else Author.PROJECT
 
 
 @contextmanager

@@ -19,7 +19,8 @@ class Spawning:
 
     def __init__(self, width: int | None) -> None:
         self._width = width
-        self._before, self._workers = _children_seconds() if width else 0.0, _workers_so_far()
+        if width:
+            self._before, self._workers = _children_seconds(), _workers_so_far()
 
     def widths(self) -> dict[str, int]:
         """Empty unless the test has a width, and has started any."""

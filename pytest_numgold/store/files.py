@@ -13,6 +13,7 @@ import xxhash
 Chunks = Iterable[bytes | memoryview]
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _USUAL_BYTES = 1 << 14
+STAGING_PREFIX = ".numgold-staging-"
 
 
 class Files:
@@ -63,8 +64,12 @@ class Staging(Files):
     Each lies directly in the root under a short name, since Windows limits the length of a path.
     """
 
-    def location(self, path: str) -> str:
+    @classmethod
+    def inside(cls, goldens: Path) -> "Staging":
+        """From there a file moves into place in one step. A `Writer` makes the folder."""
+        return cls(goldens / f"{STAGING_PREFIX}{os.urandom(4).hex()}")
 
+    def location(self, path: str) -> str:
         return self._prefix + xxhash.xxh3_64_hexdigest(path.encode())
 
     def write(self, path: str, chunks: Chunks) -> None:

@@ -6,7 +6,6 @@ the one step that commits, so a kill at any moment leaves each golden wholly old
 
 import ctypes
 import os
-import secrets
 import shutil
 import signal
 import sys
@@ -22,12 +21,10 @@ from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.runtime.scratch import LOCK, remove_if_abandoned
 from pytest_numgold.store import jsontext, names
-from pytest_numgold.store.files import Files, Staging
+from pytest_numgold.store.files import STAGING_PREFIX, Files, Staging
 from pytest_numgold.store.folder import Folder
 from pytest_numgold.store.manifest import Manifest, encode
 from pytest_numgold.store.survey import find_leftovers
-
-_STAGING_PREFIX = ".numgold-staging-"
 
 # Each fsync commits the journal, so from here on it is cheaper to flush the file system once.
 _MANY_FILES = 200
@@ -44,10 +41,10 @@ class Writer:
     """Holds a staging folder inside the goldens folder, from `open` until `close`."""
 
     def __init__(self, root: Path, arrays: Staging | None = None) -> None:
-        """`arrays` is where new arrays were staged, if not in its own folder."""
+        """`arrays` is where new arrays are staged, which may be inside another goldens folder."""
         self.root = root
         self.folder = Folder(Files(root))
-        self.staging = Staging(root / f"{_STAGING_PREFIX}{secrets.token_hex(4)}")
+        self.staging = arrays if arrays and arrays.root.parent == root else Staging.inside(root)
         self.arrays = arrays or self.staging
         self._alive = FileLock(self.staging.root / LOCK)
         self._created: list[Path] = []
@@ -57,7 +54,7 @@ class Writer:
             return
         self._created = [path for path in (self.root, *self.root.parents) if not path.exists()]
         with self._lock():
-            for staging in self.root.glob(f"{_STAGING_PREFIX}*"):
+            for staging in self.root.glob(f"{STAGING_PREFIX}*"):
                 remove_if_abandoned(staging)
             self.staging.root.mkdir(exist_ok=True)
             (self.staging.root / ".gitignore").write_bytes(b"*\n")

@@ -436,7 +436,7 @@ class Walk:
         if array.dtype.names is not None:
             with self._sharing_axes(array, path):
                 self._mapping({name: array[name] for name in array.dtype.names}, path, device)
-        elif isinstance(array, np.ma.MaskedArray):
+        elif libraries.is_instance(array, "numpy.ma", "MaskedArray"):
             mask = np.ma.getmaskarray(array)
             visible = np.where(mask, np.zeros((), array.dtype), array.data)
             with self._sharing_axes(array, path):

@@ -1,5 +1,7 @@
 """A run without goldens loads little of the plugin. Each test needs a fresh process to show it."""
 
+import pytest
+
 LATE = """
 def test_late():
     from pytest_numgold import assert_golden
@@ -50,3 +52,24 @@ def test_marked(request):
     assert random.random() == random.Random(0).random()
 """
     project.file("test_it.py", source).run(fresh=True).expect(passed=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--regen-goldens --calibrate-goldens --prune-goldens",
+        "--golden-against=main --golden-explain",
+        "--golden-review=main",
+    ],
+)
+def test_no_flag_loads_numpy_before_a_test_module_could_set_its_variables(project, flags):
+    source = """
+import sys
+assert "numpy" not in sys.modules
+
+import model
+def test_rate(): model.rate()
+"""
+    project.file("model.py", "def rate(): return 1.5").file("test_it.py", source).commit()
+    assert project.run(*flags.split(), fresh=True).expect(passed=1).code == 0

@@ -37,22 +37,6 @@ def test_array(residual):
 """
 
 
-@pytest.fixture
-def project(project):
-    """It calibrates in a new process. Here torch is loaded, whose probe takes seconds to start."""
-    run = project.run
-
-    def fresh_if_calibrating(*arguments, **options):
-        fresh = (
-            "--calibrate-goldens" in arguments
-            or "calibrate" in (project.root / "pytest.ini").read_text()
-        )
-        return run(*arguments, **{"fresh": fresh} | options)
-
-    project.run = fresh_if_calibrating
-    return project
-
-
 def test_an_all_noise_result(project):
     project.write(ARITHMETIC + RESIDUAL).record("--widths", "1", fresh=True)
     project.run("--widths", "3").expect("--golden-explain", failed=1)
@@ -125,8 +109,10 @@ def test_chaos():
     assert not list(project.goldens.rglob("test_dropped_tail*"))
 
 
-def test_bad_probes_are_discarded_and_harm_nothing(project, monkeypatch):
-    monkeypatch.setattr("pytest_numgold.rerun.probes._GRACE_SECONDS", 4)
+def test_bad_probes_are_discarded_and_harm_nothing(project):
+    project.file(
+        "conftest.py", "from pytest_numgold.rerun import probes; probes._GRACE_SECONDS = 4"
+    )
     project.write(
         ARITHMETIC
         + """
@@ -154,7 +140,7 @@ def test_array():
     assert_golden(product(A, B))
 """
     )
-    project.record(*CALIBRATE, fresh=False).expect(
+    project.record(*CALIBRATE).expect(
         "discarded the probe 'down' of test_it.py::test_raises: AssertionError: picky",
         "discarded the probe 'up' of test_it.py::test_hangs: it ran for more than",
         "discarded the probe 'up' of test_it.py::test_crashes",
@@ -187,13 +173,13 @@ def test_array(shared):
 
 def test_the_setting_calibrates_only_what_is_new(project):
     project.write(ARITHMETIC + RESIDUAL).ini("golden_calibrate = true\ngolden_widths = 1")
-    project.record()
+    project.record(fresh=True)
     assert project.tolerance()["source"] == "calibration"
     (project.root / "runs").unlink()
     for arguments in ([], ["--regen-goldens"], ["--add-goldens", "--widths", "2"]):
-        project.run(*arguments).expect(passed=1)
+        project.run(*arguments, fresh=True).expect(passed=1)
     assert (project.root / "runs").read_text() == "xxx"
-    project.record(BUG=1e9)
+    project.record(BUG=1e9, fresh=True)
     assert not project.tolerance().get("near_zero")
 
 
@@ -382,11 +368,10 @@ def pytest_sessionfinish(session): shutil.rmtree(session.work)
     assert not list(project.root.glob("work*"))
 
 
-def test_a_platform_without_the_call(project, monkeypatch):
-    monkeypatch.setattr("pytest_numgold.calibration.probes.can_direct_rounding", lambda: False)
-    project.write(ARRAY_TEST).record(*CALIBRATE, "-p", "no:cacheprovider", fresh=False).expect(
-        "not calibrated"
-    )
+def test_a_platform_without_the_call(project):
+    lacking = "from pytest_numgold.calibration import probes; probes.can_direct_rounding = bool"
+    project.file("conftest.py", lacking)
+    project.write(ARRAY_TEST).record(*CALIBRATE, "-p", "no:cacheprovider").expect("not calibrated")
     assert project.tolerance() is None
 
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from pytest_numgold.rerun.versions import OutOfTimeError
 from pytest_numgold.runtime.rounding import can_direct_rounding
 from support import MACHINE_HOOK
 
@@ -144,12 +143,18 @@ def test_without_git_or_a_recording_commit_it_says_what_is_missing(project):
     project.run("--golden-explain", BUG=1).expect("no commit has recorded its golden", failed=1)
 
 
-def test_out_of_time_it_gives_what_it_knows(recorded, monkeypatch):
-    def out_of_time(*arguments):
-        raise OutOfTimeError
+OUT_OF_TIME = """
+from pytest_numgold.rerun import variants, versions
 
-    monkeypatch.setattr("pytest_numgold.rerun.variants.EditSearch._judge_all", out_of_time)
-    monkeypatch.setattr("pytest_numgold.rerun.versions._QUIET_SECONDS", 0)
+def out_of_time(*arguments):
+    raise versions.OutOfTimeError
+
+variants.EditSearch._judge_all, versions._QUIET_SECONDS = out_of_time, 0
+"""
+
+
+def test_out_of_time_it_gives_what_it_knows(recorded):
+    recorded.file("conftest.py", MACHINE_HOOK + OUT_OF_TIME).commit()
     run = recorded.file("gain.txt", "2").run("--golden-explain", "--golden-report=.git/r.md")
     run.expect("undecided: gain.txt:1", "The search stopped at its", "2 runs so far", failed=1)
     assert "```diff\nnot committed\n- 1.5\n+ 2\n" in (recorded.root / ".git/r.md").read_text()

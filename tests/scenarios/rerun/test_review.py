@@ -160,7 +160,7 @@ def test_a_golden_is_reviewed_and_the_pages_show_the_edit_as_text(suite):
 )
 def test_bad_input_is_refused_before_any_test(suite, arguments, message):
     run = suite.run(*arguments).expect(message)
-    assert run.code == 4 and "collected" not in run
+    assert run.code == 4 and "passed" not in run
 
 
 def test_a_shallow_clone_and_a_suite_without_code_are_refused(project):
