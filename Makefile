@@ -7,6 +7,9 @@ UPGRADES = 2024 mkl arm
 # The scenarios start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# One more worker than two cores, since the scenarios often wait for their processes.
+WORKERS ?= -n 3 --dist worksteal
+
 .PHONY: demo test test-quick lint test-pytest8 test-builds
 .PHONY: bench bench-tolerances bench-upgrades bench-edits bench-review bench-kills
 .PRECIOUS: $(VENV)/.has-%
@@ -16,10 +19,10 @@ demo: $(VENV)/.has-demo
 	tests/examples/branch/review $(abspath $(BIN))/python
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest $(WORKERS)
 
 test-quick: $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -31,8 +34,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 test-pytest8: TESTS ?= tests/scenarios
 test-pytest8: $(VENV)/.has-test
 	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/pytest8 "pytest>=8,<9"
-	PYTHONPATH=$(abspath $(VENV))/pytest8 $(BIN)/python -m pytest -n 2 --dist worksteal \
-		$(TESTS)
+	PYTHONPATH=$(abspath $(VENV))/pytest8 $(BIN)/python -m pytest $(WORKERS) $(TESTS)
 
 test-builds: $(VENV)/.has-test $(VENV)/.has-builds
 	NUMGOLD_ALL_BUILDS=1 $(BIN)/pytest -n 2 tests/scenarios/rerun/test_compiled.py
@@ -81,8 +83,8 @@ CORE_TESTS = tests/check tests/record tests/runtime tests/environment $(patsubst
 	record/test_recording rerun/test_calibration)
 test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/test_live.py
 test-arm test-windows: TESTS ?= $(CORE_TESTS)
-test-newest: TESTS ?= -n 2 --dist worksteal
-test-pytest90: TESTS ?= -n 2 --dist worksteal tests/scenarios
+test-newest: TESTS ?= $(WORKERS)
+test-pytest90: TESTS ?= $(WORKERS) tests/scenarios
 
 test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
 	platforms/run-tests $(abspath $(PLATFORMS))/$*/bin/python $(TESTS)

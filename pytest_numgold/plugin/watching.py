@@ -148,11 +148,7 @@ class Watching:
         elif states := self._listings.get(original.generators.get(owner, "none")):
             self._generators.restore(states)
         file = str(self._item.path) if owner == _OWN else ""
-        # Nobody asks what a base has called, and its audit hook makes that slow to note.
-        notes = not self._is_base
-        return Watcher(
-            file, self._side_of, self._listings, keep_arrays=keep_arrays, notes_functions=notes
-        )
+        return Watcher(file, self._side_of, self._listings, keep_arrays=keep_arrays)
 
     def _end(self, owner: str, watcher: Watcher) -> None:
         self._ended.append(watcher)

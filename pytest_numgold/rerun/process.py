@@ -1,12 +1,14 @@
 """One child: a pytest process that runs the tests which it is given, one at a time."""
 
+import math
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -29,8 +31,43 @@ from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt,
 from pytest_numgold.runtime.start import process_start
 
 _LINES_SHOWN = 30
+_TICK_SECONDS = 0.1
 # A fork server's libraries may have imported one of pytest's plugins.
 _FORK_ARGUMENTS = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
+
+
+class Alarm:
+    """One thread serves many time limits, since starting one takes as long as a short test."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.has_rung, self._action, self._deadline = False, action, math.inf
+        self._is_paused = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @contextmanager
+    def after(self, seconds: float) -> Iterator[None]:
+        if self._thread is None:
+            self._is_paused.clear()
+            self._thread = threading.Thread(target=self._wait, daemon=True)
+            self._thread.start()
+        self._deadline = monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
+
+    def pause(self) -> None:
+        """Ends the thread, which this process's own tests shouldn't see."""
+        if thread := self._thread:
+            self._is_paused.set()
+            thread.join()
+            self._thread = None
+
+    def _wait(self) -> None:
+        while not (self.has_rung or self._is_paused.wait(_TICK_SECONDS)):
+            if monotonic() > self._deadline:
+                self.has_rung = True
+                self._action()
 
 
 class Child:
@@ -66,7 +103,7 @@ class Child:
             )
         watchdog.watch(self._process.pid)
         self._output = (scratch / "output").open(errors="replace")
-        self._is_greeted = False
+        self._is_greeted, self.alarm = False, Alarm(self.stop)
 
     def start(self, job: Job) -> Rerun:
         """Waits until it has collected the tests."""
@@ -107,6 +144,7 @@ class Child:
         self._kill()
 
     def close(self) -> None:
+        self.alarm.pause()
         self._kill()
         self.is_alive = False
         for file in (self._process.stdin, self._process.stdout, self._output):
@@ -123,20 +161,9 @@ class Child:
                 self._watchdog.forget(self._process.pid)
 
     def _ask(self, messages: list[object], time_limit: float) -> Rerun | Farewell:
-        is_late = threading.Event()
-
-        def stop_late() -> None:
-            is_late.set()
-            self.stop()
-
-        timer = threading.Timer(time_limit, stop_late)
-        timer.start()
-        try:
+        with self.alarm.after(time_limit):
             answer = self._converse(messages)
-        finally:
-            timer.cancel()
-        if is_late.is_set():
-            timer.join()
+        if self.alarm.has_rung:
             self.close()
             return Rerun(
                 status=Status.TIMED_OUT, details=f"it ran for more than {time_limit:.0f} s"

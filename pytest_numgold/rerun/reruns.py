@@ -143,6 +143,8 @@ class Reruns:
             reruns[id(run)] = self._run(process, task, conditions, limit, files)
         if conditions.replica is None:
             self._finish(process)
+        elif child := self._children.get(process):
+            child.alarm.pause()
         return [reruns[id(run)] for run in tests]
 
     def run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:

@@ -22,6 +22,8 @@ from pytest_numgold.values.passive import MOST_PARTS, read_passively
 MOST_FOR_A_LINE, MOST_FOR_A_TEST = 1000, 10_000
 
 _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
+# Those of libraries that hold no assertion, as far as any test has called them.
+_idle_files: set[str] = set()
 
 
 class Watcher:
@@ -34,14 +36,12 @@ class Watcher:
         listings: Listings,
         *,
         keep_arrays: bool = False,
-        notes_functions: bool = True,
     ) -> None:
         """Lines of the test's own `file` are named by their number alone."""
         self.listing: Listing = {}
         self.unreadable = Counter[str]()  # values, by a type in them
         self.left_out: dict[str, None] = {}  # in words
         self._file, self._side_of = file, side_of
-        self._notes_functions = notes_functions
         self._listings, self._keep_arrays = listings, keep_arrays
         self._codes: dict[int, CodeType] = {}  # hashing a code object is slow
         self._counts, self._full_lines = Counter[str](), set[tuple[int, int]]()
@@ -88,18 +88,26 @@ class Watcher:
         self._codes[id(frame.f_code)] = frame.f_code
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        # Most calls end here. Unlike `f_code`, the globals are read without an audit event.
+        if frame.f_globals.get("__file__") in _idle_files and frame is not self._library:
+            return
         if event == "call":
-            if self._notes_functions:
-                code = frame.f_code
-                self._codes[id(code)] = code
-            caller = frame.f_back
+            code, caller = frame.f_code, frame.f_back
+            if id(code) not in self._codes:
+                self._note(frame)
             if self._inside is None and caller and (caller, caller.f_lasti) != self._loop:
-                self._on_call(frame, frame.f_code)
+                self._on_call(frame, code)
         elif frame is self._inside:
             if event == "return":
                 self._on_return(frame, argument)
         elif frame is self._library and event == "return":
             self._library = None
+
+    def _note(self, frame: FrameType) -> None:
+        code = self._codes[id(frame.f_code)] = frame.f_code
+        is_library = self._side_of(file := code.co_filename) is Side.OTHER
+        if is_library and frame.f_globals.get("__file__") == file and not _is_for_tests(frame):
+            _idle_files.add(file)
 
     def _on_call(self, frame: FrameType, code: CodeType) -> None:
         side = self._side_of(code.co_filename)
@@ -181,13 +189,16 @@ class Watcher:
             self.left_out[f"a value that raised {error!r} when it was read"] = None
 
 
+def _is_for_tests(frame: FrameType) -> bool:
+    return "test" in str(frame.f_globals.get("__name__"))
+
+
 def _asserted_parameter(frame: FrameType) -> str | None:
     """The one that holds the actual value, if this is an assertion of a testing library."""
     code = frame.f_code
     if not code.co_name.startswith(("assert", "__eq__")):
         return None
-    module = str(frame.f_globals.get("__name__"))
-    if "test" not in module or code.co_name == "assert_golden":
+    if not _is_for_tests(frame) or code.co_name == "assert_golden":
         return None
     names = (x for x in code.co_varnames[: code.co_argcount] if x not in ("self", "cls"))
     first = next(names, None)

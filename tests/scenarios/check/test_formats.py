@@ -30,11 +30,16 @@ def version(request):
     return request.param
 
 
+def import_labelled_types():
+    """Outside the run, after which pytester would forget them. xarray loads dask."""
+    pytest.importorskip("xarray")
+    pytest.importorskip("dask.array")
+
+
 @pytest.fixture
 def frozen(project, version):
     if version == "2-labelled":
-        pytest.importorskip("xarray")
-        pytest.importorskip("dask.array")
+        import_labelled_types()
     shutil.copytree(FORMATS / version, project.root, dirs_exist_ok=True)
     return project
 
@@ -102,19 +107,18 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
 
 
 @pytest.mark.parametrize("version", ["1"])
-@pytest.mark.slow
 def test_a_labelled_type_keeps_passing_until_it_is_recorded_again(frozen):
     """Format 1 stored a labelled array as its numbers, just as it stored a plain one."""
-    pytest.importorskip("xarray")
+    import_labelled_types()
     source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
     labelled = "import os, xarray\n" + source.replace(
         "(1.5,", "(xarray.DataArray(1.5, {'lat': int(os.environ.get('LAT', 0))}),"
     )
     frozen.file("test_frozen.py", labelled)
-    frozen.run("--golden-strict", fresh=True, LAT=1).expect("will check its labels", passed=5)
-    frozen.run("--add-goldens", fresh=True).expect("will check its labels", passed=5)
-    frozen.record(fresh=True)
-    frozen.run(fresh=True, LAT=1).expect("['lat']", passed=4, failed=1)
+    frozen.run("--golden-strict", LAT=1).expect("will check its labels", passed=5)
+    frozen.run("--add-goldens").expect("will check its labels", passed=5)
+    frozen.record()
+    frozen.run(LAT=1).expect("['lat']", passed=4, failed=1)
 
 
 @pytest.mark.parametrize("version", ["2-measured"])
