@@ -12,7 +12,6 @@ INVOCATION = Invocation(
     arguments=["--size=1"],
     folder=Path("project"),
     variables={"FAST": "0", "SHLVL": "1"},
-    modules=frozenset(),
     options={"randomly_seed": 1},
     basetemp=Path,
     cache=Path,

@@ -239,7 +239,7 @@ def test_outside_a_test(monkeypatch):
 def test_recording_all_nan_warns(project):
     project.write("def test_a(): assert_golden({'a': np.full(3, np.nan), 'b': [np.nan, 1.0]})")
     project.record().expect(
-        "test_it.py:16: GoldenWarning: #1['a'] is all NaN", passed=1, warnings=1
+        "test_it.py:15: GoldenWarning: #1['a'] is all NaN", passed=1, warnings=1
     )
 
 
