@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -159,6 +161,23 @@ def test_a_rerun_that_runs_out_of_memory_says_so(gpu_project):
     """
     run = gpu_project.write(ARRAY_TEST + source).record("--calibrate-goldens", fresh=True)
     run.expect("the GPU ran out of memory", "not calibrated")
+
+
+def test_a_rerun_starts_once_the_cache_is_released(project):
+    source = """
+    torch.ones(1, device="cuda")
+    print("test", file=open("log", "a"))
+    torch.cuda.empty_cache = lambda: print("release", file=open("log", "a"))
+    """
+    project.write("import torch\n" + ARRAY_TEST + source).record("--calibrate-goldens", fresh=True)
+    assert (project.root / "log").read_text().split()[:2] == ["test", "release"]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_without_the_wheels_the_script_says_how_to_make_them(tmp_path, pytestconfig):
+    command = ["bash", pytestconfig.rootpath / "platforms/run-gpu", sys.executable, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "make gpu-wheels" in done.stderr
 
 
 def test_deterministic_seeds_and_restores_the_gpu(card):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import multiprocessing
 import sys
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from pytest_numgold import assert_agrees
 from pytest_numgold.edits.verdict import by_float64, by_probes, measured_tolerance
+from pytest_numgold.rerun.children import Inherited
 from pytest_numgold.runtime.float64 import Float64
 from pytest_numgold.runtime.rounding import DirectedFunctions, can_direct_rounding
 
@@ -141,6 +143,12 @@ def test_loaded_weights_are_widened_and_trained(assign):
         wide = step()
     assert wide[0].dtype == torch.float64 and digests
     assert_agrees(wide, plain, tol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_spawned_rank_computes_in_float64_too():
+    with Inherited(Float64()), multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(eval, ("(__import__('torch').ones(1).float() / 3).item()",)) == 1 / 3
 
 
 def test_a_measured_tolerance_passes_the_value_and_no_gross_error():

@@ -1,10 +1,12 @@
 import os
+import sys
 
 import numpy as np
+import pytest
 
 from pytest_numgold.check.capture import Capture, stage
 from pytest_numgold.store.manifest import Manifest
-from pytest_numgold.store.writer import locked_writers
+from pytest_numgold.store.writer import flush_files, locked_writers
 from pytest_numgold.values.walk import flatten_ignoring
 
 
@@ -30,3 +32,19 @@ def test_each_file_is_on_disk_before_it_takes_its_place(tmp_path, monkeypatch):
         monkeypatch.setattr(os, "replace", move)
         assert not writer.install({"a.py::test": pending})
     assert list(moved.items()) == [("npy", True), ("json", True)]
+
+
+def test_on_macos_the_drive_is_asked_to_flush_even_if_it_may_refuse(tmp_path, monkeypatch):
+    fcntl, asked = pytest.importorskip("fcntl"), []
+
+    def refuse(descriptor, command):
+        asked.append((os.fstat(descriptor).st_ino, command))
+        raise OSError("not supported")
+
+    (file := tmp_path / "file").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", refuse)
+        flush_files([str(file)])
+    assert asked == [(file.stat().st_ino, 51)]

@@ -143,6 +143,23 @@ def test_without_git_or_a_recording_commit_it_says_what_is_missing(project):
     project.run("--golden-explain", BUG=1).expect("no commit has recorded its golden", failed=1)
 
 
+IMPATIENT = """
+from dataclasses import replace
+from pytest_numgold.rerun import versions
+
+versions.FORKED = replace(versions.FORKED, grace=4)
+"""
+
+
+def test_a_mix_that_hangs_is_left_out(project):
+    model = "A = {0}\nB = {0}\ndef value():\n    while A > B:\n        pass\n    return A / 3\n"
+    project.file("conftest.py", IMPATIENT).file("model.py", model.format(1))
+    project.write("import model\ndef test_array(): assert_golden(model.value())").record(fresh=True)
+    run = explain(project.commit().file("model.py", model.format(2)))
+    run.expect("A mix of the two versions was left out, since it ran for more than")
+    assert ("model.py", 1, 1, "A", "changed") in run.edits
+
+
 OUT_OF_TIME = """
 from pytest_numgold.rerun import variants, versions
 
