@@ -201,7 +201,7 @@ class MovedValue(Struct, kw_only=True):
     name: str
     width: int | None
     cause: Mover
-    verdict: Verdict | None = None  # only the code and a disagreement get one
+    verdict: Verdict | None = None  # always in a review; else for the code and a disagreement
     evidence: str
     base: str | None = None
     is_within_tolerance: bool = False

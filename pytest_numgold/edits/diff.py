@@ -14,6 +14,7 @@ from pytest_numgold.errors import GitError
 from pytest_numgold.git import changed_files, git
 
 _LARGEST_TEXT = 1 << 20
+_LAYOUT = re.compile(r"""#.*|[\s,()'"\\]""")
 
 # By its path, each file that differs from the base's: its text, the file to copy, or None if gone.
 Variant = dict[str, str | Path | None]
@@ -121,21 +122,29 @@ class Diff:
     def commit_of(self, edit: Edit) -> str | None:
         """Its short id and subject. None if it isn't committed."""
         with suppress(GitError):
-            if edit.new and edit.definition:
-                span = f"-L{edit.line},+{len(edit.new)}"
-                blame = git(self.top, "blame", "-ls", span, f"^{self.commit}", "--", edit.file)
-                commits = re.findall(r"^[0-9a-f]{40,}", blame, re.MULTILINE)
-                if not commits or not all(commit.strip("0") for commit in commits):
-                    return None
-                search = ["--no-walk", *commits]
-            else:
-                removed = max(edit.old or [""], key=len).strip() if edit.definition else ""
-                if not removed and git(self.top, "--no-optional-locks", "status", "-s", edit.file):
-                    return None
-                by_text = [f"-S{removed}"] if removed else []
-                search = [*by_text, f"{self.commit}..HEAD", "--", edit.file]
-            return git(self.top, "log", "-1", "--format=%h %s", *search) or None
+            span = ["--no-merges", f"{self.commit}..HEAD", "--", edit.file]
+            commits = git(self.top, "log", "--format=%h %s", *span).splitlines()
+            if edit.definition is None:
+                is_dirty = git(self.top, "--no-optional-locks", "status", "-s", edit.file)
+                return commits[0] if commits and not is_dirty else None
+
+            def state_at(revision: str) -> list[int]:
+                return _state(edit, git(self.top, "show", f"{revision}:{edit.file}"))
+
+            now = _state(edit, decode_source((self.top / edit.file).read_bytes()))
+            if commits and state_at("HEAD") == now:
+                return next((x for x in commits if state_at(f"{x.split()[0]}^") != now), commits[0])
         return None
+
+
+def _state(edit: Edit, text: str) -> list[int]:
+    """How often a file holds each side of an edit. Unlike `git blame`, it sees past a formatter."""
+    code, *sides = (
+        _LAYOUT.sub("", x) for x in (text, *map("\n".join, (edit.old or (), edit.new or ())))
+    )
+    if len(set(sides)) == 1:  # the edit is itself one of brackets or indentation
+        code, sides = text, ["\n".join(side or ()) for side in (edit.old, edit.new)]
+    return [code.count(side) for side in sides if side]
 
 
 def are_linked(first: Edit, second: Edit) -> bool:

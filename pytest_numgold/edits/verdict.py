@@ -30,6 +30,7 @@ class Judgement(NamedTuple):
     verdict: Verdict
     evidence: str
     move: float = 0.0  # relative to the size of the array, as all figures are
+    may_be_noise: bool = False  # the move is so small that more noise would account for it
 
     @property
     def urgency(self) -> tuple[int, float]:
@@ -101,6 +102,7 @@ def by_probes(
 def _by_probes(path: str, runs: list[Array]) -> Judgement:
     """For the whole array, and for each range of sizes, so that large elements hide no others."""
     eps = max(map(_eps, runs))
+    precisions = _eps(runs[0]) or eps, eps
     old, old_down, old_up, new, new_down, new_up = _numbers(*runs)
     size, moves = _size(old, new), _gaps(new, old)
     noises, jumps = [], np.zeros(old.size, bool)
@@ -110,54 +112,74 @@ def _by_probes(path: str, runs: list[Array]) -> Judgement:
         jumped = (greater > size * eps**0.25) & (greater > 1000 * lesser) | np.isinf(greater)
         noises.append(np.where(jumped, np.nan_to_num(lesser, posinf=0), greater))
         jumps |= jumped
-    judgements = [_against_noise(path, moves, noises, jumps, size, eps)]
+    judgements = [_against_noise(path, moves, noises, jumps, size, *precisions)]
     scales = np.log2(np.fmax(np.abs(old), np.abs(new))) // 10
     for scale in np.unique(scales[np.isfinite(scales) & (moves > 0)]):
-        part, own_size = scales == scale, _size(old[scales == scale], new[scales == scale])
-        own = [noise[part] for noise in noises]
-        found = _against_noise(path, moves[part], own, jumps[part], own_size, eps)
-        if found.verdict is Verdict.CHANGED and all(map(np.any, own)):
+        part = scales == scale
+        if not all(noise[part].any() for noise in noises):
+            part &= (old != 0) & (new != 0)  # an exact zero may replace a residue, as of sin(pi)
+        own, own_size = [noise[part] for noise in noises], _size(old[part], new[part])
+        found = _against_noise(path, moves[part], own, jumps[part], own_size, *precisions)
+        if found.verdict is Verdict.CHANGED:
             judgements.append(found)
     return worst(judgements)
 
 
 def _against_noise(
-    path: str, moves: Array, noises: list[Array], jumps: Array, size: float, eps: float
+    path: str,
+    moves: Array,
+    noises: list[Array],
+    jumps: Array,
+    size: float,
+    old_eps: float,
+    eps: float,
 ) -> Judgement:
+    """`eps` is that of the less precise version."""
     move, (before, after) = _rms(moves) / size, (_rms(x) / size for x in noises)
     noise, moved = max(before, after, eps), f"{_label(path)} moved by {move:.1e}"
     said = f"{moved}; its rounding noise was {before:.1e} and is {after:.1e}"
     steady_move = _rms(np.where(jumps, 0, moves)) / size
+    # Noise larger than this would hide a bug of ordinary size.
+    is_small = move <= max(eps**0.5, _WITHIN_NOISE * eps) * _WORSE
     if not (before or after or jumps.any()):
         # Probes reach neither other threads nor XLA, so the noise may be far above eps.
         verdict = Verdict.CHANGED if move > math.sqrt(eps) else Verdict.UNDECIDED
-        return Judgement(verdict, f"{moved}, and no probe moved it at all", move)
+        return Judgement(verdict, f"{moved}, and no probe moved it at all", move, is_small)
     if steady_move > _BEYOND_NOISE * noise:
-        return Judgement(Verdict.CHANGED, said, move)
+        return Judgement(Verdict.CHANGED, said, move, is_small)
     if move > _WITHIN_NOISE * noise:
         why = "a probe flipped a branch" if moves[jumps].any() else "that is too near to tell"
-        return Judgement(Verdict.UNDECIDED, f"{said}, and {why}", move)
+        return Judgement(Verdict.UNDECIDED, f"{said}, and {why}", move, is_small)
     # Rounding all one way overstates the noise, so the move itself must show the loss.
-    if min(move, after) > _WORSE * max(before, eps):
+    if min(move, after) > _WORSE * max(before, old_eps):
         return Judgement(Verdict.LESS_ACCURATE, said, move)
-    # Noise this large would hide a bug of ordinary size.
-    if move > max(eps**0.5, _WITHIN_NOISE * eps) * _WORSE or noise > _SATURATED:
+    if not is_small or noise > _SATURATED:
         return Judgement(Verdict.UNDECIDED, f"{said}, which leaves too little of it to tell", move)
     return Judgement(Verdict.ROUNDING, said, move)
 
 
 def by_names(old: Arrays, new: Arrays) -> Judgement | None:
-    """None unless the two differ only in text, or in keys that were renamed, added or dropped."""
+    """None unless the two differ only in text, in their containers, or in keys that were renamed,
+    added or dropped.
+    """
     before, after = (
         {path: (x.shape, x.tobytes()) for path, x in side.items() if x.dtype.kind != "O"}
         for side in (old, new)
     )
     fewer, more = sorted((set(before.values()), set(after.values())), key=len)
-    if not fewer <= more or any(before[x] != after[x] for x in before.keys() & after.keys()):
+    if not fewer or any(before[x] != after[x] for x in before.keys() & after.keys()):
         return None
-    if not fewer or any(re.search(r"\[\d+\]", path) for path in before.keys() ^ after.keys()):
-        return None  # a list of another length is another result
+    # A list of another length is another result.
+    has_items = any(re.search(r"\[\d+\]", path) for path in before.keys() ^ after.keys())
+    if (has_items or not fewer <= more) and _bytes_of(old, before) != _bytes_of(new, after):
+        return None
     return Judgement(Verdict.UNDECIDED, "it has other keys or labels, but the same numbers")
+
+
+def _bytes_of(arrays: Arrays, paths: Iterable[str]) -> bytes:
+    """Of all their numbers in sorted order."""
+    numbers = _numbers(*(arrays[path] for path in paths))
+    return np.sort(np.concatenate(numbers)).tobytes()
 
 
 def measured_tolerance(expected: Arrays, pairs: Iterable[tuple[Arrays, Arrays]]) -> str | None:
@@ -199,6 +221,9 @@ def _moved(old: Arrays, new: Arrays) -> list[str]:
 
 
 def _is_numeric(array: Array) -> bool:
+    """Integers that no float holds, such as hashes, are contents like text."""
+    if array.dtype.kind in "iu":
+        return max(int(array.max(initial=0)), -int(array.min(initial=0))) <= 2**53
     return array.dtype.kind not in "OmM"
 
 

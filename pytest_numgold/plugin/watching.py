@@ -22,6 +22,7 @@ from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import Watched
 from pytest_numgold.review.imports import forgiving_imports
 from pytest_numgold.review.listings import Listings
+from pytest_numgold.review.parts import named_like
 from pytest_numgold.review.sources import Side, TestFiles
 from pytest_numgold.runtime.generators import generator_states
 from pytest_numgold.store.layout import path_from
@@ -153,8 +154,12 @@ class Watching:
     def _end(self, owner: str, watcher: Watcher) -> None:
         self._ended.append(watcher)
         self._values.pop(owner, None)
-        if watcher.listing:
-            self._values[owner] = self._listings.put_listing(watcher.listing)
+        assert self._item is not None
+        listing, (original, _) = watcher.listing, self._item.stash.get(REPLAY, (None, False))
+        if original and owner in original.listings:
+            listing = named_like(listing, self._listings.listing(original.listings[owner]))
+        if listing:
+            self._values[owner] = self._listings.put_listing(listing)
 
     def _result(self, item: Any) -> Watched:
         owners = [_OWN, *internals.fixtures_used(item)]

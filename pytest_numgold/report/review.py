@@ -66,7 +66,8 @@ def move_line(move: MovedValue) -> str:
 def remarks(review: Review) -> Iterator[str]:
     """What a quiet review doesn't vouch for."""
     if review.quiet_edits:
-        where = " in what was compared" if review.cant_run else ""
+        has_gaps = review.cant_run or review.on_one_side or review.unrepeatable
+        where = " in what was compared" if has_gaps or unnamed_moves(review) else ""
         other = "other edit" if review.edits else "edit"
         yield f"{words.count(review.quiet_edits, other)} moved nothing{where}."
     if places := review.unexecuted_edits:

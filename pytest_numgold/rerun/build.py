@@ -37,6 +37,11 @@ class Builder(NamedTuple):
     say: Callable[[str], None]
     watchdog: Watchdog
 
+    def names(self, file: str) -> bool:
+        """Whether the command mentions this file, as it does its script."""
+        paths = re.findall(r"[\w./-]+", self.command or "")
+        return any(f"/{file}".endswith(f"/{path.removeprefix('./')}") for path in paths)
+
     def products(
         self, own: OwnCode, commit: str, root: Path, sources: Mapping[str, bytes]
     ) -> Products:

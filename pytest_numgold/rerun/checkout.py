@@ -10,8 +10,9 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib.util import cache_from_source
 from itertools import islice, takewhile
 from pathlib import Path
@@ -78,7 +79,8 @@ class Checkout:
 
     def add_products(self, builder: Builder) -> None:
         """Those of the working tree, unless compiled sources have changed. May raise BuildError."""
-        own, changed = self._own, self._changed_sources()
+        is_source = partial(self._is_source, builder)
+        own, changed = self._own, self._changed_sources(is_source)
         # An installed module that isn't where its source is may still be a copy of that.
         edited = {Path(file).name for file in changed_files(self.top, self.commit)}
         products = {
@@ -89,7 +91,7 @@ class Checkout:
         if changed and (builder.command or any(map(is_binary, products.values()))):
             root, theirs = own.build_root(changed[0]), products
             files = {x.as_posix() for x in self._files}
-            sources = {x: (self.folder / x).read_bytes() for x in filter(self._is_source, files)}
+            sources = {x: (self.folder / x).read_bytes() for x in filter(is_source, files)}
             sources[""] = ascii(build_settings(self.folder / root)).encode()
             products = builder.products(own, self.commit, root, sources)
             edits = {x: self.top / x if (self.top / x).exists() else None for x in changed}
@@ -100,15 +102,15 @@ class Checkout:
                 self._files.append(Path(place))
                 self.inputs.add(str(file))
 
-    def _is_source(self, file: str) -> bool:
-        return is_compiled_source(file) or file in self._own.compiled_sources
+    def _is_source(self, builder: Builder, file: str) -> bool:
+        return is_compiled_source(file) or file in self._own.compiled_sources or builder.names(file)
 
-    def _changed_sources(self) -> list[str]:
+    def _changed_sources(self, is_source: Callable[[str], bool]) -> list[str]:
         def has_changed(file: str) -> bool:
             new, old = self.top / file, self.folder / file
             if new.name == "pyproject.toml":
                 return build_settings(new.parent) != build_settings(old.parent)
-            return self._is_source(file) and not _are_equal(str(new), old)
+            return is_source(file) and not _are_equal(str(new), old)
 
         return list(filter(has_changed, changed_files(self.top, self.commit)))
 

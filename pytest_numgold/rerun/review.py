@@ -34,7 +34,7 @@ from pytest_numgold.rerun.watched import (
     has_stopped,
     run_on_both,
 )
-from pytest_numgold.results import MovedValue, Mover, Review, TestRun
+from pytest_numgold.results import MovedValue, Mover, Review, TestRun, Verdict
 from pytest_numgold.review.sources import TestFiles
 from pytest_numgold.runtime.start import process_start
 
@@ -213,6 +213,17 @@ class Reviewer:
         for value in (Assertion(runs.place, name) for name in names):
             if not any(value.name in versions.listing(x.run) for x in runs.olds):
                 review.on_one_side += not stopped
+            elif value in versions.varying and runs.has_stopped_repeating(value):
+                move = MovedValue(
+                    test=test.test,
+                    name=value.name,
+                    width=test.width,
+                    cause=Mover.VARIATION,
+                    verdict=Verdict.UNDECIDED,
+                    evidence="it differs from run to run, but repeats on the base",
+                    base=review.base,
+                )
+                review.moves.append(move)
             elif versions.parts(value, new) and versions.parts(value, old):
                 review.same += 1
                 review.partly_unrepeatable += value in versions.varying

@@ -39,6 +39,8 @@ _SLOWDOWN, _SECONDS = 500, 600
 BASE = frozenset[Edit]()
 FORKED = Conditions(may_fork=True, slowdown=20, grace=20)
 PROBES = ("down", "up")
+# These also reach what modules compute as they load. They come last, as they may change test ids.
+_EARLY_PROBES = ("down from the start", "up from the start")
 
 
 class OutOfTimeError(Exception):
@@ -51,7 +53,8 @@ def time_limit(tests: Iterable[TestRun]) -> float:
 
 def ways_to_judge(*, has_torch: bool) -> list[Sequence[str]]:
     """Each is tried for the values that those before it couldn't judge."""
-    return [*([["float64"]] if has_torch else []), *([PROBES] if can_direct_rounding() else [])]
+    probes = [PROBES, _EARLY_PROBES] if can_direct_rounding() else []
+    return [*([["float64"]] if has_torch else []), *probes]
 
 
 class Calls:
@@ -165,8 +168,9 @@ class Versions:
             return replace(slow, instrument=Sampling(), shares_fixtures=False, watch=None)
         if way == "float64":
             return replace(slow, instrument=Inherited(Float64()), from_start=True)
-        if way in PROBES:  # the rounding mode belongs to one thread
-            return replace(slow, instrument=Inherited(DirectedFunctions(way)), width=1)
+        if way in PROBES + _EARLY_PROBES:  # the rounding mode belongs to one thread
+            probe = Inherited(DirectedFunctions(way.split()[0]))
+            return replace(slow, instrument=probe, width=1, from_start=way in _EARLY_PROBES)
         return self.conditions
 
     def are_same(self, value: Assertion, first: Rerun, second: Rerun) -> bool | None:
@@ -217,7 +221,10 @@ class Versions:
         found: dict[int, Judgement] = {}
         unsure: set[int] = set()  # where float64 disagrees, but was given rounded numbers
         for ways in ways_to_judge(has_torch=has_torch):
-            if not (places := [place for place in range(len(pairs)) if place not in found]):
+            places = [place for place in range(len(pairs)) if place not in found]
+            if ways is _EARLY_PROBES:
+                places = [place for place, judgement in found.items() if judgement.may_be_noise]
+            if not places:
                 continue
             tests = sorted({pairs[place][0].test for place in places})
             jobs = [(version, way) for version in (old, new) for way in ("plain", *ways)]
@@ -229,9 +236,11 @@ class Versions:
                 news = [self.arrays(after, x, (before, reruns[0])) for x in reruns[half:]]
                 if not (olds[0] and news[0]):
                     continue
-                if ways is PROBES:
+                if ways in (PROBES, _EARLY_PROBES):
                     probes = ([x for x in side[1:] if x] for side in (olds, news))
-                    found[place] = verdicts.by_probes(olds[0], news[0], *probes)
+                    probed = verdicts.by_probes(olds[0], news[0], *probes)
+                    if ways is PROBES or probed.move:  # which it lacks if a probe didn't get there
+                        found[place] = probed
                 elif olds[1] and news[1]:
                     judgement = verdicts.by_float64(olds[0], news[0], olds[1], news[1])
                     is_fair = reruns[1].observed == reruns[3].observed

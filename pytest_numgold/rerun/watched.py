@@ -12,6 +12,7 @@ from pytest_numgold.rerun.versions import BASE, Assertion, Versions
 from pytest_numgold.results import TestRun, Verdict
 from pytest_numgold.review.listings import Listing, Listings, Parts
 from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts, without
+from pytest_numgold.values.dtypes import Array
 
 # A count or a choice that is drawn at random may repeat a few times by chance.
 _CONFIRMATIONS = 6
@@ -28,6 +29,7 @@ class WatchedVersions(Versions):
         assert reruns.context.staging is not None
         self.left_out: dict[Assertion, set[str]] = {}
         self._listings = Listings(reruns.context.staging)
+        self.array = self._listings.array
         self.joined = lru_cache(maxsize=32)(self._join)
 
     def listing(self, run: TestRun | None) -> Listing:
@@ -57,7 +59,7 @@ class WatchedVersions(Versions):
         self, value: Assertion, rerun: Rerun, like: tuple[Assertion, Rerun]
     ) -> Arrays | None:
         parts = self.parts(value, rerun)
-        return {path: self._listings.array(x) for path, x in parts.items()} if parts else None
+        return {path: self.array(x) for path, x in parts.items()} if parts else None
 
     def judge(
         self,
@@ -139,10 +141,26 @@ class Repeats:
         return bool(moved) and (not self.has_repeated or any(map(self._is_coarse, moved)))
 
     def _is_coarse(self, value: Assertion) -> bool:
-        """Whether it holds so little that two random draws of it may be equal."""
         arrays = self._versions.arrays(value, self.news[0], (value, self.news[0])) or {}
-        numbers = [x for array in arrays.values() for x in array.ravel()[: _FEW + 1].tolist()]
-        return len(numbers) <= _FEW and all(len(repr(x)) <= _SHORT for x in numbers)
+        return _are_coarse(arrays.values())
+
+    def has_stopped_repeating(self, value: Assertion) -> bool:
+        """Whether a part varies that is steady on the base, as when an edit has lost a seed."""
+        versions = self._versions
+        new, old = (
+            [versions.listing(x.run).get(value.name) or {} for x in side]
+            for side in (self.news, [*self.olds, self._first])
+        )
+        paths = (unsteady_parts(new) - unsteady_parts(old)) & old[0].keys()
+        arrays = (versions.array(old[0][path]) for path in paths)
+        # A single integer may be a clock's, which the base has read twice within one tick.
+        return not _are_coarse(x for x in arrays if x.dtype.kind in "fc" or x.size > _FEW)
+
+
+def _are_coarse(arrays: Iterable[Array]) -> bool:
+    """Whether they hold so little that two random draws of them may be equal."""
+    numbers = [x for array in arrays for x in array.ravel()[: _FEW + 1].tolist()]
+    return len(numbers) <= _FEW and all(len(repr(x)) <= _SHORT for x in numbers)
 
 
 def run_on_both(versions: WatchedVersions, tests: Sequence[Repeats], way: str) -> None:

@@ -1,10 +1,10 @@
 """Which parts of a value say nothing about the code, and are left out of a review."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 
-from pytest_numgold.review.listings import Parts
+from pytest_numgold.review.listings import Listing, Parts
 
 # Up to the end of the last attribute in a path. A key's own dots stand between quotes.
 _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
@@ -39,6 +39,19 @@ def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set
     parting = next((place for place, (a, b) in pairs if a != b), min(len(new), len(old)))
     calls, others = (Counter(map(_line_of, names)) for names in (new, old))
     return {x for x in new[parting:] if has_failed or calls[_line_of(x)] != others[_line_of(x)]}
+
+
+def named_like(listing: Listing, original: Listing) -> Listing:
+    """A decorator or an alias changes the name of a call, so a line's calls pair by their order."""
+    own, others = (defaultdict[str, list[str]](list) for _ in range(2))
+    for by_place, names in ((own, listing), (others, original)):
+        for name in names:
+            by_place[_line_of(name).partition("() at ")[2] or name].append(name)
+    renamed: dict[str, str] = {}
+    for place, calls in own.items():
+        if len(calls) == len(others[place]) and set(calls) != set(others[place]):
+            renamed |= zip(calls, others[place], strict=True)
+    return {renamed.get(name, name): parts for name, parts in listing.items()}
 
 
 def _line_of(name: str) -> str:

@@ -1,5 +1,6 @@
 """Which files are the tests, which a review runs on both versions, and which are the code."""
 
+import re
 from collections.abc import Iterable
 from enum import Enum, auto
 from fnmatch import fnmatch
@@ -8,7 +9,7 @@ from pathlib import Path
 from pytest_numgold.runtime.imports import Author, author_of
 
 _FOLDERS = frozenset({"test", "tests"})
-_NAMES = ("conftest.py", "test_*.py", "*_test.py")
+_SIGN_OF_TESTS = re.compile(rb"\b(def test|class Test|pytest|unittest)")
 
 
 class Side(Enum):
@@ -23,7 +24,7 @@ class TestFiles:
     def __init__(self, root: Path, patterns: Iterable[str]) -> None:
         """`patterns` are pytest's `python_files`."""
         self._root = root
-        self._patterns = {*_NAMES, *patterns} - {"*.py"}
+        self._patterns = {*patterns} - {"*.py"}
         self._others: set[Path] = set()
 
     def add(self, file: Path) -> None:
@@ -33,10 +34,11 @@ class TestFiles:
     def __contains__(self, file: Path) -> bool:
         # The folders above the project say nothing about it.
         folders = [x.name for x in file.parents if not self._root.is_relative_to(x)]
-        return (
-            file in self._others
-            or any(fnmatch(file.name, pattern) for pattern in self._patterns)
-            or not _FOLDERS.isdisjoint(folders)
+        if file in self._others or file.name == "conftest.py" or not _FOLDERS.isdisjoint(folders):
+            return True
+        # The name alone says too little, since a module on statistics may be t_test.py.
+        return any(fnmatch(file.name, pattern) for pattern in self._patterns) and (
+            not file.is_file() or bool(_SIGN_OF_TESTS.search(file.read_bytes()))
         )
 
     def side_of(self, file: str) -> Side:

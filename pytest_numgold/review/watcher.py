@@ -110,7 +110,10 @@ class Watcher:
             _idle_files.add(file)
 
     def _on_call(self, frame: FrameType, code: CodeType) -> None:
-        side = self._side_of(code.co_filename)
+        file = code.co_filename
+        if code.co_name == "__init__" and file.startswith("<"):  # a dataclass has generated it
+            file = frame.f_globals.get("__file__") or file
+        side = self._side_of(file)
         asserted = _asserted_parameter(frame) if side is not Side.TESTS else None
         if side is not Side.PROJECT and not asserted:
             return

@@ -148,6 +148,23 @@ def test_an_edit_has_its_own_commit(program, project):
     }
 
 
+@pytest.mark.parametrize(
+    "versions",
+    [
+        ["a = max(1, 2)", "a = max(1, 3)", "a = max(\n        1,\n        3,  # why\n    )"],
+        ["a = 1\n    a = a + 1\n    b = 1", "a = 1\n    b = 1", "a = 1\n    b = 1\n\n"],
+        ["b\n    a = 1 - 2 + 3", "b\n    a = 1 - (2 + 3)", "b  # why\n    a = 1 - (2 + 3)"],
+    ],
+)
+def test_a_later_change_of_layout_takes_no_blame(program, project, versions):
+    old, *later = (f"def f():\n    {body}\n    return a\nresult = f()" for body in versions)
+    diff = program(old, later[-1]).diff
+    diff.commit = project.git("rev-parse", "HEAD").stdout.strip()
+    for source, subject in zip(later, ("guilty", "innocent"), strict=True):
+        project.file("m.py", source).git("commit", "-am", subject)
+    assert diff.commit_of(diff.edits[0].hunks[-1]).endswith(" guilty")
+
+
 @pytest.mark.parametrize(("count", "most"), [(15, 10), (150, 18), (1200, 24)])
 def test_the_runs_grow_with_the_logarithm_of_the_idle_edits(program, count, most):
     sides = ("".join(f"K{n} = {value}\n" for n in range(count)) + "result = K7" for value in (0, 1))

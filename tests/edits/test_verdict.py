@@ -57,6 +57,10 @@ def chaos(x):
         ),
         # Large elements don't hide a change of the small ones.
         (lambda: np.r_[X * 1e9, X / 1e9], lambda: np.r_[X * 1e9, X / 1.01e9], "changed"),
+        (lambda: np.r_[X * 1e25, 1.4], lambda: np.r_[X * 1e25, 1.67], "changed"),
+        (lambda: np.r_[X / 3, np.sin(np.pi)], lambda: np.r_[X / 3, 0], "rounding"),
+        (lambda: X / 3, lambda: X.astype("f4") / 3, "less accurate"),
+        (lambda: 2**60 + 1, lambda: 2**60 + 2, "changed"),
         (lambda: steps(0.1), lambda: steps(np.nextafter(0.1, 1)), "undecided"),
         (lambda: chaos(X / 2), lambda: chaos(X / 2 + 1e-9), "undecided"),
         (lambda: X / 3, lambda: np.where(X > 1, np.nan, X / 3), "changed"),

@@ -2,6 +2,8 @@
 
 import sys
 import unittest
+from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from scipy.optimize import brentq
 from pytest_numgold.edits.verdict import by_names
 from pytest_numgold.review import sources, watcher
 from pytest_numgold.review.listings import Listings
-from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts
+from pytest_numgold.review.parts import named_like, new_attributes, unpaired, unsteady_parts
 from pytest_numgold.review.sources import Side
 from pytest_numgold.store.files import Staging
 from pytest_numgold.values.passive import MOST_PARTS, read_passively
@@ -54,6 +56,16 @@ def test_only_what_returns_to_the_test_is_captured(watch):
         brentq(project["inner"], 0, 5)
     assert called(watch) == ["outer", "Fit", "inner"]
     assert list(list(watch.listing.values())[1]) == [".weights[0]"]
+
+
+def test_a_dataclass_is_captured_once_it_is_complete(watch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "project", module := ModuleType("project"))
+    source = "@dataclass\nclass Box:\n  x: float\n  def __post_init__(self): self.area = self.x**2"
+    vars(module).update(__file__="project.py", dataclass=dataclass)
+    exec(compile(source, "project.py", "exec"), vars(module))
+    with watch.watching():
+        module.Box(1.5)
+    assert [list(parts) for parts in watch.listing.values()] == [[".area", ".x"]]
 
 
 def test_the_actual_argument_of_each_librarys_assertion(watch):
@@ -110,6 +122,21 @@ def test_calls_are_not_paired_once_their_numbers_may_have_shifted():
     assert unpaired(["g", "f", "f, call 2"], ["f"], has_failed=False) == {"g", "f", "f, call 2"}
 
 
+@pytest.mark.parametrize(
+    ("own", "original", "paired"),
+    [
+        (["g() at line 1", "f() at line 1"], ["f() at line 1", "f() at line 1, call 2"], True),
+        (["g() at line 1", "f() at line 1"], ["f() at line 1", "g() at line 1"], False),
+        (["g() at line 1"], ["f() at line 2"], False),
+        (["g() at line 1"], ["f() at line 1", "h() at line 1"], False),
+        (["the golden 'a'"], ["the golden 'b'"], False),
+    ],
+)
+def test_a_call_under_another_name_is_paired_by_its_place(own, original, paired):
+    renamed = named_like({x: {"": x} for x in own}, {x: {} for x in original})
+    assert renamed == {x: {"": y} for x, y in zip(original if paired else own, own, strict=True)}
+
+
 def test_the_parts_that_are_left_out():
     assert unsteady_parts([{"a": "1", "b": "1"}, {"a": "1", "b": "2"}]) == {"b"}
     assert unsteady_parts([{"a": "1"}, None]) == {"a"}
@@ -124,10 +151,14 @@ def test_the_parts_that_are_left_out():
         ("pkg/tests/data.csv", True),
         ("conftest.py", True),
         ("check_a.py", True),
+        ("check_mesh.py", False),
+        ("t_test.py", False),
     ],
 )
 def test_which_files_are_tests(tmp_path, file, is_test):
-    root = tmp_path / "tests" / "project"
+    (root := tmp_path / "tests" / "project").mkdir(parents=True)
+    (root / "check_a.py").write_text("def test_a(): pass")
+    (root / "check_mesh.py").write_text("def check_mesh(): pass")
     assert (root / file in sources.TestFiles(root, ["check_*.py"])) is is_test
 
 
@@ -136,6 +167,9 @@ def test_which_files_are_tests(tmp_path, file, is_test):
     [
         ({"['c']": 1.5, "['b']": 2.5}, True),
         ({"['a']": 1.5}, True),
+        ({"[0]": 1.5, "[1]": 2.5}, True),
+        ({"": [1.5, 2.5]}, True),
+        ({"": [1.5, 3.5]}, False),
         ({"['a']": 2.5, "['b']": 1.5}, False),
         ({"['c']": 3.5, "['b']": 2.5}, False),
         ({"['a']": 1.5, "['b']": 2.5, "['c'][0]": 1.5}, False),

@@ -129,6 +129,20 @@ def test_a(): assert_golden(float(subprocess.check_output("./solver")), tol=1e-3
 """
 
 
+def test_a_change_to_the_build_script_builds_the_base(project):
+    def build(rate):
+        project.file("build.sh", f"cc -DRATE={rate} solver.c -o solver")
+        subprocess.run(["sh", "build.sh"], check=True)
+
+    project.file("solver.c", PROGRAM.replace("1.5", "RATE")).ini("golden_build = sh ./build.sh")
+    build(1.5)
+    project.file(".gitignore", "solver").write(STARTS_IT).record()
+    project.commit()
+    build(1.50001)
+    run = project.run("--golden-against=main", "--golden-mode=tolerance")
+    run.expect("building", "base 1.5", failed=1)
+
+
 def test_a_program_with_its_own_command_and_a_build_that_fails(project):
     def build(source):
         project.file("solver.c", source)

@@ -135,6 +135,24 @@ def test_random_choices_raise_no_alarm_and_a_failing_test_keeps_its_outcome(suit
     assert not run.moves and "The review failed" not in run
 
 
+def test_a_wrapper_a_lost_seed_and_a_table_that_is_computed_on_import(project):
+    model = """import numpy as np
+GRID = np.cumsum(np.ones(2000) * 0.1) - np.arange(2000) * 0.0999
+def grid(): return GRID * 3
+def draw(): return np.random.default_rng(0).random(3)
+def area(): return 3.14
+"""
+    tests = "import model\ndef test_a():\n model.grid()\n model.draw()\n model.area()"
+    project.file("model.py", model).write(tests).commit()
+    model = model.replace("np.cumsum(np.ones(2000) * 0.1)", "np.arange(1, 2001) * 0.1")
+    model = model.replace("rng(0)", "rng()").replace(
+        "def area(): return 3.14", "area = lambda: 3.2"
+    )
+    run = review(project.file("model.py", model), code=1, passed=1)
+    verdicts = {x["name"].partition("(")[0]: x["verdict"] for x in run.report["moves"]}
+    assert verdicts == {"<lambda>": "changed", "draw": "undecided", "grid": "rounding"}
+
+
 def test_a_review_that_compared_nothing_fails(suite):
     review(suite.write("def test_a(): assert 1"), code=1, passed=1).expect("compared nothing")
 
