@@ -196,6 +196,7 @@ def warn_of_nans(capture: Capture, arrays: list[StoredArray]) -> None:
     for array in arrays:
         leaf = capture.leaves[array.path]
         candidate = array.min is None and leaf.array.size and float_format(leaf.dtype)
-        if candidate and all(np.isnan(block).all() for block in leaf.blocks()):
+        is_attribute = "['attrs']" in array.path  # such as netCDF's _FillValue
+        if candidate and not is_attribute and all(np.isnan(block).all() for block in leaf.blocks()):
             message = f"{capture.name}{array.path} is all NaN, so its golden checks no number"
             warnings.warn(message, GoldenWarning, stacklevel=4)

@@ -10,7 +10,6 @@ import numpy as np
 
 from pytest_numgold.compare.differences import Allowance, Difference, Element, Region
 from pytest_numgold.compare.sketch import has_sizes
-from pytest_numgold.compare.tolerance import EXACT
 from pytest_numgold.values.dtypes import (
     Array,
     arithmetic_dtype,
@@ -110,7 +109,9 @@ class Pair:
                 np.searchsorted(growth.stops, steps, "right")
             ]
             limit = np.minimum(limit, tighter)
-        if self.expected.printed and allowance != EXACT:
+        if self.expected.printed and (
+            allowance.atol or allowance.rtol or self.error_bars is not None
+        ):
             limit = limit + 1.000001 * last_digit(expected, self.expected.printed)
         return limit
 

@@ -129,6 +129,12 @@ def _fitted(rule: Rule, leaf: Leaf, path: str) -> Rule:
         return rule
     if leaf.is_label or leaf.exact or leaf.dtype == "bool" or not is_number(leaf.dtype):
         return {}
+    names = leaf.axes.names if leaf.axes else None
+    if bars.dims and names and names[-len(bars.dims) :] != bars.dims:
+        raise ValueError(
+            f"atol has the dimensions {bars.dims}, and value{path} has {names}. Give it the "
+            "same ones in the same order, as its broadcast_like does."
+        )
     try:
         np.broadcast_to(bars.array, leaf.shape)
     except ValueError:

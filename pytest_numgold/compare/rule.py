@@ -27,6 +27,7 @@ class ErrorBars(float):
     """An `atol` for each element. As a number it is their median, which is all that is stored."""
 
     array: Any
+    dims: tuple[str, ...]  # of a labelled array
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -46,7 +47,7 @@ def _error_bars(value: Any) -> ErrorBars:
     if not (np.isfinite(array) & (array >= 0)).all():
         raise ValueError("each element of atol must be finite and not negative")
     bars = ErrorBars(np.median(array))
-    bars.array = array.astype(float)
+    bars.array, bars.dims = array.astype(float), tuple(map(str, getattr(value, "dims", ())))
     return bars
 
 

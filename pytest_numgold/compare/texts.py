@@ -28,7 +28,11 @@ def with_lines(
             continue
         for found in sorted(own, key=lambda x: x.severity, reverse=True)[:_MOST_SHOWN]:
             row = _row_of(found, actual.get(found.path), expected.get(found.path))
-            if row is not None and (index := now.line_of(found.path, row)) is not None:
+            if (
+                row is not None
+                and not found.up_to
+                and (index := now.line_of(found.path, row)) is not None
+            ):
                 found.line = TextLine(index + 1, now.line(index), was.line(index))
     return differences
 

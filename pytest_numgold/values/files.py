@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,6 +20,9 @@ MOST_FILES = 10_000
 MOST_TEXT_BYTES = 512 << 20
 _CLUTTER = (".DS_Store", "Thumbs.db")
 
+# It takes the steps into a folder, such as `['logs']['a.txt']`, and the name at their end.
+IsIgnored = Callable[[str, str], bool]
+
 
 class Undecoded(NamedTuple):
     content: bytes
@@ -32,8 +36,11 @@ class _Format(NamedTuple):
 
 def _parquet(parquet: Any, path: Path) -> Any:
     table = parquet.read_table(path)
-    # pandas notes its own version there.
-    metadata = {x.decode(): y for x, y in (table.schema.metadata or {}).items() if x != b"pandas"}
+    metadata = {x.decode(): y for x, y in (table.schema.metadata or {}).items()}
+    # Beside its own version, pandas keeps there an index that is a range.
+    for index in json.loads(metadata.pop("pandas", "{}")).get("index_columns", ()):
+        if type(index) is dict and (index["name"], index["start"], index["step"]) != (None, 0, 1):
+            metadata["index"] = index
     return {"table": table, "attrs": metadata} if metadata else table
 
 
@@ -42,6 +49,24 @@ def _safetensors(safetensors: Any, path: Path) -> Any:
     with safetensors.safe_open(path, "numpy") as file:
         metadata = {"attrs": file.metadata()} if file.metadata() else {}
         return metadata | {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _netcdf(netcdf: Any, path: Path) -> Any:
+    """The library gives zeros for what a classic file lacks."""
+    file = netcdf.Dataset(path)
+    sizes = (x.size * x.dtype.itemsize for x in file.variables.values())
+    if file.data_model.startswith("NETCDF3") and sum(sizes) >= path.stat().st_size:
+        file.close()
+        raise ValueError("it is cut short")
+    return file
+
+
+def _image(pillow: Any, path: Path) -> Any:
+    image = pillow.open(path)
+    if not image.mode.startswith("I") and re.search(";16[BLN]", str(image.tile)):
+        image.close()
+        raise ValueError("Pillow drops the low byte of its 16-bit colours, so assert its array")
+    return image
 
 
 def _zarr(zarr: Any, path: Path) -> Any:
@@ -54,16 +79,14 @@ _SUFFIXES = {
     ".npy .npz": _Format("numpy", "numpy", lambda x, path: x.load(path, allow_pickle=False)),
     ".json": _Format("json", "json", lambda _, path: json.loads(path.read_bytes())),
     ".parquet": _Format("pyarrow", "pyarrow.parquet", _parquet),
-    ".nc .nc4": _Format("netCDF4", "netCDF4", lambda x, path: x.Dataset(path)),
+    ".nc .nc4": _Format("netCDF4", "netCDF4", _netcdf),
     ".h5 .hdf5": _Format("h5py", "h5py", lambda x, path: x.File(path, "r")),
     ".fits .fit .fts": _Format(
         "astropy", "astropy.io.fits", lambda x, path: x.open(path, memmap=False)
     ),
     ".zarr": _Format("zarr", "zarr", _zarr),
     ".safetensors": _Format("safetensors", "safetensors", _safetensors),
-    ".png .jpg .jpeg .tif .tiff .gif .bmp .webp": _Format(
-        "pillow", "PIL.Image", lambda x, path: x.open(path)
-    ),
+    ".png .jpg .jpeg .tif .tiff .gif .bmp .webp": _Format("pillow", "PIL.Image", _image),
 }
 _FORMATS = {suffix: row for suffixes, row in _SUFFIXES.items() for suffix in suffixes.split()}
 
@@ -73,11 +96,8 @@ class FileError(ValueError):
 
 
 @contextmanager
-def opened(path: Path, is_ignored: Callable[[str], bool]) -> Iterator[Any]:
-    """The block may read more of it, so an error there is the file's too.
-
-    `is_ignored` takes the steps into a folder, such as `['logs']['a.txt']`.
-    """
+def opened(path: Path, is_ignored: IsIgnored) -> Iterator[Any]:
+    """The block may read more of it, so an error there is the file's too."""
     try:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
@@ -90,7 +110,7 @@ def opened(path: Path, is_ignored: Callable[[str], bool]) -> Iterator[Any]:
         raise FileError(f"can't read {path}: {cause}") from None
 
 
-def _open(path: Path, is_ignored: Callable[[str], bool]) -> AbstractContextManager[Any]:
+def _open(path: Path, is_ignored: IsIgnored) -> AbstractContextManager[Any]:
     row = _FORMATS.get(path.suffix.lower())
     members = _Listing(path, is_ignored).of(path, "") if path.is_dir() else None
     if members is not None and path.suffix.lower() != ".zarr":
@@ -114,7 +134,7 @@ def _text_or_bytes(path: Path) -> Text | Undecoded:
     if is_large or len(content) > MOST_TEXT_BYTES:
         raise ValueError(f"a text or plain bytes may have up to {MOST_TEXT_BYTES >> 20} MiB")
     try:
-        return Text(content.decode("utf-8-sig"))
+        return Undecoded(content) if b"\0" in content else Text(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         return Undecoded(content)
 
@@ -130,7 +150,7 @@ def _chunks(file: Any) -> Iterator[bytes]:
 class _Listing:
     """All of a folder is counted before any of it is read."""
 
-    def __init__(self, top: Path, is_ignored: Callable[[str], bool]) -> None:
+    def __init__(self, top: Path, is_ignored: IsIgnored) -> None:
         self._top, self._is_ignored = top, is_ignored
         self._files = self._bytes = 0
 
@@ -138,7 +158,7 @@ class _Listing:
         members: dict[str, Any] = {}
         for path in (x for x in folder.iterdir() if x.name not in _CLUTTER):
             inner, members[path.name] = f"{steps}[{path.name!r}]", path
-            if self._is_ignored(inner):
+            if self._is_ignored(inner, path.name):
                 continue
             self._count(path)
             if path.is_symlink():

@@ -61,8 +61,8 @@ def match(key: Key, path: str) -> Specificity | None:
     """How specifically `key` names the part at `path` or a part above it; None if it doesn't."""
     names, added = _names(path), set[int]()
     if isinstance(key, UsersKey):
-        ends = (step.end() for step in _STEP.finditer(path))
-        added = {len(_names(path[:end])) - 1 for end in ends if path[:end] in key.added}
+        for step in (x for x in _STEP.finditer(path) if path[: x.end()] in key.added):
+            added.update(range(*(len(_names(path[:end])) for end in step.span())))
         key = key.key
     matches = (
         found

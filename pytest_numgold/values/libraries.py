@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from types import MemberDescriptorType
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,27 @@ def public_attributes(value: object, *, accessors: bool = False) -> dict[str, An
     """Those that it stores. `accessors` adds each property `x` that stands for a stored `_x`,
     or else all properties, if it stores nothing in public, as a wrapper doesn't.
     """
+    found = _stored_attributes(value)
+    if accessors:
+        cls, kinds = type(value), (property, GetSetDescriptorType)
+        public = [x for x in dir(cls) if x[0] != "_" and isinstance(getattr(cls, x, 0), kinds)]
+        backed = [name for name in public if f"_{name}" in found]
+        for name in backed if backed or any(x[0] != "_" for x in found) else public:
+            with suppress(AttributeError):
+                found[name] = getattr(value, name)
+    return {name: found[name] for name in sorted(found) if not name.startswith("_")}
+
+
+def private_arrays(value: object) -> list[str]:
+    """The names of the attributes that hold some, and that no property of that name shows."""
+    return [
+        name
+        for name, item in _stored_attributes(value).items()
+        if name[0] == "_" and not hasattr(type(value), name[1:]) and any(arrays_in(item))
+    ]
+
+
+def _stored_attributes(value: object) -> dict[str, Any]:
     slots = (x for cls in type(value).__mro__ for x in vars(cls).values())
     found: dict[str, Any] = {}
     for slot in (x for x in slots if isinstance(x, MemberDescriptorType)):
@@ -44,14 +65,7 @@ def public_attributes(value: object, *, accessors: bool = False) -> dict[str, An
             found[slot.__name__] = slot.__get__(value)
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
-    if accessors:
-        cls = type(value)
-        public = [x for x in dir(cls) if x[0] != "_" and isinstance(getattr(cls, x, 0), property)]
-        backed = [name for name in public if f"_{name}" in found]
-        for name in backed if backed or any(x[0] != "_" for x in found) else public:
-            with suppress(AttributeError):
-                found[name] = getattr(value, name)
-    return {name: found[name] for name in sorted(found) if not name.startswith("_")}
+    return found
 
 
 def arrays_in(

@@ -4,6 +4,7 @@ Lines with the same words form a table, so each column has its own magnitude. `[
 each table's line with `{}` for its numbers, and `['lines']` says which table each line is from.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,18 +17,20 @@ import numpy as np
 import xxhash
 
 from pytest_numgold.values.dtypes import Array
-from pytest_numgold.values.leaf import Leaf, Leaves, Printed, Source, gather, object_leaf
+from pytest_numgold.values.leaf import Axes, Leaf, Leaves, Printed, Source, gather, object_leaf
 
 WORDS, LINES = "['words']", "['lines']"
 MOST_COLUMNS = 20_000
 
-# Versions such as 1.2.3, and integers too long for a float, are words. Fortran writes 1.0D-03 and
-# 1.0-100, and its columns may touch.
+# Versions such as 1.2.3, and integers too long for a float, are words. A hash such as 3e99ab has no
+# exponent. Fortran writes 1.0D-03 and 1.0-100, its columns may touch, and dots may lead to them.
 _NUMBER = re.compile(
     r"""(?=[-+.\dNnIi]) ([-+]? (?:
-        (?: (?<![\d.]) | (?<=[EeDd][-+]\d\d) ) (?: \d+\.\d* | (?<!\w)\.\d+ ) (?!\d*\.\d)
-            (?: [EeDd][-+]? (?: \d\d(?=\d+\.\d) | \d+ ) | (?<=\d)[-+]\d{3}(?![\d.]) )?
-        | (?<![\w.]) \d{1,15} (?!\d|\.\d) (?:[Ee][-+]?\d+)?
+        (?: (?<![\d.]) | (?<=[EeDd][-+]\d\d) | (?<=\.\.) )
+            (?: \d+\.\d* | (?<![\w.])\.\d+ ) (?!\d*\.\d)
+            (?: [EeDd][-+]? (?: \d\d(?=\d+\.\d) | \d{1,4}(?!\d) ) | (?<=\d)[-+]\d{3}(?![\d.]) )?
+        | (?: (?<![\w.]) | (?<=\.\.) ) \d{1,15} (?!\d|\.\d)
+            (?: [Ee] (?: [-+]\d{1,3}(?!\d) | [12]?\d\d?(?!\w) ) )?
         | \b (?i:nan|inf(?:inity)?) \b
     ))""",
     re.VERBOSE | re.ASCII,
@@ -41,7 +44,7 @@ _CHUNK = 1 << 15  # characters
 _SAMPLED_ROWS = 8  # of each chunk, for the way in which a column is printed
 _WIDEST_TABLE = 256  # a wider one is a matrix, with one magnitude
 _LONGEST_KEY = 60
-_FEWEST_DIGITS = 4
+_FEWEST_DIGITS, _MOST_DIGITS = 4, 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +175,8 @@ class _Reader:
                 leaves[key] = _column(numbers, [x for row in table.samples for x in row])
                 continue
             for index, printed in enumerate(zip(*table.samples, strict=True)):
-                leaves[f"{key}[{index}]"] = _column(numbers[:, index].copy(), printed)
+                leaves[f"{key}[{index}]"] = column = _column(numbers[:, index].copy(), printed)
+                column.axes = Axes(key, ("row",))
         return leaves
 
 
@@ -195,23 +199,31 @@ def _key_of(words: str) -> str:
     return f"[{words!r}]"
 
 
-@np.errstate(all="ignore")
+@np.errstate(invalid="ignore")
 def _column(numbers: Array, sample: Sequence[str]) -> Leaf:
     if all(map(_is_integer, sample)) and (numbers == (whole := numbers.astype(np.int64))).all():
         return Leaf(whole, "int64", exact=True)
-    if printed := printed_as(sample):
-        # The sample may have missed a number with more digits.
-        steps = numbers / last_digit(numbers, printed)
-        printed = None if (abs(steps - steps.round()) > 0.01).any() else printed
-    return Leaf(numbers, "float64", printed=printed)
+    return Leaf(numbers, "float64", printed=printed_as(sample, numbers))
 
 
-def printed_as(numbers: Sequence[str]) -> Printed | None:
+@np.errstate(all="ignore")
+def printed_as(sample: Sequence[str], numbers: Array) -> Printed | None:
     """None with so few digits that the last is no rounding, or so many that a float ends first."""
-    spelled = [Decimal(_standard(x)).as_tuple() for x in set(numbers)]
+    spelled = [Decimal(_standard(x)).as_tuple() for x in set(sample)]
     finite = [(len(x.digits), -x.exponent) for x in spelled if isinstance(x.exponent, int)]
-    printed = Printed(*map(max, zip(*finite, strict=True))) if finite else None
-    return printed if printed and _FEWEST_DIGITS <= printed.digits < 16 else None
+    sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
+    if not (finite and sizes.size):
+        return None
+    digits, decimals = map(max, zip(*finite, strict=True))
+    # The sample may lack the largest number of a fixed format, or the smallest of a scientific one.
+    most, fewest = (math.floor(math.log10(x)) + 1 for x in (sizes.max(), sizes.min()))
+    formats = [Printed(digits, decimals), Printed(max(digits, most + decimals), decimals)]
+    formats += [Printed(x, max(decimals, x - fewest)) for x in range(digits, _MOST_DIGITS + 1)]
+    for printed in dict.fromkeys(x for x in formats if x.digits <= _MOST_DIGITS):
+        steps = sizes / last_digit(sizes, printed)
+        if not (abs(steps - steps.round()) > 0.01).any():
+            return printed if printed.digits >= _FEWEST_DIGITS else None
+    return None
 
 
 @np.errstate(all="ignore")

@@ -106,6 +106,7 @@ class Walk:
         self.ancestors: list[int] = []
         self.ignored: list[str] = []
         self.added: set[str] = set()
+        self._files: set[str] = set()  # the paths of those with a dot in their name
         self.may_be_added: Collection[keys.Key] = ()  # keys that match no name of the user's
         self._matched: dict[keys.Key, bool] = {}  # whether in a name of the user's
         self.remarks: dict[str, list[str]] = {}
@@ -134,14 +135,11 @@ class Walk:
         return [key for key in unmatched if not keys.match(key, f"[{keys.DATA!r}]")]
 
     def _as_meant(self, key: keys.Key, added: frozenset[str]) -> keys.Key:
-        if (
-            not added
-            or self.version < 3
-            or key in self.may_be_added
-            or isinstance(key, keys.UsersKey)
-        ):
+        if self.version < 3 or key in self.may_be_added or isinstance(key, keys.UsersKey):
             return key
-        return keys.UsersKey(key, added)
+        # The key "history" means history.csv only if nothing has that very name.
+        added |= self._files if set(str(key)).isdisjoint(".*?") else set()
+        return keys.UsersKey(key, added) if added else key
 
     @contextmanager
     def _within(self, **state: object) -> Iterator[None]:
@@ -172,9 +170,9 @@ class Walk:
         finally:
             self.ancestors.pop()
 
-    def _is_ignored(self, path: str) -> bool:
+    def _is_ignored(self, path: str, but_for: Collection[keys.Key] = ()) -> bool:
         is_ignored = False
-        for key in (key for key in self.ignore if keys.match(key, path)):
+        for key in (key for key in self.ignore if key not in but_for and keys.match(key, path)):
             above = frozenset(x for x in self.added if path.startswith(x))
             is_meant = bool(keys.match(self._as_meant(key, above), path))
             self._matched[key] = self._matched.get(key, False) or is_meant
@@ -209,12 +207,7 @@ class Walk:
         elif isinstance(value, Points):
             self._trace(value, path)
         elif isinstance(value, os.PathLike):
-            with files.opened(
-                Path(value), lambda steps: self._is_ignored(path + steps)
-            ) as contents:
-                if type(contents) in (dict, Text) and contents in ({}, Text("")):
-                    self._remark("{} holds nothing", Path(value).name)
-                self.visit(contents, path, device)
+            self._file(Path(value), path)
         elif (fields := self._fields(value)) is not None:
             self._mapping(fields, path, device)
         elif isinstance(value, memoryview):
@@ -256,8 +249,21 @@ class Walk:
             case Text():
                 self._text(value, path)
             case files.Undecoded(content):
-                self._remark("{} isn't UTF-8, so its bytes are compared exactly", f"value{path}")
+                self._remark(
+                    "{} isn't UTF-8 text, so its bytes are compared exactly", f"value{path}"
+                )
                 self._add(path, Leaf(np.frombuffer(content, np.uint8), "uint8", exact=True))
+
+    def _file(self, file: Path, path: str) -> None:
+        def is_ignored(steps: str, name: str) -> bool:
+            if "." in name:
+                self._files.add(path + steps)
+            return self._is_ignored(path + steps)
+
+        with files.opened(file, is_ignored) as contents:
+            if type(contents) in (dict, Text) and contents in ({}, Text("")):
+                self._remark("{} holds nothing", file.name)
+            self.visit(contents, path, "cpu")
 
     def _converted(self, value: Any, nest: Any, path: str) -> None:
         if nest is NotImplemented and self.in_object:
@@ -308,22 +314,29 @@ class Walk:
             return False
         has_tolerance = any(key is None or keys.match(key, path) for key in self.tolerant)
         text = Text(value)
-        return (has_tolerance and text.has_floats) or ("\n" in value and bool(self._globs(text)))
+        has_globs = "\n" in value and bool(self._globs(text) or (not path and self._wildcards))
+        return (has_tolerance and text.has_floats) or has_globs
+
+    @property
+    def _wildcards(self) -> list[str]:
+        """The keys that may stand for a line which comes only now and then."""
+        return [key for key in self.ignore if isinstance(key, str) and "*" in key]
 
     def _globs(self, text: Text) -> list[str]:
         return [key for key in self.ignore if isinstance(key, str) and text.matches(key)]
 
     def _text(self, text: Text, path: str) -> None:
         globs, self.since = self._globs(text), 3
-        self.ignored += [f"{path}[{glob!r}]" for glob in globs]
+        self.ignored += [f"{path}[{glob!r}]" for glob in dict.fromkeys(globs + self._wildcards)]
         leaves = text.leaves(globs)
         if globs and not leaves[LINES].array.size:
             raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
         self.added.update((path + WORDS, path + LINES))
         for inner, leaf in leaves.items():
-            if not leaf.is_label and self.ignore and self._is_ignored(path + inner):
+            if not leaf.is_label and self.ignore and self._is_ignored(path + inner, globs):
                 self.ignored.append(path + inner)
             else:
+                leaf.axes = leaf.axes and leaf.axes._replace(table=path + leaf.axes.table)
                 self._add(path + inner, leaf)
 
     def _fields(self, value: Any) -> Mapping[Any, Any] | None:
@@ -347,7 +360,7 @@ class Walk:
         return None
 
     def _object(self, value: Any, path: str) -> bool:
-        """By its public attributes. False if those hold no number."""
+        """By its public attributes. False if its numbers are elsewhere."""
         if libraries.is_instance(value, "torch.nn", "Module") or isinstance(
             value, type | ModuleType
         ):
@@ -358,14 +371,17 @@ class Walk:
         with self._within(in_object=True):
             for name, item in libraries.public_attributes(value, accessors=True).items():
                 self.visit(item, f"{path}[{name!r}]", "cpu")
-        new = list(self.leaves.values())[before[0] :]
         self._remark(
             "only the public attributes of {} are stored; register_type can choose others",
             libraries.type_name(value),
         )
-        return (
-            self.in_object or any(is_number(x.dtype) for x in new) or len(self.ignored) > before[1]
-        )
+        for name in (private := libraries.private_arrays(value)):
+            self._remark("the private arrays {} aren't checked", f"value{path}.{name}")
+        new = list(self.leaves.values())[before[0] :]
+        numbers = [x for x in new if is_number(x.dtype) and x.dtype != "bool"]
+        # Beside private arrays, single numbers are only its settings.
+        has_data = any(x.array.ndim or not private for x in numbers)
+        return self.in_object or has_data or len(self.ignored) > before[1]
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
         if not mapping:

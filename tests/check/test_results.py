@@ -15,8 +15,11 @@ import scipy.sparse
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, UnivariateSpline
+from scipy.spatial.transform import Rotation
 from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.tree import DecisionTreeRegressor
 
 from one_golden import OneGolden
 from pytest_numgold import up_to
@@ -177,6 +180,8 @@ CHANGES = {
     "a wrapper": Wrapper,
     "a spline": lambda n: CubicSpline([0, 1, 2], [0, 1, 4 + n]),
     "an estimator": lambda n: Ridge().fit(np.eye(3), [0, 1, n]),
+    "a generator": np.random.default_rng,
+    "a tree": lambda n: DecisionTreeRegressor(random_state=0).fit([[0], [1]], [0, 2 + n]),
     "a mapping of values": lambda n: Factors(n + 0.5),
     "a mesh": lambda n: Mesh(n + 0.5),
 }
@@ -186,6 +191,31 @@ CHANGES = {
 def test_it_records_and_its_change_fails(passes, kind):
     assert passes(CHANGES[kind](0), CHANGES[kind](0))
     assert not passes(CHANGES[kind](0), CHANGES[kind](1))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Rotation.from_rotvec([0, 0, 1]),
+        UnivariateSpline(range(5), range(5)),
+        KNeighborsRegressor(1).fit([[0.5]], [1.5]),
+    ],
+)
+def test_an_object_whose_numbers_are_all_private_is_refused(passes, value):
+    with pytest.raises(TypeError, match="register_type"):
+        passes(value, value)
+
+
+def test_private_arrays_beside_public_ones_are_named(passes):
+    model = KNeighborsClassifier(1).fit([[0.5], [1.5]], [0, 1])
+    assert passes(model, model) and "value._fit_X" in passes.notes
+
+
+def test_labelled_error_bars_must_have_the_values_dimensions(passes):
+    x = xr.DataArray(np.eye(2), dims=["a", "b"])
+    assert passes(x, x + 0.1, atol=xr.DataArray([0.2, 0.3], dims="b"))
+    with pytest.raises(ValueError, match="broadcast_like"):
+        passes(x, x, atol=xr.DataArray([0.2, 0.3], dims="a"))
 
 
 def test_a_recording_says_what_it_leaves_out(passes):

@@ -152,7 +152,7 @@ def test_an_edit_has_its_own_commit(program, project):
     "versions",
     [
         ["a = max(1, 2)", "a = max(1, 3)", "a = max(\n        1,\n        3,  # why\n    )"],
-        ["a = 1\n    a = a + 1\n    b = 1", "a = 1\n    b = 1", "a = 1\n    b = 1\n\n"],
+        ["b\n    a = 1\n    a = a + 1", "b\n    a = 1", "b  # why\n    a = 1"],
         ["b\n    a = 1 - 2 + 3", "b\n    a = 1 - (2 + 3)", "b  # why\n    a = 1 - (2 + 3)"],
     ],
 )

@@ -3,7 +3,9 @@
 import gzip
 import json
 import os
+import struct
 import sys
+import zlib
 
 import h5py
 import netCDF4
@@ -168,3 +170,66 @@ def test_a_huge_array_in_a_small_file_is_refused_unless_it_is_ignored(tmp_path):
     with pytest.raises(ValueError, match="larger than 4 GiB"):
         bits(tmp_path / "a.h5")
     assert list(bits(tmp_path / "a.h5", "huge")) == ["['x']"]
+
+
+def test_a_key_means_part_of_a_files_name_only_if_nothing_else_has_it(tmp_path):
+    def checked(key):
+        return {path.split("'")[1] for path in flatten_ignoring(tmp_path, [key]).leaves}
+
+    for name, content in {"a.json": '{"x": 1, "history": 2}', "history.csv": "1.5"}.items():
+        (tmp_path / name).write_text(content)
+    assert checked("history") == {"a.json", "history.csv"}
+    assert checked("history.csv") == checked("*.csv") == checked("csv") == {"a.json"}
+
+
+def test_a_classic_netcdf_file_that_is_cut_is_refused(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format="NETCDF3_CLASSIC") as file:
+        file.createDimension("n", 1000)
+        file.createVariable("x", "f8", "n")[:] = 1.5
+    assert flatten_ignoring(path).leaves
+    path.write_bytes(path.read_bytes()[:4000])
+    with pytest.raises(ValueError, match="cut short"):
+        flatten_ignoring(path)
+
+
+def test_colours_of_16_bits_are_refused(tmp_path):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header, pixels = b"IHDR" + struct.pack(">IIBB3x", 1, 1, 16, 2), zlib.compress(bytes(7))
+    chunks = b"".join(map(chunk, (header, b"IDAT" + pixels, b"IEND")))
+    (path := tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+    with pytest.raises(ValueError, match="16-bit colours"):
+        flatten_ignoring(path)
+    Image.fromarray(np.full((1, 1), 257, np.uint16)).save(path)
+    assert flatten_ignoring(path).leaves["['data']"].array == 257
+
+
+def link_to(path, n):
+    with h5py.File(path, "w") as file:
+        file["x"] = h5py.ExternalLink(f"run{n}.h5", "/x")
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.parquet", lambda path, n: pd.DataFrame({"x": [1.5]}, range(n, n + 1)).to_parquet(path)),
+        ("a.h5", link_to),
+        ("a.bin", lambda path, n: path.write_bytes(b"\0" + b" " * (n + 1) + b"\0")),
+    ],
+)
+def test_a_change_beside_the_numbers_is_seen(tmp_path, name, write):
+    def written(n):
+        write(tmp_path / name, n)
+        return {x: identity(leaf) for x, leaf in flatten_ignoring(tmp_path / name).leaves.items()}
+
+    assert written(0) == written(0) != written(1)
+
+
+@pytest.mark.parametrize(("opener", "name"), [(h5py.File, "a.h5"), (netCDF4.Dataset, "a.nc")])
+def test_a_closed_file_is_named_as_that(tmp_path, opener, name):
+    (file := opener(tmp_path / name, "w")).close()
+    with pytest.raises(ValueError, match="is closed"):
+        flatten_ignoring(file)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from one_golden import OneGolden
+from pytest_numgold import up_to
 from pytest_numgold.report.failure import failure_text
 from pytest_numgold.values import text
 from pytest_numgold.values.encoding import identity
@@ -30,6 +31,8 @@ def parsed(line):
         ("1;2.5|3\t\t4,-inf", "{} ; {} | {} \t\t {} , {}", [1, 2.5, 3, 4, -np.inf]),
         ("H2O v3.11.17 at 10.0.0.1, info {x}", "H2O v3.11.17 at 10.0.0.1, info {{x}}", []),
         ("id 12345678901234567890 took 12ms.", "id 12345678901234567890 took {} ms.", [12]),
+        ("at 3e999ab, 1e-05s", "at {} e999ab, {} s", [3, 1e-5]),
+        ("energy....12.5 steps....5", "energy.... {} steps.... {}", [12.5, 5]),
         ("T=1e5, done in 3.", "T= {} , done in {}", [1e5, 3.0]),
     ],
 )
@@ -77,6 +80,38 @@ def test_a_log(tmp_path, old, new, passes):
     golden, options = OneGolden(tmp_path), {"ignore": "run on *", "tol": 1e-11}
     golden.record("REGEN", LOG, "a", **options)
     assert golden.check(LOG.replace(old, new), "b", **options).passed is passes
+
+
+@pytest.mark.parametrize(
+    ("form", "last"),
+    [("%.6f", 123.456789), ("%.6f", 0.012345), ("%.5e", 1.23456e-9), ("%g", 1.23456)],
+)
+def test_the_last_digit_may_flip_in_any_row(tmp_path, form, last):
+    def table(steps):
+        line = form % last
+        digits, e, exponent = line.partition("e")
+        flipped = f"{digits[:-1]}{int(digits[-1]) - steps}{e}{exponent}"
+        return "\n".join([form % 0.0005] * 99 + [flipped])
+
+    golden = OneGolden(tmp_path)
+    golden.record("REGEN", table(0), "a", tol=1e-11)
+    assert golden.check(table(1), "b", tol=1e-11).passed
+    assert not golden.check(table(2), "b", tol=1e-11).passed
+    assert not golden.check(table(1), "b", atol=0).passed
+
+
+def test_rows_move_whole(tmp_path):
+    golden, options = OneGolden(tmp_path), {"compare": up_to.order(axis=0), "tol": 1e-11}
+    golden.record("REGEN", "id,x\n1,0.5\n2,0.7", "a", **options)
+    assert golden.check("id,x\n2,0.7\n1,0.5", "b", **options).passed
+    assert not golden.check("id,x\n1,0.7\n2,0.5", "b", **options).passed
+
+
+def test_a_line_that_is_ignored_may_be_absent(tmp_path):
+    golden, options = OneGolden(tmp_path), {"ignore": "WARNING*"}
+    golden.record("REGEN", "a 1.5\nb 2.5", "a", **options)
+    assert golden.check("a 1.5\nWARNING: slow\nb 2.5", "b", **options).passed
+    assert not golden.check("a 1.5\nb 2.6", "b", **options).passed
 
 
 def test_few_digits_get_no_allowance_and_a_failure_shows_its_line(tmp_path):

@@ -148,7 +148,7 @@ def last_printed_digit(evidence: Evidence) -> str | None:
         return None
     actual, expected = blocks[0]
     sample = [*expected[:_PRINTED_SAMPLE], *actual[actual != expected][:_PRINTED_SAMPLE]]
-    printed = printed_as([repr(float(x)) for x in sample])
+    printed = printed_as([repr(float(x)) for x in sample], np.array(sample, float))
     if printed is None or printed.digits > _MOST_PRINTED:
         return None
     for _, actual, expected in evidence.changed_blocks():

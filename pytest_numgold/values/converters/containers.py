@@ -4,6 +4,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -37,20 +38,28 @@ def _array(array: Any, read: Callable[[], Any], attributes: Mapping[str, Any]) -
     return Parts(data=read(), attrs=dict(attributes)) if attributes else read()
 
 
+def _require_open(is_open: bool) -> None:
+    if not is_open:
+        raise ValueError("the value's file is closed. Assert it while it is open, or pass its Path")
+
+
 def _hdf5_attributes(owner: Any) -> dict[str, Any]:
     return {name: owner.attrs[name] for name in owner.attrs if name not in _HDF5_LINKS}
 
 
 def _hdf5_group(group: Any) -> dict[str, Any]:
+    _require_open(bool(group))
     members = {}
     for name in group:
         link = group.get(name, getlink=True)
         is_hard = is_instance(link, "h5py", "HardLink")
-        members[name] = group[name] if is_hard else f"a link to {link.path}"
+        file = PurePath(getattr(link, "filename", "")).name  # its folder may be a temporary one
+        members[name] = group[name] if is_hard else f"a link to {file}{link.path}"
     return _group(members, _hdf5_attributes(group))
 
 
 def _hdf5_dataset(dataset: Any) -> Any:
+    _require_open(bool(dataset))
     return _array(dataset, lambda: dataset[()], _hdf5_attributes(dataset))
 
 
@@ -59,6 +68,7 @@ def _netcdf_attributes(owner: Any) -> dict[str, Any]:
 
 
 def _netcdf_group(group: Any) -> dict[str, Any]:
+    _require_open(group.parent or group.isopen())
     return _group({**group.variables, **group.groups}, _netcdf_attributes(group))
 
 
