@@ -20,12 +20,15 @@ FALSE_ALARMS = 1 / 1000  # for each array, if its noise is normal
 
 _MOST_ELEMENTS = 1 << 22
 _FEWEST_SAMPLES = 5  # that differ
+_FEW_STATISTICS = 32  # an array of no more may list several, each with its own noise
 _WILD = 12  # median deviations; a sample that far out has flipped a branch
 _MOST_SAMPLED = 4096  # elements; a larger array gives samples enough in one run
 _LARGE = 100  # elements. If their noise is as large as they are, no sample can help
 _SHORTEST_AXIS, _FEWEST_DECADES = 8, 3
 _GROWTH_MARGIN = 16
-_LOOK_AHEAD = 0.02  # of the axis, since noise grows in bursts that another run may meet earlier
+# Of the axis, or an eighth of the steps in which the noise grows if that is less. It grows in
+# bursts, which another run may meet earlier.
+_LOOK_AHEAD = 0.02
 
 
 def coarsest_eps(sources: Iterable[Source]) -> float:
@@ -47,9 +50,10 @@ def is_scrambled(first: Source, probes: Sequence[Source], coarsest: float) -> bo
         return False
     values, *others = map(_numbers, (first, *probes))
     magnitude, moves = np.abs(values).max(), [np.abs(x - values).max() for x in others]
-    if magnitude <= min(math.sqrt(limits.eps), 1e-3):  # it may be zero but for rounding
+    is_tiny = magnitude <= min(math.sqrt(limits.eps), 1e-3)
+    if is_tiny and not max(moves) < magnitude / 10:  # it may be zero but for rounding
         return False
-    least = max(math.sqrt(max(limits.eps, coarsest)), 1e-6) * magnitude
+    least = max(math.sqrt(max(limits.eps, coarsest)), 1e-4 if is_tiny else 1e-6) * magnitude
     return bool(sorted(moves)[-2] > least and (size < _LARGE or max(moves) < magnitude / 2))
 
 
@@ -68,7 +72,13 @@ def sampled(first: Source, samples: Sequence[Source], usual: float) -> Allowance
     modes = np.linalg.svd(some - some.mean(axis=0), compute_uv=False) ** 2
     count = noisy.shape[1] if modes[0] < 0.9 * modes.sum() else 1
     needed = _student(FALSE_ALARMS / count, len(runs) - 1) * math.sqrt(2) * deviations.max()
-    return Allowance(SOURCE, round_up(max(usual, needed)))
+    whole = Allowance(SOURCE, round_up(max(usual, needed)))
+    if len(deviations) > _FEW_STATISTICS:
+        return whole
+    # With a margin, since the noise of a rare event is far from normal, or hasn't shown at all.
+    own = np.where(runs.all(axis=0), 2 * needed * deviations / deviations.max(), math.inf)
+    atols = tuple(min(whole.atol, round_up(max(usual, x))) for x in own.clip(max=needed).tolist())
+    return replace(whole, atols=atols) if min(atols) < whole.atol else whole
 
 
 def _student(chance: float, freedom: int) -> float:
@@ -95,13 +105,14 @@ def growing(
     axes = (x for x, side in enumerate(first.shape) if side >= _SHORTEST_AXIS)
     found = filter(None, (_along(axis, moves, whole.atol, usual) for axis in axes))
     growth = max(found, key=lambda x: x.stops[-1] / first.shape[x.axis], default=None)
-    return replace(whole, growth=growth) if growth else None
+    return replace(whole, growth=growth, atols=()) if growth else None
 
 
 def _along(axis: int, moves: Array, whole: float, usual: float) -> Growth | None:
     by_step = np.moveaxis(moves, axis, 0).reshape(moves.shape[axis], -1).max(axis=1)
-    ahead = np.arange(len(by_step)) + math.ceil(_LOOK_AHEAD * len(by_step))
-    needed = _GROWTH_MARGIN * np.maximum.accumulate(by_step).take(ahead, mode="clip")
+    so_far = _GROWTH_MARGIN * np.maximum.accumulate(by_step)
+    look_ahead = min(_LOOK_AHEAD * len(by_step), np.count_nonzero(so_far < whole) / 8)
+    needed = so_far.take(np.arange(len(by_step)) + math.ceil(look_ahead), mode="clip")
     decades = np.ceil(np.log10(np.fmax(needed / usual, 1)))
     levels, counts = np.unique(decades[usual * 10**decades < whole], return_counts=True)
     # A single jump may lie elsewhere on another machine.

@@ -12,7 +12,7 @@ from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, ProbeRun
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.diagnosis.conventions import left_unexplained, plausible_rules
-from pytest_numgold.compare.differences import Allowance, Difference
+from pytest_numgold.compare.differences import Allowance, Difference, Growth
 from pytest_numgold.compare.equivalences import BuiltIn, Sign
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import outlier_bound
@@ -36,6 +36,8 @@ _WIDER = 1.2
 _BLIND = 0.1
 # Half of a 16-bit type's digits are few, and an allowance is several times the noise.
 _NARROW_MARGIN = 4
+# An early step of a chaotic path is refused at this many times its allowance.
+_EARLY_MARGIN = 16
 # No kernel's order of summation varies a result by this share of its magnitude.
 _UNSEEDED_SHARE = 0.05
 
@@ -248,6 +250,12 @@ class _Measurement:
             drawn = [*samples, *runs.others, runs.baseline, *runs.random, *runs.directed]
             sampled = chaos.sampled(runs.first, drawn, usual) if samples and is_scrambled else None
             scaled = sampled or noise.widened(found, usual)
+            # Chaos parts the widths in the end, but in the first steps only a bug does.
+            probed = runs._replace(first=runs.baseline, others=())
+            if (early := chaos.growing(probed, samples, scaled, usual)) and early.growth:
+                atols = tuple(_EARLY_MARGIN * x for x in early.growth.atols)
+                growth = replace(early.growth, atols=atols)
+                self._refuse_spread(limit, ran_serially=ran_serially, growth=growth)
             tight = scaled if self.starts_programs else noise.tightened(found, scaled, limits, tol)
             measured = (
                 chaos.growing(runs, samples, scaled, usual)
@@ -268,7 +276,7 @@ class _Measurement:
                     f"rounding scrambles {self.label}, as in a chaotic run or a solver that "
                     f"stops early. From {len(samples)} more samples it may be off by "
                     f"{measured.atol:.2g}, for about 1 false alarm in "
-                    f"{1 / chaos.FALSE_ALARMS:,.0f}",
+                    f"{1 / chaos.FALSE_ALARMS:,.0f} if its noise is normal",
                     measured.atol / magnitude,
                 )
             else:
@@ -284,10 +292,14 @@ class _Measurement:
     def _difference(self, actual: Source, expected: Source, allowance: Allowance) -> Difference:
         return Pair(actual, expected).measure(self.path, allowance, self.reference.magnitude)
 
-    def _unexplained(self, actual: Source, expected: Source, limit: float) -> list[Difference]:
+    def _unexplained(
+        self, actual: Source, expected: Source, limit: float, growth: Growth | None = None
+    ) -> list[Difference]:
         """Beyond both `limit` and the tolerance that the test asks for."""
         asked = self.reference.allowance(self.rules.of(self.path), self.defaults)
-        explained = Allowance("what rounding explains", limit, outlier_rtol=asked.outlier_rtol)
+        explained = Allowance(
+            "what rounding explains", limit, outlier_rtol=asked.outlier_rtol, growth=growth
+        )
         found = self._difference(actual, expected, explained)
         return [found] if found.beyond and self._difference(actual, expected, asked).beyond else []
 
@@ -314,13 +326,17 @@ class _Measurement:
                     f"{self.label} varies from run to run at width {width}, by {error:.2g}",
                 )
 
-    def _refuse_spread(self, limit: float, *, ran_serially: bool) -> None:
+    def _refuse_spread(
+        self, limit: float, *, ran_serially: bool, growth: Growth | None = None
+    ) -> None:
         if error := self._variation(limit):
             raise error
         # Without a serial run of its own, the serial probe is the only other width.
         kinds = (None,) if ran_serially else (None, Probe.PORTABLE)
         for value, other in zip(self.values[1:], self.samples[1:], strict=True):
-            if other.probe in kinds and (found := self._unexplained(value, self.values[0], limit)):
+            if other.probe in kinds and (
+                found := self._unexplained(value, self.values[0], limit, growth)
+            ):
                 raise spread.width_error(other.run, found, spread.EXPECTED_ADVICE)
 
 

@@ -109,6 +109,8 @@ class Pair:
                 np.searchsorted(growth.stops, steps, "right")
             ]
             limit = np.minimum(limit, tighter)
+        if allowance.atols and len(allowance.atols) == count:
+            limit = np.minimum(limit, allowance.atols)
         if self.expected.printed and (
             allowance.atol or allowance.rtol or self.error_bars is not None
         ):

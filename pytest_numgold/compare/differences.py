@@ -34,6 +34,7 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     region_atol: float = 0.0
     near_zero: bool = False  # the reference is nothing but rounding, so this limits only its size
     growth: Growth | None = None
+    atols: tuple[float, ...] = ()  # tighter limits for each of a few elements
 
 
 class Blindness(Enum):

@@ -51,7 +51,8 @@ def resolve(
         if growth := measured.growth:
             atols = tuple(max(each, atol) for each in growth.atols)
             return replace(measured, growth=replace(growth, atols=atols))
-        return loosest(measured, Allowance(measured.source, atol))
+        atols = tuple(max(each, atol) for each in measured.atols)
+        return replace(loosest(measured, Allowance(measured.source, atol)), atols=atols)
     terms = _describe({"tol": tol} | ({"floor": floor} if floor else {}))
     if "tol" in rule:
         return Allowance(terms, atol)

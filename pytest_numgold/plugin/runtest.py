@@ -325,7 +325,9 @@ class Attempt:
 
 def error_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext)[:_LONGEST_ERROR]
+    # xdist reports a crashed worker as a plain string, and `longreprtext` puts a banner before it.
+    text = report.longrepr if isinstance(report.longrepr, str) else report.longreprtext
+    return str(crash.message if crash else text)[:_LONGEST_ERROR]
 
 
 def _slimmed(check: Check) -> Check:

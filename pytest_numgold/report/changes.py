@@ -35,8 +35,12 @@ class Group(NamedTuple):
     changes: list[Change]  # those with a warning, and then those that moved furthest
 
     @property
+    def share(self) -> float:
+        return max(map(largest_share, self.changes))
+
+    @property
     def heading(self) -> str:
-        worst = max(map(largest_share, self.changes))
+        worst = self.share
         used = f" (tolerance used: up to {words.share(worst)})" if 0 < worst < math.inf else ""
         return f"{len(self.changes):,} {self.action}{f': {self.cause}' if self.cause else ''}{used}"
 
@@ -62,7 +66,7 @@ def groups_of(changes: Sequence[Change]) -> list[Group]:
         cause = cause_in(change.differences) if change.differences else None
         groups.setdefault((change.action, cause), []).append(change)
     found = [Group(action, cause, members) for (action, cause), members in groups.items()]
-    return sorted(found, key=lambda group: (_ORDER.index(group.action), len(group.changes)))
+    return sorted(found, key=lambda x: (_ORDER.index(x.action), -x.share, len(x.changes)))
 
 
 def change_totals(changes: Sequence[Change]) -> str:

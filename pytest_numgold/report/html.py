@@ -107,4 +107,4 @@ def _cell(result: TestRun) -> Cell:
 def _urgency(row: dict[int | None, Cell]) -> tuple[bool, float]:
     """Failures, and then by movement."""
     has_failed = any(cell.state == "failed" for cell in row.values())
-    return not has_failed, 0 if has_failed else -max(cell.share for cell in row.values())
+    return not has_failed, -max(cell.share for cell in row.values())

@@ -29,6 +29,8 @@ def json_report(content: Report) -> bytes:
         "refusals": content.refusals,
         "environments": dict(sorted(environments.items())),
     }
+    if content.outcome:
+        report["outcome"] = content.outcome._asdict()
     if causes := content.causes:
         report |= {"moves": causes.moves, "edits": causes.edits, "explanation_notes": causes.notes}
     if review := content.review:

@@ -89,6 +89,8 @@ def _allowance_text(allowance: Allowance) -> str:
         text += f", at most {allowance.cap:.3g}"
     if allowance.region:
         text += f", and {allowance.region_atol:.3g} in {words.region(allowance.region)}"
+    if allowance.atols:
+        text += f", or less for each element: {', '.join(f'{x:.3g}' for x in allowance.atols)}"
     if growth := allowance.growth:
         text += f", growing to that from {growth.atols[0]:.3g} along axis {growth.axis}"
     return f"{text} ({allowance.source})"

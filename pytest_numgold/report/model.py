@@ -166,8 +166,8 @@ def failures_of(results: Sequence[TestRun]) -> list[Failure]:
         worst[failure.cause] = max(own, worst.get(failure.cause, own))
 
     def urgency(failure: Failure) -> tuple[object, ...]:
-        is_rounding = bool(failure.checks) and not severity(failure.checks[0])[0]
-        return is_rounding, -worst[failure.cause][1], failure.cause, natural(failure.test)
+        is_real, share = severity(failure.checks[0]) if failure.checks else (True, math.inf)
+        return not is_real, -worst[failure.cause][1], failure.cause, -share, natural(failure.test)
 
     return sorted(failures.values(), key=urgency)
 

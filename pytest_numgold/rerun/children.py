@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 import traceback
 from contextlib import AbstractContextManager, ExitStack
@@ -17,6 +18,8 @@ _INQUIRERS = (
     "platform",
     "joblib.externals.loky.backend.context",
 )
+# The options of Python under which it doesn't load our sitecustomize.
+_WITHOUT_SITE = re.compile(r"\S*( -[BOPbqsuv]+)* -[BOPbqsuv]*[EIS]")
 
 
 class Inherited:
@@ -76,10 +79,14 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     line = " ".join(map(os.fsdecode, words)).removeprefix("/bin/sh -c ")
     name = os.path.basename([*line.split(), ""][0])  # noqa: PTH119
     is_python = line.startswith(sys.executable) or name.startswith("python")
+    is_reached = (
+        is_python
+        and sitecustomize.INSTRUMENT in variables
+        and sitecustomize.FOLDER in variables.get("PYTHONPATH", "")
+        and not _WITHOUT_SITE.match(line.removeprefix(sys.executable))
+    )
     callers = (
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
     )
-    if not (is_python and sitecustomize.INSTRUMENT in variables) and set(callers).isdisjoint(
-        _INQUIRERS
-    ):
+    if not is_reached and set(callers).isdisjoint(_INQUIRERS):
         _unreached[-1].add(name)

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from importlib.machinery import EXTENSION_SUFFIXES
+from itertools import islice
 from pathlib import Path, PurePosixPath
+from stat import S_ISDIR
 from types import ModuleType
 
 import pytest_numgold
@@ -38,6 +40,7 @@ _BUILD_TOOLS = ("setuptools", "meson-python", "scikit-build", "maturin")
 _MESON_PLAN = "meson-info/intro-install_plan.json"
 _BINARY = re.compile(r"\.(pyd|so(\.\d+)*|dylib|dll|exe|ptx|cubin)$")
 NO_PROJECT_FILES = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")  # a folder with one holds none
+_MOST_WATCHED = 10_000
 _TOP_LEVEL = ".built"  # in a checkout, for the extensions that belong to no package
 
 
@@ -224,6 +227,18 @@ def files_in(path: Path) -> Iterable[Path]:
     if any((path / name).exists() for name in NO_PROJECT_FILES):
         return []
     return (file for inner in sorted(path.iterdir()) for file in files_in(inner))
+
+
+def change_times(root: Path) -> dict[Path, int]:
+    """Of the files and folders nearest to `root`, without hidden ones, environments and caches."""
+    times, paths = {}, [root]
+    for path in islice(paths, _MOST_WATCHED):  # which grows on the way
+        with suppress(OSError):
+            times[path] = (status := path.lstat() if path != root else path.stat()).st_mtime_ns
+            names = os.listdir(path) if S_ISDIR(status.st_mode) else []  # noqa: PTH208
+            if set(names).isdisjoint(NO_PROJECT_FILES):
+                paths += (path / x for x in sorted(names) if not x.startswith((".", "__pycache__")))
+    return times
 
 
 def _changed_at(path: Path) -> float:

@@ -19,7 +19,7 @@ from pytest_numgold.rerun.build import Builder
 from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
-from pytest_numgold.rerun.project import own_code
+from pytest_numgold.rerun.project import change_times, own_code
 from pytest_numgold.rerun.protocol import Job, Rerun, Status, Task
 from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.remote import folders_of
@@ -86,6 +86,7 @@ class Reruns:
         # As the conftests have left them, which they often do before importing a library.
         self._inherited = {**SHARED_GPU, **os.environ, **process_start().for_children()}
         self._lock, self._is_stopping = threading.Lock(), False
+        self._writes_to_tree = False
 
     def check_out(self, commit: str) -> Checkout:
         """With its extensions. Raises GitError or BuildError."""
@@ -148,6 +149,19 @@ class Reruns:
         return [reruns[id(run)] for run in tests]
 
     def run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:
+        """Runs in the working tree go one at a time, once they are seen to write there."""
+        if at_once == 1 or sum(not conditions.checkout for _, conditions in batches) < 2:
+            return self._run_all(batches, at_once)
+        if not self._writes_to_tree:
+            before = change_times(self.context.root)
+            answers = self._run_all(batches, at_once)
+            if change_times(self.context.root) == before:
+                return answers
+            self._writes_to_tree = True
+            self.invocation.say("the tests write into the project, so their reruns take turns")
+        return self._run_all(batches, 1)
+
+    def _run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:
         with ThreadPoolExecutor(at_once) as pool:
             try:
                 return list(pool.map(lambda batch: self.run(*batch), batches))

@@ -62,6 +62,7 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
             make_rule(**self.asked)
         for measured in filter(None, (self.tolerance, *self.case_tolerances.values())):
             limits = [measured.atol, measured.rtol, measured.cap or 0.0, measured.region_atol]
+            limits += measured.atols
             if growth := measured.growth:
                 limits += [atol for _, atol in zip(growth.stops, growth.atols, strict=True)]
             if not all(0 <= limit <= sys.float_info.max for limit in limits):

@@ -28,8 +28,13 @@ def said(tmp_path):
         golden.record("REGEN", recorded, "a", **options)
         result = golden.check(value, machine, **options)
         assert not result.passed
-        if advice := re.search("to accept that, pass (.*)", text := failure_text(result)):
+        text = failure_text(result)
+        if advice := re.search(r"to accept that, pass (.*?)(?: \((.*)\))?$", text, re.M):
             offered = eval(f"dict({advice[1]})", {"up_to": up_to})
+            if advice[2] == "keep the other keys":
+                offered["compare"] |= options["compare"]
+            elif advice[2]:
+                del options[advice[2].removeprefix("in place of ")]
             assert golden.check(value, machine, **options | offered).passed
         return text
 
@@ -70,6 +75,8 @@ def test_a_sketch_shows_no_numbers_of_its_own(said):
 ORDER = np.random.default_rng(1).permutation(50)
 TABLE = pd.DataFrame({"id": np.arange(50), "x": X}, index=[f"r{n}" for n in range(50)])
 PRINTED = np.array([float(f"{x:.5e}") for x in np.exp(4 * X)])
+CLASSES = np.random.default_rng(0).integers(0, 21, (32, 32), "u1")
+VECTORS = normal(4, 4, dtype=float)
 AUDIO = (np.sin(np.arange(3000) / 20) * 26000).astype("i2")
 
 
@@ -82,6 +89,7 @@ AUDIO = (np.sin(np.arange(3000) / 20) * 26000).astype("i2")
             {"a": -X, "b": -X},
             'pass compare={"a": up_to.sign(), "b": up_to.sign()}',
         ),
+        (VECTORS, VECTORS * [1, -1, 1, 1], "up_to.sign(axis=0)"),
         (PRINTED, np.append(PRINTED[:-1], 2980.97), "last printed digit"),
         (AUDIO, AUDIO ^ (np.arange(3000) == 7).astype("i2"), "pass atol=1"),
     ],
@@ -98,11 +106,21 @@ def test_advice_that_works(said, recorded, value, words):
         ({"points": X, "u": X**2}, {"points": X, "u": X[::-1] ** 2}),
         ({"a": X, "b": X}, {"a": -X, "b": X**2}),
         (X, X + 4e-9),
+        (CLASSES, np.where(CLASSES == 7, 8, CLASSES).astype("u1")),
+        (normal(16, 16), normal(16, 16).T),
+        (np.c_[X, X**2], np.c_[X[ORDER], X**2]),
+        (np.array([1e-3, 2e-3, 500]), np.array([0, 2e-3, 500])),
     ],
-    ids=["mesh", "field", "another error", "bias"],
+    ids=["mesh", "field", "another error", "bias", "classes", "transposed", "points", "constants"],
 )
 def test_no_advice_that_fails_or_would_pass_a_gross_error(said, recorded, value):
     assert "to accept that" not in said(recorded, value)
+
+
+def test_advice_says_what_becomes_of_the_present_arguments(said):
+    assert "in place of tol" in said(PRINTED, np.append(PRINTED[:-1], 2980.97), tol=1e-9)
+    text = said({"u": X, "v": X}, {"u": -X, "v": -X}, compare={"u": up_to.sign()})
+    assert "keep the other keys" in text
 
 
 def steps(names, wrong=None, noise=0.0):

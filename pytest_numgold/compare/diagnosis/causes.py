@@ -38,7 +38,8 @@ def flipped_bits(evidence: Evidence) -> str | None:
     # Ordinary changes flip single bits too, so those count only among many intact elements.
     small_step = bits[-1] < _LOW_BITS or not evidence.limits
     ordinary = small_step or changed > 1 or _is_arithmetic(*flips[0], width, evidence.eps)
-    if ordinary and evidence.size < changed * (64 if small_step else 4):
+    are_signs = changed > 1 and bits == [8 * width - 1]
+    if are_signs or (ordinary and evidence.size < changed * (64 if small_step else 4)):
         return None
     before, after = flips[0]
     digits, numbers = 2 * width + 2, ", ".join(f"bit {bit}" for bit in bits)
@@ -132,6 +133,12 @@ def off_by_one(evidence: Evidence) -> str | None:
     # Among a few levels, as in a mask or a map of classes, one step is another answer.
     if min(found.magnitude, evidence.size) < _FEWEST_LEVELS or found.changed == evidence.size:
         return None
+    # Rounding tips over some of a level's elements, and never all, as a merger of classes does.
+    _, actual, expected = next(evidence.raw_blocks())
+    if np.isin(expected, expected[actual == expected], invert=True).sum() >= max(
+        _FEWEST_LEVELS, np.count_nonzero(actual != expected)
+    ):
+        return None
     text = (
         f"{what[0]} values off by one in {_elements(found.changed)}, as when {what[1]} from floats"
     )
@@ -150,6 +157,9 @@ def last_printed_digit(evidence: Evidence) -> str | None:
     sample = [*expected[:_PRINTED_SAMPLE], *actual[actual != expected][:_PRINTED_SAMPLE]]
     printed = printed_as([repr(float(x)) for x in sample], np.array(sample, float))
     if printed is None or printed.digits > _MOST_PRINTED:
+        return None
+    # Round numbers such as 0.002 were typed, and not printed.
+    if 2 * sum(float(f"{x:.2g}") == x for x in sample if x) > np.count_nonzero(sample):
         return None
     for _, actual, expected in evidence.changed_blocks():
         if (np.abs(actual - expected) > 1.000001 * last_digit(expected, printed)).any():

@@ -115,7 +115,10 @@ def other_order(evidence: Evidence) -> str | None:
     rule = next((rules.Order(x) for x in axes if _accepts(evidence, rules.Order(x))), None)
     if rule is None and not same_bits:
         return None
-    return evidence.curable("the same values in another order", rule or rules.Order(None))
+    # An order of all its elements would also pass a transposed matrix, or rows that came apart.
+    text, is_flat = "the same values in another order", len(evidence.shape) == 1
+    has_axis = rule and rule.axis is not None
+    return evidence.curable(text, rule or rules.Order(None)) if is_flat or has_axis else text
 
 
 def _has_same_bits(evidence: Evidence) -> bool:

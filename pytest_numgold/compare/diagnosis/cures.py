@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.equivalences import Order
 from pytest_numgold.compare.options import make_options, rules_for
-from pytest_numgold.compare.rule import Rules
+from pytest_numgold.compare.rule import Rules, is_elementwise
 from pytest_numgold.values.keys import key_of
 from pytest_numgold.values.leaf import Leaf, Source, gather
 
@@ -40,6 +40,10 @@ def advice_for(
         return None
     parts = {**rules.parts, **{path: new.of(path) for path in leaves if new.of(path)}}
     arguments = ", ".join(_argument(name, settings) for name, settings in given.items())
+    if rules.up_to and "" not in given.get("compare", [""]):
+        arguments += " (keep the other keys)"
+    elif rules.whole and not is_elementwise(rules.whole) and new.whole:
+        arguments += f" (in place of {' and '.join(rules.whole)})"
     return Advice(arguments, Rules(rules.whole, parts, {**rules.up_to, **new.up_to}))
 
 

@@ -1,5 +1,6 @@
 """A red run never looks green, and a reviewer sees what was loosened."""
 
+import json
 import os
 import subprocess
 import sys
@@ -53,6 +54,22 @@ def test_every_failed_test_is_listed(project):
 def test_a_run_that_ends_badly_says_so(project, source, flags, words):
     project.write("def test_a(): assert_golden(1.5)").record()
     assert words in page(project.write(source, "test_z.py"), *flags, fresh=True)
+
+
+def test_the_json_report_has_the_outcome(project):
+    project.write("def test_a(): assert_golden(1.5)").record()
+    project.write("import missing", "test_z.py")
+    outcome = json.loads(page(project, "--continue-on-collection-errors", name="r.json"))["outcome"]
+    assert outcome["has_failed"] and list(outcome["collection_errors"]) == ["test_z.py"]
+
+
+def test_the_worst_of_one_cause_comes_first(project):
+    project.write("""
+        @pytest.mark.parametrize("n", [1, 3, 2])
+        def test_a(n): assert_golden(np.linspace(1, 2, 50) * (1 + knob("BUG") * n))
+    """).record()
+    text = page(project, name="r.md", BUG=0.3).replace("\\", "")
+    assert text.index("test_a[3]") < text.index("test_a[2]") < text.index("test_a[1]")
 
 
 def test_a_card_has_each_widths_error_and_its_input(project):

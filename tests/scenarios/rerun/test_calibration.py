@@ -31,7 +31,7 @@ def residual():
     return product(A, np.linalg.solve(A, B)) - B
 
 def test_array(residual):
-    with open("runs", "a") as file:
+    with open(".runs", "a") as file:
         file.write("x")
     assert_golden(residual + knob("BUG") * 1e-9)
 """
@@ -44,9 +44,9 @@ def test_an_all_noise_result(project):
     refused.expect("calibration can tell rounding noise from a bug", passed=2, errors=1)
     before = project.entries()["#1"]
 
-    (project.root / "runs").unlink()
+    (project.root / ".runs").unlink()
     project.run(*CALIBRATE, fresh=True).expect("is zero but for rounding, so zeros pass", passed=1)
-    assert (project.root / "runs").read_text() == "xxxxx"
+    assert (project.root / ".runs").read_text() == "xxxxx"
     assert project.tolerance()["source"] == "calibration"
     assert project.entries()["#1"]["records"] == before["records"]
     project.run("--widths", "3", "--golden-strict").expect("only their size", passed=1)
@@ -175,10 +175,10 @@ def test_the_setting_calibrates_only_what_is_new(project):
     project.write(ARITHMETIC + RESIDUAL).ini("golden_calibrate = true\ngolden_widths = 1")
     project.record(fresh=True)
     assert project.tolerance()["source"] == "calibration"
-    (project.root / "runs").unlink()
+    (project.root / ".runs").unlink()
     for arguments in ([], ["--regen-goldens"], ["--add-goldens", "--widths", "2"]):
         project.run(*arguments, fresh=True).expect(passed=1)
-    assert (project.root / "runs").read_text() == "xxx"
+    assert (project.root / ".runs").read_text() == "xxx"
     project.record(BUG=1e9, fresh=True)
     assert not project.tolerance().get("near_zero")
 

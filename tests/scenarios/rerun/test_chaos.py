@@ -1,13 +1,18 @@
 """Calibrating results that rounding scrambles, and those of other processes."""
 
+import os
 import shutil
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 from pytest_numgold.calibration import chaos, noise
-from pytest_numgold.runtime.rounding import can_direct_rounding
+from pytest_numgold.compare.arrays import Pair
+from pytest_numgold.compare.differences import Allowance
+from pytest_numgold.rerun.children import Inherited, NotingPrograms
+from pytest_numgold.runtime.rounding import Rounding, can_direct_rounding
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Leaf
 
@@ -36,6 +41,63 @@ def test_a_path_is_checked_while_it_can_be_and_a_statistic_gets_samples(project)
     project.run(*ELSEWHERE, OTHER=1).expect("up to step", passed=2)
     project.run(*ELSEWHERE, "-k", "path", RHO=1e-6).expect("first beyond tolerance", failed=1)
     project.run(*ELSEWHERE, "-k", "mean", RHO=4).expect(failed=1)
+
+
+def test_a_threading_bug_in_the_first_steps_is_no_chaos(project):
+    source = LORENZ.replace(
+        'knob("RHO"), knob("OTHER")', '(width() - 1) * knob("RHO"), width() - 1'
+    )
+    flags = ("--calibrate-goldens", "--widths=1,2", "-k", "path")
+    run = project.write(source).run("--regen-goldens", *flags, RHO=1e-3)
+    assert run.expect("likely threading bug").code == 1
+    project.record(*flags).expect("grows along axis 0")
+
+
+def test_the_first_steps_of_a_long_path_stay_checked():
+    def logistic(x):
+        return Leaf(np.array([x := 3.9 * x * (1 - x) for _ in range(5000)]), "float64")
+
+    first, *probes = (logistic(0.3 + ulps * 2.0**-54) for ulps in (0, -3, 3))
+    runs, whole = noise.Runs(first, first, probes, [], []), Allowance(noise.SOURCE, 4.0)
+    growth = chaos.growing(runs, [], whole, 1e-11).growth
+    assert growth.atols[np.searchsorted(growth.stops, 20, "right")] < 1e-6
+
+
+@pytest.mark.parametrize("unit", [1, 1e-12])
+def test_each_of_several_statistics_has_its_own_allowance(unit):
+    draws = np.random.default_rng(0).normal([700, 0.5, 0.4, 0], [1, 0.01, 0, 0], (30, 4)) * unit
+    first, other, *samples = (Leaf(x, "float64") for x in draws)
+    assert chaos.is_scrambled(first, samples[:3], 0)
+    allowance = chaos.sampled(first, samples, 1e-8 * unit)
+
+    def passes(shift):
+        moved = Leaf(other.array + np.array(shift) * unit, "float64")
+        return Pair(moved, first).measure("", allowance, 700 * unit).tolerated
+
+    assert passes(0) and passes([0, 0, 0, 1])
+    assert not passes([0, 0.5, 0, 0]) and not passes([0, 0, 1e-6, 0])
+
+
+def test_probes_that_share_a_file_take_turns(project):
+    project.write("""
+        import pathlib, time
+        def test_array():
+            (path := pathlib.Path("out.txt")).write_text(own := str(os.getpid()))
+            time.sleep(0.2)
+            assert_golden(np.linspace(1, 2, 50) / 3 + (path.read_text() != own))
+    """).record("--calibrate-goldens")
+    assert project.tolerance()["atol"] < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "is_reached"),
+    [(["-u"], {}, True), (["-u", "-I"], {}, False), ([], {"PYTHONPATH": "."}, False)],
+)
+def test_a_python_that_skips_the_probe_is_named(options, variables, is_reached):
+    with NotingPrograms(Inherited(Rounding("up"))) as unreached:
+        command = [sys.executable, *options, "-c", "x = 1.0; exit(x + 1e-30 > x)"]
+        code = subprocess.call(command, env=os.environ | variables)
+    assert bool(code) == is_reached == (not unreached)
 
 
 def test_the_rate_of_false_alarms_for_normal_noise():

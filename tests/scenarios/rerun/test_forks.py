@@ -22,15 +22,15 @@ LIBRARY = """
 import os
 import numpy as np
 
-def log(name):
+def log(name):  # to a hidden file, since probes that write others take turns
     with open(name, "a") as file:
         print(os.getpid(), file=file)
 
-log("imports")
+log(".imports")
 SCALE = float(os.environ.get("SCALE", 1))
 
 def residual():
-    log("calls")
+    log(".calls")
     a, b = np.random.default_rng(0).standard_normal((2, 30, 30))
     return SCALE * (a @ np.linalg.solve(a, b) - b)
 """
@@ -60,13 +60,13 @@ def logged(project, name):
 
 def forks(project):
     """The processes that called the library without having imported it."""
-    return logged(project, "calls") - logged(project, "imports")
+    return logged(project, ".calls") - logged(project, ".imports")
 
 
 def calibrate(project, *flags, **variables):
     """From nothing. Returns the stored files."""
     shutil.rmtree(project.goldens, ignore_errors=True)
-    project.file("imports", "").file("calls", "")
+    project.file(".imports", "").file(".calls", "")
     assert "discarded" not in project.record(*CALIBRATE, *flags, fresh=True, **variables)
     assert project.tolerance()["source"] == "calibration"
     return project.stored()
@@ -131,7 +131,7 @@ def test_a_pool_that_is_fixed_at_import(project):
 
 HANG = """
 def hang(where):
-    with open("imports") as file:
+    with open(".imports") as file:
         is_probe = file.readline().strip() != str(os.getpid())
     if is_probe and where == os.environ["HANG"]:
         log("hanging")
@@ -161,7 +161,7 @@ def assert_all_processes_end(project, hanging, stop):
         run.send_signal(getattr(signal, stop))
         wait_for(lambda: run.poll() is not None)
     assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
-    processes = logged(project, "imports") | logged(project, "hanging")
+    processes = logged(project, ".imports") | logged(project, "hanging")
     wait_for(lambda: not any(map(is_running, processes)))
     assert not list(project.goldens.rglob("test_array*"))
 
