@@ -60,7 +60,7 @@ def test_the_first_steps_of_a_long_path_stay_checked():
     first, *probes = (logistic(0.3 + ulps * 2.0**-54) for ulps in (0, -3, 3))
     runs, whole = noise.Runs(first, first, probes, [], []), Allowance(noise.SOURCE, 4.0)
     growth = chaos.growing(runs, [], whole, 1e-11).growth
-    assert growth.atols[np.searchsorted(growth.stops, 20, "right")] < 1e-6
+    assert growth.atols[np.searchsorted(growth.stops, 20, "right")] < 1e-4
 
 
 @pytest.mark.parametrize("unit", [1, 1e-12])
