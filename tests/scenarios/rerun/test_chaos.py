@@ -54,13 +54,19 @@ def test_a_threading_bug_in_the_first_steps_is_no_chaos(project):
 
 
 def test_the_first_steps_of_a_long_path_stay_checked():
-    def logistic(x):
-        return Leaf(np.array([x := 3.9 * x * (1 - x) for _ in range(5000)]), "float64")
+    def logistic(x, rate=3.9):
+        return Leaf(np.array([x := rate * x * (1 - x) for _ in range(5000)]), "float64")
 
     first, *probes = (logistic(0.3 + ulps * 2.0**-54) for ulps in (0, -3, 3))
     runs, whole = noise.Runs(first, first, probes, [], []), Allowance(noise.SOURCE, 4.0)
-    growth = chaos.growing(runs, [], whole, 1e-11).growth
-    assert growth.atols[np.searchsorted(growth.stops, 20, "right")] < 1e-4
+    allowance = chaos.growing(runs, [], whole, 1e-11)
+    growth = allowance.growth
+    assert growth.atols[np.searchsorted(growth.stops, 20, "right")] <= 1e-6
+
+    def passes(path):
+        return Pair(path, first).measure("", allowance, 1.0).tolerated
+
+    assert passes(logistic(0.3 + 2.0**-54)) and not passes(logistic(0.3, rate=3.9 + 1e-9))
 
 
 @pytest.mark.parametrize("unit", [1, 1e-12])
