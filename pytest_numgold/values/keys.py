@@ -7,11 +7,13 @@ A key and a path are both read as a row of names, so `['layers'][0]['bias']`, a 
 import ast
 import enum
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 __tracebackhide__ = True
 
@@ -42,9 +44,59 @@ class Specificity(NamedTuple):
     characters: int
 
 
-def checked_key(key: object) -> str | int:
+class Ignoring:
+    """Which parts of one value the keys of `ignore` leave out, asked as a walk reaches them."""
+
+    def __init__(self, keys: Sequence[Key], may_be_added: Collection[Key]) -> None:
+        self.keys = keys
+        self.may_be_added = may_be_added  # the keys that may match a converter's names too
+        self.added: set[str] = set()  # the paths of the names that converters chose
+        self.files: set[str] = set()  # the paths of those with a dot in their name
+        self.has_spared = False  # a part that a key matches but doesn't mean
+        self._matched: dict[Key, bool] = {}  # whether in a name of the user's
+
+    def leaves_out(self, path: str, but_for: Collection[Key] = ()) -> bool:
+        is_ignored = False
+        for key in (key for key in self.keys if key not in but_for and match(key, path)):
+            above = frozenset(x for x in self.added if path.startswith(x))
+            is_meant = bool(match(self.as_meant(key, above), path))
+            self._matched[key] = self._matched.get(key, False) or is_meant
+            self.has_spared |= not is_meant
+            is_ignored |= is_meant
+        return is_ignored
+
+    def as_meant(self, key: Key, added: frozenset[str]) -> Key:
+        if key in self.may_be_added or isinstance(key, UsersKey):
+            return key
+        # The key "history" means history.csv only if nothing has that very name.
+        added |= self.files if set(str(key)).isdisjoint(".*?") else set()
+        return UsersKey(key, added) if added else key
+
+    def unmatched(self) -> list[Key]:
+        """Those that only match what converters have added. Ignoring "data" is always a slip."""
+        unmatched = (key for key, is_users in self._matched.items() if not is_users)
+        return [key for key in unmatched if not match(key, f"[{DATA!r}]")]
+
+
+def step_text(key: object, path: str) -> str:
+    """A key of the mapping at `path`, as it stands between the brackets of a step."""
     if isinstance(key, enum.Enum):
         return f"{type(key).__name__}.{key.name}"
+    if isinstance(key, np.generic):
+        key = key.item()
+    if isinstance(key, tuple):
+        return f"({', '.join(step_text(part, path) for part in key)},)"
+    if key is None or isinstance(key, str | bytes | int | float):
+        return repr(key)
+    raise TypeError(
+        f"value{path} has a key of the unsupported type {type(key).__qualname__}. "
+        "Use strings, numbers, enums or tuples of them."
+    )
+
+
+def checked_key(key: object) -> str | int:
+    if isinstance(key, enum.Enum):
+        return step_text(key, "")
     if isinstance(key, bool) or not isinstance(key, str | int):
         raise TypeError(f"a key must be a string or an index, not {key!r}")
     return key

@@ -1,9 +1,8 @@
 """The one walk that turns a value into named arrays."""
 
 import dataclasses
-import enum
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
@@ -75,11 +74,11 @@ def flatten_ignoring(
     try:
         flat = walk.run(value)
     except (TypeError, ValueError):
-        if not walk.unmatched_keys():
+        if not walk.ignoring.unmatched():
             raise
-    if unmatched := walk.unmatched_keys():
+    if unmatched := walk.ignoring.unmatched():
         walk = Walk(ignore=ignore, tolerant=tolerant)
-        walk.may_be_added = unmatched
+        walk.ignoring.may_be_added = unmatched
         flat = walk.run(value)
 
     def in_format(version: int) -> Flattened | None:
@@ -105,10 +104,7 @@ class Walk:
         self.since = 1  # the first format that surely gives the same leaves
         self.ancestors: list[int] = []
         self.ignored: list[str] = []
-        self.added: set[str] = set()
-        self._files: set[str] = set()  # the paths of those with a dot in their name
-        self.may_be_added: Collection[keys.Key] = ()  # keys that match no name of the user's
-        self._matched: dict[keys.Key, bool] = {}  # whether in a name of the user's
+        self.ignoring = keys.Ignoring(ignore, may_be_added=ignore if version < 3 else ())
         self.remarks: dict[str, list[str]] = {}
         # What holds for all the leaves below the present part.
         self.in_structure = self.in_coordinates = self.in_object = False
@@ -120,26 +116,16 @@ class Walk:
         if not self.leaves:
             raise ValueError("ignore leaves nothing of the value, so nothing would be checked")
         leaves = dict(sorted(self.leaves.items(), key=lambda item: not item[1].is_point))
-        added = frozenset(self.added)
+        if self.ignoring.has_spared:  # earlier formats left that part out
+            self.since = 3
+        added = frozenset(self.ignoring.added)
         return Flattened(
             leaves,
             self.ignored,
-            ignore=tuple(self._as_meant(key, added) for key in self.ignore),
+            ignore=tuple(self.ignoring.as_meant(key, added) for key in self.ignore),
             added=added,
             remarks=[text.format(_listed(names)) for text, names in self.remarks.items()],
         )
-
-    def unmatched_keys(self) -> list[keys.Key]:
-        """Those that only match what converters have added. Ignoring "data" is always a slip."""
-        unmatched = (key for key, is_users in self._matched.items() if not is_users)
-        return [key for key in unmatched if not keys.match(key, f"[{keys.DATA!r}]")]
-
-    def _as_meant(self, key: keys.Key, added: frozenset[str]) -> keys.Key:
-        if self.version < 3 or key in self.may_be_added or isinstance(key, keys.UsersKey):
-            return key
-        # The key "history" means history.csv only if nothing has that very name.
-        added |= self._files if set(str(key)).isdisjoint(".*?") else set()
-        return keys.UsersKey(key, added) if added else key
 
     @contextmanager
     def _within(self, **state: object) -> Iterator[None]:
@@ -155,7 +141,7 @@ class Walk:
             names.append(name)
 
     def visit(self, value: Any, path: str, device: str) -> None:
-        if self.ignore and self._is_ignored(path):
+        if self.ignore and self.ignoring.leaves_out(path):
             self.ignored.append(path)
             return
         if id(value) in self.ancestors:
@@ -169,16 +155,6 @@ class Walk:
             self._dispatch(value, path, device)
         finally:
             self.ancestors.pop()
-
-    def _is_ignored(self, path: str, but_for: Collection[keys.Key] = ()) -> bool:
-        is_ignored = False
-        for key in (key for key in self.ignore if key not in but_for and keys.match(key, path)):
-            above = frozenset(x for x in self.added if path.startswith(x))
-            is_meant = bool(keys.match(self._as_meant(key, above), path))
-            self._matched[key] = self._matched.get(key, False) or is_meant
-            self.since = self.since if is_meant else 3
-            is_ignored |= is_meant
-        return is_ignored
 
     def _converter(self, cls: type) -> Converter | None:
         row = format_1.find(cls) if self.as_format_1 else converters.find(cls)
@@ -224,7 +200,7 @@ class Walk:
     def _marked(self, value: Any, path: str, device: str) -> None:
         match value:
             case Parts():
-                self.added.update(f"{path}[{name!r}]" for name in value)
+                self.ignoring.added.update(f"{path}[{name!r}]" for name in value)
                 table = Axes(path, ()) if isinstance(value, Table) else None
                 with self._within(axes=self.axes or table):
                     self._mapping(value, path, device)
@@ -257,8 +233,8 @@ class Walk:
     def _file(self, file: Path, path: str) -> None:
         def is_ignored(steps: str, name: str) -> bool:
             if "." in name:
-                self._files.add(path + steps)
-            return self._is_ignored(path + steps)
+                self.ignoring.files.add(path + steps)
+            return self.ignoring.leaves_out(path + steps)
 
         with files.opened(file, is_ignored) as contents:
             if type(contents) in (dict, Text) and contents in ({}, Text("")):
@@ -331,9 +307,9 @@ class Walk:
         leaves = text.leaves(globs)
         if globs and not leaves[LINES].array.size:
             raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
-        self.added.update((path + WORDS, path + LINES))
+        self.ignoring.added.update((path + WORDS, path + LINES))
         for inner, leaf in leaves.items():
-            if not leaf.is_label and self.ignore and self._is_ignored(path + inner, globs):
+            if not leaf.is_label and self.ignore and self.ignoring.leaves_out(path + inner, globs):
                 self.ignored.append(path + inner)
             else:
                 leaf.axes = leaf.axes and leaf.axes._replace(table=path + leaf.axes.table)
@@ -386,7 +362,7 @@ class Walk:
     def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
         if not mapping:
             self._add(path, object_leaf([], "none"))
-        steps = [(f"[{_key_text(key, path)}]", item) for key, item in mapping.items()]
+        steps = [(f"[{keys.step_text(key, path)}]", item) for key, item in mapping.items()]
         for step, item in sorted(steps, key=lambda pair: keys.step_order(pair[0])):
             self.visit(item, path + step, device)
 
@@ -398,7 +374,7 @@ class Walk:
         for name, leaves in points.items():
             for inner, leaf in leaves.items():
                 whole, self.since = f"{path}[{name!r}]{inner}", max(self.since, leaf.since_format)
-                if self.ignore and self._is_ignored(whole):
+                if self.ignore and self.ignoring.leaves_out(whole):
                     self.ignored.append(whole)
                 elif leaf.since_format <= self.version:
                     axes = leaf.axes and leaf.axes._replace(
@@ -418,7 +394,7 @@ class Walk:
         """A short record such as (loss, seconds) stays apart, so that its items can be ignored."""
         if not self.ignore or len(items) > LONGEST_RECORD:
             return False
-        return any(self._is_ignored(f"{path}[{index}]") for index in range(len(items)))
+        return any(self.ignoring.leaves_out(f"{path}[{index}]") for index in range(len(items)))
 
     def _as_arrays(self, items: Sequence[Any], path: str, device: str) -> bool:
         if leaf := pack(items, MAX_DEPTH - len(self.ancestors), self.as_format_1):
@@ -481,18 +457,3 @@ def _sortable(leaf: Leaf) -> tuple[str, list[Any], str]:
     items = leaf.array.ravel().tolist()
     numbers = [(x.real, x.imag) for x in items if isinstance(x, int | float | complex) and x == x]
     return leaf.dtype, numbers, repr(items)
-
-
-def _key_text(key: object, path: str) -> str:
-    if isinstance(key, enum.Enum):
-        return f"{type(key).__name__}.{key.name}"
-    if isinstance(key, np.generic):
-        key = key.item()
-    if isinstance(key, tuple):
-        return f"({', '.join(_key_text(part, path) for part in key)},)"
-    if key is None or isinstance(key, str | bytes | int | float):
-        return repr(key)
-    raise TypeError(
-        f"value{path} has a key of the unsupported type {type(key).__qualname__}. "
-        "Use strings, numbers, enums or tuples of them."
-    )
