@@ -158,6 +158,7 @@ class Session:
             # pytest's own stops, as for -x, are subclasses.
             self.stopped_early = True
             self.interrupted |= type(error) is KeyboardInterrupt
+            _drop_frames_without_line(error)
             raise
         finally:
             if not self.interrupted:
@@ -169,8 +170,9 @@ class Session:
     def _finish_unless_interrupted(self, session: pytest.Session) -> None:
         try:
             self.finish(session)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
             self.interrupted = True
+            _drop_frames_without_line(error)
             raise
 
     def finish(self, session: pytest.Session) -> None:
@@ -188,6 +190,16 @@ class Session:
                 self.ledger.staleness = own.staleness()
         if self._probing:
             self.probed.append(self._probing.run())
+
+
+def _drop_frames_without_line(error: BaseException) -> None:
+    """pytest crashes on them. In Python 3.11, Ctrl-C leaves one at the end of some loops."""
+    entry = error.__traceback__
+    while entry and (inner := entry.tb_next):
+        if inner.tb_lineno is None:
+            entry.tb_next = inner.tb_next
+        else:
+            entry = inner
 
 
 def _say(config: pytest.Config, line: str) -> None:

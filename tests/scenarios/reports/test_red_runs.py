@@ -56,6 +56,18 @@ def test_a_run_that_ends_badly_says_so(project, source, flags, words):
     assert words in page(project.write(source, "test_z.py"), *flags, fresh=True)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="line tables have another form")
+def test_an_interrupt_at_an_instruction_without_a_line(project):
+    source = """
+        def stop(): raise KeyboardInterrupt
+        no_line = bytes([0b1_1111_000]) * (len(stop.__code__.co_code) // 2)
+        stop.__code__ = stop.__code__.replace(co_linetable=no_line)
+        def test_stop(): stop()
+    """
+    assert project.write(source).run(fresh=True).expect("KeyboardInterrupt").code == 2
+
+
 def test_the_json_report_has_the_outcome(project):
     project.write("def test_a(): assert_golden(1.5)").record()
     project.write("import missing", "test_z.py")
