@@ -167,3 +167,17 @@ def test_accelerate_alone_cannot_compare_two_widths(monkeypatch):
     with pytest.raises(Exception, match="would compare a width with itself"):
         assert_reproducible(lambda: 1.5)
     assert_reproducible(lambda: 1.5, widths=[1])
+
+
+def test_a_part_that_is_gone_after_one_with_the_same_bits_fails():
+    x = np.arange(5.0)
+    with pytest.raises(AssertionError, match=r"\['b'\]"):
+        assert_agrees({"a": x}, {"a": x, "b": x + 1}, bitwise=True)
+    with pytest.raises(AssertionError, match=r"\[1\]"):
+        assert_agrees([x], [x, x[:2]], bitwise=True)
+    parts = {"a": x, "b": x + 1}
+    with pytest.raises(AssertionError, match=r"\['b'\]"), assert_unchanged(parts):
+        del parts["b"]
+    items = [x[:size] for size in range(1, 6)]
+    with pytest.raises(AssertionError, match=r"\[3\]"):
+        assert_reproducible(lambda: items.pop() is None or list(items), widths=(1,))

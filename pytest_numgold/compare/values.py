@@ -330,15 +330,19 @@ def _shaped_like(source: Source, other: Source) -> Source:
 def _with_missing(
     differences: list[Difference], actual: Mapping[str, Source], expected: Mapping[str, Reference]
 ) -> list[Difference]:
-    """Each missing array goes where it used to be, since a trace's order names the culprit."""
+    """Return the differences with one more for each expected array that is gone.
+
+    It goes where the array used to be, since a trace's order names the culprit.
+    """
+    reported = {found.path for found in differences}
     after: dict[str | None, list[Difference]] = {None: []}
     previous = None
     for path, (source, *_) in expected.items():
-        if path in actual:
-            previous = path
-        else:
+        if path not in actual:
             gone = Difference(path, source.dtype, whole_shape(source), GONE)
             after.setdefault(previous, []).append(gone)
+        elif path in reported:  # an array with equal bits has no difference to follow
+            previous = path
     return after[None] + [x for found in differences for x in (found, *after.get(found.path, ()))]
 
 
