@@ -81,7 +81,7 @@ $(VENV)/.has-%: $(VENV)/.has-project
 CORE_TESTS = tests/check tests/record tests/runtime tests/environment $(patsubst %,tests/scenarios/%.py, \
 	check/test_assert_golden check/test_environments check/test_formats cli/test_command \
 	record/test_recording rerun/test_calibration)
-test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/explain tests/store tests/test_live.py
+test-oldest: TESTS ?= $(CORE_TESTS) tests/compare tests/divergence tests/store tests/test_live.py
 test-arm test-windows: TESTS ?= $(CORE_TESTS)
 test-newest: TESTS ?= $(WORKERS)
 test-pytest90: TESTS ?= $(WORKERS) tests/scenarios

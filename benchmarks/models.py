@@ -83,7 +83,7 @@ def replay(folder):
     from peak import memory, reset_peak_memory
 
     from pytest_numgold import assert_agrees, thread_width
-    from pytest_numgold.explain.instruments import Replaying
+    from pytest_numgold.divergence.instruments import Replaying
 
     model = load()
 

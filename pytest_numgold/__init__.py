@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pytest_numgold.up_to as up_to
     from pytest_numgold.assertion import assert_golden
-    from pytest_numgold.explain.trace import trace
+    from pytest_numgold.divergence.trace import trace
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
     from pytest_numgold.live import (
@@ -52,7 +52,7 @@ _HOMES = {
     "load_golden": "store.folder",
     "register_type": "values.converters",
     "thread_width": "runtime.pools",
-    "trace": "explain.trace",
+    "trace": "divergence.trace",
 }
 
 if not TYPE_CHECKING:

@@ -26,13 +26,13 @@ from pytest_numgold.compare.options import (
 )
 from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.compare.values import Comparison
+from pytest_numgold.divergence.instruments import Instrument, InstrumentResult
+from pytest_numgold.divergence.rows import explain_row
+from pytest_numgold.divergence.search import explain
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
-from pytest_numgold.explain.instruments import Instrument, InstrumentResult
-from pytest_numgold.explain.rows import explain_row
-from pytest_numgold.explain.search import explain
 from pytest_numgold.report import words
 from pytest_numgold.report.differences import difference_lines, point_name
 from pytest_numgold.report.explanations import AGREEMENT_ADVICE, explanation_lines

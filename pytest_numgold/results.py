@@ -90,7 +90,7 @@ class Against(Struct):
     is_python: bool = False  # the base has other libraries, and the same code
 
 
-class Move(Struct, frozen=True):
+class Rename(Struct, frozen=True):
     """A golden that seems to belong to a test under another id. Both are as a user would type."""
 
     old: str
@@ -118,7 +118,7 @@ class Check(Struct, frozen=True, kw_only=True):
     known_bits: bool = False  # it passed its tolerance by having another environment's bits
     golden: GoldenRevision | None = None
     against: Against | None = None
-    move: Move | None = None
+    move: Rename | None = None
     inputs: str | None = None  # of its example of `golden_given`, if it failed
     points: list[str] = []  # of a trace that failed, in order, for the report
 
@@ -184,7 +184,7 @@ class Verdict(Enum):
         return list(Verdict).index(self)
 
 
-class Mover(Enum):
+class Cause(Enum):
     """What made a value fail."""
 
     CODE = "code"
@@ -200,7 +200,7 @@ class MovedValue(Struct, kw_only=True):
     test: str
     name: str
     width: int | None
-    cause: Mover
+    cause: Cause
     verdict: Verdict | None = None  # always in a review; else for the code and a disagreement
     evidence: str
     base: str | None = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
-from pytest_numgold.compare.differences import Allowance, Cause, Difference
+from pytest_numgold.compare.differences import Allowance, Difference, Pattern
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of
@@ -19,13 +19,13 @@ SOURCE = "spread between widths"
 EXPECTED_ADVICE = "Next: if the difference is expected, pass tol= or floor= to cover it."
 _MARGIN = 4
 _CONVENTIONS = (
-    Cause.FLIPPED_SIGNS,
-    Cause.PHASES,
-    Cause.MIXED_EIGENVECTORS,
-    Cause.ORDER,
-    Cause.RENUMBERED_LABELS,
-    Cause.WRAPPED_ANGLE,
-    Cause.OFF_BY_ONE,
+    Pattern.FLIPPED_SIGNS,
+    Pattern.PHASES,
+    Pattern.MIXED_EIGENVECTORS,
+    Pattern.ORDER,
+    Pattern.RENUMBERED_LABELS,
+    Pattern.WRAPPED_ANGLE,
+    Pattern.OFF_BY_ONE,
 )
 
 

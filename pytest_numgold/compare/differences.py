@@ -72,7 +72,7 @@ class Picture(Struct):
     at: str = ""  # the slice of the other axes
 
 
-class Cause(Enum):
+class Pattern(Enum):
     """What a diagnosis found."""
 
     FLIPPED_BITS = "flipped bits"
@@ -129,7 +129,7 @@ class Difference(Struct):
     sketched: bool = False
     up_to: str | None = None  # the rule by which it was aligned first
     blindness: Blindness | None = None
-    cause: Cause | None = None
+    cause: Pattern | None = None
     diagnosis: str | None = None  # the cause in words
     cure: Any = None  # a rule or a tolerance that has yet to be tried
     picture: Picture | None = None

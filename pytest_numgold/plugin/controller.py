@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.record.commit import Commit
     from pytest_numgold.rerun.base import Base
-    from pytest_numgold.rerun.python import Python
     from pytest_numgold.rerun.review import Reviewer
     from pytest_numgold.store.writer import Writer
+    from pytest_numgold.versions.interpreter import Interpreter
 
 _NARROWING = {
     "keyword": "-k",
@@ -100,12 +100,14 @@ class Controller(Session):
             return FromPython(self.context, python, self.reruns)
         return FromRevision(self.context, against, self.reruns)
 
-    def _python(self, base: str) -> Python | None:
-        from pytest_numgold.rerun.python import Python, is_python
+    def _python(self, base: str) -> Interpreter | None:
+        from pytest_numgold.versions.interpreter import Interpreter, is_python
 
         if not is_python(path := self.context.start / Path(base).expanduser()):
             return None
-        return Python(path, base, self.context.root, self.config.stash[standby.FIRST_VARIABLES])
+        return Interpreter(
+            path, base, self.context.root, self.config.stash[standby.FIRST_VARIABLES]
+        )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

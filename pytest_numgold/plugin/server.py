@@ -23,11 +23,11 @@ from pytest_numgold.plugin.watching import REPLAY
 from pytest_numgold.plugin.widths import give_width
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.protocol import Farewell, FileRequest, Job, Rerun, Status, Task, case_key
-from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.fixed import can_follow, variables_for_new_process
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.layout import path_from
+from pytest_numgold.versions.site import sitecustomize
 
 # These would make the child distribute tests, wait for input, or overwrite the parent's files.
 _SILENCED: dict[str, object] = {

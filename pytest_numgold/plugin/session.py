@@ -184,7 +184,7 @@ class Session:
             self.late += self._reruns.late
         self.late += self.runner.threads.take_late(at_end=True)
         if self.settings.reruns_failures or self.settings.review:
-            from pytest_numgold.rerun.project import own_code
+            from pytest_numgold.versions.project import own_code
 
             if self._runs_tests and (own := own_code(self.context.root)):
                 self.ledger.staleness = own.staleness()

@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_numgold.capture.imports import forgiving_imports
+from pytest_numgold.capture.listings import Listings
+from pytest_numgold.capture.parts import named_like
+from pytest_numgold.capture.sources import Side, TestFiles
 from pytest_numgold.check import current
 from pytest_numgold.check.context import Context, Role
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.standby import GENERATORS
-from pytest_numgold.rerun.project import own_code
-from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.results import Watched
-from pytest_numgold.review.imports import forgiving_imports
-from pytest_numgold.review.listings import Listings
-from pytest_numgold.review.parts import named_like
-from pytest_numgold.review.sources import Side, TestFiles
 from pytest_numgold.runtime.generators import generator_states
 from pytest_numgold.store.layout import path_from
+from pytest_numgold.versions.project import own_code
+from pytest_numgold.versions.site import sitecustomize
 
 if TYPE_CHECKING:
-    from pytest_numgold.review.watcher import Watcher
+    from pytest_numgold.capture.watcher import Watcher
 
 # In a child: what the parent saw of this test, and whether to keep its arrays.
 REPLAY = pytest.StashKey[tuple[Watched, bool]]()
@@ -140,7 +140,7 @@ class Watching:
         return self._watcher
 
     def _begin(self, owner: str) -> Watcher:
-        from pytest_numgold.review.watcher import Watcher
+        from pytest_numgold.capture.watcher import Watcher
 
         assert self._item is not None
         original, keep_arrays = self._item.stash.get(REPLAY, (None, False))

@@ -4,31 +4,31 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from pytest_numgold.report import words
-from pytest_numgold.results import Causes, MovedValue, Mover, NamedEdit, Verdict
+from pytest_numgold.results import Cause, Causes, MovedValue, NamedEdit, Verdict
 
 _MOST_DIFF_LINES = 12
 _MOST_PLACES = 3
 _MOST_VALUES = 20
 _CAUSES = {
-    Mover.CODE: "the code moved it",
-    Mover.LIBRARIES: "other libraries moved it",
-    Mover.ENVIRONMENT: "the environment moved it",
-    Mover.WIDTH: "the thread width moved it",
-    Mover.VARIATION: "it varies from run to run",
-    Mover.DISAGREEMENT: "its two values disagree",
-    Mover.UNKNOWN: "the cause is unknown",
+    Cause.CODE: "the code moved it",
+    Cause.LIBRARIES: "other libraries moved it",
+    Cause.ENVIRONMENT: "the environment moved it",
+    Cause.WIDTH: "the thread width moved it",
+    Cause.VARIATION: "it varies from run to run",
+    Cause.DISAGREEMENT: "its two values disagree",
+    Cause.UNKNOWN: "the cause is unknown",
 }
 _ADVICE = {
-    Mover.ENVIRONMENT: (
+    Cause.ENVIRONMENT: (
         "if the change of environment is harmless, measure the tolerance with --calibrate-goldens "
         "where the test passes, or record it here with --regen-goldens."
     ),
-    Mover.LIBRARIES: (
+    Cause.LIBRARIES: (
         "read that library's release notes. If the move is harmless, record the result with "
         "--regen-goldens."
     ),
-    Mover.WIDTH: "look at the operator or the line that depends on the width.",
-    Mover.VARIATION: (
+    Cause.WIDTH: "look at the operator or the line that depends on the width.",
+    Cause.VARIATION: (
         "seed its random numbers, as deterministic() does. If the variation is harmless, pass "
         "bitwise=False and a tolerance that covers it."
     ),
@@ -96,14 +96,14 @@ def move_label(move: MovedValue) -> str:
 
 
 def move_text(move: MovedValue) -> str:
-    since = f" since {move.base}" if move.cause in (Mover.CODE, Mover.LIBRARIES) else ""
+    since = f" since {move.base}" if move.cause in (Cause.CODE, Cause.LIBRARIES) else ""
     verdict = f" ({move.verdict.value})" if move.verdict else ""
     passes = f". It passes with {move.tolerance}" if move.tolerance else ""
     return f"{_CAUSES[move.cause]}{since}{verdict}: {move.evidence}{passes}"
 
 
 def advice_lines(causes: Causes) -> Iterator[str]:
-    by_code = [move for move in causes.moves if move.cause is Mover.CODE]
+    by_code = [move for move in causes.moves if move.cause is Cause.CODE]
     if any(move.verdict is not Verdict.ROUNDING for move in by_code):
         serious = [x for x in causes.edits if x.verdict is not Verdict.ROUNDING]
         where = f"at {_places(serious)[0]}" if serious else "at what has changed"

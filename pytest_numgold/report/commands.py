@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from pytest_numgold.results import Check, Move
+from pytest_numgold.results import Check, Rename
 
 
 def rm_command(address: str, entries: Sequence[str] = ()) -> str:
@@ -15,7 +15,7 @@ def rm_command(address: str, entries: Sequence[str] = ()) -> str:
     return _command(arguments + [f"--entry={name}" for name in entries if name.startswith("-")])
 
 
-def mv_command(moves: Sequence[Move]) -> str:
+def mv_command(moves: Sequence[Rename]) -> str:
     folder = [f"--golden-dir={moves[0].folder}"] if moves[0].folder else []
     return _command(
         ["mv", *folder, *(_positional(x) for move in moves for x in (move.old, move.new))]
@@ -27,7 +27,7 @@ def mv_commands(checks: Sequence[Check]) -> list[str]:
     found = [(x.move, x.method) for x in checks if x.move and x.move.has_same_value]
     lines = [mv_command([move]) for move, _ in found if not move.is_shift]
     occupied = {move.new for move, method in found if method != "missing"}
-    shifts: dict[str, dict[str, Move]] = {}
+    shifts: dict[str, dict[str, Rename]] = {}
     for move in (move for move, _ in found if move.is_shift):
         shifts.setdefault(move.new.partition("[")[0], {}).setdefault(move.old, move)
     for by_old in shifts.values():
@@ -36,7 +36,7 @@ def mv_commands(checks: Sequence[Check]) -> list[str]:
         # A golden that is pushed out takes an id that was vacated, so that none is lost.
         displaced = (x for x in news if x in occupied and x not in olds)
         vacated = (x for x in olds if x not in news)
-        moves += [Move(*pair, moves[0].folder) for pair in zip(displaced, vacated, strict=False)]
+        moves += [Rename(*pair, moves[0].folder) for pair in zip(displaced, vacated, strict=False)]
         lines.append(mv_command(moves))
     return list(dict.fromkeys(lines))
 

@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_numgold.compare.differences import Cause, Difference
+from pytest_numgold.compare.differences import Difference, Pattern
 from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import Drift, width_of
@@ -15,17 +15,17 @@ from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
-from pytest_numgold.results import Against, BaseVerdict, Check, Move, Reason
+from pytest_numgold.results import Against, BaseVerdict, Check, Reason, Rename
 from pytest_numgold.values.dtypes import float_format
 
 _MOST_FIELDS = 3
 
 
-def missing_text(name: str, file: str, move: Move | None = None) -> str:
+def missing_text(name: str, file: str, move: Rename | None = None) -> str:
     return "\n".join([f"there is no golden {name!r} in {file}", *missing_advice(move)])
 
 
-def missing_advice(move: Move | None) -> list[str]:
+def missing_advice(move: Rename | None) -> list[str]:
     record = "record it with --regen-goldens, and commit the goldens folder."
     if move is None:
         return [f"Next: {record}"]
@@ -42,7 +42,7 @@ def missing_advice(move: Move | None) -> list[str]:
     ]
 
 
-def _shift_advice(move: Move) -> str:
+def _shift_advice(move: Rename) -> str:
     return (
         f"Next: this is the value of the golden of {move.old}, as when numbered ids have shifted. "
         "If so, run the `numgold mv` line of the summary."
@@ -123,7 +123,7 @@ def known_drift(check: Check) -> Drift | None:
 
 
 def health_lines(environment: Environment, failures: list[Difference]) -> list[str]:
-    suspected = any(each.cause is Cause.FLIPPED_BITS for each in failures)
+    suspected = any(each.cause is Pattern.FLIPPED_BITS for each in failures)
     return [f"  {line}" for line in gpu_health(environment)] if suspected else []
 
 

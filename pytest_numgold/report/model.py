@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_numgold.compare.differences import Cause, Difference, worst_first
+from pytest_numgold.compare.differences import Difference, Pattern, worst_first
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
 from pytest_numgold.report import words
 from pytest_numgold.results import Causes, Change, Check, Notice, Review, TestRun
 
 _CAUSES = {
-    Cause.FLIPPED_BITS: "single flipped bits",
-    Cause.NON_FINITE: "NaNs or infinities",
-    Cause.NOISE: "last-bit noise",
-    Cause.FACTOR: "a constant factor",
-    Cause.OFFSET: "a constant offset",
-    Cause.ORDER: "another order",
-    Cause.CONFINED: "an error in one place",
-    Cause.TF32: "TF32",
-    Cause.UNRELATED: "unrelated values",
-    Cause.PHASES: "other phases",
+    Pattern.FLIPPED_BITS: "single flipped bits",
+    Pattern.NON_FINITE: "NaNs or infinities",
+    Pattern.NOISE: "last-bit noise",
+    Pattern.FACTOR: "a constant factor",
+    Pattern.OFFSET: "a constant offset",
+    Pattern.ORDER: "another order",
+    Pattern.CONFINED: "an error in one place",
+    Pattern.TF32: "TF32",
+    Pattern.UNRELATED: "unrelated values",
+    Pattern.PHASES: "other phases",
 }
 
 

@@ -25,7 +25,6 @@ from pytest_numgold.report.failure import failure_text, headline
 from pytest_numgold.report.json import read_report
 from pytest_numgold.rerun.cache import BaseCache, Values
 from pytest_numgold.rerun.protocol import Rerun, Status
-from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import Against, BaseVerdict, Notice, TestRun, Topic
 from pytest_numgold.runtime.start import process_start
@@ -35,6 +34,7 @@ from pytest_numgold.store.layout import GoldensFolder
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.owners import Owner
 from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.versions.interpreter import Interpreter
 
 REPORT_FORM = (
     "Next: build the base, run its tests with --golden-report base.json, and then check this "
@@ -89,7 +89,7 @@ class Base:
     """A revision, another Python or a report."""
 
     label: str
-    python: Python | None = None
+    python: Interpreter | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -168,7 +168,7 @@ class RunningBase(Base):
 
 
 class FromPython(RunningBase):
-    def __init__(self, context: Context, python: Python, reruns: Callable[[], Reruns]) -> None:
+    def __init__(self, context: Context, python: Interpreter, reruns: Callable[[], Reruns]) -> None:
         super().__init__(context, reruns)
         self.python, self.label = python, python.label
 

@@ -8,8 +8,8 @@ import traceback
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.runtime.variables import variables_set
+from pytest_numgold.versions.site import sitecustomize
 
 # They ask the system about itself, as libraries do while they are imported.
 _INQUIRERS = (

@@ -15,17 +15,16 @@ import msgspec
 from pytest_numgold.check.current import agreement_names
 from pytest_numgold.check.decide import Decision, decide, records_for
 from pytest_numgold.compare.findings import Explanation
+from pytest_numgold.divergence.instruments import Instrument, InstrumentResult
+from pytest_numgold.divergence.search import explain
 from pytest_numgold.environment.matching import usual_width
 from pytest_numgold.errors import BuildError, GitError, GoldenError
-from pytest_numgold.explain.instruments import Instrument, InstrumentResult
-from pytest_numgold.explain.search import explain
 from pytest_numgold.git import git, recording_commit, top_of
 from pytest_numgold.record import guards
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import Base, FromRevision, staged_golden, stored_golden
 from pytest_numgold.rerun.blame import Search, blames_of, named_edits, search_for
 from pytest_numgold.rerun.protocol import Rerun
-from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.rerun.versions import (
     BASE,
@@ -36,10 +35,11 @@ from pytest_numgold.rerun.versions import (
     captures_of,
     time_limit,
 )
-from pytest_numgold.results import Causes, MovedValue, Mover, TestRun, Verdict
+from pytest_numgold.results import Cause, Causes, MovedValue, TestRun, Verdict
 from pytest_numgold.runtime.start import process_start
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.versions.interpreter import Interpreter
 
 # Each is tried where the one before it doesn't compute what the test did.
 _WAYS = (
@@ -105,7 +105,7 @@ class Explainer:
                 or versions.are_same(value, first, now[place]) is False
             ]
         chosen = [place for place in places if is_last or not unsteady[place]]
-        by_base: dict[str | Python, list[Assertion]] = {}
+        by_base: dict[str | Interpreter, list[Assertion]] = {}
         for place in (place for place in chosen if _has_failed(versions.tests[place])):
             values = [Assertion(place, x.name) for x in _goldens(now[place])]
             for value in unsteady[place]:
@@ -120,7 +120,7 @@ class Explainer:
         return [versions.tests[place] for place in places if place not in chosen]
 
     def _add(
-        self, versions: Versions, value: Assertion, cause: Mover, evidence: str, **more: Any
+        self, versions: Versions, value: Assertion, cause: Cause, evidence: str, **more: Any
     ) -> None:
         test = versions.tests[value.test]
         self.causes.moves.append(
@@ -144,11 +144,11 @@ class Explainer:
         same = versions.are_same(value, now, again)
         if same is None:
             details = now.details or again.details or "it didn't get as far"
-            self._add(versions, value, Mover.UNKNOWN, f"it couldn't run again: {details}")
+            self._add(versions, value, Cause.UNKNOWN, f"it couldn't run again: {details}")
         elif same:
-            self._add(versions, value, Mover.VARIATION, "a new process computes other bits")
+            self._add(versions, value, Cause.VARIATION, "a new process computes other bits")
         else:
-            self._add(versions, value, Mover.VARIATION, "two more runs gave two results")
+            self._add(versions, value, Cause.VARIATION, "two more runs gave two results")
 
     def _explain_disagreement(
         self, versions: Versions, place: int, now: Rerun, again: Rerun
@@ -160,32 +160,32 @@ class Explainer:
         shown = Assertion(place, f"assert_agrees #{test.disagreement}")
         same = [versions.are_same(value, now, again) for value in (expected, actual)]
         if None in same:
-            self._add(versions, shown, Mover.UNKNOWN, f"it couldn't run again: {now.details}")
+            self._add(versions, shown, Cause.UNKNOWN, f"it couldn't run again: {now.details}")
             return
         [found] = versions.judge(None, None, [(expected, actual)], has_torch=test.has_torch)
         if found.verdict is Verdict.CHANGED and not all(same):
-            self._add(versions, shown, Mover.VARIATION, "two more runs gave two results")
+            self._add(versions, shown, Cause.VARIATION, "two more runs gave two results")
             return
         tolerance = None
         if found.verdict in (Verdict.ROUNDING, Verdict.LESS_ACCURATE):
             tolerance = versions.tolerance(expected, actual)
         facts = {"verdict": found.verdict, "tolerance": tolerance}
-        self._add(versions, shown, Mover.DISAGREEMENT, found.evidence, **facts)
+        self._add(versions, shown, Cause.DISAGREEMENT, found.evidence, **facts)
 
     def _add_to_its_base(
         self,
         versions: Versions,
         values: list[Assertion],
         now: Rerun,
-        by_base: dict[str | Python, list[Assertion]],
+        by_base: dict[str | Interpreter, list[Assertion]],
     ) -> None:
         try:
             by_base.setdefault(self._base_of(versions.tests[values[0].test]), []).extend(values)
         except GitError as error:
             for value in values:
-                self._explain_without_edit(versions, value, now, Mover.UNKNOWN, str(error))
+                self._explain_without_edit(versions, value, now, Cause.UNKNOWN, str(error))
 
-    def _base_of(self, test: TestRun) -> str | Python:
+    def _base_of(self, test: TestRun) -> str | Interpreter:
         """A commit, or another Python."""
         if base := self.python or (self.against and self.against.commit):
             return base
@@ -212,9 +212,9 @@ class Explainer:
             )
         return commit
 
-    def _use_base(self, versions: Versions, tests: list[TestRun], base: str | Python) -> str:
+    def _use_base(self, versions: Versions, tests: list[TestRun], base: str | Interpreter) -> str:
         """Returns its label."""
-        if isinstance(base, Python):
+        if isinstance(base, Interpreter):
             versions.python = base
             return base.label
         checkout, folders = self.reruns.check_out(base), [Path(x.goldens[1]) for x in tests]
@@ -223,7 +223,7 @@ class Explainer:
         return self.against.label if self.against else base[:8]
 
     def _explain_with_base(
-        self, versions: Versions, values: list[Assertion], source: str | Python
+        self, versions: Versions, values: list[Assertion], source: str | Interpreter
     ) -> None:
         places = sorted({value.test for value in values})
         [now] = versions.run([(None, "plain")], places)
@@ -232,7 +232,7 @@ class Explainer:
         except (GitError, BuildError) as error:
             for value in values:
                 self._explain_without_edit(
-                    versions, value, now[value.test], Mover.UNKNOWN, str(error)
+                    versions, value, now[value.test], Cause.UNKNOWN, str(error)
                 )
             return
         [old] = versions.run([(BASE, "plain")], places)
@@ -246,13 +246,13 @@ class Explainer:
             base, own = old[value.test], now[value.test]
             if (same := versions.are_same(value, base, own)) is None:
                 text = f"{label} doesn't compute it ({base.details or 'the assertion is new'})"
-                self._explain_without_edit(versions, value, own, Mover.UNKNOWN, text)
+                self._explain_without_edit(versions, value, own, Cause.UNKNOWN, text)
             elif same:
                 text = f"{label} computes the same bits here"
-                self._explain_without_edit(versions, value, own, Mover.ENVIRONMENT, text)
+                self._explain_without_edit(versions, value, own, Cause.ENVIRONMENT, text)
             elif not versions.are_same(value, base, again[value.test]):
                 text = f"{label} doesn't repeat its own bits"
-                self._explain_without_edit(versions, value, own, Mover.UNKNOWN, text)
+                self._explain_without_edit(versions, value, own, Cause.UNKNOWN, text)
             else:
                 moved.append(value)
                 test = versions.tests[value.test].test
@@ -272,7 +272,7 @@ class Explainer:
             for value, found in search.judgements().items():
                 within = self._check(versions, value, now[value.test])[1]
                 facts = {"verdict": found.verdict, "move": found.move, "base": label}
-                cause = Mover.LIBRARIES if self.python else Mover.CODE
+                cause = Cause.LIBRARIES if self.python else Cause.CODE
                 self._add(
                     versions, value, cause, found.evidence, is_within_tolerance=within, **facts
                 )
@@ -294,7 +294,7 @@ class Explainer:
         return True, True
 
     def _explain_without_edit(
-        self, versions: Versions, value: Assertion, now: Rerun, cause: Mover, evidence: str
+        self, versions: Versions, value: Assertion, now: Rerun, cause: Cause, evidence: str
     ) -> None:
         """Unless it passes. If it passes at another width, then that is the cause."""
         test = versions.tests[value.test]
@@ -308,26 +308,26 @@ class Explainer:
             is_other = versions.are_same(value, now, rerun) is False
             if is_other and self._check(versions, value, rerun)[0]:
                 self._add(
-                    versions, value, Mover.WIDTH, f"it passes at width {other}, and {evidence}"
+                    versions, value, Cause.WIDTH, f"it passes at width {other}, and {evidence}"
                 )
                 self._widths[test.test] = [
                     msgspec.structs.replace(rerun.run or test, width=other),
                     msgspec.structs.replace(test, width=own),
                 ]
                 return
-        if cause is Mover.ENVIRONMENT and check and check.drift:
+        if cause is Cause.ENVIRONMENT and check and check.drift:
             fields = ", ".join(
                 f"{name} {old or 'unset'} -> {new or 'unset'}" for name, old, new in check.drift
             )
             evidence += f", and the nearest record differs in {words.clipped(fields, 300)}"
-        elif cause is Mover.ENVIRONMENT and check:
+        elif cause is Cause.ENVIRONMENT and check:
             evidence += ", so the cause is outside git, and no field of the environment shows it"
         self._add(versions, value, cause, evidence)
 
     def _explain_bits(self, versions: Versions, test: TestRun, *, varies: bool) -> None:
         """The operators and the line that make its bits differ between runs or widths."""
         causes = {move.cause for move in self.causes.moves if move.test == test.test}
-        if causes and causes <= {Mover.CODE, Mover.LIBRARIES, Mover.DISAGREEMENT}:
+        if causes and causes <= {Cause.CODE, Cause.LIBRARIES, Cause.DISAGREEMENT}:
             return
         runs = self._widths[test.test]
         bits = {(x.name, x.entry.reference_bits, x.bits) for run in runs for x in run.captures}

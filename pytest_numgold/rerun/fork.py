@@ -23,10 +23,10 @@ from typing import IO, BinaryIO
 from pytest_numgold.environment.distributions import installed_on
 from pytest_numgold.rerun import main
 from pytest_numgold.rerun.protocol import STARTUP_SECONDS
-from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.runtime.imports import author_of, is_installed
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.versions.interpreter import Interpreter
 
 # pyarrow's allocator starts this one, and does without it in a fork.
 _DISPENSABLE_THREAD = "jemalloc_bg_thd"
@@ -56,7 +56,7 @@ class ForkServer:
         variables: Mapping[str, str],
         own: Container[str],
         watchdog: Watchdog,
-        python: Python | None = None,
+        python: Interpreter | None = None,
     ) -> None:
         """It leaves out the project's `own` modules."""
         self.has_forked = self._is_sealed = False

@@ -25,10 +25,10 @@ from pytest_numgold.rerun.protocol import (
     Status,
     Task,
 )
-from pytest_numgold.rerun.python import Python
-from pytest_numgold.rerun.site import sitecustomize
 from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt, kill
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.versions.interpreter import Interpreter
+from pytest_numgold.versions.site import sitecustomize
 
 _LINES_SHOWN = 30
 _TICK_SECONDS = 0.1
@@ -82,7 +82,7 @@ class Child:
         server: ForkServer | None,
         watchdog: Watchdog,
         context: Context,
-        python: Python | None = None,
+        python: Interpreter | None = None,
     ) -> None:
         self.scratch, self.is_alive = scratch, True
         self._place = (folder, dict(variables)) if sitecustomize.CHECKOUT in variables else None

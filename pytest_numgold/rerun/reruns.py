@@ -15,19 +15,19 @@ from typing import Any, Literal
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
-from pytest_numgold.rerun.build import Builder
-from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
-from pytest_numgold.rerun.project import change_times, own_code
 from pytest_numgold.rerun.protocol import Job, Rerun, Status, Task
-from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
 from pytest_numgold.runtime.fixed import variables_for_new_process
 from pytest_numgold.runtime.start import process_start
 from pytest_numgold.runtime.variables import SHARED_GPU, release_gpu_memory
+from pytest_numgold.versions.build import Builder
+from pytest_numgold.versions.checkout import Checkout
+from pytest_numgold.versions.interpreter import Interpreter
+from pytest_numgold.versions.project import change_times, own_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Conditions:
     """How to run a test again."""
 
     checkout: Checkout | None = None  # None for the working tree
-    python: Python | None = None  # in place of this one
+    python: Interpreter | None = None  # in place of this one
     variables: Mapping[str, str] = field(default_factory=dict)
     # Calls with one number share a process, until `finish`. Otherwise each call gets a new one.
     replica: int | None = None
@@ -179,7 +179,9 @@ class Reruns:
         for child in self._children.values():
             child.close()
 
-    def prepare_forks(self, variables: Mapping[str, str], python: Python | None = None) -> None:
+    def prepare_forks(
+        self, variables: Mapping[str, str], python: Interpreter | None = None
+    ) -> None:
         """Have a server import the libraries that are loaded here by now.
 
         There is one for each set of variables, since libraries read them as they load.

@@ -8,16 +8,14 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from pytest_numgold.capture.sources import TestFiles
 from pytest_numgold.check.context import Context
 from pytest_numgold.edits.diff import Diff, changed_lines
 from pytest_numgold.errors import BuildError, GitError, UsageError
 from pytest_numgold.git import base_label, changed_files, git, merge_base, top_of
 from pytest_numgold.report import words
 from pytest_numgold.rerun.blame import Search, blames_of, named_edits, search_for
-from pytest_numgold.rerun.checkout import Checkout
-from pytest_numgold.rerun.project import is_compiled_source
 from pytest_numgold.rerun.protocol import Rerun
-from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Reruns
 from pytest_numgold.rerun.variants import EditSearch
 from pytest_numgold.rerun.versions import (
@@ -34,9 +32,11 @@ from pytest_numgold.rerun.watched import (
     has_stopped,
     run_on_both,
 )
-from pytest_numgold.results import MovedValue, Mover, Review, TestRun, Verdict
-from pytest_numgold.review.sources import TestFiles
+from pytest_numgold.results import Cause, MovedValue, Review, TestRun, Verdict
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.versions.checkout import Checkout
+from pytest_numgold.versions.interpreter import Interpreter
+from pytest_numgold.versions.project import is_compiled_source
 
 _ALONE = replace(FORKED, only_their_files=True, watch="arrays")
 # Each is tried where the one before it doesn't compute what the test did. The last gives the
@@ -56,7 +56,7 @@ _MOST_SHARES = 4  # each takes as much memory as the session did
 
 
 class Reviewer:
-    def __init__(self, context: Context, files: TestFiles, python: Python | None) -> None:
+    def __init__(self, context: Context, files: TestFiles, python: Interpreter | None) -> None:
         """Raises UsageError, before any test has run, if there can be no review."""
         self._context, self._files, self._python = context, files, python
         if context.owner.rank is not None:
@@ -218,7 +218,7 @@ class Reviewer:
                     test=test.test,
                     name=value.name,
                     width=test.width,
-                    cause=Mover.VARIATION,
+                    cause=Cause.VARIATION,
                     verdict=Verdict.UNDECIDED,
                     evidence="it differs from run to run, but repeats on the base",
                     base=review.base,
@@ -243,7 +243,7 @@ class Reviewer:
                     test=test.test,
                     name=value.name,
                     width=test.width,
-                    cause=Mover.LIBRARIES if self._python else Mover.CODE,
+                    cause=Cause.LIBRARIES if self._python else Cause.CODE,
                     verdict=found.verdict,
                     evidence=found.evidence,
                     base=review.base,

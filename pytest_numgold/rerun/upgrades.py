@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_numgold.compare.findings import Line
+from pytest_numgold.divergence.samples import Samples, first_moved_lines
 from pytest_numgold.edits.verdict import Judgement
-from pytest_numgold.explain.samples import Samples, first_moved_lines
 from pytest_numgold.report import words
-from pytest_numgold.rerun.project import own_code
 from pytest_numgold.rerun.variants import UNJUDGED, Suspect
 from pytest_numgold.rerun.versions import BASE, Assertion, Versions
 from pytest_numgold.results import Place, Verdict
 from pytest_numgold.store.layout import path_from
+from pytest_numgold.versions.project import own_code
 
 
 class LineSearch:

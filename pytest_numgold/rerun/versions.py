@@ -10,20 +10,18 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from pytest_numgold.compare.values import Comparison
+from pytest_numgold.divergence.samples import Sampling
 from pytest_numgold.edits import verdict as verdicts
 from pytest_numgold.edits.diff import Diff
 from pytest_numgold.edits.search import Mix
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.verdict import Arrays, Judgement
 from pytest_numgold.environment.matching import on_accelerator
-from pytest_numgold.explain.samples import Sampling
 from pytest_numgold.record.changes import differences
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import staged_golden
-from pytest_numgold.rerun.checkout import Checkout
 from pytest_numgold.rerun.children import Inherited
 from pytest_numgold.rerun.protocol import Rerun, Status
-from pytest_numgold.rerun.python import Python
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.results import TestRun, Verdict
 from pytest_numgold.runtime.float64 import Float64
@@ -31,6 +29,8 @@ from pytest_numgold.runtime.rounding import DirectedFunctions, can_direct_roundi
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.leaf import gather
+from pytest_numgold.versions.checkout import Checkout
+from pytest_numgold.versions.interpreter import Interpreter
 
 _INSTRUMENTED_SLOWDOWN = 200
 _QUIET_SECONDS = 20
@@ -97,7 +97,7 @@ class Versions:
         self.reruns, self.tests, self.conditions = reruns, tests, conditions
         self.deadline, self._runs, self._last_said = deadline, 0, time.monotonic()
         self.base: tuple[Checkout, Diff] | None = None
-        self.python: Python | None = None  # or this is the base, and BASE its only mix
+        self.python: Interpreter | None = None  # or this is the base, and BASE its only mix
         self.varying: set[Assertion] = set()  # these count as the same within their tolerance
         self.troubles: dict[Status, str] = {}  # of the mixes that didn't run
         self._results: dict[tuple[object, ...], dict[int, Rerun]] = {}

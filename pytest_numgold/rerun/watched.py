@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from pytest_numgold.capture.listings import Listing, Listings, Parts
+from pytest_numgold.capture.parts import new_attributes, unpaired, unsteady_parts, without
 from pytest_numgold.edits.search import Mix
 from pytest_numgold.edits.verdict import Arrays, Judgement, by_names
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.rerun.reruns import Conditions, Reruns
 from pytest_numgold.rerun.versions import BASE, Assertion, Versions
 from pytest_numgold.results import TestRun, Verdict
-from pytest_numgold.review.listings import Listing, Listings, Parts
-from pytest_numgold.review.parts import new_attributes, unpaired, unsteady_parts, without
 from pytest_numgold.values.dtypes import Array
 
 # A count or a choice that is drawn at random may repeat a few times by chance.

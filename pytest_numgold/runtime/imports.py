@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_PLUMBING = ("torch", "_pytest", "pluggy", "pytest_numgold")
+_FRAMEWORK = ("torch", "_pytest", "pluggy", "pytest_numgold")
 
 _waiting: list[tuple[Sequence[str], Callable[[], None]]] = []
 _hooked: set[str] = set()
@@ -23,19 +23,19 @@ def is_installed(path: Path) -> bool:
 class Author(Enum):
     PROJECT = auto()
     LIBRARY = auto()
-    PLUMBING = auto()  # torch, the standard library, pytest and this package
+    FRAMEWORK = auto()  # torch, the standard library, pytest and this package
 
 
 @cache
 def author_of(file: str) -> Author:
     path = Path(file)
-    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORK)
     folders = tuple(f"{folder}{os.sep}" for package in packages for folder in package)
     if file.startswith(("<", *folders)):
-        return Author.PLUMBING
+        return Author.FRAMEWORK
     if is_installed(path):
         return Author.LIBRARY
-    return Author.PLUMBING if path.is_relative_to(_STANDARD_LIBRARY) else Author.PROJECT
+    return Author.FRAMEWORK if path.is_relative_to(_STANDARD_LIBRARY) else Author.PROJECT
 
 
 @contextmanager

@@ -103,7 +103,7 @@ class ShakenRounding(Rounding):
                 direct(mode)
                 return shake
 
-            return None if author_of(code.co_filename) is Author.PLUMBING else shake
+            return None if author_of(code.co_filename) is Author.FRAMEWORK else shake
 
         sys.settrace(on_call)
 

@@ -12,7 +12,7 @@ from pytest_numgold.check.context import Context
 from pytest_numgold.check.current import Collected
 from pytest_numgold.check.stored import comparison_for
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.results import Move
+from pytest_numgold.results import Rename
 from pytest_numgold.store import names, scan
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Manifest
@@ -42,7 +42,7 @@ class Renames:
         self._numbered_index = cache(lambda family: self._index_of(self._numbered[family]))
         self._can_move_whole = cache(self._all_have_tests)
 
-    def find(self, key: str, capture: Capture, *, is_missing: bool) -> Move | None:
+    def find(self, key: str, capture: Capture, *, is_missing: bool) -> Rename | None:
         family = _family(key)
         if family != key and family in self._numbered:
             index = self._numbered_index(family)
@@ -61,11 +61,11 @@ class Renames:
         ]
         return self._move(near[0], key, has_same_value=False) if len(near) == 1 else None
 
-    def _move(self, old: str, new: str, **facts: bool) -> Move:
+    def _move(self, old: str, new: str, **facts: bool) -> Rename:
         typed_old, typed_new = map(self.context.typed_id, (old, new))
         if typed_old and typed_new:
-            return Move(typed_old, typed_new, None, **facts)
-        return Move(old, new, self.context.files.show(""), **facts)
+            return Rename(typed_old, typed_new, None, **facts)
+        return Rename(old, new, self.context.files.show(""), **facts)
 
     def _read(self, path: str) -> str | None:
         with suppress(GoldenError, OSError):

@@ -10,38 +10,38 @@ import numpy as np
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis import causes, conventions, patterns, tokens
 from pytest_numgold.compare.diagnosis.evidence import Evidence
-from pytest_numgold.compare.differences import Cause, Difference
+from pytest_numgold.compare.differences import Difference, Pattern
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Source
 
 # The most specific first: a flipped bit is also an error confined to one place.
 _TESTS = {
-    Cause.WRAPPED_ANGLE: conventions.wrapped_angle,
-    Cause.RENUMBERED_LABELS: conventions.renumbered_labels,
-    Cause.OFF_BY_ONE: causes.off_by_one,
-    Cause.COARSER_TYPE: causes.coarser_type,
-    Cause.LAST_DIGIT: causes.last_printed_digit,
-    Cause.FLIPPED_BITS: causes.flipped_bits,
-    Cause.NON_FINITE: causes.new_non_finite,
-    Cause.UNDERFLOW: causes.underflow,
-    Cause.FLIPPED_SIGNS: patterns.flipped_signs,
-    Cause.LOST_PRECISION: causes.lost_precision,
-    Cause.NOISE: causes.last_bit_noise,
-    Cause.PHASES: conventions.turned_phases,
-    Cause.FACTOR: patterns.constant_factor,
-    Cause.OFFSET: patterns.constant_offset,
-    Cause.ORDER: conventions.other_order,
-    Cause.CONFINED: patterns.confined,
-    Cause.ROW_OFFSETS: conventions.shifted_rows,
-    Cause.TF32: causes.tf32_rounding,
-    Cause.UNRELATED: patterns.unrelated,
+    Pattern.WRAPPED_ANGLE: conventions.wrapped_angle,
+    Pattern.RENUMBERED_LABELS: conventions.renumbered_labels,
+    Pattern.OFF_BY_ONE: causes.off_by_one,
+    Pattern.COARSER_TYPE: causes.coarser_type,
+    Pattern.LAST_DIGIT: causes.last_printed_digit,
+    Pattern.FLIPPED_BITS: causes.flipped_bits,
+    Pattern.NON_FINITE: causes.new_non_finite,
+    Pattern.UNDERFLOW: causes.underflow,
+    Pattern.FLIPPED_SIGNS: patterns.flipped_signs,
+    Pattern.LOST_PRECISION: causes.lost_precision,
+    Pattern.NOISE: causes.last_bit_noise,
+    Pattern.PHASES: conventions.turned_phases,
+    Pattern.FACTOR: patterns.constant_factor,
+    Pattern.OFFSET: patterns.constant_offset,
+    Pattern.ORDER: conventions.other_order,
+    Pattern.CONFINED: patterns.confined,
+    Pattern.ROW_OFFSETS: conventions.shifted_rows,
+    Pattern.TF32: causes.tf32_rounding,
+    Pattern.UNRELATED: patterns.unrelated,
 }
 # A sketch's sums keep neither bits nor places.
-_SEEN_IN_SKETCHES = (Cause.NON_FINITE, Cause.NOISE, Cause.FACTOR)
+_SEEN_IN_SKETCHES = (Pattern.NON_FINITE, Pattern.NOISE, Pattern.FACTOR)
 
 
 @np.errstate(all="ignore")
-def diagnose(pair: Pair, found: Difference, *, tf32: bool) -> tuple[Cause | None, str | None]:
+def diagnose(pair: Pair, found: Difference, *, tf32: bool) -> tuple[Pattern | None, str | None]:
     evidence = Evidence(pair, found, tf32)
     _count_ulps_as_computed(evidence)
     for cause in _SEEN_IN_SKETCHES if found.sketched else _TESTS:
@@ -65,8 +65,8 @@ def diagnose_with_neighbours(
 ) -> None:
     """Amend a diagnosis by the value's other arrays: a token's scores, a vector's eigenvalue."""
     cause, text = tokens.diagnose_fork(actual, reference, found)
-    if cause is None and found.cause in (None, Cause.CONFINED, Cause.UNRELATED):
+    if cause is None and found.cause in (None, Pattern.CONFINED, Pattern.UNRELATED):
         text = conventions.mixed_eigenvectors(actual, reference, found)
-        cause = Cause.MIXED_EIGENVECTORS
+        cause = Pattern.MIXED_EIGENVECTORS
     if text:
         found.cause, found.diagnosis = cause, text

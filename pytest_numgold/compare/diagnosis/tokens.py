@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_numgold.compare.arrays import coarser
 from pytest_numgold.compare.diagnosis.causes import coarsest_fit
-from pytest_numgold.compare.differences import Cause, Difference
+from pytest_numgold.compare.differences import Difference, Pattern
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import default_tolerance
 from pytest_numgold.values.dtypes import Array, float_format, is_integer, largest_value
@@ -24,7 +24,7 @@ class _Choice(NamedTuple):
 @np.errstate(all="ignore")
 def diagnose_fork(
     actual: Mapping[str, Source], reference: Mapping[str, Source], found: Difference
-) -> tuple[Cause | None, str | None]:
+) -> tuple[Pattern | None, str | None]:
     """For integers that differ. The scores are known by this alone, whatever their name: on both
     sides, the row of the step that forks has its maximum at the token that was chosen.
     """
@@ -97,7 +97,7 @@ def _elements(source: Source, index: Shape, count: int) -> Array:
     return run[start - offsets[0] :][:count]
 
 
-def _verdict(index: Shape, path: str, now: _Choice, was: _Choice) -> tuple[Cause, str]:
+def _verdict(index: Shape, path: str, now: _Choice, was: _Choice) -> tuple[Pattern, str]:
     lead = was.scores[was.token] - was.scores[now.token]
     dtype = coarser(now.dtype, was.dtype)
     largest = largest_value(dtype)
@@ -113,8 +113,8 @@ def _verdict(index: Shape, path: str, now: _Choice, was: _Choice) -> tuple[Cause
         f"{dtype} explains {noise:.2g}"
     )
     if moved <= noise and both[now.token] and both[was.token]:
-        return Cause.NEAR_TIE, (
+        return Pattern.NEAR_TIE, (
             f"a near tie: {facts}. Every later token follows from it, so assert the logits of a "
             "fixed sequence instead"
         )
-    return Cause.OTHER_SCORES, f"other scores, not only a tie: {facts}"
+    return Pattern.OTHER_SCORES, f"other scores, not only a tie: {facts}"

@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import FrameType, ModuleType
 from typing import Any
 
-from pytest_numgold.explain.lines import Chain, chain_of, head_of
+from pytest_numgold.divergence.lines import Chain, chain_of, head_of
 from pytest_numgold.runtime.imports import Author, author_of
 
 # The top-level name of a library, and the constant that is taken from it, if any.

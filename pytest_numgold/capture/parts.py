@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 
-from pytest_numgold.review.listings import Listing, Parts
+from pytest_numgold.capture.listings import Listing, Parts
 
 # Up to the end of the last attribute in a path. A key's own dots stand between quotes.
 _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")

@@ -14,9 +14,9 @@ from torch import nn
 
 from pytest_numgold import assert_batch_invariant, assert_reproducible, thread_width
 from pytest_numgold.compare.findings import Fault
-from pytest_numgold.explain import precision
-from pytest_numgold.explain.instruments import Replaying, Spooling
-from pytest_numgold.explain.search import explain
+from pytest_numgold.divergence import precision
+from pytest_numgold.divergence.instruments import Replaying, Spooling
+from pytest_numgold.divergence.search import explain
 from support import normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*didn't reach")

@@ -12,13 +12,13 @@ import torch
 import xarray as xr
 from scipy.optimize import brentq
 
+from pytest_numgold.capture import sources, watcher
+from pytest_numgold.capture.listings import Listings
+from pytest_numgold.capture.parts import named_like, new_attributes, unpaired, unsteady_parts
+from pytest_numgold.capture.passive import MOST_PARTS, read_passively
+from pytest_numgold.capture.sources import Side
 from pytest_numgold.edits.verdict import by_names
-from pytest_numgold.review import sources, watcher
-from pytest_numgold.review.listings import Listings
-from pytest_numgold.review.parts import named_like, new_attributes, unpaired, unsteady_parts
-from pytest_numgold.review.sources import Side
 from pytest_numgold.store.files import Staging
-from pytest_numgold.values.passive import MOST_PARTS, read_passively
 
 PROJECT = """
 def inner(x): return x - 1.5

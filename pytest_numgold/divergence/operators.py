@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pytest_numgold.compare.findings import Fault, Finding, Site
-from pytest_numgold.explain import precision
-from pytest_numgold.explain.precision import describe, same_bits, ulps_between
+from pytest_numgold.divergence import precision
+from pytest_numgold.divergence.precision import describe, same_bits, ulps_between
 from pytest_numgold.runtime.determinism import generators_kept
 from pytest_numgold.runtime.operators import (
     CASTS,

@@ -22,22 +22,22 @@ from msgspec.structs import replace
 import pytest_numgold
 from pytest_numgold.edits.diff import NOT_REBUILT, Diff, Rebuilt
 from pytest_numgold.git import changed_files, export, git, ignored_in, without_repository
-from pytest_numgold.rerun.build import Builder
-from pytest_numgold.rerun.project import (
+from pytest_numgold.rerun.protocol import Job, Rerun, Status, case_key
+from pytest_numgold.results import TestRun
+from pytest_numgold.runtime.imports import is_installed
+from pytest_numgold.runtime.start import process_start
+from pytest_numgold.store.names import manifest_path
+from pytest_numgold.store.survey import goldens_in, origins_of
+from pytest_numgold.versions.build import Builder
+from pytest_numgold.versions.project import (
     NO_PROJECT_FILES,
     OwnCode,
     build_settings,
     is_binary,
     is_compiled_source,
 )
-from pytest_numgold.rerun.protocol import Job, Rerun, Status, case_key
-from pytest_numgold.rerun.site import sitecustomize
-from pytest_numgold.rerun.site.sitecustomize import Trees, is_inside
-from pytest_numgold.results import TestRun
-from pytest_numgold.runtime.imports import is_installed
-from pytest_numgold.runtime.start import process_start
-from pytest_numgold.store.names import manifest_path
-from pytest_numgold.store.survey import goldens_in, origins_of
+from pytest_numgold.versions.site import sitecustomize
+from pytest_numgold.versions.site.sitecustomize import Trees, is_inside
 
 # Written by a build, as setuptools-scm does, and imported by the package.
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py")

@@ -10,10 +10,10 @@ import numpy as np
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Site
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import default_tolerance
-from pytest_numgold.explain.instruments import Stepping
-from pytest_numgold.explain.precision import leaf_ulps, shapes_and_dtype
-from pytest_numgold.explain.search import COMPILED_NOTE, located
-from pytest_numgold.explain.steps import Step, leaves_of
+from pytest_numgold.divergence.instruments import Stepping
+from pytest_numgold.divergence.precision import leaf_ulps, shapes_and_dtype
+from pytest_numgold.divergence.search import COMPILED_NOTE, located
+from pytest_numgold.divergence.steps import Step, leaves_of
 from pytest_numgold.values.dtypes import Array, float_format
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import Leaf, Shape

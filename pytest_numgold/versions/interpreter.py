@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest_numgold
 from pytest_numgold.environment.distributions import Distribution, installed_on
 from pytest_numgold.errors import UsageError
-from pytest_numgold.rerun.project import own_code
 from pytest_numgold.runtime.imports import is_installed
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.versions.project import own_code
 
 _INQUIRY = """
 import json, platform, sys
@@ -27,7 +27,7 @@ def is_python(path: Path) -> bool:
     return path.name.startswith("python") and path.is_file() and os.access(path, os.X_OK)
 
 
-class Python:
+class Interpreter:
     def __init__(self, path: Path, label: str, root: Path, variables: Mapping[str, str]) -> None:
         """Raises UsageError if it can't run the tests."""
         self.path, self.label = path, label

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from pytest_numgold.compare.findings import Fault, Finding, Site
-from pytest_numgold.explain.precision import shapes_and_dtype
+from pytest_numgold.divergence.precision import shapes_and_dtype
 from pytest_numgold.values.encoding import raw_digest
 from pytest_numgold.values.leaf import Leaf
 from pytest_numgold.values.walk import flatten

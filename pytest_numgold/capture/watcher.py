@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import CodeType, FrameType, FunctionType
 
-from pytest_numgold.review.listings import Listing, Listings
-from pytest_numgold.review.sources import Side
+from pytest_numgold.capture.listings import Listing, Listings
+from pytest_numgold.capture.passive import MOST_PARTS, read_passively
+from pytest_numgold.capture.sources import Side
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import Leaves
-from pytest_numgold.values.passive import MOST_PARTS, read_passively
 
 MOST_FOR_A_LINE, MOST_FOR_A_TEST = 1000, 10_000
 

@@ -19,9 +19,9 @@ from pytest_numgold.environment.distributions import canonical, installed_on
 from pytest_numgold.errors import BuildError
 from pytest_numgold.git import export, without_repository
 from pytest_numgold.report import words
-from pytest_numgold.rerun.project import OwnCode, Products, build_settings, files_in
 from pytest_numgold.rerun.watchdog import Watchdog, kill
 from pytest_numgold.runtime.start import process_start
+from pytest_numgold.versions.project import OwnCode, Products, build_settings, files_in
 
 _KEPT = 4
 _LINES_SHOWN = 15

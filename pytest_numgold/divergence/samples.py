@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_numgold.compare.findings import Line
-from pytest_numgold.explain.libraries import Use, uses_of
-from pytest_numgold.explain.lines import Lines, Tracer, arrays_of, statements_of
-from pytest_numgold.explain.steps import leaves_of
+from pytest_numgold.divergence.libraries import Use, uses_of
+from pytest_numgold.divergence.lines import Lines, Tracer, arrays_of, statements_of
+from pytest_numgold.divergence.steps import leaves_of
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.encoding import digest

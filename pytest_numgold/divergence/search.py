@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
-from pytest_numgold.explain.instruments import Instrument, InstrumentResult, Replaying, Spooling
-from pytest_numgold.explain.steps import first_differences
+from pytest_numgold.divergence.instruments import Instrument, InstrumentResult, Replaying, Spooling
+from pytest_numgold.divergence.steps import first_differences
 
 # Makes one run under an instrument at a width. Runs with one number may share a process.
 Run = Callable[[Instrument, int | None, int], InstrumentResult]

@@ -1,7 +1,7 @@
 import numpy as np
 import scipy.sparse
 
-from pytest_numgold.explain.samples import Sampling, first_moved_lines
+from pytest_numgold.divergence.samples import Sampling, first_moved_lines
 
 
 def solve(order, noise, error):

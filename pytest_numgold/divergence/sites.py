@@ -49,7 +49,7 @@ class Sites:
                 modules.append(frame)
             elif code.co_name == "_engine_run_backward" and inside_backward:
                 break
-            elif caller is None and (author := author_of(code.co_filename)) is not Author.PLUMBING:
+            elif caller is None and (author := author_of(code.co_filename)) is not Author.FRAMEWORK:
                 line = line or Line(code.co_filename, frame.f_lineno)
                 caller = (
                     Line(code.co_filename, frame.f_lineno) if author is Author.PROJECT else None

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from pytest_numgold.git import export, git
-from pytest_numgold.rerun import checkout as checkouts
-from pytest_numgold.rerun.checkout import Checkout
-from pytest_numgold.rerun.project import OwnCode
 from pytest_numgold.rerun.protocol import Status
+from pytest_numgold.versions import checkout as checkouts
+from pytest_numgold.versions.checkout import Checkout
+from pytest_numgold.versions.project import OwnCode
 from support import FINDER
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs links and a shell")

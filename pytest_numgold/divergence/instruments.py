@@ -9,10 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from pytest_numgold.compare.findings import Finding
-from pytest_numgold.explain.lines import Lines
-from pytest_numgold.explain.operators import Replay
-from pytest_numgold.explain.sites import Sites
-from pytest_numgold.explain.steps import Spool, Step
+from pytest_numgold.divergence.lines import Lines
+from pytest_numgold.divergence.operators import Replay
+from pytest_numgold.divergence.sites import Sites
+from pytest_numgold.divergence.steps import Spool, Step
 from pytest_numgold.runtime.operators import Call, gives_numbers, intercepted, is_plain, uncompiled
 
 
