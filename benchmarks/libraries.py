@@ -73,9 +73,11 @@ def named_by_review(python, folder):
     command += ["test_it.py", f"--golden-review={python}", "--golden-report=r.json"]
     subprocess.run(command, cwd=folder, env=VARIABLES, stdout=sys.stderr)
     report = json.loads((folder / "r.json").read_text())
-    named = {move["test"]: None for move in report["moves"]}
-    named |= {x: edit["library"].split()[0] for edit in report["edits"] for x in edit["tests"]}
-    return {test.partition("[")[2][:-1]: library for test, library in named.items()}
+    named = {move["test"]: [] for move in report["moves"]}
+    for edit in report["edits"]:
+        libraries = [library.split()[0] for library in edit["library"].split(", ")]
+        named |= dict.fromkeys(edit["tests"], libraries)
+    return {test.partition("[")[2][:-1]: libraries for test, libraries in named.items()}
 
 
 if __name__ == "__main__":
@@ -85,9 +87,9 @@ if __name__ == "__main__":
         (folder / "test_it.py").write_text(TESTS)
         named, moves = named_by_review(python, folder), moves_by_library(python, folder)
     causes = {name: max(moves[name], key=moves[name].get) for name in named}
-    for name, library in named.items():
+    for name, libraries in named.items():
         cause = causes[name]
-        print(f"{name}: named {library}; moved most by {cause}, {moves[name][cause]:.0e}")
-    right = sum(causes[name] == library for name, library in named.items())
-    involved = sum(bool(moves[name].get(library)) for name, library in named.items())
-    print(f"{len(named)} moved: {right} name the cause, and {involved} a library that moves them")
+        print(f"{name}: calls {libraries}; moved most by {cause}, {moves[name][cause]:.0e}")
+    lines = sum(map(bool, named.values()))
+    direct = sum(causes[name] in libraries for name, libraries in named.items())
+    print(f"{len(named)} moved: {lines} have a line, and {direct} of the lines call the cause")

@@ -172,15 +172,21 @@ def _clear(array: Any) -> None:
 
 
 @lru_cache(maxsize=256)
-def statements_of(file: str) -> dict[int, Statement]:
-    """By each of their lines. Of a loop or a branch, only the head counts."""
+def statement_nodes(file: str) -> list[ast.stmt]:
+    """Return all statements of a source file, nested ones too, in the order of their lines."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
-        return {}
-    statements, readings = {}, set[Chain]()
+        return []
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
-    for node in sorted(nodes, key=lambda node: node.lineno):
+    return sorted(nodes, key=lambda node: node.lineno)
+
+
+@lru_cache(maxsize=256)
+def statements_of(file: str) -> dict[int, Statement]:
+    """By each of their lines. Of a loop or a branch, only the head counts."""
+    statements, readings = {}, set[Chain]()
+    for node in statement_nodes(file):
         parts = [x for part in head_of(node) for x in ast.walk(part)]
         calls = [part for part in parts if isinstance(part, ast.Call)]
         targets = {chain_of(x) for x in parts if isinstance(getattr(x, "ctx", None), ast.Store)}

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_numgold.compare.findings import Line
-from pytest_numgold.divergence.samples import Samples, first_moved_lines
+from pytest_numgold.divergence.steps import Samples, first_moved_lines
 from pytest_numgold.edits.verdict import Judgement
 from pytest_numgold.report import words
 from pytest_numgold.rerun.variants import UNJUDGED, Suspect
 from pytest_numgold.rerun.versions import BASE, Assertion, Versions
 from pytest_numgold.results import Place, Verdict
 from pytest_numgold.store.layout import path_from
+from pytest_numgold.versions.interpreter import Interpreter
 from pytest_numgold.versions.project import own_code
 
 
@@ -22,6 +23,7 @@ class LineSearch:
         self.versions, self.values = versions, values
         self._judgements = dict.fromkeys(values, UNJUDGED)
         self._places: dict[Assertion, Place] = {}
+        self._modules: set[str] = set()  # that the tests imported
 
     def run(self) -> None:
         versions, tests = self.versions, sorted({value.test for value in self.values})
@@ -32,11 +34,12 @@ class LineSearch:
         olds, news = versions.run([(BASE, "lines"), (None, "lines")], tests)
         for test in (x for x in tests if olds[x].observed and news[x].observed):
             old, new = olds[test].observed, news[test].observed
+            self._modules |= old.modules | new.modules
             first, beyond = first_moved_lines(old, new)
             for value in (x for x in self.values if x.test == test):
                 is_rounding = self._judgements[value].verdict is Verdict.ROUNDING
                 if line := first if is_rounding else beyond or first:
-                    self._places[value] = self._place(line, old, new)
+                    self._places[value] = self._place(line, new)
 
     def judgements(self) -> dict[Assertion, Judgement]:
         return self._judgements
@@ -48,8 +51,11 @@ class LineSearch:
     def notes(self, base: str) -> Iterator[str]:
         if len(self._places) < len(self.values):
             yield "Some values moved in a library alone, or in a line that binds no array or float."
+        libraries = sorted(set(map(self._python.library, self._modules)))
+        if changed := [_with_versions(*x) for x in libraries if x[1] != x[2]]:
+            yield f"Of the libraries that these tests load, these differ: {', '.join(changed)}."
 
-    def _place(self, line: Line, old: Samples, new: Samples) -> Place:
+    def _place(self, line: Line, new: Samples) -> Place:
         root = self.versions.reruns.context.root
         own = own_code(root)
         return Place(
@@ -57,18 +63,19 @@ class LineSearch:
             lines=(line.number, line.number),
             definition=new.functions[line],
             diff=(f"  {linecache.getline(line.file, line.number).strip()}",),
-            library=self._library(line, old, new),
+            library=self._libraries(new.libraries[line]),
         )
 
-    def _library(self, line: Line, old: Samples, new: Samples) -> str:
-        """One whose constant differs, or else the upgraded one that builds on the others."""
-        python, uses = self.versions.python, new.uses[line]
-        assert python is not None
-        with_constants = {name for name, number in uses - old.uses[line] if number is not None}
+    def _libraries(self, modules: Sequence[str]) -> str:
+        """Name the libraries that provide `modules`, or else Python itself, with both versions."""
+        libraries = dict.fromkeys(map(self._python.library, modules or ["builtins"]))
+        return ", ".join(_with_versions(*library) for library in libraries)
 
-        def suspicion(module: str) -> tuple[bool, bool, int, str]:
-            _, there, here = python.library(module)
-            return module in with_constants, there != here, python.depth_of(module), module
+    @property
+    def _python(self) -> Interpreter:
+        assert self.versions.python is not None
+        return self.versions.python
 
-        name, there, here = python.library(max((x for x, _ in uses), key=suspicion, default="math"))
-        return f"{name} {there} -> {here}" if there != here else f"{name} {here} in both"
+
+def _with_versions(name: str, there: str, here: str) -> str:
+    return f"{name} {there} -> {here}" if there != here else f"{name} {here} in both"

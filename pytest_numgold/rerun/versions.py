@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from pytest_numgold.compare.values import Comparison
-from pytest_numgold.divergence.samples import Sampling
+from pytest_numgold.divergence.steps import Sampling
 from pytest_numgold.edits import verdict as verdicts
 from pytest_numgold.edits.diff import Diff
 from pytest_numgold.edits.search import Mix

@@ -45,6 +45,7 @@ class Interpreter:
         if _code_in(Path(package)) != _code_in(Path(pytest_numgold.__path__[0])):
             raise self._unfit("has another version of this plugin")
         self._installed = installed_on(its_path)
+        self._installed_here = installed_on(process_start().import_path)
         self.import_path = [*dict.fromkeys([*self._project_path(root), *its_path])]
 
     def _unfit(self, problem: str) -> UsageError:
@@ -76,23 +77,11 @@ class Interpreter:
 
     def library(self, module: str) -> tuple[str, str, str]:
         """The name of what provides a top-level module, with its version there and here."""
-        here, there = (
-            _provider(module, x)
-            for x in (installed_on(process_start().import_path), self._installed)
-        )
+        here = _provider(module, self._installed_here)
+        there = _provider(module, self._installed)
         if not (known := here or there):
             return _STANDARD, self.version, sys.version.split()[0]
         return known.name, *(x.version if x else "not installed" for x in (there, here))  # type: ignore[return-value]
-
-    def depth_of(self, module: str) -> int:
-        """How long its longest chain of requirements is: NumPy's is 0, and SciPy's 1."""
-
-        def depth(name: str, above: frozenset[str]) -> int:
-            needs = self._installed[name].requirements[""] & self._installed.keys() - above
-            return max((1 + depth(x, above | {name}) for x in needs), default=0)
-
-        provider = _provider(module, self._installed)
-        return depth(provider.name, frozenset()) if provider else -1
 
 
 def _provider(module: str, installed: Mapping[str, Distribution]) -> Distribution | None:

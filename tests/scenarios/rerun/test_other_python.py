@@ -7,6 +7,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pytest_numgold
@@ -70,16 +71,16 @@ def lines_of(project, *arguments):
     edits = json.loads((project.root / "r.json").read_text())["edits"]
     assert run.code == 1, run
     assert [(x["file"], x["lines"][0], x["library"], x["verdict"]) for x in edits] == [
-        ("model.py", 9, "units 1 -> 2", "changed"),
-        ("model.py", 15, "solvers 1 -> 2", "rounding"),
+        ("model.py", 9, f"numpy {np.__version__} in both", "changed"),
+        ("model.py", 15, f"solvers 1 -> 2, numpy {np.__version__} in both", "rounding"),
     ], run
-    return run
+    return run.expect("these differ: solvers 1 -> 2, units 1 -> 2.")
 
 
 def test_the_line_and_the_library_are_named_without_git(upgraded):
     upgraded.record(fresh=True)
     run = lines_of(upgraded, f"--golden-review={OLD}", "--widths=1", "-pxdist", "-n1")
-    run.expect("changed: model.py:9 in energy, which uses units 1 -> 2", passed=3)
+    run.expect("changed: model.py:9 in energy, which uses numpy", passed=3)
     run = lines_of(upgraded, f"--golden-against={OLD}", "--golden-explain")
     run.expect("other libraries moved the bits", "1 bitwise against old", failed=2, passed=1)
 
