@@ -300,6 +300,7 @@ class TestRun(Struct, kw_only=True, gc=False):
     failure: str = ""  # the start of its first error
     seconds: float = 0.0
     has_torch: bool = False
+    has_gpu: bool = False  # its process had started one by its end
     unresized_pools: str = ""
     environment: Environment | None = None  # at its end, when that is news to a recording
     checks: Sequence[Check] = ()

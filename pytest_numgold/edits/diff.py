@@ -62,14 +62,15 @@ class Diff:
         return [_whole_file(file, old, new)]
 
     def needs(self, edits: Collection[Edit]) -> list[Edit]:
-        """The new definitions and files that these edits mention, directly or not."""
-        needed: list[Edit] = []
-        words = set[str]().union(*(edit.new_words for edit in edits))
-        additions = [x for x in self.edits if x.old is None and x not in edits]
-        while more := [x for x in additions if x.names & words and x not in needed]:
-            needed += more
-            words.update(*(edit.new_words for edit in more))
-        return needed
+        """Return the new definitions and modules that these edits use, directly or not.
+
+        A new file of data isn't among them. A mix that lacks it fails, which the search notices.
+        """
+        found = list(edits)
+        additions = [x for x in self.edits if x.old is None and x.file.endswith(".py")]
+        for user in found:
+            found += [x for x in additions if _uses(user, x) and x not in found]
+        return found[len(edits) :]
 
     def related(self, edit: Edit, others: Iterable[Edit]) -> list[Edit]:
         """Those that mention it or that it mentions, directly or not."""
@@ -145,6 +146,13 @@ def _state(edit: Edit, text: str) -> list[int]:
     if len(set(sides)) == 1:  # the edit is itself one of brackets or indentation
         code, sides = text, ["\n".join(side or ()) for side in (edit.old, edit.new)]
     return [code.count(side) for side in sides if side]
+
+
+def _uses(user: Edit, addition: Edit) -> bool:
+    """Tell by its names whether an edit may use a new definition or module."""
+    if addition.definition is None and not any("import" in word for word in user.new_words):
+        return False
+    return user.file.endswith(".py") and not addition.names.isdisjoint(user.new_words)
 
 
 def are_linked(first: Edit, second: Edit) -> bool:

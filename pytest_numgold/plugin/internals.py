@@ -1,8 +1,10 @@
 """Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
+import ast
 import copy
 import linecache
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,32 @@ from _pytest._code.code import (
     ReprFileLocation,
     ReprTraceback,
 )
+from _pytest.assertion import rewrite
 from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
+
+from pytest_numgold.runtime.imports import Author, author_of
+
+
+def rewrite_tests_with(change: Callable[[ast.Module], None]) -> None:
+    """Have pytest apply `change` to the project's test modules, for the rest of this process."""
+    private: Any = rewrite
+    read_cached = private._read_pyc
+    rewrite_asserts = private.rewrite_asserts
+
+    def read_unless_own(source: Path, *rest: Any) -> Any:
+        if author_of(str(source)) is Author.PROJECT:
+            return None
+        return read_cached(source, *rest)
+
+    def rewrite_changed(module: ast.Module, text: bytes, path: str, *rest: Any) -> None:
+        if author_of(path) is Author.PROJECT:
+            change(module)
+        rewrite_asserts(module, text, path, *rest)
+
+    private._read_pyc = read_unless_own
+    private.rewrite_asserts = rewrite_changed
+    sys.dont_write_bytecode = True  # or the next plain run would forgive too
 
 
 def ini_value(config: pytest.Config, name: str) -> Any:

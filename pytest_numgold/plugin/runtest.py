@@ -21,7 +21,7 @@ from pytest_numgold.plugin.collection import CollectedTests, key_of
 from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
 from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.fixed import starting_at
-from pytest_numgold.runtime.variables import variables_set
+from pytest_numgold.runtime.variables import gpu_started, variables_set
 
 __tracebackhide__ = True
 
@@ -310,6 +310,7 @@ class Attempt:
             failure=self._failure,
             seconds=self._seconds,
             has_torch="torch" in sys.modules,
+            has_gpu=gpu_started() or any(x.environment["device"] != "cpu" for x in test.checks),
             unresized_pools=self.unresized_pools,
             environment=self.environment,
             checks=test.checks if is_needed_whole else tuple(map(_slimmed, test.checks)),

@@ -18,6 +18,7 @@ import pytest
 
 from pytest_numgold.plugin import internals, standby
 from pytest_numgold.plugin.collection import key_of
+from pytest_numgold.plugin.forgiving import forgive_assertions
 from pytest_numgold.plugin.runtest import ATTRIBUTE, Runner
 from pytest_numgold.plugin.watching import REPLAY
 from pytest_numgold.plugin.widths import give_width
@@ -59,8 +60,12 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
         if job.place:
             _enter_checkout(*job.place)
         sys.path[:] = job.import_path
-        with job.instrument or nullcontext() as observed:
-            status = pytest.main(job.arguments, plugins=[Server(job, incoming, outgoing, observed)])
+        arguments = job.arguments
+        if job.forgives:
+            internals.rewrite_tests_with(forgive_assertions)
+            arguments = ["--assert=rewrite", *arguments]
+        with job.instrument or nullcontext():
+            status = pytest.main(arguments, plugins=[Server(job, incoming, outgoing)])
     except BaseException:  # noqa: BLE001
         traceback.print_exc()
     _exit(status)
@@ -82,12 +87,14 @@ def _exit(status: int) -> NoReturn:
 
 
 class Server:
+    """This plugin runs the tests that the parent asks for, in place of pytest's own loop."""
+
     runner: Runner
 
-    def __init__(self, job: Job, incoming: BinaryIO, outgoing: BinaryIO, observed: Any) -> None:
-        """`observed` is what the job's instrument gives."""
-        self.job, self._incoming, self._outgoing = job, incoming, outgoing
-        self._observed = observed
+    def __init__(self, job: Job, incoming: BinaryIO, outgoing: BinaryIO) -> None:
+        self.job = job
+        self._incoming = incoming
+        self._outgoing = outgoing
         self._root = Path(job.folders.root)
         self._items: dict[str, pytest.Item] = {}
         self._broken_files: dict[str, str] = {}
@@ -125,7 +132,10 @@ class Server:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        for name, value in (_SILENCED | self.job.options).items():
+        options = _SILENCED | self.job.options
+        if self.job.forgives:
+            options["doctest_continue_on_failure"] = True
+        for name, value in options.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
         # Whole files, since another revision may lack a test or a file that was named.
@@ -215,7 +225,7 @@ class Server:
             following = self._twin(task.test, task.width)
         self._reports, self._warnings = [], []
         try:
-            with task.instrument or nullcontext(self._observed) as observed:
+            with task.instrument or nullcontext() as observed:
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         except pytest.exit.Exception as stop:
             return Rerun(status=Status.EXITED, details=stop.msg, exit_code=stop.returncode)

@@ -21,6 +21,7 @@ from pytest_numgold.check import current
 from pytest_numgold.check.context import Context, Role
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.standby import GENERATORS
+from pytest_numgold.rerun.protocol import Replay
 from pytest_numgold.results import Watched
 from pytest_numgold.runtime.generators import generator_states
 from pytest_numgold.store.layout import path_from
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from pytest_numgold.capture.watcher import Watcher
 
 # In a child: what the parent saw of this test, and whether to keep its arrays.
-REPLAY = pytest.StashKey[tuple[Watched, bool]]()
+REPLAY = pytest.StashKey[Replay]()
 _OWN = ""  # in place of a fixture's name, for the test itself
 
 
@@ -91,8 +92,9 @@ class Watching:
     def pytest_runtest_setup(self, item: Any) -> Generator[None]:
         self._item = item if not self._is_child or REPLAY in item.stash else None
         self._watcher, self._ended = None, []
-        if REPLAY in item.stash and _is_in_docstring(item):
-            item.dtest.examples = item.stash[REPLAY][0].examples
+        original, _ = item.stash.get(REPLAY, (None, False))
+        if original and _is_in_docstring(item):
+            item.dtest.examples = original.examples
         return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -147,13 +147,13 @@ class RunningBase(Base):
             raise UsageError(f"--golden-against can't start a rank's base. {REPORT_FORM}")
         self._reruns = reruns
 
-    def _run(self, tests: list[Comparisons], conditions: Conditions, at_once: int) -> None:
+    def _run(self, tests: list[Comparisons], conditions: Conditions) -> None:
         """The tests of each xdist worker get a process of their own."""
         by_worker: dict[str, list[Comparisons]] = {}
         for test in tests:
             by_worker.setdefault(test.run.worker, []).append(test)
         batches = [([test.run for test in own], conditions) for own in by_worker.values()]
-        answers = self._reruns().run_all(batches, at_once)
+        answers = self._reruns().run_all(batches)
         for own, reruns in zip(by_worker.values(), answers, strict=True):
             for test, rerun in zip(own, reruns, strict=True):
                 test.add(self._values(test, rerun))
@@ -161,7 +161,7 @@ class RunningBase(Base):
     def _settle(self, tests: list[Comparisons], conditions: Conditions) -> None:
         """Other bits may come from what earlier tests left behind."""
         while unsettled := [test for test in tests if not test.is_settled]:
-            self._run(unsettled, replace_fields(conditions, after_earlier_tests=True), 1)
+            self._run(unsettled, replace_fields(conditions, after_earlier_tests=True))
 
     def _values(self, test: Comparisons, rerun: Rerun) -> dict[str, BaseValue]:
         raise NotImplementedError
@@ -175,7 +175,7 @@ class FromPython(RunningBase):
     def _compute(self, tests: list[Comparisons]) -> None:
         invocation, conditions = self._reruns().invocation, Conditions(python=self.python)
         invocation.say(f"running {words.count(len(tests), 'test')} with {self.label}")
-        self._run(tests, conditions, invocation.cores)
+        self._run(tests, conditions)
         self._settle(tests, conditions)
 
     def _values(self, test: Comparisons, rerun: Rerun) -> dict[str, BaseValue]:
@@ -235,7 +235,7 @@ class FromRevision(RunningBase):
         reruns.invocation.say(f"running {words.count(len(tests), 'test')} at {self.label}")
         checkout.follow_renames([test.run for test in tests])
         conditions = Conditions(checkout=checkout)
-        self._run(tests, conditions, reruns.invocation.cores)
+        self._run(tests, conditions)
         if not all(test.is_settled for test in tests):
             checkout.add_ignored_data(older_than=process_start().time)
         self._settle(tests, conditions)

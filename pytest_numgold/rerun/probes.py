@@ -10,7 +10,6 @@ from itertools import chain, product, repeat
 
 from pytest_numgold.calibration import chaos
 from pytest_numgold.calibration.probes import DIRECTED, RANDOM, Probe, Probed, probes_for
-from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import staged_golden
 from pytest_numgold.rerun.children import Inherited, NotingPrograms
@@ -130,14 +129,7 @@ class Probing:
             conditions = replace(_conditions(Probe.RANDOM, is_odd), instrument=instrument)
             batches.append(([self._history[place] for place in own], conditions))
             wanted += [(place, Probe.SAMPLE) for place in own]
-        return list(
-            zip(wanted, chain(*self._reruns.run_all(batches, self._at_once(places))), strict=True)
-        )
-
-    def _at_once(self, places: Iterable[int]) -> int:
-        """A GPU's memory may not hold the model twice."""
-        on_gpu = any(on_accelerator(capture.environment) for capture in self._values(places))
-        return 1 if on_gpu else self._reruns.invocation.cores
+        return list(zip(wanted, chain(*self._reruns.run_all(batches)), strict=True))
 
     def _needs(self) -> Needs:
         """A later width is only repeated, and only if it has other bits than those before."""
@@ -168,7 +160,7 @@ class Probing:
             ([self._history[place] for place in own], _conditions(probe, after_earlier_tests))
             for probe, own in places.items()
         ]
-        answers = self._reruns.run_all(batches, self._at_once(needs))
+        answers = self._reruns.run_all(batches)
         return {
             (place, probe): rerun
             for (probe, own), reruns in zip(places.items(), answers, strict=True)

@@ -26,8 +26,16 @@ class Job(Struct, frozen=True, kw_only=True):
     reports: bool  # it checks goldens and sends pytest's reports, as a worker does
     coverage: dict[str, Any] | None
     instrument: Any  # for the whole process
+    forgives: bool = False  # a test goes on past a failing assertion
     # The folder and the variables of its checkout, which a fork doesn't start with.
     place: tuple[Path, dict[str, str]] | None = None
+
+
+class Replay(NamedTuple):
+    """A child watches a test as this says."""
+
+    original: Watched | None  # what the parent saw, if it watched the test too
+    keeps_arrays: bool
 
 
 class Task(NamedTuple):
@@ -37,7 +45,7 @@ class Task(NamedTuple):
     width: int | None
     next_test: str | None  # at the same width; its fixtures are kept
     instrument: Any
-    replay: tuple[Watched, bool] | None = None  # for a review: and whether to keep the arrays
+    replay: Replay | None = None
 
 
 class Status(Enum):

@@ -17,7 +17,7 @@ from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
-from pytest_numgold.rerun.protocol import Job, Rerun, Status, Task
+from pytest_numgold.rerun.protocol import Job, Replay, Rerun, Status, Task
 from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
@@ -44,7 +44,9 @@ class Conditions:
     width: int | None = None  # in place of each test's own
     # A context manager to run each test in. What it gives comes back as `observed`.
     instrument: AbstractContextManager[Any] | None = None
-    from_start: bool = False  # the instrument also covers the imports, and is entered only once
+    # One that is entered once, as the process starts, so that it covers the imports too.
+    process_instrument: AbstractContextManager[Any] | None = None
+    forgives: bool = False  # a test goes on past a failing assertion
     after_earlier_tests: bool = False
     shares_fixtures: bool = True  # if not, each test sets up all of its own
     only_their_files: bool = False  # no other test module is collected, or has its tests run
@@ -69,6 +71,18 @@ class Invocation:
 
 
 Batch = tuple[Sequence[TestRun], Conditions]
+
+
+def children_at_once(batches: Sequence[Batch], cores: int) -> int:
+    """Return how many children may run these batches side by side."""
+    for tests, conditions in batches:
+        # A GPU's memory may not hold the model twice.
+        if any(test.has_gpu for test in tests):
+            return 1
+        # This is the last resort for tests that didn't repeat, which may share a port or a lock.
+        if conditions.after_earlier_tests:
+            return 1
+    return cores
 
 
 class Reruns:
@@ -135,10 +149,8 @@ class Reruns:
                 keys[place],
                 widths[place],
                 next_key,
-                None if conditions.from_start else conditions.instrument,
-                (run.watched, conditions.watch == "arrays")
-                if conditions.watch and run.watched
-                else None,
+                conditions.instrument,
+                Replay(run.watched, conditions.watch == "arrays") if conditions.watch else None,
             )
             limit = conditions.slowdown * run.seconds + spare
             reruns[id(run)] = self._run(process, task, conditions, limit, files)
@@ -148,8 +160,9 @@ class Reruns:
             child.alarm.pause()
         return [reruns[id(run)] for run in tests]
 
-    def run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:
-        """Runs in the working tree go one at a time, once they are seen to write there."""
+    def run_all(self, batches: Sequence[Batch]) -> list[list[Rerun]]:
+        """Run each batch in a child of its own, side by side as far as that is safe."""
+        at_once = children_at_once(batches, self.invocation.cores)
         if at_once == 1 or sum(not conditions.checkout for _, conditions in batches) < 2:
             return self._run_all(batches, at_once)
         if not self._writes_to_tree:
@@ -287,7 +300,8 @@ class Reruns:
             only_files=files,
             width=width,
             reports=conditions.reports,
-            instrument=conditions.instrument if conditions.from_start else None,
+            instrument=conditions.process_instrument,
+            forgives=conditions.forgives,
             coverage=coverage.settings(scratch / "coverage") if conditions.reports else None,
         )
         return conditions.checkout.job(job) if conditions.checkout else job

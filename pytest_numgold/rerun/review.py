@@ -142,7 +142,7 @@ class Reviewer:
             reruns.prepare_forks({}, python)
         conditions = replace(_ALONE, checkout=checkout, python=self._python, watch="digests")
         shares = _shares(tests, reruns.invocation.cores)
-        answers = reruns.run_all([(share, conditions) for share in shares], len(shares))
+        answers = reruns.run_all([(share, conditions) for share in shares])
         self._first = {
             id(run): rerun
             for share, own in zip(shares, answers, strict=True)

@@ -16,7 +16,6 @@ from pytest_numgold.edits.diff import Diff
 from pytest_numgold.edits.search import Mix
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.verdict import Arrays, Judgement
-from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.record.changes import differences
 from pytest_numgold.report import words
 from pytest_numgold.rerun.base import staged_golden
@@ -134,7 +133,7 @@ class Versions:
                 elif mix is not None:
                     conditions = replace(conditions, python=self.python)
                 batches[key] = [self.tests[test] for test in missing], conditions
-            answers = self.reruns.run_all(list(batches.values()), self._at_once)
+            answers = self.reruns.run_all(list(batches.values()))
         for key, reruns in zip(batches, answers, strict=True):
             self._results[key] |= zip(wanted[key], reruns, strict=True)
         self._show_progress(len(batches))
@@ -153,13 +152,6 @@ class Versions:
     def forget_base(self) -> None:
         self._results = {key: x for key, x in self._results.items() if key[0] is None}
 
-    @property
-    def _at_once(self) -> int:
-        """A GPU's memory may not hold the model twice."""
-        checks = (check for test in self.tests for check in test.checks)
-        on_gpu = any(on_accelerator(check.environment) for check in checks)
-        return 1 if on_gpu or not self.conditions.may_fork else self.reruns.invocation.cores
-
     def _conditions(self, way: str) -> Conditions:
         slow = replace(self.conditions, slowdown=_INSTRUMENTED_SLOWDOWN)
         if way == "calls":
@@ -167,10 +159,12 @@ class Versions:
         if way == "lines":
             return replace(slow, instrument=Sampling(), shares_fixtures=False, watch=None)
         if way == "float64":
-            return replace(slow, instrument=Inherited(Float64()), from_start=True)
+            return replace(slow, process_instrument=Inherited(Float64()))
         if way in PROBES + _EARLY_PROBES:  # the rounding mode belongs to one thread
             probe = Inherited(DirectedFunctions(way.split()[0]))
-            return replace(slow, instrument=probe, width=1, from_start=way in _EARLY_PROBES)
+            if way in _EARLY_PROBES:
+                return replace(slow, process_instrument=probe, width=1)
+            return replace(slow, instrument=probe, width=1, forgives=True)
         return self.conditions
 
     def are_same(self, value: Assertion, first: Rerun, second: Rerun) -> bool | None:

@@ -51,6 +51,14 @@ def cuda_started() -> bool:
     return cuda is not None and bool(cuda.is_initialized())
 
 
+def gpu_started() -> bool:
+    """Tell whether torch, JAX or CuPy has begun to use an accelerator, without starting one."""
+    xpu = sys.modules.get("torch.xpu")
+    if cuda_started() or (xpu is not None and xpu.is_initialized()):
+        return True
+    return "cupy" in sys.modules or bool(set(started_xla_backends()) - {"cpu"})
+
+
 def release_gpu_memory() -> None:
     """What torch and CuPy keep for their next allocations, before another process needs it."""
     if cuda_started():
