@@ -30,7 +30,6 @@ from pytest_numgold.divergence.instruments import Instrument, InstrumentResult
 from pytest_numgold.divergence.rows import explain_row
 from pytest_numgold.divergence.search import explain
 from pytest_numgold.environment.fields import Environment
-from pytest_numgold.environment.matching import tf32_switches
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.report import words
@@ -88,9 +87,8 @@ def assert_agrees(
     left, right = _comparable(*flats)
     with real_files():
         environment = read_environment(leaf.device for leaf in (*left.values(), *right.values()))
-    tf32 = bool(tf32_switches(environment))
     rules = rules_for([options], right, flats[1].added)
-    comparison = Comparison(rules, current_defaults(), mixed_dtypes=True, tf32=tf32)
+    comparison = Comparison(rules, current_defaults(), mixed_dtypes=True)
     failures = comparison.run_live(left, right, bitwise=bitwise)
     failures = _without_extra_points(failures, left, right)
     _note_agreement(left, right, options, environment, failed=bool(failures))

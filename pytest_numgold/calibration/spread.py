@@ -1,10 +1,10 @@
 """How far the widths of one recording lie from its reference, and what follows from that."""
 
-import math
 from collections.abc import Sequence
 from itertools import combinations
 
 from pytest_numgold.compare.differences import Allowance, Difference, Pattern
+from pytest_numgold.compare.rounding import could_be_rounding
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
 from pytest_numgold.environment.matching import matches, width_of
@@ -25,7 +25,6 @@ _CONVENTIONS = (
     Pattern.ORDER,
     Pattern.RENUMBERED_LABELS,
     Pattern.WRAPPED_ANGLE,
-    Pattern.OFF_BY_ONE,
 )
 
 
@@ -47,7 +46,7 @@ def is_rounding(found: Difference) -> bool:
     limits = float_format(found.dtype)
     if found.problem or limits is None or found.allowance == EXACT:
         return False
-    return found.largest_error <= math.sqrt(limits.eps) * found.magnitude
+    return could_be_rounding(found.largest_error, found.magnitude, found.dtype)
 
 
 def width_error(run: StagedCapture, failures: list[Difference], advice: str) -> GoldenError:

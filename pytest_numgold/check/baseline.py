@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pytest_numgold.check.context import Settings
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment
-from pytest_numgold.environment.matching import Drift, drift, tf32_switches
+from pytest_numgold.environment.matching import Drift, drift
 from pytest_numgold.environment.suspects import by_suspicion
 from pytest_numgold.results import Against, BaseVerdict, Check, GoldenRevision, Reason
 from pytest_numgold.store.folder import Golden
@@ -82,7 +82,6 @@ def with_other_bits(
         rules=capture.rules,
         defaults=settings.defaults,
         mixed_dtypes=is_report and capture.case is not None,
-        tf32=bool(tf32_switches(capture.environment)),
         pictures=settings.report is not None,
         advises=False,
         traced=check.traced,

@@ -79,7 +79,6 @@ def comparison_for(capture: Capture, golden: Golden, settings: Settings) -> Comp
         rules=capture.rules,
         defaults=settings.defaults,
         mixed_dtypes=is_later_case and entry.cases.get(capture.case or "", dtypes) == dtypes,
-        tf32=bool(matching.tf32_switches(capture.environment)),
         pictures=settings.report is not None,
         traced=capture.traced,
     )

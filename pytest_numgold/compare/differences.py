@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -10,7 +9,6 @@ from msgspec import Struct
 Region = tuple[tuple[int, ...] | None, ...]
 
 NEW, GONE, RENAMED = UNPAIRED = "is new", "is gone", "has another name"
-_NOISE = {"float32": 2.0**-17, "complex64": 2.0**-17, "float16": 2.0**-9, "bfloat16": 2.0**-6}
 
 
 class Growth(Struct, frozen=True):
@@ -80,23 +78,17 @@ class Pattern(Enum):
     UNDERFLOW = "underflow"
     FLIPPED_SIGNS = "flipped signs"
     LOST_PRECISION = "lost precision"
-    NOISE = "noise"
     FACTOR = "factor"
     OFFSET = "offset"
     ORDER = "order"
     CONFINED = "confined"
-    TF32 = "tf32"
-    UNRELATED = "unrelated"
     WRAPPED_ANGLE = "wrapped angle"
     RENUMBERED_LABELS = "renumbered labels"
-    OFF_BY_ONE = "off by one"
     LAST_DIGIT = "last digit"
     COARSER_TYPE = "coarser type"
     PHASES = "phases"
     MIXED_EIGENVECTORS = "mixed eigenvectors"
     ROW_OFFSETS = "row offsets"
-    NEAR_TIE = "near tie"
-    OTHER_SCORES = "other scores"
 
 
 class TextLine(Struct):
@@ -166,17 +158,3 @@ def worst_first(differences: Sequence[Difference]) -> list[Difference]:
         return bool(found.first and found.first.index and found.beyond), *found.severity
 
     return sorted(differences, key=rank, reverse=True)
-
-
-def divergence(points: Sequence[Difference]) -> Difference:
-    """Of the failing points of a trace, the one to blame: the first that isn't just rounding."""
-    real = (x for x in points if not x.tolerated and x.problem not in UNPAIRED)
-    small = (x for x in points if x.relative_error > noise_of(x.dtype))
-    unpaired = (x for x in points if x.problem in (NEW, GONE))
-    return next(chain(real, small, unpaired, points))
-
-
-def noise_of(dtype: str) -> float:
-    """How far summing in another order moves an ordinary result, as a share of its magnitude."""
-    # 16-bit results are summed in float32 and rounded once, so they move far fewer of their steps.
-    return _NOISE.get(dtype, 64 * 2.0**-52 if "float" in dtype or "complex" in dtype else 0)

@@ -1,11 +1,13 @@
 """Pairing the points of two traces, which may come from two implementations of one model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
 from pytest_numgold.compare.differences import GONE, NEW, UNPAIRED, Difference
+from pytest_numgold.compare.rounding import looks_like_rounding
 from pytest_numgold.values.dtypes import Array, is_number
 from pytest_numgold.values.keys import key_of
 from pytest_numgold.values.leaf import Source, whole_shape
@@ -102,3 +104,13 @@ def _best_pairs(scores: Array) -> list[tuple[int, int]]:
             row, column = row - 1, column - 1
             pairs.append((row, column))
     return pairs[::-1]
+
+
+def point_to_blame(points: Sequence[Difference]) -> Difference:
+    """Return the first of a trace's failing points that isn't just rounding."""
+    beyond_tolerance = (x for x in points if not x.tolerated and x.problem not in UNPAIRED)
+    beyond_rounding = (
+        x for x in points if not looks_like_rounding(x.largest_error, x.magnitude, x.dtype)
+    )
+    unpaired = (x for x in points if x.problem in (NEW, GONE))
+    return next(chain(beyond_tolerance, beyond_rounding, unpaired, points))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_numgold.compare.alignment import align
 from pytest_numgold.compare.arrays import Pair, coarser
-from pytest_numgold.compare.diagnosis import cures, diagnose, diagnose_with_neighbours
+from pytest_numgold.compare.diagnosis import cures, diagnose
 from pytest_numgold.compare.diagnosis.picture import draw
 from pytest_numgold.compare.differences import (
     GONE,
@@ -20,11 +20,10 @@ from pytest_numgold.compare.differences import (
     Allowance,
     Blindness,
     Difference,
-    divergence,
     worst_first,
 )
 from pytest_numgold.compare.equivalences import Offset, Order, name_of
-from pytest_numgold.compare.pairing import blame_unpaired, paired_points
+from pytest_numgold.compare.pairing import blame_unpaired, paired_points, point_to_blame
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.sketch import has_sizes, lone_error
 from pytest_numgold.compare.statistics import summarize, typical_size
@@ -89,7 +88,6 @@ class Comparison(NamedTuple):
     rules: Rules = Rules()
     defaults: Defaults = Defaults()
     mixed_dtypes: bool = False
-    tf32: bool = False
     pictures: bool = False
     diagnoses: bool = True
     advises: bool = True  # no argument softens a bitwise check
@@ -128,8 +126,6 @@ class Comparison(NamedTuple):
                 found.other_bits = same is not None and path not in same
                 pairs |= {path: pair} if found.failed and not found.problem else {}
         self._explain_worst([x for x in differences if x.path in pairs], pairs, actual, sources)
-        if self.diagnoses and (fork := next((x for x in differences if x.first), None)):
-            diagnose_with_neighbours(actual, sources, fork)
         differences = with_lines(_with_missing(differences, actual, expected), actual, sources)
         if self.diagnoses and self.advises:
             self._advise(differences, actual, expected)
@@ -170,12 +166,10 @@ class Comparison(NamedTuple):
     ) -> None:
         shown = [
             *worst_first(failures)[:MOST_EXPLAINED],
-            *([divergence(failures)] if failures else ()),
+            *([point_to_blame(failures)] if failures else ()),
         ]
         for found in {found.path: found for found in shown}.values():
-            self._explain(pairs[found.path], found)
-            if self.diagnoses and found.beyond and not found.up_to:
-                diagnose_with_neighbours(actual, sources, found)
+            self._explain(pairs[found.path], found, actual, sources)
 
     def _advise(
         self,
@@ -298,12 +292,18 @@ class Comparison(NamedTuple):
             return "is a sketch in only one of the two values, or of another kind in each"
         return None
 
-    def _explain(self, pair: Pair, found: Difference) -> None:
+    def _explain(
+        self,
+        pair: Pair,
+        found: Difference,
+        actual: Mapping[str, Source],
+        sources: Mapping[str, Source],
+    ) -> None:
         if not found.changed and float_format(pair.dtype):
             pair.find_signed_zeros(found)
         elif found.changed and is_number(pair.dtype):
-            if self.diagnoses:
-                found.cause, found.diagnosis = diagnose(pair, found, tf32=self.tf32)
+            if self.diagnoses and (diagnosis := diagnose(pair, found, actual, sources)):
+                found.cause, found.diagnosis, found.cure = diagnosis
             if self.pictures and math.prod(found.shape) > 1 and not found.sketched:
                 found.picture = draw(pair, found)
 

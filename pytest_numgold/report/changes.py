@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare.differences import divergence, worst_first
+from pytest_numgold.compare.differences import worst_first
+from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report import words
 from pytest_numgold.report.model import cause_in, natural
 from pytest_numgold.results import Change, ChangeKind
@@ -95,7 +96,7 @@ def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[st
 
 def change_details(change: Change) -> Iterator[str]:
     moved = change.differences
-    shown = [divergence(moved)] if change.traced and moved else worst_first(moved)[:3]
+    shown = [point_to_blame(moved)] if change.traced and moved else worst_first(moved)[:3]
     for found in shown:
         label = change.name + found.path
         if found.problem:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_numgold.compare.differences import UNPAIRED, Difference, Picture, divergence
+from pytest_numgold.compare.differences import UNPAIRED, Difference, Picture
+from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report.differences import point_name
 
 _SHADES = 5
@@ -156,7 +157,7 @@ def error_by_layer(points: Sequence[str], differences: Sequence[Difference]) -> 
     found = {each.path: each for each in differences}
     paths = list(dict.fromkeys([*points, *found]))
     failed = [each for each in differences if each.failed]
-    first, blamed = (paths.index(x.path) for x in (failed[0], divergence(failed)))
+    first, blamed = (paths.index(x.path) for x in (failed[0], point_to_blame(failed)))
     start = max(0, min(first, blamed) - 2, blamed - _MOST_LAYERS // 3)
     shown = paths[start : start + _MOST_LAYERS]
     sizes = [(x.relative_error, _relative_limit(x)) for x in differences]

@@ -8,9 +8,9 @@ from pytest_numgold.compare.differences import (
     UNPAIRED,
     Difference,
     Element,
-    divergence,
     worst_first,
 )
+from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.compare.values import MOST_EXPLAINED
 from pytest_numgold.report import words
 
@@ -113,7 +113,7 @@ def _worst(found: Difference, worst: Element, other: str) -> str:
 
 
 def _trace_lines(failures: list[Difference], other: str) -> list[str]:
-    first = divergence(failures)
+    first = point_to_blame(failures)
     start = next(place for place, found in enumerate(failures) if found is first)
     earlier, later = (
         [x for x in part if x.problem not in UNPAIRED]

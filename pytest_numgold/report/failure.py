@@ -1,24 +1,32 @@
 """The message of a failed `assert_golden`."""
 
-import math
-
 from pytest_numgold.compare.differences import Difference, Pattern
+from pytest_numgold.compare.rounding import looks_like_rounding
+from pytest_numgold.compare.tolerance import EXACT
 from pytest_numgold.environment.accelerators import gpu_health
-from pytest_numgold.environment.fields import Environment
-from pytest_numgold.environment.matching import Drift, width_of
-from pytest_numgold.environment.suspects import (
-    is_of_tf32_size,
-    new_tf32_switches,
-    unseen_cause_advice,
+from pytest_numgold.environment.fields import (
+    INDUCTOR_AUTOTUNES,
+    TUNABLE_OP_TUNES,
+    XLA_AUTOTUNES,
+    Environment,
 )
+from pytest_numgold.environment.matching import Drift, width_of
+from pytest_numgold.environment.suspects import new_tf32_switches
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
 from pytest_numgold.results import Against, BaseVerdict, Check, Reason, Rename
-from pytest_numgold.values.dtypes import float_format
 
 _MOST_FIELDS = 3
+# TF32 keeps 10 bits of each of two factors.
+_TF32_TOLERANCE = 2e-3
+_AUTOTUNER_CURES = {
+    INDUCTOR_AUTOTUNES: ("torch.compile", "TORCHINDUCTOR_DETERMINISTIC=1"),
+    TUNABLE_OP_TUNES: ("TunableOp", "PYTORCH_TUNABLEOP_TUNING=0"),
+    XLA_AUTOTUNES: ("XLA", "XLA_FLAGS=--xla_gpu_autotune_level=0"),
+}
+_SAMPLE_DTYPES = ("int8", "uint8", "int16", "uint16")
 
 
 def missing_text(name: str, file: str, move: Rename | None = None) -> str:
@@ -130,18 +138,23 @@ def health_lines(environment: Environment, failures: list[Difference]) -> list[s
 def tf32_lines(
     environment: Environment, failures: list[Difference], drift: Drift | None = None
 ) -> list[str]:
+    """Say that TF32 is on, if it wasn't in the record and a float32 array is beyond tolerance."""
     switches = new_tf32_switches(environment, drift)
-    singles = (x for x in failures if x.beyond and x.dtype in ("float32", "complex64"))
-    if not switches or not any(is_of_tf32_size(each.relative_error) for each in singles):
+    if not switches or not any(x.beyond and x.dtype in ("float32", "complex64") for x in failures):
         return []
-    would_pass = all(
-        x.dtype == "float32" and not x.problem and x.relative_error <= 2e-3 for x in failures
-    )
-    would_pass &= not any(found.other_bits for found in failures)
+    cure = "Turn it off to rule it out"
+    if all(map(_is_within_tf32_tolerance, failures)):
+        cure = "Turn it off, or pass tol=2e-3"
     return [
         f"TF32 is on for {', '.join(switches)}, which keeps only 10 bits of each float32 factor. "
-        f"Turn it off{', or pass tol=2e-3' * would_pass}."
+        f"{cure}."
     ]
+
+
+def _is_within_tf32_tolerance(found: Difference) -> bool:
+    if found.dtype != "float32" or found.problem or found.other_bits:
+        return False
+    return found.relative_error <= _TF32_TOLERANCE
 
 
 def advice(check: Check) -> list[str]:
@@ -159,7 +172,7 @@ def advice(check: Check) -> list[str]:
     at_widths = f" --widths {widths}" if "," in widths else ""
     regen = f"If the change is intended, record it with --regen-goldens{at_widths}."
     if check.method == "tolerance":
-        return [WHY_ADVICE, regen]
+        return [*_integer_advice(failures), WHY_ADVICE, regen]
     within = all(each.tolerated for each in failures)
     verdict = "It would fail the tolerance too."
     if within:
@@ -175,12 +188,37 @@ def advice(check: Check) -> list[str]:
     )
     if check.reason is not Reason.RECORDED:
         return [verdict, WHY_ADVICE, accept]
-    unseen = unseen_cause_advice(check.environment, map(_error_in_eps, failures))
+    unseen = unseen_cause_advice(check.environment, failures)
     return [verdict, *unseen, WHY_ADVICE, accept]
 
 
-def _error_in_eps(found: Difference) -> float:
-    limits = float_format(found.dtype)
-    if limits is None or found.problem or not math.isfinite(found.largest_error):
-        return math.inf
-    return found.relative_error / limits.eps
+def _integer_advice(failures: list[Difference]) -> list[str]:
+    for found in failures:
+        if found.dtype in _SAMPLE_DTYPES and found.allowance == EXACT and found.largest_error == 1:
+            return [
+                "Integers are compared exactly. If these are rounded floats, as pixels and audio "
+                "samples are, allow for that with atol=."
+            ]
+    return []
+
+
+def unseen_cause_advice(environment: Environment, failures: list[Difference]) -> list[str]:
+    """Say what else may have moved the last bits, when the environment is a recorded one."""
+    if not failures:
+        return []
+    for found in failures:
+        if found.problem or not looks_like_rounding(
+            found.largest_error, found.magnitude, found.dtype
+        ):
+            return []
+    advice = [
+        f"{tuner} chooses GPU kernels by timing, so its bits can differ between processes. "
+        f"Start with {cure}, or pass bitwise=False."
+        for field, (tuner, cure) in _AUTOTUNER_CURES.items()
+        if environment.get(field)
+    ]
+    advice.append(
+        "If your code hasn't changed, the cause may be missing from the environment: add a package "
+        "with golden_packages, or anything else with the hook pytest_numgold_environment."
+    )
+    return advice

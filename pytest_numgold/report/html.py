@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from pytest_numgold.compare.differences import divergence, worst_first
+from pytest_numgold.compare.differences import worst_first
+from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report import (
     causes,
     changes,
@@ -59,7 +60,7 @@ def html_report(report: Report) -> bytes:
         point_name=point_name,
         reviews=review,
         words=words,
-        divergence=divergence,
+        divergence=point_to_blame,
         worst_first=worst_first,
     )
     page = templates.get_template("page.html").render(

@@ -17,13 +17,10 @@ from pytest_numgold.results import Causes, Change, Check, Notice, Review, TestRu
 _CAUSES = {
     Pattern.FLIPPED_BITS: "single flipped bits",
     Pattern.NON_FINITE: "NaNs or infinities",
-    Pattern.NOISE: "last-bit noise",
     Pattern.FACTOR: "a constant factor",
     Pattern.OFFSET: "a constant offset",
     Pattern.ORDER: "another order",
     Pattern.CONFINED: "an error in one place",
-    Pattern.TF32: "TF32",
-    Pattern.UNRELATED: "unrelated values",
     Pattern.PHASES: "other phases",
 }
 

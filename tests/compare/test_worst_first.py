@@ -91,7 +91,6 @@ AUDIO = (np.sin(np.arange(3000) / 20) * 26000).astype("i2")
         ),
         (VECTORS, VECTORS * [1, -1, 1, 1], "up_to.sign(axis=0)"),
         (PRINTED, np.append(PRINTED[:-1], 2980.97), "last printed digit"),
-        (AUDIO, AUDIO ^ (np.arange(3000) == 7).astype("i2"), "pass atol=1"),
     ],
 )
 def test_advice_that_works(said, recorded, value, words):
@@ -115,6 +114,12 @@ def test_advice_that_works(said, recorded, value, words):
 )
 def test_no_advice_that_fails_or_would_pass_a_gross_error(said, recorded, value):
     assert "to accept that" not in said(recorded, value)
+
+
+def test_samples_that_are_one_level_off_are_told_of_atol(said):
+    text = said(AUDIO, AUDIO ^ (np.arange(3000) == 7).astype("i2"))
+    assert "atol=" in text and "corruption" not in text
+    assert "atol=" not in said(AUDIO, AUDIO // 2)
 
 
 def test_advice_says_what_becomes_of_the_present_arguments(said):

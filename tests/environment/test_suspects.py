@@ -23,8 +23,7 @@ JAX = {"device": "cuda", "jax.device": "A", "jax.matmul_precision": "default"}
         (GPU, GPU | {"gpu": "B"}, 3e-4, ["cudnn.conv"]),
         (GPU, GPU, 3e-4, []),
         (GPU | MATMUL, GPU | dict.fromkeys(MATMUL, "ieee"), 3e-4, ["cuda.matmul"]),
-        (GPU, CPU, 0.3, []),
-        (GPU, CPU, 1e-7, []),
+        (GPU, CPU, 0.3, ["cudnn.conv"]),
         (CPU, None, 3e-4, []),
         (CPU | {"cpu.has_tf32": True}, None, 3e-4, ["mkldnn.matmul"]),
         (CPU | {"cpu.has_tf32": True}, CPU | {"cpu.has_tf32": False}, 3e-4, ["mkldnn.matmul"]),
@@ -32,12 +31,11 @@ JAX = {"device": "cuda", "jax.device": "A", "jax.matmul_precision": "default"}
         (JAX | {"jax.matmul_precision": "highest"}, CPU, 3e-4, []),
     ],
 )
-def test_tf32_is_suspected_only_where_it_can_explain_the_error(
-    environment, reference, error, switches
-):
+def test_tf32_is_named_only_where_it_is_newly_on(environment, reference, error, switches):
     found = Difference("", "float32", (9,), magnitude=2.0, beyond=9, largest_error=2 * error)
     lines = tf32_lines(environment, [found], reference and drift(reference, environment))
     assert [line.partition(",")[0] for line in lines] == [f"TF32 is on for {x}" for x in switches]
+    assert all(("tol=2e-3" in line) == (error < 2e-3) for line in lines)
 
 
 def test_the_machine_leads_and_then_the_library_that_the_project_uses(monkeypatch, tmp_path):

@@ -125,9 +125,8 @@ def test_generated_tokens_lead_the_message(project):
             scores[0, 3] *= 1 if scores[0, 2].argmax() == 7 else -1
             assert_golden({"scores": scores, "tokens": scores.argmax(-1)})
     """).record("--widths", "1")
-    message = project.run("--widths", "2", LEAD=1e-6).expect("a near tie", failed=1).message
+    message = project.run("--widths", "2", LEAD=1e-6).expect(failed=1).message
     assert "['tokens']" in message[2] and "first at [0, 2], got 9, golden 7" in message[2]
-    project.run("--widths", "2", LEAD=0.5).expect("other scores, not only a tie", failed=1)
 
 
 def test_mixed_eigenvectors_get_their_cure(project):

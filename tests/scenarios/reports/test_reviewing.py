@@ -26,7 +26,7 @@ def test_totals_then_real_changes_then_rounding_as_one_group(project):
         assert "1 moved beyond tolerance, 100 moved within tolerance" in text.partition("\n")[0]
         parts = (
             "test_real",
-            "100 moved within tolerance: last-bit noise",
+            "100 moved within tolerance: other bits",
             "test_noise[57]",
             "97 more",
         )

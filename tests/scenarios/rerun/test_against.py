@@ -57,7 +57,7 @@ def test_bits_below_the_tolerance_fail_on_an_unrecorded_machine(branch, log):
     before = project.stored(), project.git("status", "--porcelain").stdout
     project.run().expect(passed=1)
     run = project.run(*AGAINST, "--widths=1", "--golden-report=.git/report.html")
-    run.expect(f"the code moved the bits of '#1' since {label}", "ulps", "last-bit noise", failed=1)
+    run.expect(f"the code moved the bits of '#1' since {label}", "ulps", failed=1)
     assert "--accept-goldens" in run
     assert (project.stored(), project.git("status", "--porcelain").stdout) == before
 
