@@ -27,7 +27,7 @@ _MOST_TURNS = 4
 # The rule for offsets passes one of any size, so it is no cure for a bias below this share.
 _LEAST_SHIFT = 0.01
 _PERIODS = {2 * math.pi: "2 pi", 360.0: "360 degrees"}
-_PARTS = {
+_PARTS: dict[int | None, str] = {
     None: "the whole array",
     **dict.fromkeys([0, -2], "whole columns"),
     **dict.fromkeys([1, -1], "whole rows"),
