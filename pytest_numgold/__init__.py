@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pytest_numgold.up_to as up_to
     from pytest_numgold.assertion import assert_golden
-    from pytest_numgold.divergence.trace import trace
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
     from pytest_numgold.live import (
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from pytest_numgold.runtime.determinism import deterministic
     from pytest_numgold.runtime.pools import thread_width
     from pytest_numgold.store.folder import load_golden
+    from pytest_numgold.tracing import trace
     from pytest_numgold.values.converters import register_type
 
 __all__ = [
@@ -52,7 +52,7 @@ _HOMES = {
     "load_golden": "store.folder",
     "register_type": "values.converters",
     "thread_width": "runtime.pools",
-    "trace": "divergence.trace",
+    "trace": "tracing",
 }
 
 if not TYPE_CHECKING:

@@ -7,11 +7,12 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from pytest_numgold.check.capture import Capture, pickled_rules, stage, warn_of_nans
+from pytest_numgold.check.capture import Capture, flatten_for, pickled_rules, stage, warn_of_nans
 from pytest_numgold.check.context import Role
 from pytest_numgold.check.current import RunningTest, require_test
 from pytest_numgold.check.decide import Decision, decide, records_for
 from pytest_numgold.check.stored import check_stored, tolerance_notices
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.compare.options import (
     AbsoluteTolerance,
@@ -21,7 +22,6 @@ from pytest_numgold.compare.options import (
     Tolerance,
     ignored_keys,
     make_options,
-    tolerant_keys,
 )
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.matching import voids_bitwise
@@ -30,11 +30,12 @@ from pytest_numgold.report.failure import failure_text, missing_text
 from pytest_numgold.results import Check, Notice, Reason, Topic
 from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.store.folder import Golden
+from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.staged import StagedCapture
-from pytest_numgold.values.leaf import snapshot
-from pytest_numgold.values.walk import flatten_ignoring
+from pytest_numgold.values.leaf import Leaves, snapshot
+from pytest_numgold.values.walk import Flattened, flatten_ignoring
 
 __tracebackhide__ = True
 
@@ -69,7 +70,7 @@ def assert_golden(
             array aligned to the reference. It applies before the comparison within tolerance.
         store: "sketch" keeps digests and a sketch in place of large arrays.
     """
-    test = require_test("assert_golden", name)
+    test = require_test("assert_golden")
     try:
         options = make_options(
             tol=tol,
@@ -84,11 +85,12 @@ def assert_golden(
         _refuse_under_given()
         name = test.claim(name)
         with real_files():
-            capture = _capture(test, value, name, options)
+            capture, leaves = _capture(test, value, name, options)
             if test.on_golden:
-                test.on_golden(name, capture.leaves)
+                test.on_golden(name, leaves or capture.leaves)
             if check := _check(test, capture):
                 test.checks.append(check)
+                _note_lacking_parts(test, capture, leaves)
                 _stage(test, capture, check)
                 _raise_if_failed(test, check)
     except Exception as error:
@@ -107,23 +109,56 @@ def _refuse_under_given() -> None:
         )
 
 
-def _capture(test: RunningTest, value: object, name: str, options: Options) -> Capture:
+def _capture(
+    test: RunningTest, value: object, name: str, options: Options
+) -> tuple[Capture, Leaves | None]:
+    """Read the value as its golden was recorded, or afresh under `--regen-goldens`.
+
+    The second result is what a recording would store today, or None if it would refuse the value.
+    """
     layers = [*test.marked(), options]
-    flat = flatten_ignoring(value, ignored_keys(layers), tolerant_keys(layers))
-    options.require_matches(flat.paths)
-    test.paths.update(flat.paths)
+    entry = None if test.context.settings.regenerates else _readable_entry(test, name)
+    older = flatten_for(entry, value, layers)
+    fresh: Flattened | None = None
+    try:
+        fresh = flatten_ignoring(value, ignored_keys(layers))
+    except (TypeError, ValueError):
+        if older is None:
+            raise
+    flat = older or fresh
+    assert flat is not None
+    paths = [*flat.paths, *fresh.paths] if older and fresh else flat.paths
+    options.require_matches(paths)
+    test.paths.update(paths)
     environment = test.environment({leaf.device for leaf in flat.leaves.values()})
     varies = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
     if not next((x.bitwise for x in reversed(layers) if x.bitwise is not None), True):
         varies = Reason.VARIES
-    return Capture(
+    capture = Capture(
         name=name,
         value=flat,
         environment=environment,
         options=layers,
         varies=varies,
         case=test.case,
+        given=value,
+        like=entry,
+        format=entry.format if entry and older else FORMAT_VERSION,
     )
+    return capture, fresh.leaves if fresh else None
+
+
+def _readable_entry(test: RunningTest, name: str) -> Entry | None:
+    """Return the stored entry. Its check, or the recording, deals with one that can't be read."""
+    with suppress(GoldenError):
+        return test.entry(name)
+    return None
+
+
+def _note_lacking_parts(test: RunningTest, capture: Capture, fresh: Leaves | None) -> None:
+    if capture.format < FORMAT_VERSION and (fresh is None or fresh.keys() - capture.leaves.keys()):
+        text = f"the golden {capture.name!r} lacks parts of its value. --regen-goldens adds them."
+        test.notices.append(Notice(Topic.OLD_FORMAT, text))
 
 
 def _check(test: RunningTest, capture: Capture) -> Check | None:
@@ -182,19 +217,13 @@ def _check_repeat(test: RunningTest, capture: Capture) -> Check | None:
 
 
 def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
-    context, name, recorded = test.context, capture.name, capture.as_recorded(entry)
-    rest = entry.without(recorded.ignore)
+    context, name = test.context, capture.name
+    rest = entry.without(capture.ignore)
     golden = Golden(rest, context.folder, manifest_path(test.key), test.case)
-    check = check_stored(recorded, golden, context.settings)
+    check = check_stored(capture, golden, context.settings)
     if context.settings.report or context.settings.reruns_failures:
         check = replace(check, golden=entry.revision(test.case))
     remarks = []
-    is_older = recorded.value is not capture.value
-    if is_older and (recorded.leaves.keys() != capture.leaves.keys() or not check.passed):
-        remarks.append(
-            f"the golden {name!r} is from a release that stored less of this type. "
-            "Recording it again with --regen-goldens will check its labels and the rest too."
-        )
     if rest is not entry and len(rest.records_of(test.case)) < len(entry.records_of(test.case)):
         remarks.append(
             f"the golden {name!r} holds parts that are now ignored, so some of its "
@@ -207,7 +236,7 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
         )
     test.notices += [Notice(Topic.RECORD, text) for text in remarks]
     if check.method == "tolerance":
-        notices = list(tolerance_notices(check, recorded, golden))
+        notices = list(tolerance_notices(check, capture, golden))
         if context.settings.against:
             test.tolerance_notices[name] = notices
         else:
@@ -222,19 +251,33 @@ def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
         return
     if not (check.passed or (settings.reruns_failures and check.golden)):
         return
-    staged, entry = stage(capture, staging, test.key), None
-    with suppress(DamagedGoldenError):  # the recording deals with that
-        entry = test.entry(capture.name)
-    if (older := capture.as_recorded(entry)) is not capture:
-        staged.older = stage(older, staging, test.key)
+    staged = stage(capture, staging, test.key)
     if settings.commits:
-        staged.own_rules, staged.as_recorded.own_rules = map(pickled_rules, (capture, older))
+        entry = _readable_entry(test, capture.name)
+        if entry and settings.regenerates and test.context.role is not Role.CHILD:
+            staged.conversion = _conversion(test, capture, entry)
+        staged.own_rules = pickled_rules(capture)
         staged.wants_probes = _may_calibrate(test, staged, entry)
     if settings.against:
         staged.line = _calling_line()
     test.captures.append(staged)
     if check.method == "recording" and test.context.role is not Role.CHILD:
         warn_of_nans(capture, staged.entry.arrays)
+
+
+def _conversion(test: RunningTest, capture: Capture, entry: Entry) -> list[Difference] | None:
+    """Return what moved since a golden was recorded, if its format read the value otherwise."""
+    if entry.format == FORMAT_VERSION:
+        return None
+    older = capture.read_like(entry)
+    # The recording repairs damage, and the test's rules may be meant for the new parts.
+    with suppress(DamagedGoldenError, ValueError):
+        if older.format == entry.format and not older.is_stored_like(capture):
+            rest = entry.without(older.ignore)
+            golden = Golden(rest, test.context.folder, manifest_path(test.key), test.case)
+            check = check_stored(older, golden, test.context.settings)
+            return [found for found in check.differences if found.changed or found.problem]
+    return None
 
 
 def _may_calibrate(test: RunningTest, staged: StagedCapture, entry: Entry | None) -> bool:

@@ -22,7 +22,6 @@ from pytest_numgold.compare.options import (
     Tolerance,
     make_options,
     rules_for,
-    tolerant_keys,
 )
 from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.compare.values import Comparison
@@ -79,12 +78,9 @@ def assert_agrees(
     options = make_options(
         tol=tol, floor=floor, rtol=rtol, atol=atol, bitwise=bitwise, ignore=ignore, compare=compare
     )
-    flats = [
-        flatten_ignoring(value, options.ignore, tolerant_keys([options]))
-        for value in (actual, expected)
-    ]
+    flats = [flatten_ignoring(value, options.ignore) for value in (actual, expected)]
     options.require_matches([path for flat in flats for path in flat.paths])
-    left, right = _comparable(*flats)
+    left, right = (flat.leaves for flat in flats)
     with real_files():
         environment = read_environment(leaf.device for leaf in (*left.values(), *right.values()))
     rules = rules_for([options], right, flats[1].added)
@@ -148,15 +144,6 @@ def _note_agreement(
             capture = Capture(name=name, value=value, environment=environment, options=[options])
             with real_files():
                 test.live_captures.append(stage(capture, test.context.staging, test.key))
-
-
-def _comparable(left: Flattened, right: Flattened) -> tuple[Leaves, Leaves]:
-    """Beside plain arrays, a labelled value stands for its numbers."""
-    if left.leaves.keys() != right.leaves.keys():
-        bare = left.bare(), right.bare()
-        if bare[0].keys() == bare[1].keys() in (left.leaves.keys(), right.leaves.keys()):
-            return bare
-    return left.leaves, right.leaves
 
 
 @contextmanager

@@ -41,6 +41,7 @@ class Topic(Enum):
     LATE_THREAD = "late thread"
     EMPTY = "empty"
     BASE = "base"  # it couldn't be compared with
+    OLD_FORMAT = "old format"  # its golden lacks parts that a recording would now store
     RECORD = "record"  # a check ran, but not against all that it might have
 
 
@@ -54,7 +55,7 @@ class Notice(Struct, frozen=True):
     @property
     def is_gap(self) -> bool:
         """A check that didn't happen, which `--golden-strict` makes a failure."""
-        return self.topic is not Topic.RECORD
+        return self.topic not in (Topic.RECORD, Topic.OLD_FORMAT)
 
 
 class GoldenRevision(Struct):
@@ -136,6 +137,7 @@ ChangeKind = Literal[
     "removed",
     "moved to another test",
     "accepted",
+    "converted",
     "environments only",
     "tolerance only",
     "moved within tolerance",

@@ -40,6 +40,9 @@ def _loaded_for_good():
         importlib.import_module(module.name)
     for name in ("ml_dtypes", "numpy.ma", "numpy.random", "hypothesis.extra.numpy", "wrapt"):
         importlib.import_module(name)
+    if find_spec("importlib_metadata"):
+        # It replaces the finder of installed packages, and pytester would remove the new one.
+        importlib.import_module("importlib_metadata")
     if find_spec("torch"):  # the newest Python may have none yet
         # It imports much of torch on its first call.
         importlib.import_module("torch").use_deterministic_algorithms(False)

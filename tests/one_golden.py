@@ -6,7 +6,7 @@ from pytest_numgold.check.capture import Capture, stage
 from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Action
 from pytest_numgold.check.stored import check_stored
-from pytest_numgold.compare.options import ignored_keys, make_options, tolerant_keys
+from pytest_numgold.compare.options import ignored_keys, make_options
 from pytest_numgold.record.plan import CaseRuns, Planner
 from pytest_numgold.results import Reason
 from pytest_numgold.store.files import Overlay, Staging
@@ -30,11 +30,12 @@ class OneGolden:
         value = np.float64(VALUES[value]) if isinstance(value, str) and value in VALUES else value
         return Capture(
             name="x",
-            value=flatten_ignoring(value, ignored_keys(layers), tolerant_keys(layers)),
+            value=flatten_ignoring(value, ignored_keys(layers)),
             environment={"device": "cpu", "cpu": machine, "numpy.threads": 1},
             options=layers,
             varies=Reason.VARIES if options.get("bitwise") is False else None,
             case=case,
+            given=value,
         )
 
     def record(self, action, value, machine, case=None, *, is_first=True, **options):
@@ -48,7 +49,7 @@ class OneGolden:
         return plan
 
     def check(self, value, machine, case=None, *, mode="auto", action="CHECK", **options):
-        capture = self.capture(value, machine, case, **options).as_recorded(self.entry)
+        capture = self.capture(value, machine, case, **options).read_like(self.entry)
         golden = Golden(self.entry.without(capture.ignore), self.folder, manifest_path(KEY), case)
         return check_stored(capture, golden, Settings(mode=mode, action=Action[action]))
 

@@ -151,11 +151,11 @@ def test_agreeing_bit_for_bit_and_by_key():
             assert_agrees(x | {"a": other}, x, bitwise=True)
 
 
-def test_labels_count_unless_the_other_value_has_none():
+def test_labels_count():
     xr = pytest.importorskip("xarray")
     north = xr.DataArray([1.0, 2.0], {"lat": [10, 20]})
-    assert_agrees(north, np.array([1.0, 2.0]))
-    for other in (north.assign_coords(lat=[-10, -20]), north.drop_vars("lat"), [1.0, 3.0]):
+    assert_agrees(north, north.copy())
+    for other in (north.assign_coords(lat=[-10, -20]), north.drop_vars("lat"), [1.0, 2.0]):
         with pytest.raises(AssertionError, match="disagree"):
             assert_agrees(north, other)
 

@@ -38,8 +38,8 @@ def read_passively(value: object) -> Reading:
 
 
 class _PassiveWalk(Walk):
-    def __init__(self) -> None:
-        super().__init__(modules=True)
+    def __init__(self, *, modules: bool = True) -> None:
+        super().__init__(modules=modules)
         self.unreadable: set[str] = set()
         self.room = MOST_PARTS
 
@@ -83,10 +83,13 @@ class _PassiveWalk(Walk):
             for index, item in enumerate(items[: self.room + 1]):
                 self.visit(item, f"{path}[{index}]", device)
 
-    def _add(self, path: str, leaf: Leaf) -> None:
+    def _string(self, value: str, path: str) -> None:
+        self._exact_string(value, path)
+
+    def add(self, path: str, leaf: Leaf) -> None:
         """Text counts only where it labels numbers."""
         if leaf.dtype not in ("str", "bytes", "none") or self.in_structure:
-            super()._add(path, leaf)
+            super().add(path, leaf)
 
 
 def _is_module(cls: type) -> bool:

@@ -15,15 +15,19 @@ import numpy as np
 
 from pytest_numgold.compare.alignment import align
 from pytest_numgold.compare.equivalences import BuiltIn
-from pytest_numgold.compare.options import Options, rules_for
+from pytest_numgold.compare.options import Options, ignored_keys, rules_for, tolerant_keys
 from pytest_numgold.compare.rule import Rules
-from pytest_numgold.compare.sketch import sketch
+from pytest_numgold.compare.sketch import sketch, stays_whole
+from pytest_numgold.compare.statistics import outlier_bound
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
+from pytest_numgold.legacy.sketches import sketch_as
+from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.results import Reason
-from pytest_numgold.store import formats, names
+from pytest_numgold.store import names
 from pytest_numgold.store.arrays import describe
 from pytest_numgold.store.files import Staging
+from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry, StoredArray, bits_of
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values import encoding
@@ -47,7 +51,9 @@ class Capture:
     options: Sequence[Options] = ()  # of the markers, the widest first, and then of the call
     varies: Reason | None = None  # why its bits aren't expected to repeat
     case: str | None = None
+    given: object = None  # the value as the test passed it
     like: Entry | None = None  # whose arrays say how to sketch it
+    format: int = FORMAT_VERSION  # whose rules turned the value into these arrays
 
     @property
     def leaves(self) -> Leaves:
@@ -85,8 +91,8 @@ class Capture:
         }
 
     def _sketch(self, path: str, leaf: Leaf) -> Leaf:
-        if self.like:
-            return formats.sketch_like(self.like, path, leaf)
+        if self.like and any(array.sketch_of for array in self.like.arrays):
+            return _sketch_like(self.like, path, leaf)
         # A sketch can't apply these tolerances.
         is_integer = not (float_format(leaf.dtype) or leaf.exact)
         is_inexact = is_integer and self._rules.has_tolerance(path)
@@ -113,12 +119,37 @@ class Capture:
     def _bits(self, digests: Mapping[str, str]) -> str:
         return bits_of({path: (x.dtype, x.shape, digests[path]) for path, x in self.leaves.items()})
 
-    def as_recorded(self, entry: Entry | None) -> "Capture":
-        """By the rules of the entry's format; itself, where they give the same arrays."""
-        older = formats.view(self.value, entry) if entry else None
-        if older or (entry and any(array.sketch_of for array in entry.arrays)):
-            return replace(self, value=older or self.value, like=entry)
-        return self
+    def read_like(self, entry: Entry) -> "Capture":
+        """Return the value as it is checked against an entry, by the rules of its format."""
+        if older := flatten_for(entry, self.given, self.options):
+            return replace(self, value=older, like=entry, format=entry.format)
+        return replace(self, like=entry)
+
+    as_recorded = read_like
+
+    def is_stored_like(self, other: "Capture") -> bool:
+        """Tell whether two readings of a value give the same golden."""
+
+        def forms(capture: Capture) -> dict[str, tuple[object, ...]]:
+            return {path: (x.shape, x.exact) for path, x in capture.stored_form.items()}
+
+        return self.bits == other.bits and forms(self) == forms(other)
+
+
+def flatten_for(entry: Entry | None, value: object, options: Sequence[Options]) -> Flattened | None:
+    """Return the arrays of a value for an entry of an earlier format, if that can hold it."""
+    if entry is None or entry.format >= FORMAT_VERSION:
+        return None
+    return flatten_as(entry.format, value, ignored_keys(options), tolerant_keys(options))
+
+
+def _sketch_like(entry: Entry, path: str, leaf: Leaf) -> Leaf:
+    """Return an array as the entry holds it, which may be whole."""
+    stored = next((array for array in entry.arrays if array.path == path), None)
+    if stays_whole(leaf) or (stored and not stored.sketch_of):
+        return leaf
+    bound = outlier_bound(stored.magnitude, stored.has_outliers) if stored else None
+    return sketch_as(entry.format, leaf) or sketch(leaf, bound)
 
 
 def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> StagedCapture:
@@ -133,7 +164,7 @@ def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> S
             raise GoldenError(f"can't record {capture.name!r}: {error}") from None
         arrays.append(array)
         digests[path] = array.digest if stored is whole else encoding.digest(whole)
-    entry = Entry(trace=capture.traced, layout=layout, arrays=arrays)
+    entry = Entry(format=capture.format, trace=capture.traced, layout=layout, arrays=arrays)
     entry.ask(capture.rules)
     return StagedCapture(
         name=capture.name,

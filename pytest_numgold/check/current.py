@@ -107,12 +107,6 @@ class RunningTest:
         """What the assertion of this name is checked against."""
         return self.context.owner.find(name, self.manifest) if self.manifest else None
 
-    def takes_late_call(self, name: object) -> bool:
-        """Whether its golden holds an assertion of a thread that an earlier test started."""
-        from pytest_numgold.store.formats import may_hold_late_calls
-
-        return isinstance(name, str) and may_hold_late_calls(self.entry(name))
-
     def environment(self, devices: set[str]) -> Environment:
         pools = {f"{name}.threads": width for name, width in self.spawning.widths().items()}
         environment = self.context.environment(devices)
@@ -179,7 +173,7 @@ class RunningTest:
 running: RunningTest | None = None
 
 
-def require_test(caller: str, name: object = None) -> RunningTest:
+def require_test(caller: str) -> RunningTest:
     if running is None and before_assertions:
         before_assertions[-1]()
     test, watcher = running, threads.in_this_process()
@@ -191,7 +185,7 @@ def require_test(caller: str, name: object = None) -> RunningTest:
         test.thread if test else threading.main_thread()
     ):
         origin = watcher.origin_of_this_thread()
-        if not test or (origin and not test.takes_late_call(name)):
+        if not test or origin:
             watcher.note_late(origin)
             raise GoldenError(
                 f"{caller} was called in a thread that outlived its test. Join the thread in the "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_numgold.calibration import noise, spread
-from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.differences import NEW, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import allowed_at, resolve, widest
 from pytest_numgold.compare.values import Comparison
@@ -37,8 +37,12 @@ def describe_change(
     comparison: Comparison,
     *,
     may_lack_arrays: bool = False,
+    moved: list[Difference] | None = None,
 ) -> Change:
-    """`comparison` has the rules of the new version. A move is judged by the old tolerance."""
+    """`comparison` has the rules of the new version. A move is judged by the old tolerance.
+
+    Across two formats, `moved` says how the value differs when it is read by the old one.
+    """
     latest = new or old
     assert latest is not None
     size = sum(map(nbytes, latest.entry.arrays))
@@ -52,7 +56,11 @@ def describe_change(
     if was[:2] != now[:2]:
         comparison = comparison._replace(rules=was._replace(up_to=comparison.rules.up_to))
     absent = _absent(old, new) if may_lack_arrays else []
-    change.differences = absent or differences(new, old, comparison._replace(advises=False))
+    if moved is None:
+        moved = absent or differences(new, old, comparison._replace(advises=False))
+    if old.entry.format < new.entry.format:
+        moved = [found for found in moved if found.problem != NEW]
+    change.differences = moved
     change.points = (
         [x.path for x in new.entry.arrays] if change.traced and change.differences else []
     )
@@ -66,8 +74,8 @@ def describe_change(
     ]
     change.add_notes(_asked_notes(name, old.entry, new.entry, comparison.defaults))
     change.add_notes(_tolerance_notes(name, old.entry, new.entry))
-    moved = {found.path for found in change.differences if not found.up_to}
-    for rule in sorted({str(x.up_to) for x in new.entry.arrays if x.up_to and x.path in moved}):
+    paths = {found.path for found in change.differences if not found.up_to}
+    for rule in sorted({str(x.up_to) for x in new.entry.arrays if x.up_to and x.path in paths}):
         change.notes.append(f"compared without the test's own rule {rule}, which only it can run")
     return change
 
@@ -120,6 +128,8 @@ def _action(old: Entry, new: Entry, moved: list[Difference]) -> ChangeKind:
     if moved:
         within = all(each.tolerated for each in moved)
         return "moved within tolerance" if within else "moved beyond tolerance"
+    if old.format < new.format:
+        return "converted"
     if new.accepted and old.accepted != new.accepted:
         return "accepted"
     if old.records != new.records:

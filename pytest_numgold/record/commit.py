@@ -128,7 +128,6 @@ class Commit:
             for capture in _captures(runs):
                 by_name.setdefault(capture.name, []).append(capture)
                 capture.environment = self._complete(capture.environment)
-                capture.as_recorded.environment = capture.environment
             probes = self.probed.by_name(runs[0].test)
             for name, captures in by_name.items():
                 case = CaseRuns(
@@ -193,7 +192,7 @@ class _Recording:
             for case in cases:
                 entry.accept(case.case, _acceptance(self.owner.root, self.writer))
         # An older format is rewritten only for a change.
-        if entry.names_owner or entry != entries.get(key):
+        if self.owner.is_named_by(entry) or entry != entries.get(key):
             entry.project = self.owner.project if self.owner.shares_folder else None
             entry.rank = (
                 self.owner.rank if plan.update is Update.REPLACE or not is_own else entry.rank
@@ -204,7 +203,8 @@ class _Recording:
             first.rules, self.settings.defaults, pictures=bool(self.settings.report)
         )
         new = self.planner.golden(entry)
-        change = describe_change(self.manifest.test, key, old, new, comparison)
+        moved = first.conversion if plan.update is Update.REPLACE else None
+        change = describe_change(self.manifest.test, key, old, new, comparison, moved=moved)
         if is_own and plan.is_repaired:
             change.action = "repaired"
         change.add_notes(plan.notes)

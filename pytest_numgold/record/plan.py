@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
@@ -52,10 +51,6 @@ class CaseRuns:
     def has_all_widths(self) -> bool:
         return self.width_count > 1 and not self.left_out
 
-    def as_recorded(self) -> "CaseRuns":
-        probes = [(probe, run.as_recorded) for probe, run in self.probes]
-        return replace_fields(self, runs=[run.as_recorded for run in self.runs], probes=probes)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -88,7 +83,7 @@ class Planner:
         reference = self._reference_case(whole, cases)
         # A later case may ignore parts that the others still check.
         stored = whole.without(reference.runs[0].ignore) if whole and reference else whole
-        old = self._undamaged(stored, cases[0].runs[0].as_recorded) if stored else None
+        old = self._undamaged(stored, cases[0].runs[0]) if stored else None
         lost = {x.environment for x in old.records} - self.known.keys() if old else set()
         if old is None:
             reference, decision = cases[0], Decision.DAMAGED if stored else Decision.ABSENT
@@ -99,8 +94,6 @@ class Planner:
             raise GoldenError(f"the golden {cases[0].runs[0].name!r} was deleted during this run")
         notes = [] if whole is stored else [Note("deleted the parts that are now ignored")]
         if old and update is not Update.REPLACE:
-            cases = [case.as_recorded() for case in cases]
-            reference = reference and reference.as_recorded()
             entry = self._kept(old, reference)
         else:
             assert reference is not None
@@ -169,14 +162,15 @@ class Planner:
         return Decision.NEW if self.settings.accepts and Decision.NEW in decisions else decisions[0]
 
     def _decide_reference(self, old: Entry, case: CaseRuns) -> Decision:
-        fresh, runs = case.runs[0].entry, case.as_recorded().runs
+        fresh, runs = case.runs[0].entry, case.runs
         if fresh.layout is not None or old.layout is not None:
             are_same = (old.layout, old.reference_bits) == (fresh.layout, fresh.reference_bits)
             return Decision.SAME if are_same else Decision.NEW
         fresh_arrays = {array.path: array for array in fresh.arrays}
-        # An older format lacks some labels or has them exact, and another case may have come first.
+        # The same bits may be stored in another way, and another case may have come first.
         if self.settings.regenerates and (
-            fresh.structure.keys() != old.structure.keys()
+            runs[0].conversion is not None
+            or fresh.structure.keys() != old.structure.keys()
             or any(x.exact > fresh_arrays[x.path].exact for x in old.arrays)
             or any(bool(x.sketch_of) != bool(fresh_arrays[x.path].sketch_of) for x in old.arrays)
             or old.first_case not in (None, case.case)
@@ -192,7 +186,7 @@ class Planner:
 
     def _tolerates(self, old: Entry, case: CaseRuns) -> bool:
         """Bits that never repeat would otherwise be replaced at every recording."""
-        entry, first = old.copy(), case.runs[0].as_recorded
+        entry, first = old.copy(), case.runs[0]
         if self.settings.calibrate:
             _forget_tolerances(entry, noise.SOURCE)
         if self._measures_spread(case):

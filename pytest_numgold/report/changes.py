@@ -22,6 +22,7 @@ _ORDER: tuple[ChangeKind, ...] = (
     "moved to another test",
     "accepted",
     "moved within tolerance",
+    "converted",
     "environments only",
     "unchanged",
 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pytest_numgold.compare.differences import Allowance, Blindness, Difference
 from pytest_numgold.compare.tolerance import allowed_at
 from pytest_numgold.report import words
-from pytest_numgold.results import Notice, TestRun
+from pytest_numgold.results import Notice, TestRun, Topic
 
 _MOST_REMARKS = 10
 _TIGHT = 1e-3  # of the magnitude
@@ -39,7 +39,12 @@ def notice_lines(results: Sequence[TestRun], *, strict: bool) -> Iterator[str]:
         yield f"not checked in full, in {tests}{advice}:"
         for test, notice in gaps:
             yield from _lines(f"  {test}: ", notice)
-    remarks = [(test, notice) for test, notice in notices if not notice.is_gap]
+    if old := [test for test, notice in notices if notice.topic is Topic.OLD_FORMAT]:
+        yield (
+            f"an earlier release stored only a part of {words.count(len(old), 'value')}, as in "
+            f"{old[0]}. --regen-goldens adds the other parts, which doesn't count as a move."
+        )
+    remarks = [(test, notice) for test, notice in notices if notice.topic is Topic.RECORD]
     for test, notice in remarks[:_MOST_REMARKS]:
         yield from _lines(f"notice for {test}: ", notice)
     if remarks[_MOST_REMARKS:]:

@@ -300,7 +300,6 @@ class FromReport(Base):
                 reference = check.golden.reference if check.golden else ""
                 self._unclaimed.setdefault((check.name, reference), set()).add(key)
         for test in tests:
-            test.captures = {name: x.as_recorded for name, x in test.captures.items()}
             test.add(self._values(test))
             for name, [base] in test.bases.items():
                 verdict, changes = (

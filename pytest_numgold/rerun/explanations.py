@@ -281,7 +281,7 @@ class Explainer:
 
     def _check(self, versions: Versions, value: Assertion, rerun: Rerun) -> tuple[bool, bool]:
         """Whether a rerun's value passes against its stored golden, and is within its tolerance."""
-        test, capture = versions.tests[value.test], captures_of(rerun)[value.name].as_recorded
+        test, capture = versions.tests[value.test], captures_of(rerun)[value.name]
         assert rerun.run is not None
         with suppress(GoldenError):
             if golden := stored_golden(self.context, test, capture):

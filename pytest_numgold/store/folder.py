@@ -10,7 +10,8 @@ import msgspec
 from pytest_numgold.compare.values import Reference
 from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
-from pytest_numgold.store import formats, jsontext, names
+from pytest_numgold.legacy import manifests
+from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.arrays import Reader, to_numpy
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.jsontext import FORMAT_VERSION
@@ -102,7 +103,7 @@ class _Shown:
 
 class _Current(Manifest):
     written_by: Literal["pytest-numgold"]
-    format_version: Literal[2, 3]
+    format_version: Literal[2, 3, 4]
 
 
 _decode_current = msgspec.json.Decoder(_Current).decode
@@ -111,7 +112,7 @@ _decode_current = msgspec.json.Decoder(_Current).decode
 def _decode(content: bytes, shown: object) -> Manifest:
     with suppress(msgspec.MsgspecError, ValueError, RecursionError):
         current = _decode_current(content)
-        return formats.of_version(Manifest(current.test, current.entries), current.format_version)
+        return manifests.of_version(Manifest(current.test, current.entries), current.format_version)
     return _decode_any(jsontext.load(content, shown), shown)
 
 
@@ -128,8 +129,8 @@ def _decode_any(data: Any, shown: object) -> Manifest:
     try:
         # Not strict, since some tools write 3 as 3.0.
         if version == 1:
-            return formats.decode_1(data)
-        return formats.of_version(
+            return manifests.decode_1(data)
+        return manifests.of_version(
             msgspec.convert(data, Manifest, strict=False), int(data["format_version"])
         )
     except msgspec.ValidationError as error:

@@ -11,7 +11,7 @@ __tracebackhide__ = True
 
 MAX_BYTES = 32 << 20
 GENERATOR = "pytest-numgold"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _LONGEST_LINE = 100
 _one_line = json.JSONEncoder(allow_nan=False).encode

@@ -194,11 +194,6 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     def records_of(self, case: str | None) -> list[Record]:
         return [record for record in self.records if record.case == case]
 
-    @property
-    def names_owner(self) -> bool:
-        """One of format 1 names no rank, project or widths."""
-        return self.format > 1
-
     def bits(self, digests: Mapping[str, str]) -> str:
         """Of a value with this structure."""
         return bits_of({x.path: (x.dtype, x.whole_shape, digests[x.path]) for x in self.arrays})

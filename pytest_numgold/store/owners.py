@@ -74,8 +74,14 @@ class Owner(NamedTuple):
             for key, entry in manifest.entries.items()
             if self.has_project_of(entry, manifest.test)
             and (entry.rank or 0) == (self.rank or 0)
-            and (self.rank is None or entry.names_owner)
+            and (self.rank is None or self.is_named_by(entry))
         }
+
+    def is_named_by(self, entry: Entry) -> bool:
+        """Tell whether the entry's format would name this owner."""
+        from pytest_numgold.legacy.manifests import names_owner
+
+        return names_owner(entry)
 
     def _ranked(self, name: str) -> str:
         return f"{name} (rank {self.rank})" if self.rank else name

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.compare.rule import Rules
 from pytest_numgold.environment.fields import Environment
@@ -23,12 +24,8 @@ class StagedCapture(Struct, kw_only=True):
     own_rules: bytes = b""  # pickled, where they hold functions or arrays
     wants_probes: bool = False
     line: Line | None = None  # of the assertion
-    # The same value by the rules of its golden's format, where those make other arrays of it.
-    older: "StagedCapture | None" = None
-
-    @property
-    def as_recorded(self) -> "StagedCapture":
-        return self.older or self
+    # Where it replaces a golden that an earlier format read otherwise: what moved by that reading.
+    conversion: list[Difference] | None = None
 
     @property
     def bits(self) -> str | None:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from pytest_numgold.values import encoding
+from pytest_numgold.values.converters import tensors
 from pytest_numgold.values.dtypes import OBJECT_DTYPES, Array, is_extension
 from pytest_numgold.values.leaf import Leaf, Leaves, gather
 from pytest_numgold.values.libraries import is_tensor
-from pytest_numgold.values.walk import MAX_DEPTH, flatten
+from pytest_numgold.values.packing import Packer
+from pytest_numgold.values.walk import MAX_DEPTH, Walk, flatten
 
 __tracebackhide__ = True
 
@@ -26,6 +28,18 @@ _FROM_TEXT: dict[str, Any] = {
     "datetime": datetime.fromisoformat,
     "time": time.fromisoformat,
 }
+
+
+class _InputWalk(Walk):
+    """This walk keeps an array as it was drawn: in its own unit of time, and unconverted."""
+
+    packer = Packer(lambda cls: next((x for x in tensors.CONVERTERS if x.accepts(cls)), None))
+
+    def _times(self, array: Array) -> Array:
+        return array
+
+    def _string(self, value: str, path: str) -> None:
+        self._exact_string(value, path)
 
 
 def take_apart(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Leaves]:
@@ -59,8 +73,7 @@ def _node(value: Any, path: str, leaves: Leaves, depth: int) -> list[Any]:
         kind = "tensor with grad" if value.requires_grad else "tensor"
     else:
         kind = ""
-    # Format 1 leaves an array's unit of time as it was drawn.
-    parts = flatten(value, version=1) if kind else {}
+    parts = _InputWalk().run(value).leaves if kind else {}
     if parts.keys() != {""} or getattr(value, "dtype", None) == np.dtype(object):
         raise TypeError(
             f"golden_given can't store the input {path} of type {type(value).__qualname__}. Draw "

@@ -47,12 +47,11 @@ class Specificity(NamedTuple):
 class Ignoring:
     """Which parts of one value the keys of `ignore` leave out, asked as a walk reaches them."""
 
-    def __init__(self, keys: Sequence[Key], may_be_added: Collection[Key]) -> None:
+    def __init__(self, keys: Sequence[Key]) -> None:
         self.keys = keys
-        self.may_be_added = may_be_added  # the keys that may match a converter's names too
+        self.may_be_added: Collection[Key] = ()  # the keys that may match a converter's names too
         self.added: set[str] = set()  # the paths of the names that converters chose
         self.files: set[str] = set()  # the paths of those with a dot in their name
-        self.has_spared = False  # a part that a key matches but doesn't mean
         self._matched: dict[Key, bool] = {}  # whether in a name of the user's
 
     def leaves_out(self, path: str, but_for: Collection[Key] = ()) -> bool:
@@ -61,7 +60,6 @@ class Ignoring:
             above = frozenset(x for x in self.added if path.startswith(x))
             is_meant = bool(match(self.as_meant(key, above), path))
             self._matched[key] = self._matched.get(key, False) or is_meant
-            self.has_spared |= not is_meant
             is_ignored |= is_meant
         return is_ignored
 

@@ -1,7 +1,7 @@
 """One array of a value, read in blocks so that memory stays flat."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -108,7 +108,6 @@ class Leaf:
     is_label: bool = False  # exact, unless it is a floating coordinate
     printed: Printed | None = None
     axes: Axes | None = None
-    since_format: int = 1  # goldens of earlier formats don't hold it
 
     @property
     def shape(self) -> Shape:
@@ -195,5 +194,5 @@ class Points:
 
     def __init__(self) -> None:
         self.points: dict[str, Leaves] = {}
-        # They are copied as they come, before it is known which format will be asked for.
-        self.format_1_points: dict[str, Leaves] = {}
+        # By format, the same points for goldens that other rules have recorded.
+        self.twins: Mapping[int, Points] = {}

@@ -1,71 +1,88 @@
-"""A trace as a value: named points, copied in the order in which they came."""
+"""A trace is a value made of named points, which are copied in the order in which they come."""
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from pytest_numgold.values.converters import opened_for_trace
-from pytest_numgold.values.leaf import Leaves, Points, snapshot
-from pytest_numgold.values.libraries import arrays_in
-from pytest_numgold.values.walk import flatten_ignoring
+from pytest_numgold.values import converters
+from pytest_numgold.values.converters.converter import Finder
+from pytest_numgold.values.encoding import raw_digest
+from pytest_numgold.values.leaf import Leaves, Points
+from pytest_numgold.values.libraries import arrays_in, is_array
+from pytest_numgold.values.walk import flatten
 
 __tracebackhide__ = True
 
+# An array that a layer returned, and a function that adds its gradient to the trace.
+Output = tuple[Any, Callable[[Any], None]]
+
 
 class Trace(Points):
-    """Give it to `assert_golden` or `assert_agrees`, or return it to `assert_reproducible`."""
+    """A trace collects values in order, for `assert_golden`, `assert_agrees` and the like."""
 
-    def __init__(self) -> None:
+    twins: Mapping[int, "Trace"]
+
+    def __init__(self, twins: Mapping[int, "Trace"] | None = None) -> None:
         super().__init__()
+        self.twins = twins or {}
         self._uses: Counter[str] = Counter()
-        self._format_1_uses: Counter[str] = Counter()
 
     def add(self, name: str, value: object) -> None:
         """Add a copy of `value` as the next point. A name's second use becomes `name#2`."""
-        self._add_flat(str(name), value)
+        unique = self._append(str(name), self.leaves_of(value), {})
+        for twin in self.twins.values():
+            twin._append(str(name), twin.leaves_of(value), self.points[unique])
 
-    def _add_flat(self, name: str, value: object, *, in_format_1: bool = True) -> None:
-        flat = flatten_ignoring(value)
-        self._append(name, flat.leaves, flat.bare() if in_format_1 else {})
-
-    def _append(self, name: str, leaves: Leaves, format_1_leaves: Leaves) -> str:
-        unique = _unused_name(name, self.points, self._uses)
-        # Copied now, before an in-place operation further on can change it.
-        self.points[unique] = copies = snapshot(leaves)
-        if format_1_leaves:
-            same = {id(leaf): copies[path] for path, leaf in leaves.items()}
-            older = _unused_name(name, self.format_1_points, self._format_1_uses)
-            self.format_1_points[older] = {
-                path: same.get(id(leaf)) or leaf.copy() for path, leaf in format_1_leaves.items()
+    def add_output(self, name: str, output: object) -> list[Output]:
+        """Add the arrays that a layer returned, without its caches and other objects."""
+        outputs: list[Output] = []
+        copies: Leaves = {}
+        for trace in (self, *self.twins.values()):
+            arrays = trace.arrays_of(output)
+            leaves = {
+                path + inner: leaf
+                for path, array in arrays.items()
+                for inner, leaf in trace.leaves_of(array).items()
             }
+            if not leaves:
+                continue
+            unique = trace._append(name, leaves, copies)
+            copies = trace.points[unique]
+            for path, array in arrays.items():
+                outputs.append((array, partial(trace._add_gradient, f"{unique}{path}.grad")))
+        return outputs
+
+    def leaves_of(self, value: object) -> Leaves:
+        """Return the arrays that this trace keeps of a value."""
+        return flatten(value)
+
+    def arrays_of(self, output: object) -> dict[str, Any]:
+        """Return the arrays and tensors in a layer's output, by their paths."""
+        return self._arrays_of(output, converters.find)
+
+    def _arrays_of(self, output: object, find: Finder) -> dict[str, Any]:
+        def opened(value: Any) -> Any:
+            row = None if is_array(value) else find(value.__class__)
+            return opened(row.convert(value)) if row and row.traced else value
+
+        return dict(arrays_in(output, opened))
+
+    def _add_gradient(self, name: str, gradient: object) -> None:
+        self._append(name, self.leaves_of(gradient), {})
+
+    def _append(self, name: str, leaves: Leaves, copies: Leaves) -> str:
+        """Add a point and return its name. It shares those of `copies` that are equal."""
+        unique = name
+        while unique in self.points:
+            self._uses[name] += 1
+            unique = f"{name}#{self._uses[name] + 1}"
+        for path, leaf in leaves.items():
+            known = copies.get(path)
+            if known and known.dtype == leaf.dtype and raw_digest(known) == raw_digest(leaf):
+                leaf.array = known.array if known.shape == leaf.shape else leaf.array.copy()
+            else:
+                # It is copied now, before an in-place operation further on can change it.
+                leaf.array = leaf.array.copy()
+        self.points[unique] = leaves
         return unique
-
-
-def add_output(trace: Trace, name: str, output: Any) -> list[tuple[Any, Callable[[Any], None]]]:
-    """Add what a layer returned. Gives each of its arrays, and a function to add its gradient."""
-    # Layers also return caches and other objects that are no result.
-    arrays, unopened = dict(arrays_in(output, opened_for_trace)), dict(arrays_in(output))
-    both = {id(x): x for x in (*arrays.values(), *unopened.values())}
-    flat = {key: flatten_ignoring(array) for key, array in both.items()}
-    leaves = _joined({path: flat[id(array)].leaves for path, array in arrays.items()})
-    if not leaves:
-        return []
-    older = _joined({path: flat[id(array)].bare() for path, array in unopened.items()})
-    unique = trace._append(name, leaves, older)
-    return [
-        (array, partial(trace._add_flat, f"{unique}{path}.grad", in_format_1=path in unopened))
-        for path, array in arrays.items()
-    ]
-
-
-def _joined(parts: dict[str, Leaves]) -> Leaves:
-    return {path + inner: leaf for path, part in parts.items() for inner, leaf in part.items()}
-
-
-def _unused_name(name: str, taken: Container[str], uses: Counter[str]) -> str:
-    unique = name
-    while unique in taken:
-        uses[name] += 1
-        unique = f"{name}#{uses[name] + 1}"
-    return unique

@@ -3,20 +3,18 @@
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_numgold.values import converters, files, keys, libraries
-from pytest_numgold.values.converters import format_1, tensors
+from pytest_numgold.values import contents, converters, keys, libraries
 from pytest_numgold.values.converters.converter import (
     Along,
     Attributes,
     Bare,
-    Converter,
     Parts,
     Table,
 )
@@ -24,87 +22,69 @@ from pytest_numgold.values.converters.tensors import bare_numbers, is_numpys_own
 from pytest_numgold.values.converters.times import in_standard_unit
 from pytest_numgold.values.dtypes import Array, dtype_name, is_number
 from pytest_numgold.values.leaf import Axes, Coordinates, Exact, Leaf, Leaves, Points, object_leaf
-from pytest_numgold.values.packing import LONGEST_RECORD, masked_series, pack, scalar_leaf, stack
-from pytest_numgold.values.text import LINES, WORDS, Text
+from pytest_numgold.values.packing import LONGEST_RECORD, Packer, scalar_leaf
 
 __tracebackhide__ = True
 
 MAX_DEPTH = 64
-MARKS = frozenset(
-    {Parts, Table, Exact, Coordinates, Along, Bare, Attributes, Text, files.Undecoded}
-)
-FORMAT = 3  # whose rules the walk follows, unless it is told an earlier one
+MARKS = frozenset({Parts, Table, Exact, Coordinates, Along, Bare, Attributes, *contents.MARKS})
 _NAMED = 8
 
 
 class Flattened(NamedTuple):
+    """This is a value as named arrays, with what the walk noted on its way."""
+
     leaves: Leaves
     ignored: Sequence[str] = ()  # the paths of the parts that were left out
-    in_format: Callable[[int], "Flattened | None"] = lambda version: None  # None if it is the same
     ignore: tuple[keys.Key, ...] = ()  # as they were meant
     added: frozenset[str] = frozenset()  # the paths of the names that converters chose
     remarks: Sequence[str] = ()  # on what isn't checked, for a recording
-
-    def bare(self) -> Leaves:
-        """With labelled types as their numbers, which is what format 1 held."""
-        return (self.in_format(1) or self).leaves
 
     @property
     def paths(self) -> list[str]:
         return [*self.leaves, *self.ignored]
 
 
-def flatten(value: object, *, modules: bool = False, version: int = FORMAT) -> Leaves:
-    """The value's arrays by path, such as `['grads'][0]`. Mapping keys come sorted,
-    after the points of any trace.
+def flatten(value: object, *, modules: bool = False) -> Leaves:
+    """Return the arrays of a value by path, such as `['grads'][0]`.
 
-    With `modules`, a torch module stands for its parameters and buffers.
+    Mapping keys come sorted, after the points of any trace. With `modules`, a torch module stands
+    for its parameters and buffers.
     """
-    return Walk(modules=modules, version=version).run(value).leaves
+    return Walk(modules=modules).run(value).leaves
 
 
 def flatten_ignoring(
-    value: object, ignore: Sequence[keys.Key] = (), tolerant: Sequence[keys.Key | None] = ()
+    value: object, ignore: Sequence[keys.Key] = (), make_walk: Callable[..., "Walk"] | None = None
 ) -> Flattened:
-    """The parts that `ignore` matches are left out unread.
-
-    `tolerant` are the keys that have a tolerance, with None for the whole value.
-    """
-    walk = Walk(ignore=ignore, tolerant=tolerant)
+    """Flatten a value, and leave out unread the parts that `ignore` matches."""
+    make_walk = make_walk or Walk
+    walk = make_walk(ignore=ignore)
     try:
         flat = walk.run(value)
     except (TypeError, ValueError):
         if not walk.ignoring.unmatched():
             raise
+    # A key that matches none of the user's own names may mean one that a converter chose.
     if unmatched := walk.ignoring.unmatched():
-        walk = Walk(ignore=ignore, tolerant=tolerant)
+        walk = make_walk(ignore=ignore)
         walk.ignoring.may_be_added = unmatched
         flat = walk.run(value)
-
-    def in_format(version: int) -> Flattened | None:
-        with suppress(TypeError, ValueError):  # no golden of that format can hold it
-            return Walk(ignore=ignore, version=version).run(value) if walk.since > version else None
-        return None
-
-    return flat._replace(in_format=in_format)
+    return flat
 
 
 class Walk:
-    def __init__(
-        self,
-        *,
-        modules: bool = False,
-        ignore: Sequence[keys.Key] = (),
-        tolerant: Sequence[keys.Key | None] = (),
-        version: int = FORMAT,
-    ) -> None:
+    """A walk visits each part of one value, and collects its arrays under their paths."""
+
+    packer = Packer(converters.find)
+
+    def __init__(self, *, modules: bool = False, ignore: Sequence[keys.Key] = ()) -> None:
         self.leaves: Leaves = {}
-        self.modules, self.ignore, self.tolerant, self.version = modules, ignore, tolerant, version
-        self.as_format_1 = version == 1
-        self.since = 1  # the first format that surely gives the same leaves
+        self.modules = modules
+        self.ignore = ignore
         self.ancestors: list[int] = []
         self.ignored: list[str] = []
-        self.ignoring = keys.Ignoring(ignore, may_be_added=ignore if version < 3 else ())
+        self.ignoring = keys.Ignoring(ignore)
         self.remarks: dict[str, list[str]] = {}
         # What holds for all the leaves below the present part.
         self.in_structure = self.in_coordinates = self.in_object = False
@@ -116,8 +96,6 @@ class Walk:
         if not self.leaves:
             raise ValueError("ignore leaves nothing of the value, so nothing would be checked")
         leaves = dict(sorted(self.leaves.items(), key=lambda item: not item[1].is_point))
-        if self.ignoring.has_spared:  # earlier formats left that part out
-            self.since = 3
         added = frozenset(self.ignoring.added)
         return Flattened(
             leaves,
@@ -136,7 +114,7 @@ class Walk:
         finally:
             vars(self).update(outer)
 
-    def _remark(self, text: str, name: str) -> None:
+    def remark(self, text: str, name: str) -> None:
         if name not in (names := self.remarks.setdefault(text, [])):
             names.append(name)
 
@@ -156,10 +134,6 @@ class Walk:
         finally:
             self.ancestors.pop()
 
-    def _converter(self, cls: type) -> Converter | None:
-        row = format_1.find(cls) if self.as_format_1 else converters.find(cls)
-        return row if row and row.since_format <= self.version else None
-
     def _dispatch(self, value: Any, path: str, device: str) -> None:
         if type(value) is np.ndarray:
             self._array(value, path, device)
@@ -168,18 +142,17 @@ class Walk:
         elif type(value) in MARKS:
             self._marked(value, path, device)
         elif type(value) not in converters.PLAIN_TYPES and (
-            row := self._converter(value.__class__)
+            row := self.packer.find(value.__class__)
         ):
-            self.since = max(self.since, row.since_format, 1 + (row not in tensors.CONVERTERS))
             self._converted(value, row.convert(value), path)
         elif isinstance(value, np.ndarray):
             own = is_numpys_own(value)
             with self._within(bare_type=self.bare_type if own else libraries.type_name(value)):
                 self._array(value, path, device)
-        elif isinstance(value, str) and self._is_text(value, path):
-            self._text(Text(value), path)
+        elif isinstance(value, str):
+            self._string(value, path)
         elif leaf := scalar_leaf(value):
-            self._add(path, leaf)
+            self.add(path, leaf)
         elif isinstance(value, Points):
             self._trace(value, path)
         elif isinstance(value, os.PathLike):
@@ -222,28 +195,15 @@ class Walk:
                     self._array(array, path, device)
             case Attributes(items):
                 self._attributes(items, path)
-            case Text():
-                self._text(value, path)
-            case files.Undecoded(content):
-                self._remark(
-                    "{} isn't UTF-8 text, so its bytes are compared exactly", f"value{path}"
-                )
-                self._add(path, Leaf(np.frombuffer(content, np.uint8), "uint8", exact=True))
+            case _:
+                contents.add_marked(self, value, path)
 
     def _file(self, file: Path, path: str) -> None:
-        def is_ignored(steps: str, name: str) -> bool:
-            if "." in name:
-                self.ignoring.files.add(path + steps)
-            return self.ignoring.leaves_out(path + steps)
-
-        with files.opened(file, is_ignored) as contents:
-            if type(contents) in (dict, Text) and contents in ({}, Text("")):
-                self._remark("{} holds nothing", file.name)
-            self.visit(contents, path, "cpu")
+        contents.add_file(self, file, path)
 
     def _converted(self, value: Any, nest: Any, path: str) -> None:
         if nest is NotImplemented and self.in_object:
-            return self._remark("{} can't be stored, and is left out", f"value{path}")
+            return self.remark("{} can't be stored, and is left out", f"value{path}")
         if nest is NotImplemented:
             raise TypeError(
                 f"value{path} has the unsupported type {libraries.type_name(value)}, or holds no "
@@ -252,68 +212,44 @@ class Walk:
             )
         return self.visit(nest, path, libraries.device_of(value))
 
-    def _add(self, path: str, leaf: Leaf) -> None:
+    def add(self, path: str, leaf: Leaf) -> None:
         if path in self.leaves:
             raise ValueError(f"value{path} stands for two different items")
-        if leaf.array.dtype.kind in "mM" and not self.as_format_1:
-            leaf.array = in_standard_unit(leaf.array)
-            leaf.dtype, self.since = dtype_name(leaf.array.dtype), max(self.since, 2)
+        if leaf.array.dtype.kind in "mM":
+            leaf.array = self._times(leaf.array)
+            leaf.dtype = dtype_name(leaf.array.dtype)
         if self.in_structure:
             takes_tolerance = self.in_coordinates and leaf.array.dtype.kind == "f"
             leaf.is_label, leaf.exact = True, leaf.exact or not takes_tolerance
-        if leaf.is_label and not leaf.exact:
-            leaf.exact, self.since = self.version < 3, 3
         if self.axes:
             is_whole = self.axes.names is None or len(self.axes.names) <= leaf.array.ndim
             leaf.axes = self.axes if is_whole else self.axes._replace(names=())
         leaf.bare_type = leaf.bare_type or self.bare_type
         self.leaves[path] = leaf
 
+    def _times(self, array: Array) -> Array:
+        return in_standard_unit(array)
+
     def _attributes(self, items: Mapping[Any, Any], path: str) -> None:
         for name, item in items.items():
-            inner, leaf = f"{path}[{name!r}]", pack([item], MAX_DEPTH, False)
+            inner, leaf = f"{path}[{name!r}]", self.packer.pack([item], MAX_DEPTH)
             is_array = isinstance(item, np.ndarray)
             if (
                 item if is_array else leaf.array if leaf else np.array("")
             ).dtype.kind not in "biufc":
-                self._remark("the attributes {} aren't numbers, so they aren't checked", str(name))
-            elif self.version >= 3:
+                self.remark("the attributes {} aren't numbers, so they aren't checked", str(name))
+            else:
                 with self._within(axes=None, in_structure=False):
                     self.visit(item, inner, "cpu")
-                self.since = 3
-                if inner in self.leaves:
-                    self.leaves[inner].since_format = 3
 
-    def _is_text(self, value: str, path: str) -> bool:
-        """A string is one piece, unless a tolerance or a glob of lines asks for its parts."""
-        if self.in_structure or self.version < 3 or not (self.tolerant or self.ignore):
-            return False
-        has_tolerance = any(key is None or keys.match(key, path) for key in self.tolerant)
-        text = Text(value)
-        has_globs = "\n" in value and bool(self._globs(text) or (not path and self._wildcards))
-        return (has_tolerance and text.has_floats) or has_globs
+    def _string(self, value: str, path: str) -> None:
+        if "\n" in value and not self.in_structure:
+            contents.add_lines(self, value, path)
+        else:
+            self._exact_string(value, path)
 
-    @property
-    def _wildcards(self) -> list[str]:
-        """The keys that may stand for a line which comes only now and then."""
-        return [key for key in self.ignore if isinstance(key, str) and "*" in key]
-
-    def _globs(self, text: Text) -> list[str]:
-        return [key for key in self.ignore if isinstance(key, str) and text.matches(key)]
-
-    def _text(self, text: Text, path: str) -> None:
-        globs, self.since = self._globs(text), 3
-        self.ignored += [f"{path}[{glob!r}]" for glob in dict.fromkeys(globs + self._wildcards)]
-        leaves = text.leaves(globs)
-        if globs and not leaves[LINES].array.size:
-            raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
-        self.ignoring.added.update((path + WORDS, path + LINES))
-        for inner, leaf in leaves.items():
-            if not leaf.is_label and self.ignore and self.ignoring.leaves_out(path + inner, globs):
-                self.ignored.append(path + inner)
-            else:
-                leaf.axes = leaf.axes and leaf.axes._replace(table=path + leaf.axes.table)
-                self._add(path + inner, leaf)
+    def _exact_string(self, value: str, path: str) -> None:
+        self.add(path, object_leaf(str.__str__(value), "str"))
 
     def _fields(self, value: Any) -> Mapping[Any, Any] | None:
         if isinstance(value, Mapping):
@@ -347,12 +283,12 @@ class Walk:
         with self._within(in_object=True):
             for name, item in libraries.public_attributes(value, accessors=True).items():
                 self.visit(item, f"{path}[{name!r}]", "cpu")
-        self._remark(
+        self.remark(
             "only the public attributes of {} are stored; register_type can choose others",
             libraries.type_name(value),
         )
         for name in (private := libraries.private_arrays(value)):
-            self._remark("the private arrays {} aren't checked", f"value{path}.{name}")
+            self.remark("the private arrays {} aren't checked", f"value{path}.{name}")
         new = list(self.leaves.values())[before[0] :]
         numbers = [x for x in new if is_number(x.dtype) and x.dtype != "bool"]
         # Beside private arrays, single numbers are only its settings.
@@ -361,7 +297,7 @@ class Walk:
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
         if not mapping:
-            self._add(path, object_leaf([], "none"))
+            self.add(path, object_leaf([], "none"))
         steps = [(f"[{keys.step_text(key, path)}]", item) for key, item in mapping.items()]
         for step, item in sorted(steps, key=lambda pair: keys.step_order(pair[0])):
             self.visit(item, path + step, device)
@@ -369,18 +305,17 @@ class Walk:
     def _trace(self, trace: Points, path: str) -> None:
         if not trace.points:
             raise ValueError("the trace is empty: run the module inside it, or check its filter")
-        points = trace.format_1_points if self.as_format_1 else trace.points
-        self.since = max(self.since, 2)
-        for name, leaves in points.items():
+        for name, leaves in self._points(trace).items():
+            point = f"{path}[{name!r}]"
             for inner, leaf in leaves.items():
-                whole, self.since = f"{path}[{name!r}]{inner}", max(self.since, leaf.since_format)
-                if self.ignore and self.ignoring.leaves_out(whole):
-                    self.ignored.append(whole)
-                elif leaf.since_format <= self.version:
-                    axes = leaf.axes and leaf.axes._replace(
-                        table=f"{path}[{name!r}]{leaf.axes.table}"
-                    )
-                    self._add(whole, dataclasses.replace(leaf, is_point=True, axes=axes))
+                if self.ignore and self.ignoring.leaves_out(point + inner):
+                    self.ignored.append(point + inner)
+                else:
+                    axes = leaf.axes and leaf.axes._replace(table=point + leaf.axes.table)
+                    self.add(point + inner, dataclasses.replace(leaf, is_point=True, axes=axes))
+
+    def _points(self, trace: Points) -> Mapping[str, Leaves]:
+        return trace.points
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         if not self._loses_an_item(items, path) and self._as_arrays(items, path, device):
@@ -397,28 +332,27 @@ class Walk:
         return any(self.ignoring.leaves_out(f"{path}[{index}]") for index in range(len(items)))
 
     def _as_arrays(self, items: Sequence[Any], path: str, device: str) -> bool:
-        if leaf := pack(items, MAX_DEPTH - len(self.ancestors), self.as_format_1):
-            self._add(path, leaf)
-        elif (with_gaps := masked_series(items, self.as_format_1)) is not None:
+        if leaf := self.packer.pack(items, MAX_DEPTH - len(self.ancestors)):
+            self.add(path, leaf)
+        elif (with_gaps := self.packer.masked_series(items)) is not None:
             self._dispatch(with_gaps, path, device)
-        elif not self.as_format_1 and (stacked := stack(items)):
+        elif stacked := self.packer.stack(items):
             self._dispatch(stacked, path, device)
         else:
             return False
-        self.since = max(self.since, 2)  # perhaps, since its items may have been converted
         return True
 
     def _set(self, members: Set[Any], path: str, device: str) -> None:
         """As a sorted list. The order of iteration depends on hashes, which vary between runs."""
 
-        def contents(member: object) -> list[Any]:
-            walk = Walk(modules=self.modules, version=self.version)
+        def sort_key(member: object) -> list[Any]:
+            walk = type(self)(modules=self.modules)
             walk.ancestors = self.ancestors
             walk.visit(member, path + "[...]", device)
             return [(inner, *_sortable(leaf)) for inner, leaf in walk.leaves.items()]
 
         kinds = set(map(type, members))
-        ordered = sorted(members) if kinds in ({int}, {str}) else sorted(members, key=contents)
+        ordered = sorted(members) if kinds in ({int}, {str}) else sorted(members, key=sort_key)
         self._dispatch(Exact(ordered) if kinds == {int} else ordered, path, device)
 
     def _sharing_axes(self, array: Array, path: str) -> AbstractContextManager[None]:
@@ -435,15 +369,15 @@ class Walk:
                 self._dispatch(Parts(data=visible, mask=mask), path, device)
         elif hasattr(array.dtype, "na_object"):
             texts = [item if isinstance(item, str) else None for item in array.ravel().tolist()]
-            self._add(path, object_leaf(np.array(texts, object).reshape(array.shape), "str"))
+            self.add(path, object_leaf(np.array(texts, object).reshape(array.shape), "str"))
         elif array.dtype.kind in "UT":
-            self._add(path, object_leaf(array, "str"))
+            self.add(path, object_leaf(array, "str"))
         elif array.dtype.kind == "S" or array.dtype.type is np.void:
-            self._add(path, object_leaf(array, "bytes"))
+            self.add(path, object_leaf(array, "bytes"))
         elif array.dtype.kind == "O":
             self.visit(array.tolist(), path, device)
         else:
-            self._add(path, Leaf(np.asarray(array), dtype_name(array.dtype), device))
+            self.add(path, Leaf(np.asarray(array), dtype_name(array.dtype), device))
 
 
 def _listed(names: list[str]) -> str:

@@ -37,6 +37,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_numgold import register_type, trace
+from pytest_numgold.check import current
+from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.values import converters
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.inputs import rebuild, take_apart
@@ -390,7 +392,7 @@ def test_registering_replaces_a_built_in_conversion_but_not_format_1(register):
     assert bits([Decimal("0.5")] * 2) == bits([0.5, 0.5])
     assert bits(Wrapper()) == bits("wrapped")
     assert bits([Wrapper()] * 2) == bits(["wrapped"] * 2)
-    assert bits([Wrapper()] * 2, version=1) == bits([0.5, 0.5])
+    assert flatten_as(1, [Wrapper()] * 2).leaves[""].array.tolist() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -417,7 +419,9 @@ def test_bad_registrations(register, cls, function, words):
         register(cls, function)
 
 
-def test_a_trace_shares_the_table_and_keeps_format_1(register):
+def test_a_trace_shares_the_table_and_keeps_format_1(register, monkeypatch):
+    monkeypatch.setattr(current, "running", None)  # so that any golden may ask for it
+
     class Boxing(torch.nn.Module):
         def forward(self, x):
             return x + 1, Box(x * 2), SimpleNamespace(y=x * 3, note=object())
@@ -430,14 +434,15 @@ def test_a_trace_shares_the_table_and_keeps_format_1(register):
         points.add("length", X * u.m)
     old = {"['(output)'][0]", "['(output)[0].grad']"}
     new = {"['(output)'][1]['x']", "['(output)'][2]['y']", "[\"(output)[1]['x'].grad\"]"}
-    assert flatten(points, version=1).keys() == old | {"['length']"}
+    assert flatten_as(1, points).leaves.keys() == old | {"['length']"}
     assert flatten(points).keys() == old | new | {"['length']['data']", "['length']['unit']"}
 
 
-def test_a_trace_holds_one_copy_for_both_formats():
+def test_a_trace_holds_one_copy_for_both_formats(monkeypatch):
+    monkeypatch.setattr(current, "running", None)
     with trace() as points:
         points.add("x", {"a": X, "b": torch.ones(2)})
-    older = flatten(points, version=1)
+    older = flatten_as(1, points).leaves
     assert all(leaf.array is older[path].array for path, leaf in flatten(points).items())
 
 

@@ -23,6 +23,7 @@ import torch
 import xarray as xr
 from astropy.utils.masked import Masked
 
+from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.walk import flatten
 
@@ -102,7 +103,7 @@ def released():
 def test_format_1_is_what_the_release_stored(name, released):
     if name == "dateutil" and "'/usr/share/zoneinfo" not in str(VALUES[name]().dtype):
         pytest.skip("format 1 stored the path of the zone's file")
-    assert described(flatten(VALUES[name](), version=1)) == released[name]
+    assert described(flatten_as(1, VALUES[name]()).leaves) == released[name]
 
 
 @pytest.mark.parametrize("name", WHOLE)

@@ -22,7 +22,6 @@ from pytest_numgold.values.converters import (
     xarray,
 )
 from pytest_numgold.values.converters.converter import Converter
-from pytest_numgold.values.libraries import is_array
 
 __tracebackhide__ = True
 
@@ -73,13 +72,21 @@ def register_type(cls: type[T], function: Callable[[T], object]) -> None:
 
 @lru_cache(maxsize=1024)
 def find(cls: type) -> Converter | None:
+    """Return the converter of a class, if it has one."""
     if cls in PLAIN_TYPES:
         return None
-    # The nearest base first. An abstract class may claim a class without being among its bases.
+    return registered(cls) or next((row for row in _TABLE if row.accepts(cls)), None)
+
+
+def registered(cls: type) -> Converter | None:
+    """Return the converter that the user has registered for a class or for its nearest base."""
+    if cls in PLAIN_TYPES:
+        return None
+    # An abstract class may claim a class without being among its bases.
     for base in (*cls.__mro__, *_registered):
         if base in _registered and issubclass(cls, base):
             return Converter(lambda _: True, partial(_call_registered, _registered[base]))
-    return next((row for row in _TABLE if row.accepts(cls)), None)
+    return None
 
 
 def _call_registered(function: Callable[[Any], Any], value: object) -> Any:
@@ -91,9 +98,3 @@ def _call_registered(function: Callable[[Any], Any], value: object) -> Any:
             "It must return arrays, numbers, lists or a dict that stand for the value."
         )
     return nest
-
-
-def opened_for_trace(value: Any) -> Any:
-    """The nest in which a trace looks for the arrays of a layer's output."""
-    row = None if is_array(value) else find(value.__class__)
-    return opened_for_trace(row.convert(value)) if row and row.traced else value

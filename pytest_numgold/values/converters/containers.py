@@ -129,7 +129,7 @@ def _zarr_array(array: Any) -> Any:
 
 
 def _on_disk(accepts: Callable[[type], bool], convert: Callable[[Any], Any]) -> Converter:
-    return Converter(accepts, convert, is_lazy=lambda value: True, since_format=3)
+    return Converter(accepts, convert, is_lazy=lambda value: True)
 
 
 CONVERTERS = (

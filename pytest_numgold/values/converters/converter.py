@@ -17,7 +17,10 @@ class Converter(NamedTuple):
     traced: bool = True  # a trace looks inside it when a layer returns it
     # Whether converting this value would compute or load it, which a review must not do.
     is_lazy: Callable[[Any], bool] = lambda value: False
-    since_format: int = 1  # goldens of earlier formats were recorded without it
+
+
+# It gives the converter of a class, if there is one.
+Finder = Callable[[type], Converter | None]
 
 
 class Parts(dict[str, Any]):

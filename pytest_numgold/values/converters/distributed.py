@@ -7,7 +7,7 @@ from pytest_numgold.values.converters.converter import Converter, Parts, subclas
 from pytest_numgold.values.leaf import Exact
 
 
-def _is_dask(cls: type) -> bool:
+def is_dask(cls: type) -> bool:
     """xarray's types have the method too."""
     return cls.__module__.startswith("dask") and hasattr(cls, "__dask_graph__")
 
@@ -35,8 +35,8 @@ def _jagged(array: Any) -> Any:
 
 
 CONVERTERS = (
-    Converter(_is_dask, lambda x: x.compute(), is_lazy=lambda _: True, since_format=3),
+    Converter(is_dask, lambda x: x.compute(), is_lazy=lambda _: True),
     Converter(subclass_of("torch.distributed.tensor", "DTensor"), _distributed_tensor),
-    Converter(subclass_of("awkward", "Array"), _jagged, since_format=3),
+    Converter(subclass_of("awkward", "Array"), _jagged),
     Converter(subclass_of("awkward", "Record"), lambda x: {f: x[f] for f in x.fields}),
 )

@@ -33,7 +33,7 @@ CONVERTERS = (
     Converter(subclass_of("fractions", "Fraction"), _fraction),
     Converter(subclass_of("numpy", "dtype"), lambda dtype: f"dtype({dtype})"),
     # Its other properties hold addresses.
-    Converter(subclass_of("numpy.random", "BitGenerator"), lambda x: x.state, since_format=3),
+    Converter(subclass_of("numpy.random", "BitGenerator"), lambda x: x.state),
     Converter(subclass_of("types", "SimpleNamespace"), vars),
     Converter(subclass_of("argparse", "Namespace"), vars),
     Converter(having("__attrs_attrs__"), _attrs_fields),

@@ -31,22 +31,20 @@ def labelled(value: Any, convert_column: Callable[[Any], Any]) -> Any:
     return Table(index=index, columns=value.columns, data=Along(data))
 
 
-def column(values: Any, as_format_1: bool = False) -> Any:
+def column(values: Any) -> Any:
     """The data of a series, an index or an array."""
     dtype, array = values.dtype, getattr(values, "array", values)
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return values.to_numpy()
     if is_instance(dtype, "pandas", "DatetimeTZDtype"):
         utc = values.to_numpy(f"datetime64[{dtype.unit}]")
-        return zoned(utc, str(dtype.tz) if as_format_1 else dtype.tz)
+        return zoned(utc, dtype.tz)
     if is_instance(dtype, "pandas", "PeriodDtype"):
         return Exact(Parts(ordinals=array.asi8, period=dtype.name))
     if is_instance(dtype, "pandas", "IntervalDtype"):
-        left, right = (column(side, as_format_1) for side in (array.left, array.right))
-        return Parts(left=left, right=right, closed=array.closed)
+        return Parts(left=column(array.left), right=column(array.right), closed=array.closed)
     if is_instance(dtype, "pandas", "CategoricalDtype"):
-        ordered = dtype.ordered and not as_format_1
-        return categorical(array.codes, column(dtype.categories, as_format_1), ordered)
+        return categorical(array.codes, column(dtype.categories), dtype.ordered)
     if dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
         filled = values.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
         return np.ma.masked_array(filled, np.asarray(values.isna()))

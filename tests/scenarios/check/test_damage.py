@@ -93,9 +93,9 @@ def test_an_edited_range_does_not_change_the_tolerance(project, edit):
 @pytest.mark.parametrize("flag", ["-q", "--add-goldens", "--regen-goldens", "--prune-goldens"])
 def test_a_newer_format_is_refused_and_left_alone(project, flag):
     project.write(BOTH).record()
-    project.path().write_text('{"written_by": "pytest-numgold", "format_version": 4}')
+    project.path().write_text('{"written_by": "pytest-numgold", "format_version": 5}')
     before = project.stored()
-    assert project.run(flag).expect("format version 4", "upgrade pytest-numgold").code == 1
+    assert project.run(flag).expect("format version 5", "upgrade pytest-numgold").code == 1
     assert project.stored() == before
 
 

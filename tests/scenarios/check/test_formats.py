@@ -82,7 +82,7 @@ def test_verifies_shows_and_takes_a_new_environment(frozen, version):
 
 
 @pytest.mark.parametrize("version", ["1"])
-def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
+def test_format_1_keeps_its_bitwise_checks_and_is_rewritten_only_where_it_must_be(frozen):
     """As if this machine had recorded them: the values are exact, so their bits are the same."""
     here = read_environment(set())
     identifier = environment_id(here)
@@ -98,9 +98,12 @@ def test_format_1_keeps_its_bitwise_checks_and_is_not_rewritten(frozen):
     before = frozen.stored()
 
     frozen.run().expect("12 checks: 11 bitwise", passed=5)
-    for flag in ("--add-goldens", "--regen-goldens"):
-        frozen.run(flag).expect(passed=5)
-        assert frozen.stored() == before
+    frozen.run("--add-goldens").expect(passed=5)
+    assert frozen.stored() == before
+    # Only the sketches and the units of time are stored otherwise today.
+    frozen.record().expect(": 3 converted, 12 unchanged", passed=5)
+    rewritten = {name for name, content in before.items() if frozen.stored().get(name) != content}
+    assert all("test_trace." in name or "test_values." in name for name in rewritten)
     source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
     frozen.file("test_frozen.py", source.replace("(1.5,", "(np.nextafter(1.5, 2),"))
     frozen.run().expect("failed the bitwise check", passed=4, failed=1)
@@ -115,8 +118,8 @@ def test_a_labelled_type_keeps_passing_until_it_is_recorded_again(frozen):
         "(1.5,", "(xarray.DataArray(1.5, {'lat': int(os.environ.get('LAT', 0))}),"
     )
     frozen.file("test_frozen.py", labelled)
-    frozen.run("--golden-strict", LAT=1).expect("will check its labels", passed=5)
-    frozen.run("--add-goldens").expect("will check its labels", passed=5)
+    frozen.run("--golden-strict", LAT=1).expect("adds the other parts", passed=5)
+    frozen.run("--add-goldens").expect("adds the other parts", passed=5)
     frozen.record()
     frozen.run(LAT=1).expect("['lat']", passed=4, failed=1)
 

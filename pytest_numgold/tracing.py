@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+from pytest_numgold.check.traces import new_trace
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.runtime.operators import can_run_uncompiled, enters_compiled_code, uncompiled
 from pytest_numgold.values.libraries import is_instance
-from pytest_numgold.values.trace import Trace, add_output
+from pytest_numgold.values.trace import Trace
 
 __tracebackhide__ = True
 
@@ -36,7 +37,7 @@ def trace(
     layers = () if module is None or can_run_uncompiled() else module.modules()
     if any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in layers):
         raise GoldenError("tracing a compiled model needs torch 2.6: trace the model uncompiled")
-    points, wanted = Trace(), _predicate(only)
+    points, wanted = new_trace(), _predicate(only)
     gradient_count, saw_compiled_code = 0, False
     with ExitStack() as hooks:
         if module is not None:
@@ -55,7 +56,7 @@ def trace(
         def on_output(name: str, layer: Any, inputs: Any, output: Any) -> None:
             nonlocal saw_compiled_code
             saw_compiled_code = saw_compiled_code or _is_in_compiled_code()
-            for array, add in add_output(points, name, output):
+            for array, add in points.add_output(name, output):
                 watch_gradient(array, add)
 
         for name, layer in () if module is None else module.named_modules():
