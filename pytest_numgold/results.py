@@ -98,7 +98,6 @@ class Rename(Struct, frozen=True):
     new: str
     folder: str | None  # where the command wouldn't find it unaided
     is_shift: bool = False  # the old id is in use, so they all have to move at once
-    has_same_value: bool = True
 
 
 class Check(Struct, frozen=True, kw_only=True):

@@ -24,7 +24,7 @@ def mv_command(moves: Sequence[Rename]) -> str:
 
 def mv_commands(checks: Sequence[Check]) -> list[str]:
     """A line for each golden that was left behind, and one for each run of shifted ids."""
-    found = [(x.move, x.method) for x in checks if x.move and x.move.has_same_value]
+    found = [(x.move, x.method) for x in checks if x.move]
     lines = [mv_command([move]) for move, _ in found if not move.is_shift]
     occupied = {move.new for move, method in found if method != "missing"}
     shifts: dict[str, dict[str, Rename]] = {}

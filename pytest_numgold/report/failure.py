@@ -34,20 +34,12 @@ def missing_text(name: str, file: str, move: Rename | None = None) -> str:
 
 
 def missing_advice(move: Rename | None) -> list[str]:
-    record = "record it with --regen-goldens, and commit the goldens folder."
     if move is None:
-        return [f"Next: {record}"]
+        return ["Next: record it with --regen-goldens, and commit the goldens folder."]
     if move.is_shift:
         return [_shift_advice(move)]
     command = f"  {mv_command([move])}"
-    if move.has_same_value:
-        return ["Next: an unused golden has this value. If the test was renamed, move it:", command]
-    return [
-        "Next: an unused golden has this shape, but other values. If the test was renamed, move "
-        "it and run again to see what changed:",
-        command,
-        f"If the test is new, {record}",
-    ]
+    return ["Next: an unused golden has this value. If the test was renamed, move it:", command]
 
 
 def _shift_advice(move: Rename) -> str:

@@ -193,7 +193,7 @@ def outcome_lines(report: Report) -> Iterator[str]:
 
 
 def cause_of(check: Check) -> str:
-    if check.move and check.move.has_same_value:
+    if check.move:
         return "its golden has another id"
     if check.method in ("missing", "repeat"):
         return "no golden" if check.method == "missing" else "varies from run to run"

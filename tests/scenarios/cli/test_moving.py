@@ -70,7 +70,7 @@ def test_a_file_moved_with_its_goldens(recorded):
 def test_a_missing_golden_prints_the_line_that_moves_it(recorded, file, edit, line):
     (recorded.root / "suite/test_a.py").unlink()
     recorded.write(SOURCE.replace(*edit), file)
-    run = recorded.run("--widths", "3", "--prune-goldens", ULPS=1).expect(line, "nothing pruned")
+    run = recorded.run("--widths", "3", "--prune-goldens").expect(line, "nothing pruned")
     assert "--regen-goldens" not in run
     recorded.paste(run)
     assert_all_bitwise(recorded)
@@ -78,10 +78,10 @@ def test_a_missing_golden_prints_the_line_that_moves_it(recorded, file, edit, li
     assert first.endswith(" moved to another test") and " -> " in second
 
 
-def test_a_rename_does_not_hide_a_regression(recorded):
+def test_a_rename_is_not_guessed_from_other_bits(recorded):
     recorded.write(SOURCE.replace("test_array", "test_b"), "suite/test_a.py")
-    run = recorded.run(SHIFT=1).expect("has this shape, but other values", passed=1, failed=2)
-    assert "numgold mv 'suite/test_a.py::test_array[2]' 'suite/test_a.py::test_b[2]'" in run.message
+    run = recorded.run(ULPS=1).expect("there is no golden", passed=1, failed=2)
+    assert "numgold mv 'suite" not in run
 
 
 def test_a_new_test_is_not_given_the_golden_of_a_live_one(recorded):
