@@ -1,4 +1,4 @@
-"""The settings of a project, for the plugin and the `numgold` command alike. Imports no NumPy."""
+"""Reads a project's settings, for the plugin and the `numgold` command. It imports no NumPy."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from pytest_numgold.runtime.variables import checked_widths
 if TYPE_CHECKING:
     from pytest_numgold.compare.rule import Defaults
 
-# Gives a setting's value as it was written: a string, a number, a list or a table.
+# A lookup gives a setting's value as it was written: a string, a number, a list or a table.
 Lookup = Callable[[str], Any]
 
-# pytest's configuration files in its own order, each with the sections that may hold settings.
+# These are pytest's configuration files in its own order, with the sections that hold settings.
 _CONFIGURATIONS = {
     "pytest.toml": ["pytest"],
     ".pytest.toml": ["pytest"],
@@ -29,7 +29,7 @@ _CONFIGURATIONS = {
 
 
 def configuration_in(folder: Path) -> Lookup | None:
-    """That of the first file in it which pytest would take."""
+    """Return the settings of the first file in a folder that pytest would take."""
     for name, sections in _CONFIGURATIONS.items():
         if (folder / name).is_file():
             table = _section(folder / name, sections)
@@ -39,6 +39,7 @@ def configuration_in(folder: Path) -> Lookup | None:
 
 
 def _section(file: Path, sections: list[str]) -> Any:
+    """Return the first of `sections` that a file has, or None."""
     import configparser
 
     from pytest_numgold import toml
@@ -62,22 +63,27 @@ def _section(file: Path, sections: list[str]) -> Any:
 
 
 def setting(lookup: Lookup, name: str) -> Any:
+    """Return the parsed value of a setting, or its default."""
     _, parse, unset = SETTINGS[name]
     value = lookup(name)
+    if value is None:
+        return unset
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     # The ini format keeps a comment at the end of a line as part of the value.
     comment = r"(^|\s)#.*" if parse is _command else r"(^|\s)[#;].*"
-    text = "" if value in (None, "") else re.sub(comment, "", text)
+    text = re.sub(comment, "", text)
     return parsed(name, text, parse) if text.strip() else unset
 
 
 def defaults_of(lookup: Lookup) -> Defaults:
+    """Return the project's default tolerances and floor."""
     from pytest_numgold.compare.rule import Defaults
 
     return Defaults(setting(lookup, "golden_tolerances"), setting(lookup, "golden_floor"))
 
 
 def parsed(name: str, text: str, parse: Callable[[str], Any]) -> Any:
+    """Parse the text of a setting or flag, and name it in any error."""
     try:
         return parse(text)
     except ValueError as error:
@@ -89,11 +95,12 @@ def _folder(text: str) -> str:
 
 
 def _command(text: str) -> str:
-    """Each line is one, and the first that fails ends the build."""
+    """Join the lines of a build command, so that the first that fails ends the build."""
     return " && ".join(line.strip() for line in text.splitlines() if line.strip())
 
 
 def _words(text: str) -> list[str]:
+    """Split a list as people write it: with commas, semicolons, spaces, quotes or brackets."""
     return re.findall(r"""[^\s,;'"\[\]{}]+""", text)
 
 
@@ -109,6 +116,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def parse_widths(text: str) -> tuple[int, ...]:
+    """Parse thread widths such as "1,8"."""
     if not all(word.isdecimal() for word in _words(text)):
         raise ValueError("thread widths are positive whole numbers, such as 1,8")
     return checked_widths([int(word) for word in _words(text)])
@@ -129,6 +137,7 @@ def _floor(text: str) -> float:
 
 
 def _tolerances(text: str) -> dict[str, float]:
+    """Parse pairs such as "float32=1e-4", which may also come as a TOML table."""
     from pytest_numgold.compare.rule import DEFAULT_TOLERANCES
 
     tolerances = {}
@@ -142,7 +151,7 @@ def _tolerances(text: str) -> dict[str, float]:
     return tolerances
 
 
-# Of each: its line of help, its parser, and its value where it isn't set.
+# Each setting has its line of help, its parser, and its value where it isn't set.
 SETTINGS: dict[str, tuple[str, Callable[[str], Any], Any]] = {
     "golden_dir": (
         "folder of the goldens, from the rootdir (default: goldens)",

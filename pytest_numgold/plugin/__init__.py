@@ -1,4 +1,4 @@
-"""The pytest entry point. Every run imports it, so what only some runs need is imported late."""
+"""This is pytest's entry point. Every run imports it, so it imports the rest late."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from pytest_numgold.plugin import options, standby
 
 
 class Hooks:
-    """Those that a project may implement."""
+    """Declares the hooks that a project may implement."""
 
     @pytest.hookspec
     def pytest_numgold_environment(self, config: pytest.Config) -> Mapping[str, object] | None:
@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 # Session-scoped, because Hypothesis refuses function-scoped fixtures.
 @pytest.fixture(scope="session")
 def assert_golden() -> Callable[..., None]:
-    """The function `pytest_numgold.assert_golden`."""
+    """Provide the function `pytest_numgold.assert_golden`."""
     from pytest_numgold.assertion import assert_golden
 
     return assert_golden

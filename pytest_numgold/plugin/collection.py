@@ -1,6 +1,7 @@
-"""Which golden belongs to each test, and what pytest collected before anything was deselected."""
+"""Finds the golden of each test, and notes what pytest collected before any deselection."""
 
 import re
+from collections import Counter
 from collections.abc import Generator, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
@@ -18,12 +19,16 @@ __tracebackhide__ = True
 
 
 class Case(NamedTuple):
-    golden: str  # the test's key without those parameters
+    """A case is one test among those that share a golden through `golden(across=...)`."""
+
+    golden: str  # the test's key without the parameters of `across`
     name: str | None = None  # their part of its id
     position: int = 0  # among the cases of that golden, selected or not
 
 
 class CollectedTests:
+    """Keeps the tests and files that pytest has collected, for each goldens folder."""
+
     def __init__(self, context: Context, *, has_one_folder: bool) -> None:
         goldens = GoldensFolder(context.root, context.files.root)
         self._layout = Layout(goldens, is_only=has_one_folder or context.files.is_remote)
@@ -31,12 +36,15 @@ class CollectedTests:
         self.main = self._collected(goldens)
 
     def merge(self, keys: Iterable[str], files: Iterable[str]) -> None:
-        """What a worker collected."""
+        """Add what a worker collected."""
         self.main.keys.update(keys)
         self.main.files.update(files)
 
     def locate(self, item: pytest.Item) -> tuple[Collected, Case]:
-        """Raises ValueError or TypeError for a marker that doesn't fit the test."""
+        """Return a test's goldens folder and its case.
+
+        Raises ValueError or TypeError for a marker that doesn't fit the test.
+        """
         collected, file = self._place_of(item.path)
         return collected, case_of(item, file)
 
@@ -72,11 +80,12 @@ class CollectedTests:
 
 
 def key_of(item: pytest.Item, root: Path) -> str:
-    """The same at every width, in every process, and from every working directory."""
+    """Return a test's key, which is the same at every width and from every directory."""
     return f"{path_from(root, item.path)}::{name_in_file(item)}"
 
 
 def name_in_file(item: pytest.Item) -> str:
+    """Return the part of a test's id that follows its file."""
     names = [item.name]
     for node in item.parent.iter_parents() if item.parent else ():
         if isinstance(node, pytest.File | pytest.Directory | pytest.Session):
@@ -86,17 +95,20 @@ def name_in_file(item: pytest.Item) -> str:
 
 
 class _Family:
-    """The items of one function, before any is deselected."""
+    """Holds the items of one function, before any is deselected."""
 
     def __init__(self, items: list[pytest.Item]) -> None:
         self._items = items
 
     @cached_property
     def positions(self) -> dict[str, int]:
-        positions, counts = {}, dict[str, int]()
+        """Number the items that share a golden, by their names."""
+        positions = {}
+        counts: Counter[str] = Counter()
         for item in self._items:
             shared, _ = _split_name(item)
-            positions[item.name] = counts[shared] = counts.get(shared, -1) + 1
+            positions[item.name] = counts[shared]
+            counts[shared] += 1
         return positions
 
 
@@ -104,7 +116,9 @@ _FAMILY = pytest.StashKey[_Family]()
 
 
 def case_of(item: pytest.Item, file: str) -> Case:
-    key, (shared, name) = f"{file}::{name_in_file(item)}", _split_name(item)
+    """Return the case that a test of `file` is."""
+    key = f"{file}::{name_in_file(item)}"
+    shared, name = _split_name(item)
     if name is None:
         return Case(key)
     position = item.stash[_FAMILY].positions[item.name] if _FAMILY in item.stash else 0
@@ -112,10 +126,11 @@ def case_of(item: pytest.Item, file: str) -> Case:
 
 
 def _split_name(item: pytest.Item) -> tuple[str, str | None]:
-    """The item's name without the ids of those parameters, and their ids."""
+    """Return a test's name without the ids of the parameters of `across`, and those ids."""
     if not (across := _across(item)):
         return item.name, None
-    shared, own = [], []
+    shared = []
+    own = []
     for names, text in _ids(item):
         pieces = text.split("-")
         if across >= {*names}:
@@ -124,24 +139,31 @@ def _split_name(item: pytest.Item) -> tuple[str, str | None]:
             shared.append(text)
         elif len(pieces) == len(names):
             for name, piece in zip(names, pieces, strict=True):
-                (own if name in across else shared).append(piece)
+                if name in across:
+                    own.append(piece)
+                else:
+                    shared.append(piece)
         else:
             raise ValueError(
                 f"golden(across=...) can't split the id {text!r} between {' and '.join(names)}. "
                 "Name all of them, or parametrize them apart."
             )
-    function = item.name.partition("[")[0]
-    return f"{function}[{'-'.join(shared)}]" if shared else function, "-".join(own) or "default"
+    shared_name = item.name.partition("[")[0]
+    if shared:
+        shared_name += f"[{'-'.join(shared)}]"
+    return shared_name, "-".join(own) or "default"
 
 
 def _across(item: pytest.Item) -> set[str]:
+    """Return the parameters of a test over which its golden is shared."""
     markers = (x for x in item.iter_markers("golden") if "across" in x.kwargs)
     if not (marker := next(markers, None)):
         return set()
     names = _names(marker.kwargs["across"] or ())
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     # A class's or a module's marker may be meant for its other tests.
-    if (unknown := [x for x in names if x not in parameters]) and marker in item.own_markers:
+    unknown = [name for name in names if name not in parameters]
+    if unknown and marker in item.own_markers:
         raise ValueError(
             f"golden(across=...) names {unknown[0]!r}, but the parameters of this test are: "
             f"{', '.join(parameters) or 'none'}"
@@ -158,7 +180,7 @@ def _names(given: Any) -> list[str]:
 
 
 def _ids(item: Any) -> list[tuple[list[str], str]]:
-    """The parts of the item's id, each with the parameters that it stands for."""
+    """Return the parts of the item's id, each with the parameters that it stands for."""
     marks = (
         x.kwargs.get("argnames") or x.args[0]
         for x in item.iter_markers("parametrize")
@@ -167,7 +189,8 @@ def _ids(item: Any) -> list[tuple[list[str], str]]:
     together = {name: names for names in map(_names, marks) for name in names}
     groups: list[list[str]] = []
     for name in item.callspec.params:
-        if (group := together.get(name, [name])) not in groups:
+        group = together.get(name, [name])
+        if group not in groups:
             groups.append(group)
     ids = internals.parameter_ids(item)
     if len(ids) == 1:

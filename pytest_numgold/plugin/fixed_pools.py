@@ -1,4 +1,4 @@
-"""Tests at a width that a pool of this process can't follow run in a fresh one."""
+"""Runs a test in a fresh process, if a thread pool of this one can't follow its width."""
 
 import builtins
 import sys
@@ -26,8 +26,11 @@ _GRACE_SECONDS = 3600
 
 
 class FixedPools:
+    """Sends such tests to a child, and logs the child's reports as if they were made here."""
+
     def __init__(self, context: Context, reruns: Callable[[], "Reruns"]) -> None:
-        self._context, self._reruns = context, reruns
+        self._context = context
+        self._reruns = reruns
         self._rerun: Rerun | None = None
         self._has_child = False
 
@@ -46,10 +49,13 @@ class FixedPools:
         return (yield)
 
     def _run(self, item: pytest.Item, nextitem: pytest.Item | None, width: int) -> "Rerun":
+        """Run one test in the child, which keeps the fixtures that the next one shares."""
         from pytest_numgold.rerun.protocol import Status
         from pytest_numgold.rerun.reruns import Conditions
 
-        reruns, root, following = self._reruns(), self._context.root, None
+        reruns = self._reruns()
+        root = self._context.root
+        following = None
         if nextitem is not None and nextitem.stash.get(WIDTH, None) == width:
             following = key_of(nextitem, root)
         seconds = reruns.ledger.slowest
@@ -68,7 +74,9 @@ class FixedPools:
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         if self._rerun is None:
             return None
-        rerun, self._rerun, hook = self._rerun, None, item.ihook
+        rerun = self._rerun
+        self._rerun = None
+        hook = item.ihook
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in _reports(rerun, item) or _failure_reports(rerun, item):
             hook.pytest_runtest_logreport(report=report)
@@ -88,7 +96,9 @@ class FixedPools:
         try:
             return (yield)
         except KeyboardInterrupt as stop:
-            self._has_child &= type(stop) is not KeyboardInterrupt  # it is stopped, not asked
+            # After Ctrl-C the child is stopped, and not asked. pytest's own stops are subclasses.
+            if type(stop) is KeyboardInterrupt:
+                self._has_child = False
             raise
         finally:
             if self._has_child:
@@ -96,7 +106,7 @@ class FixedPools:
 
 
 def _reports(rerun: "Rerun", item: pytest.Item) -> list[pytest.TestReport]:
-    """The child knows nothing of the selection, or of what xdist adds to an id."""
+    """Return the child's reports, with what it doesn't know: the selection and xdist's id."""
     config = item.config
     reports = [
         config.hook.pytest_report_from_serializable(config=config, data=x | {"nodeid": item.nodeid})
@@ -111,6 +121,7 @@ def _reports(rerun: "Rerun", item: pytest.Item) -> list[pytest.TestReport]:
 
 
 def _failure_reports(rerun: "Rerun", item: pytest.Item) -> list[pytest.TestReport]:
+    """Make up the reports of a test for which the child gave none."""
     test: Any = (item.nodeid, item.location, dict.fromkeys(item.keywords, 1))
     text = f"this width needs a fresh process, but {rerun.details}"
     phases: Any = (

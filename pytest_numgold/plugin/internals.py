@@ -1,4 +1,4 @@
-"""Every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
+"""Holds every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
 import ast
 import copy
@@ -46,6 +46,7 @@ def rewrite_tests_with(change: Callable[[ast.Module], None]) -> None:
 
 
 def ini_value(config: pytest.Config, name: str) -> Any:
+    """Return a setting as it was written, whatever its type."""
     try:
         return config.getini(name)
     except (TypeError, pytest.UsageError):
@@ -55,13 +56,14 @@ def ini_value(config: pytest.Config, name: str) -> Any:
 
 
 def count_as_collected(config: pytest.Config, added: int) -> None:
+    """Add twins to the count of tests that the terminal prints."""
     terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
     if terminal and added:
         terminal._numcollected += added
 
 
 def twin_of(item: pytest.Item) -> pytest.Item:
-    """A second item for the same test, with fixtures and a class instance of its own."""
+    """Return a second item for the same test, with fixtures and a class instance of its own."""
     original: Any = item
     if isinstance(item, pytest.Function):
         is_method = isinstance(item.parent, pytest.Class)
@@ -76,7 +78,8 @@ def twin_of(item: pytest.Item) -> pytest.Item:
         twin.keywords.update({mark.name: mark for mark in item.own_markers})
     else:
         twin = copy.copy(original)
-        twin.stash, twin._report_sections = pytest.Stash(), []
+        twin.stash = pytest.Stash()
+        twin._report_sections = []
         if hasattr(twin, "dtest"):
             twin.dtest = copy.copy(twin.dtest)
             twin.dtest.globs = dict(twin.dtest.globs)
@@ -87,16 +90,15 @@ def twin_of(item: pytest.Item) -> pytest.Item:
     twin.extra_keyword_matches = set(item.extra_keyword_matches)
     twin.own_markers = list(item.own_markers)
     # Hypothesis takes two instances of one class for a mistake, unless the test is parametrized.
-    if hasattr(getattr(item, "obj", None), "hypothesis") and not item.get_closest_marker(
-        "parametrize"
-    ):
+    uses_hypothesis = hasattr(getattr(item, "obj", None), "hypothesis")
+    if uses_hypothesis and not item.get_closest_marker("parametrize"):
         for each in (item, twin):
             each.own_markers.append(pytest.mark.parametrize((), [()]).mark)
     return twin  # type: ignore[no-any-return]
 
 
 def append_to_id(item: pytest.Item, suffix: str) -> None:
-    """The item's name stays, since unittest finds the method by it."""
+    """Add a suffix to a test's id. Its name stays, since unittest finds the method by that."""
     # Older releases of xdist put a group's name at the end of the id, and need it to stay there.
     head, name, tail = item.nodeid.rpartition(item.name)
     wanted = head + name + suffix + tail if name else item.nodeid + suffix
@@ -112,25 +114,30 @@ def append_to_id(item: pytest.Item, suffix: str) -> None:
 
 
 def parameter_ids(item: Any) -> list[str]:
-    """One for each time that the test was parametrized."""
+    """Return the parts of a test's id, one for each time that it was parametrized."""
     return list(item.callspec._idlist)
 
 
 def fixtures_used(item: Any) -> list[str]:
-    """With those that it has asked for by `getfixturevalue`."""
+    """Return a test's fixtures, with those that it has asked for by `getfixturevalue`."""
     return list(getattr(getattr(item, "_request", None), "fixturenames", ()))
 
 
 def tear_down_fixtures(session: pytest.Session, but_for: pytest.Item | None = None) -> None:
+    """Tear down all fixtures, except those that the test `but_for` shares."""
     session._setupstate.teardown_exact(but_for)
 
 
 def run_unreported(item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+    """Run a test without showing its reports to other plugins."""
     return runtestprotocol(item, log=False, nextitem=nextitem)
 
 
 class LastFailed:
-    """The ids that `--lf` reruns. It filters during collection, before any width has its id."""
+    """Gives access to the ids that `--lf` reruns.
+
+    pytest filters by them during collection, before any width has its id.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         plugin: Any = config.pluginmanager.get_plugin("lfplugin")
@@ -141,9 +148,11 @@ class LastFailed:
         return [str(each) for each in self._ids]
 
     def add(self, ids: Iterable[str]) -> None:
+        """Have `--lf` select these ids too, until `withdraw` is called."""
         for text in ids:
             parse = getattr(type(next(iter(self._ids))), "parse", str)
-            if (key := parse(text)) not in self._ids:
+            key = parse(text)
+            if key not in self._ids:
                 self._ids[key] = True
                 self._added.append(key)
 
@@ -161,7 +170,7 @@ def unconfigure(config: pytest.Config) -> None:
 
 
 class Logged:
-    """The reports of one test, which can be logged again once a later step has failed it."""
+    """Keeps the reports of one test, to log them again once a later step has failed it."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -169,15 +178,19 @@ class Logged:
         self._junit: Any = config.stash.get(xml_key, None)
 
     def add(self, report: pytest.TestReport) -> None:
-        """Before JUnit XML sees it."""
+        """Keep a report. This must happen before JUnit XML sees it."""
         self._reports[report.when] = report
         self._junit_case = self._junit and self._junit.node_reporter(report)
 
     def fail(self, errors: Sequence[tuple[str, tuple[str, int] | None, str | None]]) -> None:
-        """Each error has its text, its line, and the start of a message that it replaces."""
+        """Log the test again, as failed.
+
+        Each error has its text, its line, and the start of a message that it replaces.
+        """
         old = self._reports.get("call") or self._reports["setup"]
         new = copy.copy(old)
-        new.outcome, new.when = "failed", "call"
+        new.outcome = "failed"
+        new.when = "call"
         if not isinstance(old.longrepr, ExceptionRepr):
             new.longrepr = _failure_of(errors[0][0], old)
         for text, line, replaces in errors:
@@ -191,6 +204,7 @@ class Logged:
             self._config.hook.pytest_runtest_logreport(report=report)
 
     def _withdraw(self, call: pytest.TestReport) -> None:
+        """Take the first report of a call out of the terminal's and JUnit XML's counts."""
         terminal: Any = self._config.pluginmanager.get_plugin("terminalreporter")
         if terminal:
             with suppress(KeyError, ValueError):  # another plugin has counted it otherwise
@@ -201,7 +215,7 @@ class Logged:
 
 
 def _failure_of(message: str, report: pytest.TestReport) -> ExceptionRepr:
-    """One that has no lines yet, but for what the report said before."""
+    """Return a failure that has no lines yet, but for what the report said before."""
     path, line, _ = report.location
     crash = ReprFileLocation(path, (line or 0) + 1, message)
     said = [ReprEntry(report.longreprtext.splitlines(), None, None, None, "value")]
@@ -210,7 +224,9 @@ def _failure_of(message: str, report: pytest.TestReport) -> ExceptionRepr:
 
 
 def _add_error(report: Any, text: str, line: tuple[str, int] | None, replaces: str | None) -> None:
-    traceback, crash = report.longrepr.reprtraceback, report.longrepr.reprcrash
+    """Add an error to a report's traceback, or put it in place of the message it `replaces`."""
+    traceback = report.longrepr.reprtraceback
+    crash = report.longrepr.reprcrash
     lines = [f"E   {each}" for each in text.splitlines()]
     if replaces and crash and replaces in crash.message and traceback.reprentries:
         last = traceback.reprentries[-1]
@@ -226,12 +242,12 @@ def _add_error(report: Any, text: str, line: tuple[str, int] | None, replaces: s
 
 
 def add_short_option(group: pytest.OptionGroup, *names: str) -> None:
-    """pytest keeps the lower-case letters for itself."""
+    """Add an option with a lower-case letter, which pytest otherwise keeps for itself."""
     group._addoption(*names)
 
 
 def collect_again(collector: pytest.Collector) -> pytest.CollectReport:
-    """Without the hook's wrappers, one of which is the caller."""
+    """Collect without the hook's wrappers, one of which is the caller."""
     from _pytest.runner import pytest_make_collect_report
 
     return pytest_make_collect_report(collector)

@@ -1,4 +1,4 @@
-"""The flags, ini settings and markers, and the `Settings` that they come to."""
+"""Declares the flags, ini settings and markers, and reads them into `Settings`."""
 
 from __future__ import annotations
 
@@ -80,6 +80,7 @@ def add_markers(config: pytest.Config) -> None:
 
 @contextmanager
 def as_usage_errors() -> Iterator[None]:
+    """Raise this package's usage errors as pytest's, which it prints without a traceback."""
     try:
         yield
     except UsageError as error:
@@ -88,6 +89,7 @@ def as_usage_errors() -> Iterator[None]:
 
 @as_usage_errors()
 def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
+    """Return the widths of `--widths`, or else those of the ini setting."""
     if flag is not None:
         return tuple(parsed("--widths", flag, parse_widths))
     return tuple(setting(partial(ini_value, config), "golden_widths"))
@@ -95,6 +97,7 @@ def read_widths(config: pytest.Config, flag: str | None) -> tuple[int, ...]:
 
 @as_usage_errors()
 def main_goldens(config: pytest.Config) -> GoldensFolder:
+    """Return the goldens folder of the rootdir."""
     folder = setting(partial(ini_value, config), "golden_dir")
     goldens = GoldensFolder(config.rootpath, config.rootpath / Path(folder).expanduser())
     if not config.inipath:  # then the rootdir follows the working directory
@@ -106,10 +109,12 @@ def main_goldens(config: pytest.Config) -> GoldensFolder:
 
 @as_usage_errors()
 def read_settings(config: pytest.Config) -> Settings:
+    """Read all flags and settings, and refuse those that contradict each other."""
     from pytest_numgold.check.context import Settings
     from pytest_numgold.check.decide import Action
 
-    option, ini = config.option, partial(ini_value, config)
+    option = config.option
+    ini = partial(ini_value, config)
     if option.golden_repeat < 1:
         raise UsageError(f"--golden-repeat must be at least 1, not {option.golden_repeat}")
     given = [flag for flag in _RECORDING_FLAGS if config.getoption(flag)]
@@ -139,6 +144,7 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def _against(config: pytest.Config, text: str | None) -> str | Path | None:
+    """Return the base of `--golden-against`. It is a path only for a JSON report."""
     if text is not None and not text.strip():
         raise UsageError("--golden-against needs a revision or a report, but its value is empty")
     if text is None or not text.lower().endswith(".json"):
@@ -167,6 +173,7 @@ def _report_path(config: pytest.Config, text: str | None) -> Path | None:
 
 
 def is_any_given(config: pytest.Config) -> bool:
+    """Tell whether any flag or setting of this plugin is in use."""
     option = config.option
     values = option.widths, option.golden_against, option.golden_review, option.golden_report
     return (
@@ -178,7 +185,7 @@ def is_any_given(config: pytest.Config) -> bool:
 
 
 def may_rerun(config: pytest.Config) -> bool:
-    """Whether other processes may run the tests while this one lives."""
+    """Tell whether other processes may run the tests while this one lives."""
     given = config.known_args_namespace
     reruns = (
         given.golden_explain,
@@ -195,5 +202,5 @@ def has_any_marker(item: pytest.Item) -> bool:
 
 
 def may_select_widths(config: pytest.Config) -> bool:
-    """By ids with a width, whether pasted or remembered by `--lf`."""
+    """Tell whether ids may choose widths, either pasted or remembered by `--lf`."""
     return getattr(config.option, "lf", False) or any("[width=" in text for text in config.args)

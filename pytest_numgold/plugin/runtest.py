@@ -1,4 +1,4 @@
-"""pytest's hooks around each test, in whichever process runs it."""
+"""Implements pytest's hooks around each test, in whichever process runs it."""
 
 from __future__ import annotations
 
@@ -31,18 +31,23 @@ if TYPE_CHECKING:
     from pytest_numgold.values.leaf import Leaves
 
 
-# The attribute of a teardown report that carries a TestRun. Unlike user_properties, it stays out
-# of JUnit XML.
+# This attribute of a teardown report carries a TestRun. Unlike user_properties, it stays out of
+# JUnit XML.
 ATTRIBUTE = "numgold"
-REPEATS: pytest.StashKey[Repeats] = pytest.StashKey()
+REPEATS: pytest.StashKey[RepeatedTest] = pytest.StashKey()
 
+# The error of every failed test is sent to the controller and kept there, so it is cut short.
 _LONGEST_ERROR = 4000
 _GOLDEN_KEYWORDS = ("tol", "floor", "rtol", "atol", "bitwise", "ignore", "compare", "store")
 
 
 class Runner:
+    """Sets up the width and the running test for the assertions, and reports what they did."""
+
     def __init__(self, config: pytest.Config, context: Context) -> None:
-        self.config, self.settings, self.context = config, context.settings, context
+        self.config = config
+        self.settings = context.settings
+        self.context = context
         self.collection = CollectedTests(context, has_one_folder=self.settings.has_one_folder)
         self.threads = ThreadWatcher(context.root)
         self._attempt: Attempt | None = None
@@ -57,7 +62,7 @@ class Runner:
         stack.callback(self._end_interrupted_test)
 
     def _end_interrupted_test(self) -> None:
-        """Its teardown never came, and its width must not outlive this pytest."""
+        """Clean up after a test whose teardown never came. Its width must not outlive pytest."""
         if self._attempt:
             self._attempt.cleanups.close()
 
@@ -73,7 +78,7 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
         if self.settings.repeat > 1 and self.context.role is not Role.CHILD:
-            item.stash[REPEATS] = repeats = Repeats(item)
+            item.stash[REPEATS] = repeats = RepeatedTest(item)
             repeats.run_extra(self.settings.repeat)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -87,11 +92,13 @@ class Runner:
     # Raised inside the other plugins' wrappers, whose teardown needs their setup to have begun.
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
     def pytest_raise_setup_error(self) -> None:
-        error, self._setup_error = self._setup_error, None
+        error = self._setup_error
+        self._setup_error = None
         if error:
             raise error
 
     def begin(self, item: pytest.Item) -> None:
+        """Make a test the running one."""
         collected, case = self.collection.locate(item)
         repeats = item.stash.get(REPEATS, None)
         test = RunningTest(
@@ -126,6 +133,7 @@ class Runner:
             request.addfinalizer(partial(self._enter_wide_fixture, fixturedef.argname))
 
     def _enter_wide_fixture(self, name: str) -> None:
+        """Note that a fixture with a scope wider than one test is being set up or torn down."""
         if self._attempt:
             self._attempt.test.wide_fixtures.append(name)
 
@@ -166,11 +174,13 @@ class Runner:
                 attempt.test.raise_thread_failure()
 
     def _look_at_process(self, attempt: Attempt) -> None:
+        """Read the pools at the end of a test, and the environment if a recording needs it."""
         news = None
         if self.settings.records and not attempt.test.is_extra_repeat:
             environment = self.context.environment(set())
             if environment not in self._environments:
-                self._environments.append(news := environment)
+                self._environments.append(environment)
+                news = environment
         attempt.look_at_process(news)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -183,7 +193,8 @@ class Runner:
             return report
         attempt.on_report(report)
         if report.when == "teardown":
-            self._attempt, test = None, attempt.test
+            self._attempt = None
+            test = attempt.test
             if test.repeat and test.repeat.is_last and attempt.passed:
                 test.repeat.values.clear()
             is_wanted = self.context.staging or self.settings.explain or self.settings.report
@@ -199,23 +210,31 @@ class Runner:
 
 
 class Attempt:
-    """One pass of an item through setup, call and teardown."""
+    """Follows one pass of an item through setup, call and teardown."""
 
     def __init__(
         self, item: pytest.Item, key: str, position: int, test: RunningTest, threads: ThreadWatcher
     ) -> None:
-        self.item, self.test, self.position, self.threads = item, test, position, threads
+        self.item = item
+        self.test = test
+        self.position = position
+        self.threads = threads
         self.key = key
         self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
-        self.passed, self._failure = True, ""
+        self.passed = True
+        self._failure = ""
         self.unresized_pools = ""
         self.environment: Environment | None = None
         self._seed: int | None = None
-        self._called, self._in_full, self._seconds = False, True, 0.0
-        self._call_ended = self._expected_failure = False
+        self._called = False
+        self._in_full = True
+        self._seconds = 0.0
+        self._call_ended = False
+        self._expected_failure = False
 
     def begin(self, *, always_deterministic: bool) -> None:
+        """Set the running test and its width, until `cleanups` is closed."""
         # Not back to None, since this pytest may itself be running inside a test.
         self.cleanups.callback(setattr, current, "running", current.running)
         self.cleanups.callback(self.threads.end_test, Origin(self.key, self.item.nodeid))
@@ -233,17 +252,21 @@ class Attempt:
             self.cleanups.enter_context(starting_at(self.width))
 
     def start_determinism(self) -> None:
-        """Called after the wider fixtures, whose draws only the first of their tests would see."""
+        """Seed the test, if it asks for that.
+
+        This comes after the wider fixtures, whose draws only the first of their tests would see.
+        """
         if self._seed is not None:
             from pytest_numgold.runtime.determinism import deterministic
 
-            seed, self._seed = self._seed, None
+            seed = self._seed
+            self._seed = None
             stack = ExitStack()
             stack.enter_context(deterministic(seed))
             self.item.addfinalizer(stack.close)
 
     def look_at_process(self, environment: Environment | None) -> None:
-        """At the end of the test. `environment` is given when it is news to a recording."""
+        """Note the state at the test's end. `environment` is given if it is new to a recording."""
         self.environment = environment
         if self.width is not None:
             from pytest_numgold.runtime.pools import pools_not_at
@@ -254,7 +277,10 @@ class Attempt:
         self._call_ended = True
 
     def on_report(self, report: pytest.TestReport) -> None:
-        """Subtests report too, before the call itself does. A gap may fail the report."""
+        """Take in the report of one phase.
+
+        Subtests report too, before the call itself does. A gap may fail the report.
+        """
         self.passed &= not report.failed
         self._expected_failure |= hasattr(report, "wasxfail")
         self._seconds += report.duration
@@ -268,7 +294,8 @@ class Attempt:
             if gaps and is_strict and self._is_green and report.passed:
                 from pytest_numgold.report.notices import strict_failure_text
 
-                report.outcome, report.longrepr = "failed", strict_failure_text(gaps)
+                report.outcome = "failed"
+                report.longrepr = strict_failure_text(gaps)
                 self.passed = False
         if report.failed and not self._failure:
             self._failure = error_of(report)
@@ -278,7 +305,9 @@ class Attempt:
         return self.passed and not self._expected_failure
 
     def _look_for_gaps(self, *, at_end: bool) -> None:
-        test, in_child = self.test, self.threads.child_asserted()
+        """Add a notice for each check that a passing test has swallowed or never reached."""
+        test = self.test
+        in_child = self.threads.child_asserted()
         if not self._is_green or test.context.role is Role.CHILD:
             return
         # Its fixtures may still assert as they are torn down.
@@ -287,12 +316,18 @@ class Attempt:
             return
         from pytest_numgold.check import gaps
 
-        found = [gaps.CHILD_PROCESS] if in_child else []
-        found += [*gaps.swallowed(test), *(gaps.unreached(test) if complete else ())]
+        found = []
+        if in_child:
+            found.append(gaps.CHILD_PROCESS)
+        found += gaps.swallowed(test)
+        if complete:
+            found += gaps.unreached(test)
         test.notices += [notice for notice in found if notice not in test.notices]
 
     def result(self) -> TestRun:
-        test, settings = self.test, self.test.context.settings
+        """Return all that the controller needs to know of this attempt."""
+        test = self.test
+        settings = self.test.context.settings
         is_needed_whole = settings.report or settings.reruns_failures
         return TestRun(
             test=self.key,
@@ -325,6 +360,7 @@ class Attempt:
 
 
 def error_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Return the message of a failed report, without its traceback."""
     crash = getattr(report.longrepr, "reprcrash", None)
     # xdist reports a crashed worker as a plain string, and `longreprtext` puts a banner before it.
     text = report.longrepr if isinstance(report.longrepr, str) else report.longreprtext
@@ -332,7 +368,7 @@ def error_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def _slimmed(check: Check) -> Check:
-    """Down to what the summary needs."""
+    """Cut a check down to what the summary needs."""
     device = check.environment["device"]
     if check.passed and check.method == "bitwise":
         return _bitwise_pass(device)
@@ -343,11 +379,12 @@ def _slimmed(check: Check) -> Check:
 
 @cache
 def _bitwise_pass(device: str) -> Check:
+    """Return one shared record for all bitwise passes on a device."""
     return Check(name="", method="bitwise", passed=True, environment={"device": device})
 
 
-class Repeats:
-    """`--golden-repeat`: unreported runs ahead of a test, whose values the test must match."""
+class RepeatedTest:
+    """Makes the unreported runs of `--golden-repeat`, whose values the test must match."""
 
     def __init__(self, item: pytest.Item) -> None:
         self.item = item  # the last run, and the one that is reported
@@ -356,7 +393,7 @@ class Repeats:
         self._names: set[str] | None = None
 
     def run_extra(self, total: int) -> None:
-        """All the runs but the last."""
+        """Make all the runs but the last."""
         for number in range(1, total):
             for report in internals.run_unreported(internals.twin_of(self.item), self.item):
                 if report.failed:
@@ -365,21 +402,27 @@ class Repeats:
                     return
 
     def end_call(self, item: pytest.Item, names: set[str]) -> None:
-        self._names = names if self._names is None else self._names
+        """Fail a run that asserted other names than the first, or whose repeats failed."""
+        if self._names is None:
+            self._names = names
         if odd := sorted(names ^ self._names):
             pytest.fail(f"{odd[0]!r} varies from run to run: only some assert it", pytrace=False)
         if item is self.item and self.failure:
-            failure, self.failure = self.failure, None
+            failure = self.failure
+            self.failure = None
             pytest.fail(failure, pytrace=False)
 
 
 def golden_options(item: pytest.Item) -> list[Options]:
-    """Those of its module, its class and the test itself, in that order."""
+    """Return the options in the markers of a test's module, its class and itself, in order."""
     return [_options(marker) for marker in item.iter_markers("golden")][::-1]
 
 
 def require_keys_to_match(item: pytest.Item, paths: Collection[str]) -> None:
-    """The keys of a class's or a module's marker may be meant for other tests."""
+    """Refuse keys of a test's own marker that match no part of its values.
+
+    The keys of a class's or a module's marker may be meant for other tests.
+    """
     for marker in item.own_markers:
         if marker.name == "golden":
             _options(marker).require_matches(paths)
@@ -396,6 +439,7 @@ def _options(marker: pytest.Mark) -> Options:
 
 
 def deterministic_seed(item: pytest.Item, always: bool) -> int | None:
+    """Return the seed that a test should run under, or None if it isn't seeded."""
     marker = item.get_closest_marker("deterministic")
     if marker is None:
         return 0 if always else None

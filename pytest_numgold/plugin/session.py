@@ -1,4 +1,4 @@
-"""The plugins of each kind of process, and what it does once its tests have run."""
+"""Registers the plugins for each kind of process, and finishes its work after the tests."""
 
 from __future__ import annotations
 
@@ -32,8 +32,12 @@ _WATCHDOG: pytest.StashKey[Watchdog] = pytest.StashKey()
 
 
 def register_plugins(config: pytest.Config) -> Runner:
-    """Of two hooks of one kind, that of the later plugin runs first."""
-    context, plugins = _local_context(config), dict[str, object]()
+    """Register the plugins that this process needs.
+
+    Their order matters: of two hooks of one kind, that of the later plugin runs first.
+    """
+    context = _local_context(config)
+    plugins: dict[str, object] = {}
     if server := config.stash.get(standby.SERVER, None):
         from pytest_numgold.rerun.remote import context_in
 
@@ -44,7 +48,8 @@ def register_plugins(config: pytest.Config) -> Runner:
         from pytest_numgold.plugin.controller import Controller
         from pytest_numgold.plugin.xdist import Worker
 
-        session = (Worker if hasattr(config, "workerinput") else Controller)(config, context)
+        session_type = Worker if hasattr(config, "workerinput") else Controller
+        session = session_type(config, context)
         runner = session.runner
         plugins = {
             "widths": Widths(config, context.settings, session.on_widths),
@@ -62,8 +67,9 @@ def register_plugins(config: pytest.Config) -> Runner:
 
 
 def _local_context(config: pytest.Config) -> Context:
-    """What this process would use on its own."""
-    settings, goldens = options.read_settings(config), options.main_goldens(config)
+    """Return the context that this process would use without a parent."""
+    settings = options.read_settings(config)
+    goldens = options.main_goldens(config)
     return Context(
         role=Role.CONTROLLER,
         settings=settings,
@@ -78,7 +84,7 @@ def _local_context(config: pytest.Config) -> Context:
 
 
 def _own_fields(config: pytest.Config) -> Environment:
-    """Those that the project adds to the environment through its hook."""
+    """Return the fields that the project adds to the environment through its hook."""
     __tracebackhide__ = True
     fields: Environment = {}
     for answer in config.hook.pytest_numgold_environment(config=config):
@@ -94,7 +100,7 @@ def _own_fields(config: pytest.Config) -> Environment:
 
 
 def watchdog_of(config: pytest.Config) -> Watchdog:
-    """Its folder goes when pytest does, and the children with it."""
+    """Return the watchdog of this run, which ends the children and deletes their folder."""
     from pytest_numgold.rerun.watchdog import Watchdog
     from pytest_numgold.runtime.scratch import scratch_folder
 
@@ -107,24 +113,31 @@ def watchdog_of(config: pytest.Config) -> Watchdog:
 
 
 class Session:
-    """What the controller and xdist's workers have in common: either may run tests."""
+    """Does what the controller and xdist's workers have in common: either may run tests."""
 
     def __init__(self, config: pytest.Config, context: Context) -> None:
-        self.config, self.context, self.settings = config, context, context.settings
-        self.runner, self.ledger = Runner(config, context), Ledger()
+        self.config = config
+        self.context = context
+        self.settings = context.settings
+        self.runner = Runner(config, context)
+        self.ledger = Ledger()
         self.probed: list[Probed] = []
         self.late: list[Origin] = []  # tests whose threads asserted after they had ended
-        self.interrupted = self.stopped_early = self._runs_tests = False
+        self.interrupted = False
+        self.stopped_early = False
+        self._runs_tests = False
         self._reruns: Reruns | None = None
         self._probing: Probing | None = None
 
     def on_widths(self) -> None:
+        """Get ready for tests at a width that a pool of this process can't follow."""
         from pytest_numgold.plugin.fixed_pools import FixedPools
 
         plugin = FixedPools(self.context, self.reruns)
         self.config.pluginmanager.register(plugin, "numgold-fixed-pools")
 
     def reruns(self) -> Reruns:
+        """Return the one `Reruns` of this process, which starts at its first use."""
         from pytest_numgold.rerun.reruns import Reruns
 
         if self._reruns is None:
@@ -144,6 +157,7 @@ class Session:
             self.reruns().prepare_forks({})
 
     def add(self, run: TestRun) -> None:
+        """Note a test that has ended."""
         self.ledger.add(run)
         if self._probing:
             self._probing.prepare(run)
@@ -155,9 +169,10 @@ class Session:
         try:
             return (yield)
         except BaseException as error:
-            # pytest's own stops, as for -x, are subclasses.
             self.stopped_early = True
-            self.interrupted |= type(error) is KeyboardInterrupt
+            # pytest's own stops, as for -x, are subclasses.
+            if type(error) is KeyboardInterrupt:
+                self.interrupted = True
             _drop_frames_without_line(error)
             raise
         finally:
@@ -165,7 +180,7 @@ class Session:
                 self._finish_unless_interrupted(session)
 
     def begin(self) -> None:
-        """Once the tests are collected."""
+        """Prepare the run, once the tests are collected. A subclass may do so."""
 
     def _finish_unless_interrupted(self, session: pytest.Session) -> None:
         try:
@@ -176,7 +191,7 @@ class Session:
             raise
 
     def finish(self, session: pytest.Session) -> None:
-        """The steps that belong to the process which ran the tests."""
+        """Take the last steps that belong to the process which ran the tests."""
         if self._reruns or self.settings.reruns_failures or self.settings.review:
             with suppress(Exception):
                 internals.tear_down_fixtures(session)
@@ -193,7 +208,10 @@ class Session:
 
 
 def _drop_frames_without_line(error: BaseException) -> None:
-    """pytest crashes on them. In Python 3.11, Ctrl-C leaves one at the end of some loops."""
+    """Drop the frames of a traceback that have no line, since pytest crashes on them.
+
+    In Python 3.11, Ctrl-C leaves one at the end of some loops.
+    """
     entry = error.__traceback__
     while entry and (inner := entry.tb_next):
         if inner.tb_lineno is None:
@@ -203,13 +221,17 @@ def _drop_frames_without_line(error: BaseException) -> None:
 
 
 def _say(config: pytest.Config, line: str) -> None:
+    """Print a line of progress."""
     terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
     if terminal and not hasattr(config, "workerinput"):
         writer = config.get_terminal_writer()
-        writer.write(("\n" if writer.width_of_current_line else "") + f"{line}\n", flush=True)
+        if writer.width_of_current_line:
+            writer.write("\n")
+        writer.write(f"{line}\n", flush=True)
 
 
 def _invocation(config: pytest.Config) -> Invocation:
+    """Describe how this pytest was started, so that its children start in the same way."""
     from pytest_numgold.rerun.reruns import Invocation
 
     worker = getattr(config, "workerinput", {})

@@ -1,4 +1,4 @@
-"""What every run of pytest does: set variables early, and wait for the first sign of a golden.
+"""Sets variables early in every run of pytest, and waits for the first sign of a golden.
 
 Most runs use none, so the rest of the plugin loads only then.
 """
@@ -26,14 +26,15 @@ if TYPE_CHECKING:
     from pytest_numgold.plugin.server import Server
     from pytest_numgold.runtime.generators import Generators
 
-# In a child process, the plugin that takes the parent's requests.
+# In a child process, this is the plugin that takes the parent's requests.
 SERVER: "pytest.StashKey[Server]" = pytest.StashKey()
-# Before any conftest has changed them.
+# These are the environment variables before any conftest has changed them.
 FIRST_VARIABLES = pytest.StashKey[dict[str, str]]()
 GENERATORS: "pytest.StashKey[Generators]" = pytest.StashKey()
 
 
 def prepare_process(config: pytest.Config) -> None:
+    """Set the variables that libraries read as they load, before any conftest imports them."""
     config.stash[FIRST_VARIABLES] = dict(os.environ)
     widths = read_widths(config, config.known_args_namespace.widths)
     if SERVER in config.stash and (first := config.stash[SERVER].job.width):
@@ -51,6 +52,7 @@ def prepare_process(config: pytest.Config) -> None:
 
 
 def seed_generators(config: pytest.Config) -> None:
+    """Seed the global random generators until pytest ends, as a review needs."""
     from pytest_numgold.runtime.generators import Generators
 
     config.stash[GENERATORS] = Generators()
@@ -60,7 +62,11 @@ def seed_generators(config: pytest.Config) -> None:
 
 
 def _reserve_cublas_workspace(config: pytest.Config) -> None:
-    """In every run: it changes bits, so it can't depend on a deterministic test being selected."""
+    """Give cuBLAS its fixed workspace.
+
+    Every run does so. The workspace changes bits, so it can't depend on whether a deterministic
+    test is selected.
+    """
     if CUBLAS_WORKSPACE.keys().isdisjoint(os.environ) and not cuda_started():
         set_until_exit(config, CUBLAS_WORKSPACE)
 
@@ -73,7 +79,10 @@ def _remember_start(config: pytest.Config) -> None:
 
 
 class _StartForWorkers:
-    """xdist's workers inherit what the first conftests have set, and must see through it."""
+    """Tells xdist's workers how this process started.
+
+    xdist's workers inherit what the first conftests have set, and must see through it.
+    """
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -81,18 +90,21 @@ class _StartForWorkers:
 
 
 def set_until_exit(config: pytest.Config, variables: dict[str, str]) -> None:
+    """Set environment variables until pytest ends."""
     stack = ExitStack()
     stack.enter_context(variables_set(variables))
     config.add_cleanup(stack.close)
 
 
 def activate(config: pytest.Config) -> "Runner":
+    """Load and register the rest of the plugin."""
     from pytest_numgold.plugin.session import register_plugins
 
     return register_plugins(config)
 
 
 def is_needed_from_the_start(config: pytest.Config) -> bool:
+    """Tell whether a flag, a goldens folder or this kind of process needs the whole plugin."""
     return (
         options.is_any_given(config)
         or options.may_select_widths(config)
@@ -104,10 +116,14 @@ def is_needed_from_the_start(config: pytest.Config) -> bool:
 
 
 class Standby:
-    """While it stands in, nothing is recorded, and no test that was collected has a golden."""
+    """Stands in for the plugin, and activates it at the first sign of a golden.
+
+    While it stands in, nothing is recorded, and no test that was collected has a golden.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._layout = config, Layout(options.main_goldens(config))
+        self._config = config
+        self._layout = Layout(options.main_goldens(config))
         self._item: pytest.Item | None = None
         before_assertions.append(self._activate)
         config.add_cleanup(self._withdraw)
@@ -117,6 +133,7 @@ class Standby:
             self._activate()
 
     def look_at(self, items: list[pytest.Item]) -> None:
+        """Activate the plugin if the tests have imported it, or have one of its markers."""
         if "pytest_numgold.assertion" in sys.modules or any(map(options.has_any_marker, items)):
             self._activate()
 

@@ -1,4 +1,4 @@
-"""One test for each thread width, and the ids that select a width."""
+"""Makes one test for each thread width, and handles the ids that select a width."""
 
 import os
 from collections.abc import Callable, Generator
@@ -16,13 +16,14 @@ from pytest_numgold.plugin.options import may_select_widths
 from pytest_numgold.runtime.variables import WIDTH_SUFFIX, checked_width, checked_widths
 
 WIDTH = pytest.StashKey[int]()
-# The widths of the same test that this run selected, the reference's first.
+# These are the widths of the same test that this run selected, the reference's first.
 SELECTED_WIDTHS = pytest.StashKey[list[int | None]]()
-# Those that the settings or its marker ask for, selected or not.
+# These are the widths that the settings or its marker ask for, selected or not.
 PLANNED_WIDTHS = pytest.StashKey[tuple[int, ...]]()
 
 
 def give_width(item: pytest.Item, width: int | None) -> pytest.Item:
+    """Put a width in a test's id and keywords, and return the test."""
     if width is not None:
         item.stash[WIDTH] = width
         item.extra_keyword_matches.add(f"width{width}")
@@ -31,11 +32,15 @@ def give_width(item: pytest.Item, width: int | None) -> pytest.Item:
 
 
 class Widths:
+    """Turns each test into twins, one for each width that it should run at."""
+
     def __init__(
         self, config: pytest.Config, settings: Settings, on_widths: Callable[[], None]
     ) -> None:
-        """`on_widths` is called once, if any test gets a width."""
-        self.config, self.settings, self._on_widths = config, settings, cache(on_widths)
+        """Prepare the widths. `on_widths` is called once, if any test gets a width."""
+        self.config = config
+        self.settings = settings
+        self._on_widths = cache(on_widths)
         self._selection: Selection | None = None
         self._twins: list[list[pytest.Item]] = []
 
@@ -63,7 +68,10 @@ class Widths:
                 twin.stash[SELECTED_WIDTHS] = widths
 
     def expand(self, items: list[pytest.Item]) -> list[pytest.Item]:
-        """Tests of one width run together, since a change of width rebuilds every fixture."""
+        """Return the tests with their twins.
+
+        Tests of one width run together, since a change of width rebuilds every fixture.
+        """
         expanded: list[pytest.Item] = []
         for item in items:
             widths = self._widths_of(item)
@@ -96,12 +104,15 @@ class Widths:
 
 
 class _Argument(NamedTuple):
+    """An argument is a path or a test id from the command line, perhaps with a width."""
+
     text: str
     path: Path
     test: str
     width: int | None
 
     def covers(self, item: pytest.Item, name: str) -> bool:
+        """Tell whether this argument selects a test, whose id within its file is `name`."""
         if not self.test:
             return item.path.is_relative_to(self.path)
         inside = name == self.test or name.startswith((f"{self.test}::", f"{self.test}["))
@@ -109,7 +120,7 @@ class _Argument(NamedTuple):
 
 
 class Selection:
-    """Ids with a width, pasted on the command line or remembered by `--lf`.
+    """Selects widths by ids that were pasted on the command line or remembered by `--lf`.
 
     pytest matches ids before any width exists, so it is given them without their widths.
     """
@@ -130,11 +141,13 @@ class Selection:
             self.arguments = list(dict.fromkeys(WIDTH_SUFFIX.sub("", x) for x in config.args))
 
     def widths_of(self, item: pytest.Item, usual: list[int | None]) -> list[int | None]:
+        """Return the widths that the ids select for a test, in place of its `usual` ones."""
         if usual == [None] and self._failed_at:
             usual = self._failed_at.get(item.nodeid, usual)
         if not self._typed:
             return usual
-        name, chosen = name_in_file(item), []
+        name = name_in_file(item)
+        chosen = []
         for typed in self._typed:
             # A test's own parameter may be called width=8 too.
             is_own_id = item.path == typed.path and name == f"{typed.test}[width={typed.width}]"
@@ -148,6 +161,7 @@ class Selection:
         return list(dict.fromkeys([*(width for width in usual if width in chosen), *chosen]))
 
     def finish(self) -> None:
+        """Refuse any id with a width that matched no test."""
         self.last_failed.withdraw()
         if self._unmatched:
             raise pytest.UsageError(*(f"not found: {each.text}" for each in self._unmatched))

@@ -1,4 +1,4 @@
-"""What xdist's controller and its workers tell each other. xdist carries only builtin types."""
+"""Carries messages between xdist's controller and its workers. xdist takes only builtin types."""
 
 import pickle
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class WorkerOutput(NamedTuple):
+    """A worker sends this to the controller at its end."""
+
     keys: set[str]  # that it collected
     files: set[str]
     late: list[Origin]
@@ -26,9 +28,11 @@ class WorkerOutput(NamedTuple):
 
 
 def configure_worker(node: Any, context: Context) -> None:
+    """Tell a new worker its folders. A remote one gets a channel to ask for files."""
     from pytest_numgold.rerun.remote import answer, folders_of
 
-    spec, channel = node.gateway.spec, None
+    spec = node.gateway.spec
+    channel = None
     if not spec.popen or spec.chdir or spec.via:
         if isinstance(context.settings.against, str):
             raise pytest.UsageError(
@@ -43,12 +47,14 @@ def configure_worker(node: Any, context: Context) -> None:
 
 
 def output_of(node: Any) -> WorkerOutput | None:
-    """None for a worker that crashed."""
+    """Return what a worker sent at its end, or None if it crashed."""
     content = getattr(node, "workeroutput", {}).get(ATTRIBUTE)
     return pickle.loads(content) if content else None
 
 
 class Worker(Session):
+    """Runs the session of one xdist worker, and pickles its results for the controller."""
+
     def __init__(self, config: Any, local: Context) -> None:
         from pytest_numgold.rerun.remote import Folders, context_in
 
@@ -57,7 +63,12 @@ class Worker(Session):
         if folders.is_remote:
             # xdist copies a project into a subfolder, and without an ini file pytest can't tell.
             copied = config.invocation_params.dir / Path(folders.root).name
-            root = local.root if config.inipath else copied if copied.is_dir() else config.rootpath
+            if config.inipath:
+                root = local.root
+            elif copied.is_dir():
+                root = copied
+            else:
+                root = config.rootpath
             folders = folders._replace(root=str(root))
 
         def ask(request: tuple[Any, ...]) -> Any:

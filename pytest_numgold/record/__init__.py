@@ -1,1 +1,1 @@
-"""What a recording stores, and its commit."""
+"""Decides what a recording stores, and commits it to the goldens folder."""

@@ -1,4 +1,4 @@
-"""What changed between two versions of a golden."""
+"""Describes what changed between two versions of a golden."""
 
 from collections.abc import Iterator
 
@@ -16,11 +16,13 @@ from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Entry, Record, StoredArray
 from pytest_numgold.store.names import array_path
 
+# A change is one entry in a long summary, so its lists are cut short.
 _MOST_LISTED = 6
+_MOST_TOLERANCES = 3
 
 
 def differences(new: Golden, old: Golden, comparison: Comparison) -> list[Difference]:
-    """Of the arrays whose bits aren't the same."""
+    """Compare those arrays of two goldens whose bits aren't the same."""
     before, after = (
         {(x.path, x.dtype, x.shape, x.sketch_of, x.pattern, x.digest) for x in version.entry.arrays}
         for version in (old, new)
@@ -39,7 +41,9 @@ def describe_change(
     may_lack_arrays: bool = False,
     moved: list[Difference] | None = None,
 ) -> Change:
-    """`comparison` has the rules of the new version. A move is judged by the old tolerance.
+    """Describe how one golden became another. Either may be missing.
+
+    `comparison` has the rules of the new version. A move is judged by the old tolerance.
 
     Across two formats, `moved` says how the value differs when it is read by the old one.
     """
@@ -50,10 +54,11 @@ def describe_change(
     if old is None or new is None:
         change.action = "removed" if new is None else "added"
         change.notes = _listed("for", latest, latest.entry.records)
-        change.add_notes(_tolerance_notes(name, None, new.entry) if new else ())
+        if new:
+            change.add_notes(_tolerance_notes(name, None, new.entry))
         return change
     was, now = old.entry.rules, new.entry.rules
-    if was[:2] != now[:2]:
+    if (was.whole, was.parts) != (now.whole, now.parts):
         comparison = comparison._replace(rules=was._replace(up_to=comparison.rules.up_to))
     absent = _absent(old, new) if may_lack_arrays else []
     if moved is None:
@@ -61,17 +66,17 @@ def describe_change(
     if old.entry.format < new.entry.format:
         moved = [found for found in moved if found.problem != NEW]
     change.differences = moved
-    change.points = (
-        [x.path for x in new.entry.arrays] if change.traced and change.differences else []
-    )
+    if change.traced and change.differences:
+        change.points = [x.path for x in new.entry.arrays]
     change.action = "changed" if absent else _action(old.entry, new.entry, change.differences)
     before, after = ({x.name: x for x in each.entry.records} for each in (old, new))
     rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]
     change.notes = [
         *_listed("added", new, [x for key, x in after.items() if key not in before]),
         *_listed("dropped", old, [x for key, x in before.items() if key not in after]),
-        *_listed("other bits at", new, [] if change.differences else rerecorded),
     ]
+    if not change.differences:
+        change.notes += _listed("other bits at", new, rerecorded)
     change.add_notes(_asked_notes(name, old.entry, new.entry, comparison.defaults))
     change.add_notes(_tolerance_notes(name, old.entry, new.entry))
     paths = {found.path for found in change.differences if not found.up_to}
@@ -81,8 +86,9 @@ def describe_change(
 
 
 def _absent(old: Golden, new: Golden) -> list[Difference]:
-    """If an array that has changed isn't in git, all that the two manifests say of each such."""
-    before, arrays = {x.path: x for x in old.entry.arrays}, new.entry.arrays
+    """Describe the changed arrays by their manifests alone, if any of them isn't in git."""
+    before = {x.path: x for x in old.entry.arrays}
+    arrays = new.entry.arrays
     pairs = [(before[x.path], x) for x in arrays if before.get(x.path, x).digest != x.digest]
     files = (
         side.folder.files.size(array_path(side.path, array.digest))
@@ -110,9 +116,11 @@ def _range(array: StoredArray) -> str:
 
 
 def _asked_notes(name: str, old: Entry, new: Entry, defaults: Defaults) -> Iterator[Note]:
-    """The first array whose test asks for another tolerance than it did."""
+    """Yield a note on the first array whose test asks for another tolerance than it did."""
     before, after = old.rules, new.rules
-    for array in (x for x in old.arrays if before.of(x.path) != after.of(x.path) and not x.exact):
+    for array in old.arrays:
+        if array.exact or before.of(array.path) == after.of(array.path):
+            continue
         was, now = (
             resolve(array.dtype, array.magnitude, x.of(array.path), defaults, array.tolerance)
             for x in (before, after)
@@ -125,6 +133,7 @@ def _asked_notes(name: str, old: Entry, new: Entry, defaults: Defaults) -> Itera
 
 
 def _action(old: Entry, new: Entry, moved: list[Difference]) -> ChangeKind:
+    """Name the most important thing that happened to an entry."""
     if moved:
         within = all(each.tolerated for each in moved)
         return "moved within tolerance" if within else "moved beyond tolerance"
@@ -138,16 +147,19 @@ def _action(old: Entry, new: Entry, moved: list[Difference]) -> ChangeKind:
 
 
 def _listed(verb: str, version: Golden, records: list[Record]) -> list[str]:
+    """Return a line that names the environments of some records, if there are any."""
     if not records:
         return []
     labels = record_labels(version.entry.records, version.folder)
     names = sorted((labels[record.name] for record in records), key=natural)
-    more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return [f"{verb} {', '.join(names[:_MOST_LISTED])}{more}"]
 
 
 def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]:
-    now, rules = {array.path: array.tolerance for array in new.arrays}, new.rules
+    """Yield notes on the measured tolerances that were dropped, added or changed."""
+    now = {array.path: array.tolerance for array in new.arrays}
+    rules = new.rules
     before = {array.path: array.tolerance for array in old.arrays} if old else {}
     cure = {noise.SOURCE: "; --calibrate-goldens measures it again"}
     for source in sorted({x.source for path, x in before.items() if x and not now.get(path)}):
@@ -160,8 +172,8 @@ def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]
         if not rules.has_tolerance(path)
     ]
     changed.sort(key=lambda pair: pair[1].source != spread.SOURCE)
-    for path, measured in changed[:3]:
+    for path, measured in changed[:_MOST_TOLERANCES]:
         text = f"{name}{path} now allows {widest(measured):.2g}, from the {measured.source}"
         yield Note(text, is_warning=measured.source == spread.SOURCE)
-    if changed[3:]:
-        yield Note(f"and {len(changed) - 3} more tolerances changed")
+    if len(changed) > _MOST_TOLERANCES:
+        yield Note(f"and {len(changed) - _MOST_TOLERANCES} more tolerances changed")

@@ -1,4 +1,4 @@
-"""The end of a recording: commit each golden whose tests passed everywhere."""
+"""Ends a recording by committing each golden whose tests passed everywhere."""
 
 import re
 import secrets
@@ -28,9 +28,11 @@ from pytest_numgold.store.names import manifest_path
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.store.writer import Pending, Writer, interrupts_deferred
 
+# This matches the default repr of an object, and bare pointers.
 _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]+|0x[0-9a-fA-F]{9,}")
-# Its first folder, which must exist: /api/users is no path.
+# This matches the first folder of a path, which must also exist: /api/users is no path.
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./])(/[\w.]+(?=/)|[A-Za-z]:[\\/])")
+# Git keeps every version of an array for good, so a test that stores more gets a warning.
 _LARGE_BYTES = 20 << 20
 _LOST_WITH_MANIFEST = Note(
     "its manifest was unreadable, so entries and environments that this run didn't cover are "
@@ -38,16 +40,20 @@ _LOST_WITH_MANIFEST = Note(
     is_warning=True,
 )
 
-# The tests that share one golden, each at its widths. Without `across` there is one.
+# These are the tests that share one golden, each at its widths. Without `across` there is one.
 Cases = list[list[TestRun]]
 
 
 class Commit:
+    """Writes the goldens that a run has staged, and keeps what the summary says of them."""
+
     def __init__(
         self, context: Context, writer: Writer, probed: Probed, seen: list[Environment]
     ) -> None:
-        """`seen` are the environments that the tests ended in."""
-        self.context, self.writer, self.probed = context, writer, probed
+        """Prepare a commit. `seen` are the environments that the tests ended in."""
+        self.context = context
+        self.writer = writer
+        self.probed = probed
         self._complete = remembered(partial(completed, seen=seen))
         self.changes: list[Change] = []
         self.refusals: list[tuple[TestRun, str]] = []
@@ -55,6 +61,7 @@ class Commit:
         self._unfinished: dict[str, str] = {}  # why, by the key of each golden
 
     def run(self, tests: dict[str, list[TestRun]]) -> None:
+        """Commit the goldens of these tests, one goldens folder at a time."""
         by_folder: dict[tuple[str, str], Cases] = {}
         for runs in tests.values():
             by_folder.setdefault(runs[0].goldens, []).append(runs)
@@ -81,7 +88,10 @@ class Commit:
             yield f"not recorded, since it {reason}: {key}"
 
     def _ready(self, tests: Cases) -> dict[str, Cases]:
-        """A case that was skipped is left out. One that failed holds back the others too."""
+        """Return the cases of each golden that may be recorded.
+
+        A case that was skipped is left out. One that failed holds back the others too.
+        """
         goldens: dict[str, Cases] = {}
         for runs in sorted(tests, key=lambda runs: runs[0].position):
             goldens.setdefault(runs[0].golden, []).append(runs)
@@ -95,6 +105,7 @@ class Commit:
         return {key: cases for key, cases in ready.items() if cases}
 
     def _commit(self, writer: Writer, context: Context, ready: dict[str, Cases]) -> None:
+        """Plan, stage and install the goldens of one folder, under its lock."""
         with ExitStack() as stack:
             try:
                 stack.enter_context(writer.locked())
@@ -102,7 +113,8 @@ class Commit:
                 for cases in ready.values():
                     self._refuse(cases, error)
                 return
-            pending, changes = {}, {}
+            pending = {}
+            changes = {}
             for key, cases in ready.items():
                 recording = _Recording(writer, context, key)
                 try:
@@ -122,6 +134,7 @@ class Commit:
                 writer.sweep()
 
     def _by_name(self, cases: Cases) -> dict[str, list[CaseRuns]]:
+        """Regroup what the cases staged by the name of the assertion."""
         staged: dict[str, list[CaseRuns]] = {}
         for runs in cases:
             by_name: dict[str, list[StagedCapture]] = {}
@@ -142,21 +155,24 @@ class Commit:
         return staged
 
     def _refuse(self, cases: Cases, error: Exception) -> None:
+        """Fail the case that the error blames, or else the first."""
         blamed = error.case if isinstance(error, CaseError) else None
         runs = next((runs for runs in cases if runs[0].case == blamed), cases[0])
         self.refusals.append((runs[-1], str(error)))
 
 
 class _Recording:
-    """Of one golden. Use it while the writer is locked. It writes only to the staging folder."""
+    """Records one golden, in the staging folder alone. Use it while the writer is locked."""
 
     def __init__(self, writer: Writer, context: Context, key: str) -> None:
-        self.writer, self.owner, self.settings = writer, context.owner, context.settings
+        self.writer = writer
+        self.owner = context.owner
+        self.settings = context.settings
         self.manifest = Manifest(key, {})
         self.planner = Planner(writer.folder, writer.arrays, manifest_path(key), self.settings)
 
     def plan(self, staged: Mapping[str, list[CaseRuns]]) -> list[Change]:
-        """From each assertion's cases. A GoldenError means that this test can't be recorded."""
+        """Plan each assertion from its cases. Raises GoldenError if the test can't be recorded."""
         readable = self._read()
         changes = [self._merge(name, cases) for name, cases in staged.items()]
         if not readable:
@@ -174,6 +190,7 @@ class _Recording:
         return self.writer.stage(self.manifest, environments, self.planner.damaged)
 
     def _read(self) -> bool:
+        """Load the stored manifest. Return False if it is damaged, and this run may replace it."""
         try:
             self.manifest = self.writer.folder.manifest_of(self.manifest.test) or self.manifest
         except DamagedGoldenError:
@@ -183,8 +200,11 @@ class _Recording:
         return True
 
     def _merge(self, name: str, cases: list[CaseRuns]) -> Change:
-        entries, first = self.manifest.entries, cases[0].runs[0]
-        key, stored = self.owner.key_for(name, self.manifest), self.owner.find(name, self.manifest)
+        """Put the new entry of one assertion in the manifest, and describe the change."""
+        entries = self.manifest.entries
+        first = cases[0].runs[0]
+        key = self.owner.key_for(name, self.manifest)
+        stored = self.owner.find(name, self.manifest)
         is_own = key in entries
         plan = self.planner.plan(stored, cases, is_own=is_own)
         entry = plan.entry
@@ -194,9 +214,8 @@ class _Recording:
         # An older format is rewritten only for a change.
         if self.owner.is_named_by(entry) or entry != entries.get(key):
             entry.project = self.owner.project if self.owner.shares_folder else None
-            entry.rank = (
-                self.owner.rank if plan.update is Update.REPLACE or not is_own else entry.rank
-            )
+            if plan.update is Update.REPLACE or not is_own:
+                entry.rank = self.owner.rank
             entry.some_widths = plan.some_widths
         old = self.planner.golden(plan.old) if plan.old and is_own else None
         comparison = Comparison(
@@ -222,7 +241,7 @@ class _Recording:
 
 
 def _captures(runs: list[TestRun]) -> list[StagedCapture]:
-    """Without those that failed, which are staged only for the comparison with a base."""
+    """Return the values that passed. Those that failed are staged only for a base."""
     captures = []
     for run in runs:
         failed = {check.name for check in run.checks if not check.passed}
@@ -236,7 +255,7 @@ def _passed_everywhere(runs: list[TestRun]) -> bool:
 
 
 def _left_out_widths(run: TestRun) -> list[int] | None:
-    """Those that were deselected. None where only a pasted id or `--lf` named any width."""
+    """Return the deselected widths, or None if only a pasted id or `--lf` named any."""
     if not run.planned_widths and None not in run.selected_widths:
         return None
     return [width for width in run.planned_widths if width not in run.selected_widths]
@@ -251,6 +270,7 @@ def _why_unfinished(runs: list[TestRun]) -> str:
 
 
 def _unstable_id_notes(key: str) -> Iterator[Note]:
+    """Warn of a test id that another run or machine wouldn't give the same test."""
     parameters = key.partition("[")[2]
     tops = (Path(found[0]) for found in _ABSOLUTE_PATH.finditer(parameters))
     if _ADDRESS.search(parameters) or any(top.is_dir() for top in tops):
@@ -263,7 +283,10 @@ def _unstable_id_notes(key: str) -> Iterator[Note]:
 
 @lru_cache(maxsize=1)
 def _acceptance(root: Path, run: Writer) -> str:
-    """Differs from what any older commit holds, and is the same if the command is repeated."""
+    """Return the mark that `--accept-goldens` stores in an entry.
+
+    It differs from what any older commit holds, and is the same if the command is repeated.
+    """
     try:
         return git(root, "rev-parse", "HEAD")[:8]
     except GitError:

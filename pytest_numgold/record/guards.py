@@ -1,4 +1,4 @@
-"""Holding the runs of a recording against the reference, before their bits are recorded."""
+"""Holds the runs of a recording against the reference, before their bits are recorded."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,8 +19,8 @@ from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.store.staged import StagedCapture
 
-# Each with its staged arrays, and how its bits relate to the golden.
-Runs = Sequence[tuple[StagedCapture, Golden, Decision]]
+# Each run comes with its staged arrays, and with how its bits relate to the golden.
+UnvettedRuns = Sequence[tuple[StagedCapture, Golden, Decision]]
 
 _CALIBRATION_ADVICE = (
     "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens or "
@@ -31,7 +31,7 @@ _CALIBRATION_ADVICE = (
 def distance(
     run: StagedCapture, staged: Golden, golden: Golden, defaults: Defaults
 ) -> list[Difference]:
-    """The arrays of a run that don't have the reference's bits."""
+    """Compare a run with the reference, and return the arrays that have other bits."""
     comparison = Comparison(run.rules, defaults, mixed_dtypes=golden.case is not None)
     return differences(staged, golden, comparison)
 
@@ -40,9 +40,10 @@ def _advice(settings: Settings) -> str:
     return spread.EXPECTED_ADVICE if settings.probes else _CALIBRATION_ADVICE
 
 
-def cover_spread(golden: Golden, runs: Runs, settings: Settings) -> Iterator[Note]:
+def cover_spread(golden: Golden, runs: UnvettedRuns, settings: Settings) -> Iterator[Note]:
     """Widen the tolerance for runs that differ by rounding, and refuse the others."""
-    arrays, defaults = {array.path: array for array in golden.entry.arrays}, settings.defaults
+    arrays = {array.path: array for array in golden.entry.arrays}
+    defaults = settings.defaults
     for run, staged, _ in runs:
         moved = distance(run, staged, golden, defaults)
         if bugs := [x for x in moved if not x.tolerated and not spread.is_rounding(x)]:
@@ -58,10 +59,11 @@ def cover_spread(golden: Golden, runs: Runs, settings: Settings) -> Iterator[Not
 
 
 def require_agreement(
-    golden: Golden, runs: Runs, settings: Settings, *, has_reference: bool
+    golden: Golden, runs: UnvettedRuns, settings: Settings, *, has_reference: bool
 ) -> None:
-    """Of a later case with the first."""
-    first, advice = golden.entry.first_case, _advice(settings)
+    """Refuse a later case that is beyond the tolerance of the first."""
+    first = golden.entry.first_case
+    advice = _advice(settings)
     if not has_reference:
         advice = (
             f"Next: if the change is intended, record the test where the case {first!r} runs too, "
@@ -80,15 +82,21 @@ def require_agreement(
 
 
 def require_same_inputs(entry: Entry, runs: Sequence[StagedCapture]) -> None:
+    """Refuse the inputs of `golden_given` if its runs didn't all draw the same."""
     if any(run.entry.arrays != entry.arrays or run.entry.layout != entry.layout for run in runs):
         raise GoldenError("its runs drew different inputs: record it at one width first")
 
 
 def hold_to_reference(
-    golden: Golden, runs: Runs, settings: Settings
+    golden: Golden, runs: UnvettedRuns, settings: Settings
 ) -> tuple[list[StagedCapture], list[Note]]:
-    """For a recording that may change no value. Returns the runs that no check vouches for."""
-    unproven, notes, places = [], [], dict[str, list[str]]()
+    """Refuse runs beyond tolerance, in a recording that may change no value.
+
+    Returns the runs that no check vouches for, whose bits must not be recorded, and the notes.
+    """
+    unproven = []
+    notes = []
+    places: dict[str, list[str]] = {}  # Widths that lie equally far off share one note.
     for run, staged, decision in runs:
         moved = distance(run, staged, golden, settings.defaults)
         if not all(each.tolerated for each in moved):
@@ -98,7 +106,8 @@ def hold_to_reference(
             )
         if not (settings.records and run.bits):
             continue
-        width, of_case = str(width_of(run.environment)), f" of {run.case}" if run.case else ""
+        width = str(width_of(run.environment))
+        of_case = f" of {run.case}" if run.case else ""
         place = f"width {width}{of_case}"
         blind = [] if decision is Decision.KNOWN else [x for x in moved if x.is_blind]
         why = " ".join(blind_check_texts(run.name, blind))
@@ -114,6 +123,7 @@ def hold_to_reference(
 
 
 def _distance(moved: list[Difference]) -> str:
+    """Say how far a run lies from the reference, as the end of a sentence about its bits."""
     if not any(each.largest_error for each in moved):
         return "equal the reference"
     worst = max(moved, key=lambda each: each.share)
@@ -125,17 +135,24 @@ def _distance(moved: list[Difference]) -> str:
 
 
 def scale_notes(run: StagedCapture, golden: Golden, defaults: Defaults) -> Iterator[Note]:
-    """What the tolerance will and won't see, said when there is still time to change the test."""
-    name, rules, found, apart = run.name, run.rules, [], []
+    """Say what the tolerance won't see, while there is still time to change the test."""
+    name = run.name
+    rules = run.rules
+    blind = []
+    apart = []
     for path, reference in golden.references.items():
-        source, allowance = reference.source, reference.allowance(rules.of(path), defaults)
+        source = reference.source
+        allowance = reference.allowance(rules.of(path), defaults)
         each = Difference(path, source.dtype, source.shape, None, allowance, reference.magnitude)
         each.blindness = reference.blindness(allowance)
-        found += [each] if each.is_blind else []
-        apart += [each] if allowance.outlier_rtol else []
-    yield from (Note(text, is_warning=True) for text in blind_check_texts(name, found))
+        if each.is_blind:
+            blind.append(each)
+        if allowance.outlier_rtol:
+            apart.append(each)
+    for text in blind_check_texts(name, blind):
+        yield Note(text, is_warning=True)
     if apart:
-        others = f" (and {len(apart) - 1} more)" if apart[1:] else ""
+        others = f" (and {len(apart) - 1} more)" if len(apart) > 1 else ""
         yield Note(
             f"the elements of {name}{apart[0].path}{others} above {apart[0].magnitude:.3g} look "
             "like fill values, masks or counts, so they don't scale the tolerance of the rest"

@@ -1,4 +1,4 @@
-"""What one entry becomes, given what is stored and what a run staged."""
+"""Plans what one entry becomes, given what is stored and what a run staged."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +24,8 @@ from pytest_numgold.store.folder import Folder, Golden
 from pytest_numgold.store.manifest import Entry, Record, StoredArray
 from pytest_numgold.store.staged import StagedCapture
 
-# Room for a CI matrix of library versions on one kind of machine; older records make way.
+# This leaves room for a CI matrix of library versions on one kind of machine. Older records make
+# way.
 MOST_VERSIONS = 4
 
 
@@ -33,7 +34,7 @@ _UNCHANGED = (Decision.SAME, Decision.KNOWN)
 
 @dataclass(frozen=True, kw_only=True)
 class CaseRuns:
-    """One assertion of one case."""
+    """Holds all that one assertion staged in one case of a test, at each width and probe."""
 
     runs: list[StagedCapture]  # of each width that reached it, the reference's first
     probes: Sequence[ProbeRun] = ()
@@ -54,6 +55,8 @@ class CaseRuns:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A plan is the new form of one entry, with what the summary should say about it."""
+
     entry: Entry
     old: Entry | None  # without its damage
     update: Update
@@ -63,20 +66,25 @@ class Plan:
 
 
 class Planner:
-    """For the entries of one manifest. It writes nothing."""
+    """Plans the entries of one manifest. It writes nothing."""
 
     def __init__(self, stored: Folder, staging: Files, path: str, settings: Settings) -> None:
-        self.stored, self.path, self.settings = stored, path, settings
+        self.stored = stored
+        self.path = path
+        self.settings = settings
         self.known: dict[str, Environment] = {}  # by id, without those whose file is missing
         self.damaged: set[str] = set()
         self._folder = Folder(Overlay(stored.files.root, staging), self.known)
 
     def golden(self, entry: Entry, case: str | None = None) -> Golden:
-        """Each array is read from where it is: staged if this run computed it, else in place."""
+        """Open an entry, whose arrays are read from staging if this run computed them."""
         return Golden(entry, self._folder, self.path, case)
 
     def plan(self, whole: Entry | None, cases: list[CaseRuns], *, is_own: bool = True) -> Plan:
-        """A GoldenError means that the entry can't be recorded."""
+        """Plan one entry from its stored form, if any, and from the cases that ran.
+
+        Raises GoldenError if the entry can't be recorded.
+        """
         for case in cases:
             repeats = [run for probe, run in case.probes if probe is Probe.REPEAT]
             spread.refuse_unrepeatable([*case.runs, *repeats])
@@ -86,13 +94,18 @@ class Planner:
         old = self._undamaged(stored, cases[0].runs[0]) if stored else None
         lost = {x.environment for x in old.records} - self.known.keys() if old else set()
         if old is None:
-            reference, decision = cases[0], Decision.DAMAGED if stored else Decision.ABSENT
+            reference = cases[0]
+            decision = Decision.DAMAGED if stored else Decision.ABSENT
+        elif reference:
+            decision = self._decide_reference(old, reference)
         else:
-            decision = self._decide_reference(old, reference) if reference else Decision.SAME
+            decision = Decision.SAME
         update = update_for(self.settings.action, decision)
         if update is Update.FAIL:
             raise GoldenError(f"the golden {cases[0].runs[0].name!r} was deleted during this run")
-        notes = [] if whole is stored else [Note("deleted the parts that are now ignored")]
+        notes = []
+        if whole is not stored:
+            notes.append(Note("deleted the parts that are now ignored"))
         if old and update is not Update.REPLACE:
             entry = self._kept(old, reference)
         else:
@@ -120,14 +133,15 @@ class Planner:
         )
 
     def _reference_case(self, stored: Entry | None, cases: list[CaseRuns]) -> CaseRuns | None:
-        """None if it didn't run."""
+        """Return the case that gives the reference, or None if that didn't run."""
         if not (stored and stored.cases) or (self.settings.regenerates and cases[0].is_first):
             return cases[0]
         return next((case for case in cases if case.case == stored.first_case), None)
 
     def _undamaged(self, stored: Entry, first: StagedCapture) -> Entry | None:
-        """The entry without its damage, or None if this run can't make up for that."""
-        entry, fresh = stored.copy(), {x.path: x for x in first.entry.arrays}
+        """Return the entry without its damage, or None if this run can't make up for that."""
+        entry = stored.copy()
+        fresh = {x.path: x for x in first.entry.arrays}
         forgiven = (DamagedGoldenError,) if self.settings.repairs else ()
         is_whole = True
         for index, array in enumerate(stored.arrays):
@@ -154,7 +168,7 @@ class Planner:
         return decide(run, self._records(entry, run))
 
     def _decide_case(self, entry: Entry, runs: list[StagedCapture]) -> Decision:
-        """The first width decides, unless another shows a change."""
+        """Decide a case by its first width, unless another shows a change."""
         decisions = [self._decide(entry, run) for run in runs]
         if Decision.MOVED in decisions:
             return Decision.MOVED
@@ -162,7 +176,9 @@ class Planner:
         return Decision.NEW if self.settings.accepts and Decision.NEW in decisions else decisions[0]
 
     def _decide_reference(self, old: Entry, case: CaseRuns) -> Decision:
-        fresh, runs = case.runs[0].entry, case.runs
+        """Decide the case that gives the reference. A value of another form counts as new."""
+        fresh = case.runs[0].entry
+        runs = case.runs
         if fresh.layout is not None or old.layout is not None:
             are_same = (old.layout, old.reference_bits) == (fresh.layout, fresh.reference_bits)
             return Decision.SAME if are_same else Decision.NEW
@@ -185,13 +201,18 @@ class Planner:
         return decision if has_same_form else Decision.NEW
 
     def _tolerates(self, old: Entry, case: CaseRuns) -> bool:
-        """Bits that never repeat would otherwise be replaced at every recording."""
-        entry, first = old.copy(), case.runs[0]
+        """Tell whether the old reference can stay for a value that varies.
+
+        Bits that never repeat would otherwise be replaced at every recording.
+        """
+        entry = old.copy()
+        first = case.runs[0]
         if self.settings.calibrate:
             _forget_tolerances(entry, noise.SOURCE)
         if self._measures_spread(case):
             _forget_tolerances(entry, spread.SOURCE)
-        staged, golden = self.golden(first.entry), self.golden(entry)
+        staged = self.golden(first.entry)
+        golden = self.golden(entry)
         moved = guards.distance(first, staged, golden, self.settings.defaults)
         return all(each.tolerated and not each.is_blind for each in moved)
 
@@ -199,11 +220,13 @@ class Planner:
         return self.settings.regenerates and case.has_all_widths
 
     def _some_widths(self, entry: Entry, reference: CaseRuns | None) -> bool:
+        """Tell whether the entry's tolerance has seen only some of its test's widths."""
         if reference and len(reference.runs) < reference.width_count:
             return True
         return entry.some_widths and not (reference and self._measures_spread(reference))
 
     def _kept(self, old: Entry, reference: CaseRuns | None) -> Entry:
+        """Return a copy of an entry whose reference stays, with the rules that its test now has."""
         entry = old.copy()
         if reference and self.settings.regenerates:
             first = reference.runs[0]
@@ -217,7 +240,10 @@ class Planner:
         return entry
 
     def _refuse_partial(self, stored: Entry, reference: CaseRuns) -> None:
-        """The width that was left out may be the one that shows the new value to be a bug."""
+        """Refuse a new value unless the run covered all widths of its test.
+
+        The width that was left out may be the one that shows the new value to be a bug.
+        """
         left_out = reference.left_out
         if left_out is None:
             recorded = (self.known.get(record.environment, {}) for record in stored.records)
@@ -233,7 +259,9 @@ class Planner:
 
     def _record_reference(self, entry: Entry, case: CaseRuns, update: Update) -> Iterator[Note]:
         """Settle the entry's tolerances, and add the records of the runs that keep to them."""
-        golden, runs, settings = self.golden(entry), case.runs, self.settings
+        golden = self.golden(entry)
+        runs = case.runs
+        settings = self.settings
         if case.case:
             entry.cases[case.case] = entry.dtypes
         again = self._measures_spread(case) and _forget_tolerances(entry, spread.SOURCE)
@@ -257,10 +285,14 @@ class Planner:
     def _record_later(
         self, entry: Entry, old: Entry | None, case: CaseRuns, *, has_reference: bool
     ) -> list[Note]:
-        """A later case has records of its own, once it agrees with the first."""
-        name, runs, notes, settings = case.case or "", case.runs, list[Note](), self.settings
+        """Add the records of a later case, once it agrees with the first."""
+        name = case.case or ""
+        runs = case.runs
+        notes = list[Note]()
+        settings = self.settings
         decision = self._decide_case(entry, runs)
-        update, moved = update_for(settings.action, decision), decision is Decision.MOVED
+        update = update_for(settings.action, decision)
+        moved = decision is Decision.MOVED
         if update is Update.REPLACE and moved:
             entry.records = [record for record in entry.records if record.case != name]
         if settings.calibrate or (case.probes and (moved or name not in entry.cases)):
@@ -283,7 +315,10 @@ class Planner:
             add_records(entry, [run for run in runs if run not in unproven], self.known)
         return notes + more
 
-    def _unvetted(self, entry: Entry, runs: list[StagedCapture], *, again: bool) -> guards.Runs:
+    def _unvetted(
+        self, entry: Entry, runs: list[StagedCapture], *, again: bool
+    ) -> guards.UnvettedRuns:
+        """Return the runs whose bits no record holds yet, or all of them `again`."""
         decided = ((run, self._decide(entry, run)) for run in runs)
         return [
             (run, self.golden(run.entry), decision)
@@ -293,21 +328,27 @@ class Planner:
 
 
 def add_records(entry: Entry, runs: Sequence[StagedCapture], known: dict[str, Environment]) -> None:
-    """One for each run whose environment has none in force. New environments join `known`."""
+    """Add a record for each run whose environment has none in force.
+
+    New environments join `known`.
+    """
     added = 0
     for run in runs:
-        rest, here = entry.without(run.ignore), run.environment
+        rest = entry.without(run.ignore)
+        here = run.environment
         usable = records_for(rest, run.case, here, known.get).usable
         own = [record for record, other in usable if matches(other, here)]
         if any(not run.bits or (record.bits and not record.outdated) for record in own):
             continue
-        new, older = _record(entry, run), entry.records[added:]
+        new = _record(entry, run)
+        older = entry.records[added:]
         older_names = {record.name for record in older}
         versions = [x for x, other in usable if x.name in older_names and is_upgrade(other, here)]
         superseded = {record.name for record in (new, *own, *versions[MOST_VERSIONS - 1 :])}
         newer = [record for record in entry.records[:added] if record.name not in superseded]
         entry.records = [*newer, new, *(x for x in older if x.name not in superseded)]
-        added, known[new.environment] = len(newer) + 1, here
+        added = len(newer) + 1
+        known[new.environment] = here
 
 
 def _record(entry: Entry, run: StagedCapture) -> Record:
@@ -325,12 +366,13 @@ def _record(entry: Entry, run: StagedCapture) -> Record:
 
 
 def _outdate(entry: Entry, case: str | None) -> None:
+    """Mark the bits of a case's records as no longer in force."""
     for record in entry.records_of(case):
         record.outdated = record.bits is not None
 
 
 def _replaced(old: Entry | None, fresh: Entry) -> Entry:
-    """A measurement still holds for an array that didn't change."""
+    """Return the fresh entry, with the old measurements of the arrays that didn't change."""
     entry = fresh.copy()
     if old:
         same = {(x.path, x.dtype, x.digest): x for x in old.arrays}
@@ -344,7 +386,10 @@ def _replaced(old: Entry | None, fresh: Entry) -> Entry:
 def _set_case_tolerances(
     entry: Entry, case: str, source: Entry, measured: Callable[[StoredArray], Allowance | None]
 ) -> None:
-    """The distance between two cases holds the noise of both."""
+    """Store a case's tolerances, as `measured` reads them from `source`.
+
+    The distance between two cases holds the noise of both.
+    """
     noises = {array.path: measured(array) for array in source.arrays}
     for array in entry.arrays:
         array.case_tolerances.pop(case, None)
@@ -353,7 +398,7 @@ def _set_case_tolerances(
 
 
 def _forget_tolerances(entry: Entry, source: str) -> bool:
-    """Whether there were any from that source."""
+    """Drop the tolerances from one source, and tell whether there were any."""
     measured = [x for x in entry.arrays if x.tolerance and x.tolerance.source == source]
     for array in measured:
         array.tolerance = None
