@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 import scipy.sparse
 
-from pytest_numgold.divergence.steps import Sampling, first_moved_lines
+from pytest_numgold.divergence.steps import FirstDifference, Sampling, first_moved_lines, sample_of
+from pytest_numgold.values.walk import flatten
 
 
 def solve(order, noise, error):
@@ -47,3 +49,25 @@ def test_a_line_gets_the_libraries_that_it_calls_or_else_those_of_its_operands()
     assert sorted(found[3]) == ["numpy", "scipy"]
     assert found[4] == []
     assert {"numpy", "scipy"} <= samples.modules
+
+
+WAVE = np.sin(np.arange(5000.0))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "places"),
+    [
+        (WAVE, WAVE, (None, None)),
+        (WAVE, np.nextafter(WAVE, 2), ("here", None)),
+        (WAVE, WAVE.astype("f4"), ("here", None)),
+        (WAVE, WAVE + 1e-9 * (np.arange(5000) == 1234), ("here", "here")),
+        (WAVE + 0j, WAVE + 1e-9j, ("here", "here")),
+        (WAVE[:9], WAVE[:8], ("here", "here")),
+        (np.arange(9), np.arange(9) + 1, ("here", "here")),
+    ],
+    ids=["same", "one ulp", "coarser", "one element", "imaginary", "shorter", "integers"],
+)
+def test_samples_tell_other_bits_from_more_than_rounding(old, new, places):
+    search = FirstDifference()
+    search.compare(sample_of(flatten(old)[""]), sample_of(flatten(new)[""]), "here")
+    assert (search.in_bits, search.beyond_rounding) == places
