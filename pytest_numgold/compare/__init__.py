@@ -1,1 +1,1 @@
-"""Tolerances, the blocked comparison and its diagnosis. Pure: returns records."""
+"""Compares arrays within tolerances, and diagnoses mismatches. It only returns records."""

@@ -1,4 +1,4 @@
-"""Moving an array, within what its rule allows, as close to its reference as it can come.
+"""Moves an array, within what its rule allows, as close to its reference as it can come.
 
 Every rule only ever applies a move of its own equivalence. So a poor choice of move can raise a
 false alarm, but can't make a wrong value pass.
@@ -31,12 +31,12 @@ __tracebackhide__ = True
 
 
 def suits(rule: Equivalence, source: Source) -> bool:
-    """Whether a rule for a whole nest is meant for this array of it, by its dtype."""
+    """Tell by its dtype whether a rule for a whole nest is meant for this array of it."""
     return not source.exact and _needs(rule, source.dtype) is None
 
 
 def _needs(rule: Equivalence, dtype: str) -> str | None:
-    """What a rule takes, if not this dtype."""
+    """Return the kind of array that a rule takes, or None if it takes this dtype."""
     is_float = float_format(dtype) is not None
     match rule:
         case rules.Labels() if not is_integer(dtype):
@@ -57,7 +57,7 @@ def align(
     path: str,
     allowed: Callable[[str], float],
 ) -> tuple[Leaf, Leaf]:
-    """The array at `path` aligned, and the reference to compare it with, each in its own dtype.
+    """Return the array at `path` aligned, and its reference, each in its own dtype.
 
     `allowed(path)` is the absolute allowance of an array. Two arrays that differ in shape or in
     kind come back as they are, for the comparison to report.
@@ -74,7 +74,8 @@ def align(
             case rules.Sign(axis):
                 aligned = _turned(now.array, _wide(was.array), axis)
             case rules.Eigenspaces():
-                if (source := _eigenvalues_path(rule, reference, path)) == path:
+                source = _eigenvalues_path(rule, reference, path)
+                if source == path:
                     return now, was
                 values = _wide(gather(reference[source]))
                 aligned = _mixed(_wide(now.array), _wide(was.array), values, allowed(source))
@@ -82,9 +83,8 @@ def align(
                 aligned = reordered(now, was, axis, allowed(path))
             case rules.Labels():
                 # A label that is off by one is no closer than any other.
-                return Leaf(
-                    renumbered(now.array, was.array), now.dtype, now.device, exact=True
-                ), was
+                labels = renumbered(now.array, was.array)
+                return Leaf(labels, now.dtype, now.device, exact=True), was
             case rules.Angle(period):
                 aligned = _unwrapped(now, was, period)
             case rules.Offset(axis):
@@ -100,6 +100,7 @@ def _whole(source: Source) -> Leaf:
 
 
 def _holding(leaf: Leaf, array: Any) -> Leaf:
+    """Return a leaf like this one that holds other numbers, in the same dtype."""
     held = np.asarray(array).astype(numpy_dtype(leaf.dtype), copy=False)
     return replace(leaf, array=held)
 
@@ -115,7 +116,7 @@ def _are_alike(rule: Equivalence, first: str, second: str) -> bool:
 
 
 def check_rule(rule: Equivalence, value: Mapping[str, Source], path: str) -> None:
-    """Raises TypeError for a dtype that it doesn't take, and ValueError for a wrong axis or key."""
+    """Raise TypeError for a dtype that a rule doesn't take, or ValueError for a bad argument."""
     leaf = value[path]
     if needed := _needs(rule, leaf.dtype):
         raise TypeError(f"{rule!r} takes {needed}, but value{path} has dtype {leaf.dtype}")
@@ -139,7 +140,7 @@ def check_rule(rule: Equivalence, value: Mapping[str, Source], path: str) -> Non
 
 
 def _directions(array: Array, axis: int | None) -> Array:
-    """Finite, and scaled so that products neither overflow nor underflow."""
+    """Make an array finite, and scale it so that products neither overflow nor underflow."""
     finite = np.where(np.isfinite(array), array, 0)
     sizes = np.abs(finite).max(axis, keepdims=True)
     scaled = finite / np.where(sizes > 0, sizes, 1)
@@ -148,6 +149,7 @@ def _directions(array: Array, axis: int | None) -> Array:
 
 
 def _turned(actual: Array, reference: Array, axis: int | None) -> Any:
+    """Give each vector along `axis` the sign or phase that brings it closest to the reference."""
     wide = _wide(actual)
     products = np.conj(_directions(wide, axis)) * _directions(reference, axis)
     overlap = products.sum(axis, keepdims=True)
@@ -159,7 +161,7 @@ def _turned(actual: Array, reference: Array, axis: int | None) -> Any:
 
 
 def _eigenvalues_path(rule: rules.Eigenspaces, reference: Mapping[str, Source], path: str) -> str:
-    """Of several that match, the one that is nearest to the vectors in the nest."""
+    """Find the eigenvalues that a rule names. Of several, take those nearest in the nest."""
     keys.require_matches([rule.key], reference, repr(rule))
     named = [
         other
@@ -188,21 +190,23 @@ def _eigenvalues_path(rule: rules.Eigenspaces, reference: Mapping[str, Source], 
 
 
 def _mixed(actual: Array, reference: Array, eigenvalues: Array, allowance: float) -> Any:
+    """Rotate the eigenvectors of each repeated eigenvalue towards those of the reference."""
     aligned = _turned(actual, reference, -2)
     for matrix in np.ndindex(actual.shape[:-2]):
         for columns in _degenerate_groups(eigenvalues[matrix], allowance):
-            basis, target = actual[matrix][:, columns], reference[matrix][:, columns]
+            basis = actual[matrix][:, columns]
+            target = reference[matrix][:, columns]
             if np.isfinite(basis).all() and np.isfinite(target).all():
                 overlap = _directions(basis, None).conj().T @ _directions(target, None)
                 overlap = overlap.astype(complex)  # LAPACK has no long double
-                # The nearest unitary mix. A least-squares fit would also accept wrong lengths.
+                # Take the nearest unitary mix. A least-squares fit would also accept wrong lengths.
                 left, _, right = np.linalg.svd(overlap if basis.dtype.kind == "c" else overlap.real)
                 aligned[matrix][:, columns] = basis @ (left @ right)
     return aligned
 
 
 def _degenerate_groups(eigenvalues: Array, allowance: float) -> list[Array]:
-    """The columns of each set of two or more eigenvalues that steps of `allowance` connect."""
+    """Return the columns of each set of eigenvalues that steps of `allowance` connect."""
     groups = np.arange(len(eigenvalues))
     for column, value in enumerate(eigenvalues):
         near = np.abs(eigenvalues[:column] - value) <= allowance
@@ -213,8 +217,9 @@ def _degenerate_groups(eigenvalues: Array, allowance: float) -> list[Array]:
 
 
 def _unwrapped(actual: Leaf, reference: Leaf, period: float) -> Any:
+    """Move each angle by whole periods to where it is closest to the reference."""
     if is_integer(actual.dtype) and is_integer(reference.dtype):
-        # In Python's integers, which don't wrap.
+        # Python's integers don't wrap.
         now, was = actual.array.astype(object), reference.array.astype(object)
         same = np.asarray((now - was) % period.as_integer_ratio()[0] == 0, bool)
         limits = np.iinfo(numpy_dtype(actual.dtype))
@@ -230,17 +235,21 @@ def _unwrapped(actual: Leaf, reference: Leaf, period: float) -> Any:
 
 
 def _centred(actual: Leaf, reference: Leaf, axis: int | None) -> tuple[Any, Any]:
-    """Infinities and a dtype's extremes are masks, which neither count nor shift."""
+    """Remove the mean of each vector along `axis`, from both arrays.
+
+    Infinities and a dtype's extremes are masks, which neither count nor shift.
+    """
     largest = min(largest_value(actual.dtype), largest_value(reference.dtype))
     now, was = _wide(actual.array), _wide(reference.array)
-    ordinary_now, ordinary_was = np.abs(now) < largest, np.abs(was) < largest
+    ordinary_now = np.abs(now) < largest
+    ordinary_was = np.abs(was) < largest
 
     def mean(array: Array, counted: Array) -> Any:
         count = np.maximum(counted.sum(axis, keepdims=True), 1)
         return (np.where(counted, array, 0) / count).sum(axis, keepdims=True)
 
     centred = np.where(ordinary_was, was - mean(was, ordinary_was), was)
-    # From the gaps, so that equal vectors come out equal, whatever the rounding of their mean.
+    # Start from the gaps, so that equal vectors stay equal however their mean rounds.
     gaps = now - was
     shift = mean(gaps if now.dtype.kind == "c" else gaps.real, ordinary_now & ordinary_was)
     centre = mean(was if now.dtype.kind == "c" else was.real, ordinary_was)
@@ -248,8 +257,10 @@ def _centred(actual: Leaf, reference: Leaf, axis: int | None) -> tuple[Any, Any]
 
 
 def _by_function(function: Callable[[Any, Any], Any], now: Leaf, was: Leaf, path: str) -> Array:
+    """Align an array with the user's own function, and check what that returns."""
+
     def given(leaf: Leaf) -> Array:
-        """A copy to change at will, in a dtype that all of NumPy takes."""
+        """Return a copy to change at will, in a dtype that all of NumPy takes."""
         widened = is_extension(leaf.array.dtype)
         return leaf.array.astype(
             arithmetic_dtype(leaf.dtype) if widened else numpy_dtype(leaf.dtype)
@@ -277,7 +288,7 @@ def _by_function(function: Callable[[Any, Any], Any], now: Leaf, was: Leaf, path
 
 @np.errstate(all="ignore")
 def _survives(array: Array, dtype: str) -> bool:
-    """Whether a cast to `dtype` does no more than round."""
+    """Tell whether a cast to `dtype` does no more than round."""
     if float_format(dtype):
         kinds = "iufc" if "complex" in dtype else "iuf"
         return array.dtype.kind in kinds or is_extension(array.dtype)

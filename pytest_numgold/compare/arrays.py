@@ -1,4 +1,4 @@
-"""The one comparison of two arrays, a block at a time."""
+"""Compares two arrays, a block at a time. Every check of the plugin comes down to this."""
 
 import math
 import operator
@@ -23,20 +23,23 @@ from pytest_numgold.values.encoding import canonical
 from pytest_numgold.values.leaf import Shape, Source, paired_blocks
 from pytest_numgold.values.text import last_digit
 
+# An element is cut to this many characters, so that it fits a line of a message.
 _LONGEST_TEXT = 60
 
 
 class Pair:
-    """Two arrays of one shape. After `measure`, it knows which of their blocks differ."""
+    """A pair is two arrays of one shape. After `measure`, it knows which blocks differ."""
 
     def __init__(self, actual: Source, expected: Source, error_bars: Array | None = None) -> None:
-        self.actual, self.expected, self.error_bars = actual, expected, error_bars
+        self.actual = actual
+        self.expected = expected
+        self.error_bars = error_bars
         self.dtype = coarser(actual.dtype, expected.dtype)
         self.exact = actual.exact or expected.exact
         self.changed_blocks: set[int] = set()
 
     def widen(self, actual: Array, expected: Array) -> tuple[Array, Array]:
-        """Two blocks in a common dtype that NumPy computes in."""
+        """Return two blocks in a common dtype that NumPy computes in."""
         if not is_number(self.dtype):
             return actual, expected
         dtypes = arithmetic_dtype(self.actual.dtype), arithmetic_dtype(self.expected.dtype)
@@ -56,6 +59,7 @@ class Pair:
 
     @np.errstate(all="ignore")
     def measure(self, path: str, allowance: Allowance, magnitude: float) -> Difference:
+        """Count the elements that differ or are beyond an allowance, and find the worst one."""
         found = Difference(path, self.actual.dtype, self.actual.shape, None, allowance, magnitude)
         worst_rank = (0.0, 0.0)
         for offset, *blocks in paired_blocks(self.actual, self.expected):
@@ -72,7 +76,8 @@ class Pair:
                 at = int(np.where(changed, errors / limit, 0).argmax())
             if limit.ndim or errors[at] > limit:
                 found.beyond += int(np.count_nonzero(errors > _narrowed(limit, errors)))
-            error, here = float(errors[at]), float(limit[at] if limit.ndim else limit)
+            error = float(errors[at])
+            here = float(limit[at] if limit.ndim else limit)
             rank = (error / here if here else math.inf, error)
             if rank > worst_rank:
                 worst_rank = rank
@@ -88,14 +93,15 @@ class Pair:
         return found
 
     def limits(self, allowance: Allowance, offset: int, expected: Array) -> Any:
-        """A finite float64 limit for a block of the reference, or one for each element."""
-        shape, count = self.actual.shape, len(expected)
+        """Return a finite float64 limit for a block of the reference, or one for each element."""
+        shape = self.actual.shape
+        count = len(expected)
         atol: Any = allowance.atol
         if self.error_bars is not None and not self.exact:
             atol = np.broadcast_to(self.error_bars, shape).flat[offset : offset + count]
         if not has_sizes(self.expected):
             limit = _allowed(allowance, atol, expected)
-        else:  # and storing its numbers has rounded them
+        else:  # A sketch has each number beside its size, and storing them has rounded them.
             sizes = np.abs(expected[1::2]).repeat(2).astype(float)
             rounding = np.nan_to_num(ulp(np.abs(expected), self.dtype) + 2.0**-48 * sizes, posinf=0)
             limit = _allowed(allowance, atol, sizes)
@@ -103,17 +109,16 @@ class Pair:
         if allowance.region:
             noisy = in_region(allowance.region, shape, offset, count)
             limit = np.where(noisy, np.maximum(limit, allowance.region_atol), limit)
-        if (growth := allowance.growth) and growth.axis < len(shape):
+        growth = allowance.growth
+        if growth and growth.axis < len(shape):
             steps = np.unravel_index(np.arange(offset, offset + count), shape)[growth.axis]
-            tighter = np.array([*growth.atols, math.inf])[
-                np.searchsorted(growth.stops, steps, "right")
-            ]
-            limit = np.minimum(limit, tighter)
+            stages = np.searchsorted(growth.stops, steps, "right")
+            limit = np.minimum(limit, np.array([*growth.atols, math.inf])[stages])
         if allowance.atols and len(allowance.atols) == count:
             limit = np.minimum(limit, allowance.atols)
-        if self.expected.printed and (
-            allowance.atol or allowance.rtol or self.error_bars is not None
-        ):
+        is_tolerant = allowance.atol or allowance.rtol or self.error_bars is not None
+        if self.expected.printed and is_tolerant:
+            # Printing may tip the last digit over. The factor covers the parser's own rounding.
             limit = limit + 1.000001 * last_digit(expected, self.expected.printed)
         return limit
 
@@ -130,6 +135,7 @@ class Pair:
     def element(
         self, offset: int, at: int, blocks: list[Array], error: float, allowed: float
     ) -> Element:
+        """Describe the element at position `at` of the block that starts at `offset`."""
         index = tuple(map(int, np.unravel_index(offset + at, self.actual.shape)))
         actual, expected = (block[at] for block in blocks)
         ulps = None
@@ -140,14 +146,14 @@ class Pair:
 
 
 def coarser(first: str, second: str) -> str:
-    """The dtype whose tolerance governs a comparison of the two."""
+    """Return the dtype whose tolerance governs a comparison of the two."""
     if first == second:
         return first
     return max(first, second, key=lambda x: (getattr(float_format(x), "eps", 0), x != "bool"))
 
 
 def ulp(sizes: Any, dtype: str) -> Any:
-    """The spacing of `dtype` at each size."""
+    """Return the spacing of `dtype` at each size."""
     limits = float_format(dtype)
     assert limits is not None
     floor = max(limits.tiny, sys.float_info.min)
@@ -156,7 +162,7 @@ def ulp(sizes: Any, dtype: str) -> Any:
 
 
 def block_errors(actual: Array, expected: Array, dtype: str) -> tuple[Array, int]:
-    """Each element's absolute error, and where the largest is.
+    """Return each element's absolute error, and where the largest is.
 
     A NaN or an infinity has error 0 against its like, and an infinite error against all else.
     """
@@ -181,7 +187,8 @@ def block_errors(actual: Array, expected: Array, dtype: str) -> tuple[Array, int
 
 
 def _errors_around_non_finite(actual: Array, expected: Array) -> Array:
-    # Wider, because the subtraction itself may be what overflowed.
+    """Compute the errors of a block with NaNs or infinities, which is slower."""
+    # Widen first, because the subtraction itself may be what overflowed.
     wide = np.promote_types(actual.dtype, np.float64)
     left, right = real_parts(actual.astype(wide)), real_parts(expected.astype(wide))
     gaps = np.abs(left - right)
@@ -192,6 +199,7 @@ def _errors_around_non_finite(actual: Array, expected: Array) -> Array:
 
 
 def _allowed(allowance: Allowance, atol: Any, expected: Array) -> Any:
+    """Return the limit for a block, as one number unless it depends on the elements' sizes."""
     cap = sys.float_info.max if allowance.cap is None else allowance.cap
     if not (allowance.rtol or allowance.outlier_rtol):
         return np.minimum(atol, cap)
@@ -202,7 +210,7 @@ def _allowed(allowance: Allowance, atol: Any, expected: Array) -> Any:
 
 
 def in_region(region: Region, shape: Shape, offset: int, size: int) -> Array:
-    """Which elements of a block lie in it."""
+    """Mark the elements of a block that lie in a region."""
     inside = np.ones(size, bool)
     places = np.unravel_index(np.arange(offset, offset + size), shape)
     for indices, along in zip(region, places, strict=False):
@@ -212,7 +220,7 @@ def in_region(region: Region, shape: Shape, offset: int, size: int) -> Array:
 
 
 def _narrowed(limit: Any, errors: Array) -> Any:
-    """A limit that float32 errors exceed exactly when they exceed `limit`, but with no casting."""
+    """Return a limit that float32 errors exceed just when they exceed `limit`, with no cast."""
     if limit.ndim or errors.dtype != np.float32:
         return limit
     narrow = np.float32(limit)
@@ -220,7 +228,7 @@ def _narrowed(limit: Any, errors: Array) -> Any:
 
 
 def _common_start(first: object, second: object) -> int:
-    """How much of two long strings to leave out, to show where they differ."""
+    """Return how much of two long strings to leave out, to show where they differ."""
     if not (isinstance(first, str | bytes) and isinstance(second, str | bytes)):
         return 0
     length = sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
@@ -228,6 +236,7 @@ def _common_start(first: object, second: object) -> int:
 
 
 def _text(value: object, start: int) -> str:
+    """Write an element for a message. A long string is shown from the character `start`."""
     if start and isinstance(value, str | bytes):
         return f"...{_text(value[start:][: 2 * _LONGEST_TEXT], 0)} (from character {start:,})"
     if isinstance(value, int) and value.bit_length() > 128:

@@ -1,4 +1,4 @@
-"""What comparisons return. Plain data, fit for a message, a report or another process."""
+"""Defines what comparisons return. It is plain data, fit for a report or another process."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -6,13 +6,14 @@ from typing import Any
 
 from msgspec import Struct
 
+# A region lists the indices that it takes along each axis, or None for all of them.
 Region = tuple[tuple[int, ...] | None, ...]
 
 NEW, GONE, RENAMED = UNPAIRED = "is new", "is gone", "has another name"
 
 
 class Growth(Struct, frozen=True):
-    """Tighter limits for the start of an axis along which the noise grows."""
+    """Holds tighter limits for the start of an axis along which the noise grows."""
 
     axis: int
     stops: tuple[int, ...]  # each limit holds before its index
@@ -20,7 +21,10 @@ class Growth(Struct, frozen=True):
 
 
 class Allowance(Struct, frozen=True, omit_defaults=True):
-    """An element may be off by `min(cap, atol + rtol * |ref|)`, or by `outlier_rtol * |ref|`."""
+    """An allowance holds the error limits for one array.
+
+    An element may be off by `min(cap, atol + rtol * |ref|)`, or by `outlier_rtol * |ref|`.
+    """
 
     source: str
     atol: float
@@ -36,7 +40,7 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
 
 
 class Blindness(Enum):
-    """Why a tolerance would pass values that have nothing to do with the reference."""
+    """Says why a tolerance would pass values that have nothing to do with the reference."""
 
     WIDE = "wide"  # it is of the size of the values
     NEAR_ZERO = "near zero"  # and rightly so, since the reference stands for zero
@@ -44,7 +48,7 @@ class Blindness(Enum):
 
 
 class Element(Struct):
-    """One place in two arrays. The values are text, so that they are exact for every dtype."""
+    """Describes one place in two arrays. The values are text, to be exact for every dtype."""
 
     index: tuple[int, ...]
     actual: str
@@ -55,7 +59,7 @@ class Element(Struct):
 
 
 class Picture(Struct):
-    """The largest error in each cell of a coarse grid, and how many elements are off by how much.
+    """Holds the largest error in each cell of a coarse grid, and a histogram of the errors.
 
     `ulps[0]` counts equal elements; `ulps[i]` those off by at most `4 ** (i - 1)` ulps, and the
     last bin all the rest.
@@ -71,7 +75,7 @@ class Picture(Struct):
 
 
 class Pattern(Enum):
-    """What a diagnosis found."""
+    """Names what a diagnosis found."""
 
     FLIPPED_BITS = "flipped bits"
     NON_FINITE = "non-finite"
@@ -92,7 +96,7 @@ class Pattern(Enum):
 
 
 class TextLine(Struct):
-    """Of a text, as both values have it. None where one has ended before."""
+    """Holds one line of a text as both values have it, or None for one that has ended."""
 
     number: int
     actual: str | None
@@ -100,7 +104,7 @@ class TextLine(Struct):
 
 
 class Difference(Struct):
-    """How one array differs from its reference."""
+    """Says how one array differs from its reference."""
 
     path: str
     dtype: str
@@ -129,15 +133,17 @@ class Difference(Struct):
 
     @property
     def tolerated(self) -> bool:
+        """Tell whether every element is within its allowance, whatever the bits are."""
         return not self.problem and not self.beyond
 
     @property
     def severity(self) -> tuple[bool, float]:
-        """The worst is the greatest."""
+        """Return a key under which the worst difference is the greatest."""
         return not self.tolerated, float("inf") if self.problem else self.share
 
     @property
     def is_blind(self) -> bool:
+        """Tell whether the allowance is too wide to say anything about this array."""
         return self.blindness not in (None, Blindness.NEAR_ZERO)
 
     @property
@@ -146,13 +152,14 @@ class Difference(Struct):
 
     @property
     def relative_error(self) -> float:
+        """Return the largest error as a share of the array's magnitude."""
         if self.magnitude:
             return self.largest_error / self.magnitude
         return float("inf") if self.largest_error else 0.0
 
 
 def worst_first(differences: Sequence[Difference]) -> list[Difference]:
-    """Where generated tokens fork, that explains all the other arrays."""
+    """Sort differences by severity. A fork in generated tokens leads, as it explains the rest."""
 
     def rank(found: Difference) -> tuple[bool, bool, float]:
         return bool(found.first and found.first.index and found.beyond), *found.severity

@@ -1,4 +1,4 @@
-"""The rules of `up_to` as plain data, fit for a manifest or another process. Imports no NumPy."""
+"""Defines the rules of `up_to` as plain data, fit for a manifest. It imports no NumPy."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ __tracebackhide__ = True
 class _Equivalence(
     Struct, frozen=True, tag_field="up_to", tag=str.lower, forbid_unknown_fields=True
 ):
-    """Its repr is the call that makes it."""
+    """This is the base of the built-in rules. A rule's repr is the call that makes it."""
 
     def __repr__(self) -> str:
         return f"up_to.{type(self).__name__.lower()}({self._arguments()})"
@@ -22,6 +22,8 @@ class _Equivalence(
 
 
 class Sign(_Equivalence, frozen=True):
+    """Each vector along `axis`, or the whole array, may have another sign or complex phase."""
+
     axis: int | None
 
     def _arguments(self) -> str:
@@ -29,6 +31,8 @@ class Sign(_Equivalence, frozen=True):
 
 
 class Eigenspaces(_Equivalence, frozen=True):
+    """Columns may mix where their eigenvalues, in the array at `key`, are equal."""
+
     key: str | int
 
     def _arguments(self) -> str:
@@ -36,6 +40,8 @@ class Eigenspaces(_Equivalence, frozen=True):
 
 
 class Order(_Equivalence, frozen=True, omit_defaults=True):
+    """The slices along `axis`, or all elements, may come in another order."""
+
     axis: int | None
     rows: str | None = None  # the same for the arrays of a table, whose slices move together
     is_sparse: bool = False
@@ -45,10 +51,12 @@ class Order(_Equivalence, frozen=True, omit_defaults=True):
 
 
 class Labels(_Equivalence, frozen=True):
-    pass
+    """Integer labels may be renumbered."""
 
 
 class Angle(_Equivalence, frozen=True):
+    """Values may differ by whole periods."""
+
     period: float
 
     def _arguments(self) -> str:
@@ -56,6 +64,8 @@ class Angle(_Equivalence, frozen=True):
 
 
 class Offset(_Equivalence, frozen=True):
+    """Each vector along `axis`, or the whole array, may be shifted by a constant."""
+
     axis: int | None
 
     def _arguments(self) -> str:
@@ -68,6 +78,7 @@ Equivalence = BuiltIn | Callable[[Any, Any], Any]
 
 
 def checked_equivalence(rule: object) -> Equivalence:
+    """Return what was given as `compare=`, or raise TypeError if it is no rule."""
     if isinstance(rule, BuiltIn):
         return rule
     if not callable(rule):

@@ -1,4 +1,4 @@
-"""What a search for the cause of other bits returns. Plain data."""
+"""Defines what a search for the cause of other bits returns, as plain data."""
 
 from enum import Enum
 
@@ -6,7 +6,9 @@ from msgspec import Struct
 
 
 class Fault(Enum):
-    # Of an operator that was rerun on the same inputs.
+    """Says what is wrong with an operator or a line. The value completes a sentence about it."""
+
+    # These come from rerunning an operator on the same inputs.
     RUN = "varies from run to run"
     WIDTH = "depends on the thread width"
     DEVICE = "differs between the GPU and the CPU by more than rounding"
@@ -14,7 +16,7 @@ class Fault(Enum):
     UNDERFLOW = "underflows in 16 bits"
     NAN = "makes a NaN in 16 bits"
     DIGITS = "loses the most digits in 16 bits"
-    # Of the first place where two whole runs part.
+    # These mark the first place where two whole runs part.
     RESULT = "is the first operator to give other bits for the same inputs"
     INPUTS = "is the first operator to receive different inputs"
     BATCH = "is the first operator whose result depends on the batch"
@@ -22,12 +24,14 @@ class Fault(Enum):
 
 
 class Line(Struct, frozen=True):
+    """Names one line of a source file."""
+
     file: str
     number: int
 
 
 class Site(Struct, frozen=True):
-    """Where an operator was called. For a backward one, where its forward operator was."""
+    """Says where an operator was called, or for a backward one, where its forward one was."""
 
     line: Line | None = None  # the innermost outside torch
     caller: Line | None = None  # the project's own, where `line` is a library's
@@ -36,6 +40,8 @@ class Site(Struct, frozen=True):
 
 
 class Finding(Struct, kw_only=True):
+    """A finding is one operator or line at fault, with the evidence against it."""
+
     fault: Fault
     site: Site
     source: str = ""
@@ -52,6 +58,8 @@ class Finding(Struct, kw_only=True):
 
 
 class Explanation(Struct):
+    """Holds all that one search has found."""
+
     findings: list[Finding] = []
     notes: list[str] = []
     operators: int = 0  # how many calls were rerun

@@ -1,4 +1,4 @@
-"""The keywords of an assertion or a marker, and the rules that they come to for one value."""
+"""Turns the keywords of an assertion and its markers into rules for each array of a value."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -25,7 +25,10 @@ Ignore = Key | Collection[Any] | None
 
 
 class Options(NamedTuple):
-    """In the two mappings, the key None stands for the whole value."""
+    """Holds the keywords of one assertion or marker.
+
+    In the two mappings, the key None stands for the whole value.
+    """
 
     tolerances: Mapping[Key | None, Rule] = {}
     equivalences: Mapping[Key | None, Equivalence] = {}
@@ -34,12 +37,18 @@ class Options(NamedTuple):
     store: str | None = None
 
     def given_keys(self) -> Iterator[tuple[str, Key]]:
-        """Each with the argument that it was given to."""
-        yield from (("ignore", key) for key in self.ignore)
-        yield from (("compare", key) for key in self.equivalences if key is not None)
-        yield from ((next(iter(x)), key) for key, x in self.tolerances.items() if key is not None)
+        """Yield each key of the options, after the name of the argument that it was given to."""
+        for ignored in self.ignore:
+            yield "ignore", ignored
+        for key in self.equivalences:
+            if key is not None:
+                yield "compare", key
+        for key, rule in self.tolerances.items():
+            if key is not None:
+                yield next(iter(rule)), key
 
     def require_matches(self, paths: Collection[str]) -> None:
+        """Refuse any key that matches none of these paths."""
         for argument, key in self.given_keys():
             keys.require_matches([key], paths, argument)
 
@@ -55,6 +64,7 @@ def make_options(
     store: str | None = None,
     **tolerances: AbsoluteTolerance,
 ) -> Options:
+    """Check the keywords as the user gave them, and bring them into one form."""
     if all(x is None for x in (compare, ignore, bitwise, store, *tolerances.values())):
         return _NO_OPTIONS
     if bitwise not in (None, True, False):
@@ -93,9 +103,10 @@ def tolerant_keys(layers: Sequence[Options]) -> list[Key | None]:
 def rules_for(
     layers: Sequence[Options], leaves: Leaves, added: frozenset[str] = frozenset()
 ) -> Rules:
-    """Each layer refines those before it, and within one a longer key refines a shorter one.
+    """Combine layers of options into the rules for each array of a value.
 
-    `added` are the paths of the names that converters chose.
+    Each layer refines those before it, and within one a longer key refines a shorter one. `added`
+    are the paths of the names that converters chose.
     """
 
     def as_meant(by_key: Mapping[Key | None, T]) -> dict[Key | None, T]:
@@ -106,26 +117,31 @@ def rules_for(
     for layer in tolerances:
         whole = override(whole, layer.get(None, {}))
     parts = {}
-    if any(
-        layer.keys() - {None} or isinstance(whole.get("atol"), ErrorBars) for layer in tolerances
-    ):
+    has_keys = any(layer.keys() - {None} for layer in tolerances)
+    if has_keys or isinstance(whole.get("atol"), ErrorBars):
         for path, leaf in leaves.items():
             rule: Rule = {}
-            for inner in (x for layer in tolerances for x in _matching(layer, path)):
-                rule = override(rule, inner)
-            if (rule := _fitted(rule, leaf, path)) != whole:
+            for layer in tolerances:
+                for inner in _matching(layer, path):
+                    rule = override(rule, inner)
+            rule = _fitted(rule, leaf, path)
+            if rule != whole:
                 parts[path] = rule
     equivalences = _equivalences_for([as_meant(layer.equivalences) for layer in layers], leaves)
     rules = Rules(whole, parts, equivalences)
-    for path in (x for x, rule in equivalences.items() if isinstance(rule, Order)):
-        if rules.error_bars(path) is not None:
+    for path, equivalence in equivalences.items():
+        if isinstance(equivalence, Order) and rules.error_bars(path) is not None:
             raise ValueError(f"an array as atol can't follow value{path} into another order")
     return rules
 
 
 def _fitted(rule: Rule, leaf: Leaf, path: str) -> Rule:
-    """Error bars are meant for the numbers of a labelled array, and not for its labels."""
-    if not isinstance(bars := rule.get("atol"), ErrorBars):
+    """Return the rule for one array, having checked that any error bars fit it.
+
+    Error bars are meant for the numbers of a labelled array, and not for its labels.
+    """
+    bars = rule.get("atol")
+    if not isinstance(bars, ErrorBars):
         return rule
     if leaf.is_label or leaf.exact or leaf.dtype == "bool" or not is_number(leaf.dtype):
         return {}
@@ -146,7 +162,7 @@ def _fitted(rule: Rule, leaf: Leaf, path: str) -> Rule:
 
 
 def _matching(by_key: Mapping[Key | None, T], path: str) -> list[T]:
-    """The least specific first."""
+    """Return the settings whose keys match a path, the least specific first."""
     named = keys.by_specificity([key for key in by_key if key is not None], path)
     return [by_key[key] for key in (None, *named) if key in by_key]
 
@@ -154,16 +170,23 @@ def _matching(by_key: Mapping[Key | None, T], path: str) -> list[T]:
 def _equivalences_for(
     layers: Sequence[Mapping[Key | None, Equivalence]], leaves: Leaves
 ) -> dict[str, Equivalence]:
-    """A rule passes over the labels and the other kinds of array beside those that it is for."""
+    """Choose the rule of `compare=` for each array.
+
+    A rule passes over the labels and the other kinds of array beside those that it is for.
+    """
     if not any(layers):
         return {}
-    chosen, unsuited = {}, {}
-    for path, leaf in ((x, y) for x, y in leaves.items() if not y.is_label):
+    chosen = {}
+    unsuited = {}
+    for path, leaf in leaves.items():
+        if leaf.is_label:
+            continue
         for rule in (x for layer in layers for x in _matching(layer, path)):
             if suits(rule, leaf) or (isinstance(rule, Order) and leaf.axes):
                 chosen[path] = rule
             elif not leaf.exact:
                 unsuited[path] = rule
+    # A rule of the assertion itself that suits no array is a mistake, which `check_rule` reports.
     for path, rule in unsuited.items():
         if rule in layers[-1].values() and rule not in chosen.values():
             chosen[path] = rule

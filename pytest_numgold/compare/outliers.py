@@ -1,4 +1,4 @@
-"""Huge elements that were put into an array, and so say nothing about its rounding errors.
+"""Finds huge elements that were put into an array, and so say nothing about its rounding.
 
 A huge element that was computed may well have left its rounding error in all the others, so only
 what is plainly a fill value, a mask or a count is set apart.
@@ -11,17 +11,21 @@ import numpy as np
 
 from pytest_numgold.values.dtypes import Array, FloatFormat
 
-_LEAST_SIZE = 9900  # -9999 and -1e4 are the smallest in common use
+# The smallest masks in common use are -9999 and -1e4.
+_LEAST_SIZE = 9900
+# A smaller power of ten may well be a result. Fill values such as 1e20 start about here.
 _LEAST_POSITIVE_FILL = 0.99e19
+# Elements that are less than this many times the rest hide little, so they stay in.
 _GAP = 100
+# Fewer large elements than this may be whole numbers by accident.
 _FEWEST_COUNTS = 4
-# The least values of int16, float16, int32 and int64.
+# These are the sizes of the least values of int16, float16, int32 and int64.
 _NARROW_MINIMA = np.log10([2.0**15, 65504, 2.0**31, 2.0**63])
 _ONE_PERCENT = math.log10(1.01)
 
 
 def is_candidate(low: float, high: float, limits: FloatFormat) -> bool:
-    """Whether an array of this range is worth a search."""
+    """Tell whether an array of this range is worth a search."""
     if max(-low, high) < _LEAST_SIZE:
         return False
     largest = np.array([low if -low > high else high])
@@ -29,11 +33,15 @@ def is_candidate(low: float, high: float, limits: FloatFormat) -> bool:
 
 
 def ceiling(blocks: Iterable[Array], limits: FloatFormat) -> float:
-    """The size above which the elements of these finite, real blocks are outliers."""
-    largest, unmarked, uncounted, counts = 0.0, -math.inf, 0.0, 0
+    """Return the size above which the elements of these finite, real blocks are outliers."""
+    largest = 0.0
+    unmarked = -math.inf  # the largest size that is no fill value or mask
+    uncounted = 0.0  # the largest that is no count either
+    counts = 0
     for block in blocks:
         values = block.astype(np.float64)
-        sizes, marks = np.abs(values), _is_marker(values)
+        sizes = np.abs(values)
+        marks = _is_marker(values)
         whole = _is_count(values, limits)
         largest = max(largest, sizes.max(initial=0))
         unmarked = max(unmarked, sizes[~marks].max(initial=-math.inf))
@@ -47,19 +55,22 @@ def ceiling(blocks: Iterable[Array], limits: FloatFormat) -> float:
 
 
 def _is_marker(values: Array) -> Array:
-    """Within 1%, since a mask is often added to the data, or rounded to 16 bits."""
+    """Mark fill values and masks.
+
+    They count within 1%, since a mask is often added to the data, or rounded to 16 bits.
+    """
     decades = np.log10(np.abs(values))
     is_round = np.abs(decades - decades.round()) < _ONE_PERCENT
     is_minimum = (np.abs(decades[:, None] - _NARROW_MINIMA) < _ONE_PERCENT).any(axis=1)
     masks = (values <= -_LEAST_SIZE) & (is_round | is_minimum)
-    # float32's and float64's extremes, also when they were halved to leave room for a sum.
+    # The extremes of float32 and float64 may have been halved, to leave room for a sum.
     extremes = ((decades > 37) & (decades < 38.54)) | (decades > 307)
     marks: Array = masks | extremes | ((values >= _LEAST_POSITIVE_FILL) & is_round)
     return marks
 
 
 def _is_count(values: Array, limits: FloatFormat) -> Array:
-    """Whole, where the dtype has enough bits after the point to make that no accident."""
+    """Mark large whole numbers, where the dtype has the bits to make that no accident."""
     sizes = np.abs(values)
     whole: Array = (sizes >= _LEAST_SIZE) & (sizes * limits.eps < 2**-8) & (sizes == sizes.round())
     return whole

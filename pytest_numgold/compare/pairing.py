@@ -1,4 +1,4 @@
-"""Pairing the points of two traces, which may come from two implementations of one model."""
+"""Pairs the points of two traces, which may come from two implementations of one model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,27 +12,35 @@ from pytest_numgold.values.dtypes import Array, is_number
 from pytest_numgold.values.keys import key_of
 from pytest_numgold.values.leaf import Source, whole_shape
 
+# Each point is compared with every point of the other trace, so only by this many numbers.
 _SAMPLED = 64
+# The table of all pairs must fit in memory. Longer traces are paired by name alone.
 _MOST_PAIRS = 1 << 24
-_RELATED = 0.3  # a distance, relative to the size of the values
-_SAME_NAME, _SAME_ENDING, _SAME_SIZE = 1.0, 0.3, 0.1
+# Two points closer than this, relative to their size, are taken for the same layer. Unrelated
+# values are about 1 apart.
+_RELATED = 0.3
+# These add to the score of a pair. Near values score 1.5 to 5, so they outweigh the names.
+_SAME_NAME = 1.0
+_SAME_ENDING = 0.3
+_SAME_SIZE = 0.1
 
 
 def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) -> dict[str, str]:
-    """The other trace's path for each that has a partner. Pairs keep the order of both traces.
+    """Map each point that has a partner to the partner's path, keeping both traces in order.
 
     Near values count most, so a name that has moved on to another layer isn't followed.
     """
     by_name = {path: path for path in actual if path in expected}
     if not 0 < len(actual) * len(expected) <= _MOST_PAIRS or actual.keys() == expected.keys():
         return by_name
-    ours, theirs = list(actual), list(expected)
+    ours = list(actual)
+    theirs = list(expected)
     distances = _distances(list(actual.values()), list(expected.values()))
     scores = np.where(distances < _RELATED, 1 - np.log10(np.fmax(distances, 1e-4)), _SAME_SIZE)
     # A few numbers may be near by chance.
     scores *= np.clip([[math.prod(x.shape) / 8] for x in actual.values()], 0.1, 1)
-    for weight, name in ((_SAME_NAME, str), (_SAME_ENDING, lambda x: key_of(x).rpartition(".")[2])):
-        scores += weight * np.equal.outer(*(np.array([*map(name, x)]) for x in (ours, theirs)))
+    scores += _SAME_NAME * np.equal.outer(np.array(ours), np.array(theirs))
+    scores += _SAME_ENDING * np.equal.outer(_endings(ours), _endings(theirs))
     pairs = _best_pairs(np.where(np.isnan(distances), -math.inf, scores))
     # A real divergence spreads, so unrelated points before related ones are two other layers.
     last = max((row for row, column in pairs if distances[row, column] < _RELATED), default=0)
@@ -45,10 +53,14 @@ def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) 
     return found | {path: path for path in by_name if path not in found and path not in taken}
 
 
+def _endings(paths: list[str]) -> Array:
+    return np.array([key_of(path).rpartition(".")[2] for path in paths])
+
+
 def blame_unpaired(
     differences: list[Difference], actual: Mapping[str, Source], expected: Mapping[str, Source]
 ) -> None:
-    """A layer that one model lacks is to blame if it does something and the next point differs."""
+    """Blame a layer that one model lacks, if it does something and the next point differs."""
     wrong = {
         x.path for x in differences if not (x.tolerated or x.paired_with or x.problem in UNPAIRED)
     }
@@ -66,14 +78,13 @@ def blame_unpaired(
 
 @np.errstate(all="ignore")
 def _distances(ours: list[Source], theirs: list[Source]) -> Array:
-    """NaN for arrays of other sizes."""
-    (sizes, samples), (other_sizes, others) = (
-        (np.array([math.prod(whole_shape(x)) for x in side]), np.array([*map(_sample, side)]))
-        for side in (ours, theirs)
-    )
+    """Return the relative distance of each two points, or NaN where their sizes differ."""
+    other_sizes = np.array([math.prod(whole_shape(source)) for source in theirs])
+    others = np.array([_sample(source) for source in theirs])
     distances = np.full((len(ours), len(theirs)), np.nan)
-    for row, (size, sample) in enumerate(zip(sizes, samples, strict=True)):
-        columns = np.flatnonzero(other_sizes == size)
+    for row, source in enumerate(ours):
+        sample = _sample(source)
+        columns = np.flatnonzero(other_sizes == math.prod(whole_shape(source)))
         gaps = np.abs(others[columns] - sample).sum(axis=1)
         scale = np.abs(others[columns]).sum(axis=1) + np.abs(sample).sum()
         distances[row, columns] = np.nan_to_num(2 * gaps / scale)
@@ -81,6 +92,7 @@ def _distances(ours: list[Source], theirs: list[Source]) -> Array:
 
 
 def _sample(source: Source) -> Array:
+    """Return evenly spread numbers from the first block of an array, with zeros for masks."""
     block = next(source.blocks({0}), None) if is_number(source.dtype) else None
     if block is None:
         return np.zeros(_SAMPLED)
@@ -89,19 +101,21 @@ def _sample(source: Source) -> Array:
 
 
 def _best_pairs(scores: Array) -> list[tuple[int, int]]:
-    """Those in order with the greatest total, as for the longest common subsequence."""
+    """Return the pairs in order with the greatest total, as for a longest common subsequence."""
     totals = np.zeros((scores.shape[0] + 1, scores.shape[1] + 1))
     for row, own in enumerate(scores):
         best = np.maximum(totals[row, 1:], totals[row, :-1] + own)
         totals[row + 1, 1:] = np.maximum.accumulate(best)
-    pairs, (row, column) = [], scores.shape
+    pairs = []
+    (row, column) = scores.shape
     while row and column:
         if totals[row, column] == totals[row - 1, column]:
             row -= 1
         elif totals[row, column] == totals[row, column - 1]:
             column -= 1
         else:
-            row, column = row - 1, column - 1
+            row = row - 1
+            column = column - 1
             pairs.append((row, column))
     return pairs[::-1]
 

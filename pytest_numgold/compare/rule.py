@@ -1,4 +1,4 @@
-"""What a caller asks of a comparison. Imports no NumPy: every run reads its settings with it."""
+"""Defines what a caller asks of a comparison. Every run imports it, so it imports no NumPy."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 __tracebackhide__ = True
 
+# These are shares of an array's magnitude. docs/tolerances.md has the measurements behind them.
 DEFAULT_TOLERANCES = {
     "float128": 1e-14,
     "float80": 1e-14,
@@ -16,7 +17,7 @@ DEFAULT_TOLERANCES = {
     "bfloat16": 3e-2,
 }
 
-# Any of tol, floor, rtol and atol that the caller gave.
+# A rule holds any of tol, floor, rtol and atol that the caller gave.
 Rule = dict[str, float]
 
 _SCALED = frozenset({"tol", "floor"})
@@ -24,7 +25,7 @@ _ELEMENTWISE = frozenset({"rtol", "atol"})
 
 
 class ErrorBars(float):
-    """An `atol` for each element. As a number it is their median, which is all that is stored."""
+    """Holds an `atol` for each element. As a number it is their median, which alone is stored."""
 
     array: Any
     dims: tuple[str, ...]  # of a labelled array
@@ -47,37 +48,40 @@ def _error_bars(value: Any) -> ErrorBars:
     if not (np.isfinite(array) & (array >= 0)).all():
         raise ValueError("each element of atol must be finite and not negative")
     bars = ErrorBars(np.median(array))
-    bars.array, bars.dims = array.astype(float), tuple(map(str, getattr(value, "dims", ())))
+    bars.array = array.astype(float)
+    bars.dims = tuple(map(str, getattr(value, "dims", ())))
     return bars
 
 
 class Defaults(NamedTuple):
-    """A project's own tolerances by dtype, and its floor."""
+    """Holds a project's own tolerances by dtype, and its floor."""
 
     tolerances: Mapping[str, float] = {}
     floor: float = 0.0
 
 
 class Rules(NamedTuple):
-    """What a caller asked for the arrays of one value. Both mappings go by an array's path."""
+    """Holds what a caller asked for the arrays of one value. Both mappings go by path."""
 
     whole: Rule = {}  # noqa: RUF012
     parts: Mapping[str, Rule] = {}
     up_to: Mapping[str, Any] = {}
 
     def of(self, path: str) -> Rule:
+        """Return the rule for one array."""
         return self.parts.get(path, self.whole)
 
     def error_bars(self, path: str) -> Any:
-        """An array, or None."""
+        """Return the array that was given as `atol` for a path, or None."""
         return getattr(self.of(path).get("atol"), "array", None)
 
     def has_tolerance(self, path: str) -> bool:
-        """One that takes the place of a measurement. A floor can only widen that."""
+        """Tell whether the rule takes the place of a measurement. A floor can only widen one."""
         return bool(self.of(path).keys() - {"floor"})
 
 
 def checked_tolerance(name: str, value: object) -> float:
+    """Return a tolerance as a float, or raise an error that names its argument."""
     if (
         name == "atol"
         and (isinstance(value, list | tuple) or hasattr(value, "shape"))
@@ -92,6 +96,7 @@ def checked_tolerance(name: str, value: object) -> float:
 
 
 def make_rule(**given: object) -> Rule:
+    """Check the keywords that aren't None, and return them as a rule."""
     rule = {
         name: checked_tolerance(name, value) for name, value in given.items() if value is not None
     }
@@ -105,7 +110,7 @@ def is_elementwise(rule: Rule) -> bool:
 
 
 def override(outer: Rule, inner: Rule) -> Rule:
-    """`inner` completed from `outer`, unless they are different kinds of rule."""
+    """Complete `inner` from `outer`, unless they are different kinds of rule."""
     if inner and is_elementwise(inner) != is_elementwise(outer):
         return inner
     return outer | inner

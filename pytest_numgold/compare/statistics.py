@@ -1,4 +1,4 @@
-"""The few numbers that describe an array, among them the magnitude that scales its tolerance."""
+"""Describes an array by a few numbers, such as the magnitude that scales its tolerance."""
 
 import math
 import sys
@@ -17,12 +17,14 @@ from pytest_numgold.values.dtypes import (
 )
 from pytest_numgold.values.leaf import Source
 
+# The typical size is kept to two digits, so a sample is enough to sort.
 _SAMPLE_SIZE = 1024
+# Sizes that jump by this factor are two kinds of element, such as values and residues.
 _GAP = 1000
 
 
 class Statistics(NamedTuple):
-    """Over the ordinary elements: finite, no outlier, and not the dtype's own extremes.
+    """Describes the ordinary elements: finite, no outlier, and not the dtype's own extremes.
 
     Complex numbers go by modulus.
     """
@@ -36,7 +38,7 @@ class Statistics(NamedTuple):
 
 @cache
 def ordinary_range(dtype: str) -> tuple[float, float]:
-    """The open interval outside which a value is a mask or a sentinel, not a size."""
+    """Return the open interval outside which a value is a mask or a sentinel, not a size."""
     if limits := float_format(dtype):
         return -limits.largest, limits.largest
     held = numpy_dtype(dtype)
@@ -49,7 +51,7 @@ def ordinary_range(dtype: str) -> tuple[float, float]:
 def ordinary(
     block: Array, dtype: str, within: str | None = None, ceiling: float = math.inf
 ) -> tuple[Array, float, float]:
-    """A block's ordinary elements up to the size `ceiling`, with their least and greatest."""
+    """Return a block's ordinary elements up to `ceiling`, with their least and greatest."""
     values = block.astype(arithmetic_dtype(dtype), copy=False)
     if values.dtype.kind == "c":
         values = np.abs(values)
@@ -65,7 +67,7 @@ def ordinary(
 
 @np.errstate(all="ignore")
 def summarize(source: Source, within: str | None = None) -> Statistics:
-    """`within` is a coarser dtype, whose extremes are left out too."""
+    """Describe an array. `within` is a coarser dtype, whose extremes are left out too."""
     if not is_number(source.dtype):
         return Statistics()
     found = _summarize(source, within, math.inf)
@@ -78,28 +80,32 @@ def summarize(source: Source, within: str | None = None) -> Statistics:
 
 
 def _summarize(source: Source, within: str | None, ceiling: float) -> Statistics:
-    least, greatest, total, count = math.inf, -math.inf, 0.0, 0
+    least = math.inf
+    greatest = -math.inf
+    total = 0.0
+    count = 0
     for block in source.blocks():
         values, low, high = ordinary(block, source.dtype, within, ceiling)
         if values.size:
-            least, greatest = min(least, low), max(greatest, high)
+            least = min(least, low)
+            greatest = max(greatest, high)
             total += float(values.sum(dtype=None if values.dtype.kind == "f" else np.float64))
             count += values.size
     if not count:
         return Statistics()
     mean = float(f"{total / count:.6g}") if math.isfinite(total) else None
     magnitude = max(abs(least), abs(greatest))
-    return Statistics(magnitude, least + 0.0, greatest + 0.0, mean, ceiling < math.inf)
+    return Statistics(magnitude, least + 0.0, greatest + 0.0, mean, ceiling < math.inf)  # no -0.0
 
 
 def outlier_bound(magnitude: float, has_outliers: bool) -> float:
-    """A size that parts the outliers from the rest, whatever noise is in either."""
+    """Return a size that parts the outliers from the rest, whatever noise is in either."""
     return 10 * magnitude if has_outliers else math.inf
 
 
 @np.errstate(all="ignore")
 def typical_size(source: Source, magnitude: float) -> float:
-    """The median of a sample of the nonzero elements; of the small ones, where there is a gap."""
+    """Return the median size of the nonzero elements, or of the small ones below a gap."""
     step = math.prod(source.shape) // _SAMPLE_SIZE or 1
     while math.gcd(step, math.prod(source.shape)) > 1:  # or the sample may keep to one column
         step += 1

@@ -1,4 +1,4 @@
-"""From what the caller, the golden and the project say to one allowance."""
+"""Resolves what the caller, the golden and the project say into one allowance."""
 
 import math
 import sys
@@ -19,10 +19,15 @@ from pytest_numgold.values.dtypes import float_format, is_number
 
 EXACT = Allowance("exact", 0.0)
 
-_SMALL, _LARGE, _HUGE = 1e-3, 100, 1e8
+# Tiny elements beside moderate ones are usually rounding residue, or a tail that fades out. So a
+# large element is said to hide the typical ones only if those aren't small, or if it is huge.
+_SMALL = 1e-3
+_LARGE = 100
+_HUGE = 1e8
 
 
 def default_tolerance(dtype: str, defaults: Defaults) -> float:
+    """Return the share of its magnitude by which an array may be off, unless a test says."""
     limits = float_format(dtype)
     if limits is None:
         return 0.0
@@ -34,7 +39,10 @@ def default_tolerance(dtype: str, defaults: Defaults) -> float:
 def resolve(
     dtype: str, magnitude: float, rule: Rule, defaults: Defaults, measured: Allowance | None = None
 ) -> Allowance:
-    """Precedence: the caller's rule, a stored measurement, the project's defaults, ours."""
+    """Return the allowance for one array.
+
+    The caller's rule comes first, then a stored measurement, the project's defaults and ours.
+    """
     limits = float_format(dtype)
     if not is_number(dtype) or dtype == "bool":
         return EXACT
@@ -61,14 +69,14 @@ def resolve(
 
 
 def allowed_at(allowance: Allowance, size: float) -> float:
-    """The error that an element of this size may have."""
+    """Return the error that an element of this size may have."""
     return min(allowance.atol + allowance.rtol * size, allowance.cap or math.inf)
 
 
 def blindness(
     allowance: Allowance, magnitude: float, typical_size: Callable[[], float]
 ) -> Blindness | None:
-    """Whether zeros, or other values of the array's typical size, would pass."""
+    """Tell why zeros, or other values of the array's typical size, would pass, if they would."""
 
     if allowance.growth:  # its first steps are what is checked
         allowance = Allowance(allowance.source, allowance.growth.atols[0])
@@ -81,27 +89,30 @@ def blindness(
     if allowed(magnitude) >= magnitude:
         return Blindness.WIDE
     is_wide = 10 * allowed(0) >= magnitude
-    if not (is_wide or magnitude >= _LARGE) or allowed(typical := typical_size()) < typical:
+    if not is_wide and magnitude < _LARGE:
+        return None
+    typical = typical_size()  # This reads the array, so it comes last.
+    if allowed(typical) < typical:
         return None
     if is_wide:
         return Blindness.WIDE
-    # Tiny elements beside moderate ones are usually rounding residue, or a tail that fades out.
     return Blindness.OUTLIERS if typical >= _SMALL or magnitude >= _HUGE else None
 
 
 def widest(measured: Allowance) -> float:
+    """Return the most that a measured allowance permits, outside any noisy region."""
     return measured.atol if measured.cap is None else measured.cap
 
 
 def loosest(first: Allowance, second: Allowance) -> Allowance:
-    """One that passes what either does."""
+    """Return an allowance that passes what either of two does."""
     region = first.region or second.region
-    atol, region_atol = (
-        max(map(widest, (first, second))),
-        max(first.region_atol, second.region_atol),
-    )
+    atol = max(map(widest, (first, second)))
+    region_atol = max(first.region_atol, second.region_atol)
     if second.region not in (None, region):
-        atol, region, region_atol = max(atol, region_atol), None, 0.0
+        atol = max(atol, region_atol)
+        region = None
+        region_atol = 0.0
     near_zero = first.near_zero or second.near_zero
     return Allowance(
         first.source, atol, region=region, region_atol=region_atol, near_zero=near_zero
@@ -109,7 +120,7 @@ def loosest(first: Allowance, second: Allowance) -> Allowance:
 
 
 def round_up(value: float) -> float:
-    """To two digits, so that a stored tolerance is easy to read."""
+    """Round up to two digits, so that a stored tolerance is easy to read."""
     return min(float(f"{value * 1.05:.1e}"), sys.float_info.max)
 
 

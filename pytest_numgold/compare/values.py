@@ -1,4 +1,4 @@
-"""Comparing all the arrays of two values, and explaining those that fail."""
+"""Compares all the arrays of two values, and explains those that fail."""
 
 import dataclasses
 import math
@@ -54,6 +54,8 @@ MOST_EXPLAINED = 5
 
 
 class Reference(NamedTuple):
+    """A reference is an expected array, with the figures that set its tolerance."""
+
     source: Source
     magnitude: float
     has_outliers: bool = False
@@ -61,7 +63,7 @@ class Reference(NamedTuple):
     typical: float | None = None  # None where it has to be read from the source
 
     def allowance(self, rule: Rule, defaults: Defaults, dtype: str | None = None) -> Allowance:
-        """`dtype` is the coarser one, where the value's differs."""
+        """Return the allowance under a rule. `dtype` is the coarser one, if the value's differs."""
         dtype = dtype or self.source.dtype
         if self.source.exact:
             return EXACT
@@ -83,7 +85,7 @@ class Reference(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """How to compare two values."""
+    """Holds the settings of a comparison, and runs it on two values."""
 
     rules: Rules = Rules()
     defaults: Defaults = Defaults()
@@ -100,13 +102,15 @@ class Comparison(NamedTuple):
         *,
         same: Collection[str] | None = None,
     ) -> list[Difference]:
-        """A record for every path of either value, in the order of `actual`.
+        """Return a record for every path of either value, in the order of `actual`.
 
         With `same`, digests have shown those arrays to be equal, and all the others to differ.
         """
         if self.traced and actual.keys() != expected.keys():
             return self._run_paired(actual, expected, same)
-        differences, pairs, tables = [], dict[str, Pair](), dict[str, Leaves]()
+        differences = []
+        pairs: dict[str, Pair] = {}  # of the arrays that failed
+        tables: dict[str, Leaves] = {}
         sources = {path: reference.source for path, reference in expected.items()}
         for path, source in actual.items():
             # The rows of a table may have moved under labels that stayed.
@@ -115,16 +119,17 @@ class Comparison(NamedTuple):
             if path not in expected:
                 differences.append(Difference(path, source.dtype, whole_shape(source), NEW))
             elif problem := self._problem(source, sources[path]):
-                differences.append(
-                    found := Difference(path, source.dtype, whole_shape(source), problem)
-                )
+                found = Difference(path, source.dtype, whole_shape(source), problem)
+                differences.append(found)
                 _find_fork(source, sources[path], found)
             else:
                 source, reference = self.aligned(actual, expected, path, tables)
                 pair = Pair(source, reference.source, self.rules.error_bars(path))
-                differences.append(found := self._measure(path, pair, reference))
+                found = self._measure(path, pair, reference)
+                differences.append(found)
                 found.other_bits = same is not None and path not in same
-                pairs |= {path: pair} if found.failed and not found.problem else {}
+                if found.failed and not found.problem:
+                    pairs[path] = pair
         self._explain_worst([x for x in differences if x.path in pairs], pairs, actual, sources)
         differences = with_lines(_with_missing(differences, actual, expected), actual, sources)
         if self.diagnoses and self.advises:
@@ -137,13 +142,20 @@ class Comparison(NamedTuple):
         expected: Mapping[str, Reference],
         same: Collection[str] | None,
     ) -> list[Difference]:
-        """Of two traces with other points. It always has a failure, since a name is one."""
+        """Compare two traces with other points. That always fails, if only by a name."""
         others = {x: x for x, y in actual.items() if isinstance(y, Leaf) and not y.is_point}
         sources = {path: x.source for path, x in expected.items() if path not in others}
         partners = paired_points({x: y for x, y in actual.items() if x not in others}, sources)
         partners |= {path: path for path in others if path in expected}
         ours = {theirs: path for path, theirs in partners.items()}
-        renamed = {ours.get(x) or x + " " * (x in actual): y for x, y in expected.items()}
+        renamed = {}
+        for path, reference in expected.items():
+            if path in ours:
+                renamed[ours[path]] = reference
+            elif path in actual:  # The name belongs to another point now, so keep the two apart.
+                renamed[f"{path} "] = reference
+            else:
+                renamed[path] = reference
         shaped = {
             path: _shaped_like(source, renamed[path].source) if path in partners else source
             for path, source in actual.items()
@@ -153,7 +165,8 @@ class Comparison(NamedTuple):
         for found in (x for x in differences if partners.get(x.path, x.path) != x.path):
             found.paired_with = partners[found.path]
             found.other_bits &= bool(found.changed)
-            found.problem = found.problem or (None if found.failed else RENAMED)
+            if not found.failed:
+                found.problem = RENAMED
         blame_unpaired(differences, actual, {path: x.source for path, x in renamed.items()})
         return differences
 
@@ -164,10 +177,10 @@ class Comparison(NamedTuple):
         actual: Mapping[str, Source],
         sources: Mapping[str, Source],
     ) -> None:
-        shown = [
-            *worst_first(failures)[:MOST_EXPLAINED],
-            *([point_to_blame(failures)] if failures else ()),
-        ]
+        """Diagnose and draw the few failures that a message has room for."""
+        if not failures:
+            return
+        shown = [*worst_first(failures)[:MOST_EXPLAINED], point_to_blame(failures)]
         for found in {found.path: found for found in shown}.values():
             self._explain(pairs[found.path], found, actual, sources)
 
@@ -177,7 +190,7 @@ class Comparison(NamedTuple):
         actual: Mapping[str, Source],
         expected: Mapping[str, Reference],
     ) -> None:
-        """Only with arguments under which the whole value passes."""
+        """Add arguments to a diagnosis, but only if the whole value passes with them."""
         if not (advice := cures.advice_for(differences, actual, self.rules)):
             return
         trial = self._replace(rules=advice.rules, diagnoses=False, pictures=False)
@@ -187,6 +200,7 @@ class Comparison(NamedTuple):
                 first.diagnosis = f"{first.diagnosis}; to accept that, pass {advice.arguments}"
 
     def _moves_with(self, path: str, same: Collection[str]) -> bool:
+        """Tell whether an array belongs to a table in which another array has changed."""
         rows = getattr(self.rules.up_to.get(path), "rows", None)
         others = (x for x, rule in self.rules.up_to.items() if getattr(rule, "rows", None) == rows)
         return rows is not None and any(other not in same for other in others)
@@ -198,11 +212,12 @@ class Comparison(NamedTuple):
         path: str,
         tables: dict[str, Leaves] | None = None,
     ) -> tuple[Source, Reference]:
-        """One array moved as close to its reference as its rule of `compare=` allows.
+        """Move one array as close to its reference as its rule of `compare=` allows.
 
         `tables` keeps those whose rows have been put in order, for their other arrays.
         """
-        reference, rule = expected[path], self.rules.up_to.get(path)
+        reference = expected[path]
+        rule = self.rules.up_to.get(path)
         if rule is None or reference.source.sketch_of:
             return actual[path], reference
 
@@ -213,7 +228,8 @@ class Comparison(NamedTuple):
 
         sources = {path: each.source for path, each in expected.items()}
         if isinstance(rule, Order) and rule.rows is not None:
-            tables = {} if tables is None else tables
+            if tables is None:
+                tables = {}
             if rule.rows not in tables:
                 members = {
                     x: y
@@ -228,6 +244,7 @@ class Comparison(NamedTuple):
         return now, _live_reference(was, now)._replace(measured=reference.measured)
 
     def _measure(self, path: str, pair: Pair, reference: Reference) -> Difference:
+        """Measure one pair of arrays, with the further checks that a sketch needs."""
         rule = self.rules.of(path)
         allowance = EXACT if pair.exact else reference.allowance(rule, self.defaults, pair.dtype)
         found = pair.measure(path, allowance, reference.magnitude)
@@ -245,13 +262,11 @@ class Comparison(NamedTuple):
         return found
 
     def of_equals(self, actual: Leaves, expected: Mapping[str, Reference]) -> list[Difference]:
-        """What `run` would say of the tolerances, without reading the reference's arrays."""
+        """Return what `run` would say of the tolerances, without reading the reference's arrays."""
         differences = []
         for path, reference in expected.items():
-            source, allowance = (
-                reference.source,
-                reference.allowance(self.rules.of(path), self.defaults),
-            )
+            source = reference.source
+            allowance = reference.allowance(self.rules.of(path), self.defaults)
             found = Difference(
                 path, source.dtype, source.shape, None, allowance, reference.magnitude
             )
@@ -261,7 +276,7 @@ class Comparison(NamedTuple):
         return differences
 
     def run_live(self, actual: Leaves, expected: Leaves, *, bitwise: bool) -> list[Difference]:
-        """The arrays that fail, of two values in memory."""
+        """Compare two values in memory, and return the arrays that fail."""
         same = {
             path
             for path, leaf in actual.items()
@@ -278,6 +293,7 @@ class Comparison(NamedTuple):
         return [each for each in differences if each.failed]
 
     def _problem(self, actual: Source, expected: Source) -> str | None:
+        """Say why the elements of two arrays can't be compared, if they can't."""
         dtypes = actual.dtype, expected.dtype
         if dtypes[0] != dtypes[1] and _are_times(*dtypes) and actual.shape == expected.shape:
             # Each is stored in the coarsest unit that holds it.
@@ -320,7 +336,7 @@ def _are_times(first: str, second: str) -> bool:
 
 
 def _shaped_like(source: Source, other: Source) -> Source:
-    """One implementation may keep a batch axis of length 1 that the other drops."""
+    """Reshape a point like its partner, since one model may drop an axis of length 1."""
     sides = [[side for side in x.shape if side != 1] for x in (source, other)]
     if isinstance(source, Leaf) and not source.sketch_of and sides[0] == sides[1]:
         return dataclasses.replace(source, array=source.array.reshape(other.shape))
@@ -352,7 +368,7 @@ def _live_reference(expected: Leaf, actual: Leaf) -> Reference:
 
 
 def _find_fork(actual: Source, expected: Source, found: Difference) -> None:
-    """Token sequences that fork often end at different lengths, so compare their common start."""
+    """Find where two token sequences fork, though they end at different lengths."""
     comparable = (
         is_integer(actual.dtype)
         and not (actual.sketch_of or expected.sketch_of)

@@ -1,1 +1,1 @@
-"""Finding where inside a computation the bits diverge."""
+"""Finds where inside a computation the bits diverge."""

@@ -1,4 +1,4 @@
-"""Context managers that observe one run. Each can be sent to the process that makes the run."""
+"""Defines context managers that observe one run. Each can be sent to another process."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ from pytest_numgold.runtime.operators import Call, gives_numbers, intercepted, i
 
 
 class InstrumentResult(Struct):
-    """Filled in as the run ends."""
+    """Holds what an instrument saw. It is filled in as the run ends."""
 
     findings: list[Finding] = []
     operators: int = 0
@@ -25,10 +25,13 @@ class InstrumentResult(Struct):
 
 
 class Instrument:
-    is_active = False  # any one: they can't be nested
+    """This is the base of the instruments. A subclass implements `_watching`."""
+
+    is_active = False  # This is true while any instrument runs, since they can't be nested.
 
     def __enter__(self) -> InstrumentResult:
-        seen, self._stack = InstrumentResult(), ExitStack()
+        seen = InstrumentResult()
+        self._stack = ExitStack()
         self._stack.callback(setattr, Instrument, "is_active", False)
         Instrument.is_active = True
         self._stack.enter_context(self._watching(seen))
@@ -41,7 +44,10 @@ class Instrument:
         raise NotImplementedError
 
     def run(self, function: Callable[[], object]) -> InstrumentResult:
-        """Coverage and debuggers pause meanwhile. They need that to begin and end in one frame."""
+        """Observe one call of a function.
+
+        Coverage and debuggers pause meanwhile. They need that to begin and end in one frame.
+        """
         outer = sys.gettrace()
         sys.settrace(None)
         try:
@@ -53,15 +59,20 @@ class Instrument:
 
 
 class Replaying(Instrument):
+    """Reruns each torch operator as it comes."""
+
     def __init__(self, widths: Sequence[int], *, thorough: bool) -> None:
-        self.widths, self.thorough = widths, thorough
+        self.widths = widths
+        self.thorough = thorough
 
     @contextmanager
     def _watching(self, seen: InstrumentResult) -> Iterator[None]:
-        replay, sites = Replay(self.widths, thorough=self.thorough), Sites()
+        replay = Replay(self.widths, thorough=self.thorough)
+        sites = Sites()
         with uncompiled(), intercepted(lambda call: replay.run(call, sites.here())):
             yield
-        seen.findings, seen.operators = replay.findings(), replay.calls.total()
+        seen.findings = replay.findings()
+        seen.operators = replay.calls.total()
         seen.compiled_code = sites.saw_compiled_code
 
 
@@ -69,19 +80,19 @@ class Stepping(Instrument):
     """Tells `on_step` of each line of the project, and of each operator if asked."""
 
     def __init__(self, on_step: Callable[[Step], None], *, operators: bool) -> None:
-        self.on_step, self.operators = on_step, operators
+        self.on_step = on_step
+        self.operators = operators
 
     @contextmanager
     def _watching(self, seen: InstrumentResult) -> Iterator[None]:
-        lines, sites = (
-            Lines(lambda site, arrays: self.on_step(Step(site, None, (), arrays))),
-            Sites(),
-        )
+        lines = Lines(lambda site, arrays: self.on_step(Step(site, None, (), arrays)))
+        sites = Sites()
 
         def handle(call: Call) -> Any:
             if lines.is_reading:
                 return call.run()
-            site, returned = sites.here(), call.run()
+            site = sites.here()
+            returned = call.run()
             if gives_numbers(call.operator) and site.line:
                 written = call.written
                 inputs = [
@@ -101,8 +112,11 @@ class Stepping(Instrument):
 
 
 class Spooling(Instrument):
+    """Writes the digests of each step to a file."""
+
     def __init__(self, path: Path, *, operators: bool) -> None:
-        self.path, self.operators = path, operators
+        self.path = path
+        self.operators = operators
 
     @contextmanager
     def _watching(self, seen: InstrumentResult) -> Iterator[None]:

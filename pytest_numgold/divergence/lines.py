@@ -1,4 +1,4 @@
-"""The arrays that each line of the project's own code leaves behind, by `sys.settrace`."""
+"""Traces the arrays that each line of the project's own code leaves behind."""
 
 import ast
 import linecache
@@ -17,23 +17,26 @@ from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.runtime.operators import enters_compiled_code
 from pytest_numgold.values.libraries import is_array, is_instance, is_tensor
 
+# Every line is read, so only this many items of a container are, and only this deep.
 _MOST_ITEMS = 64
+_DEEPEST = 2
 _ALLOCATORS = {
     "numpy": ("empty", "empty_like"),
     "cupy": ("empty", "empty_like"),
     "torch": ("empty", "empty_like", "empty_strided"),
 }
-_DEEPEST = 2
 
 Tracer = Callable[[FrameType, str, Any], Any]
 
-# A name and its attributes, such as ("self", "state").
+# A chain is a name and its attributes, such as ("self", "state").
 Chain = tuple[str, ...]
 
 _CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "default_timer", "timer"})
 
 
 class Statement(NamedTuple):
+    """Says what one statement of the source may change."""
+
     line: int
     changes: tuple[Chain, ...]  # what it assigns to, calls a method of, or passes to a call
     allocator: Chain  # the function in `target = function(...)`, whose target then comes first
@@ -41,7 +44,7 @@ class Statement(NamedTuple):
 
 
 class Lines:
-    """`on_step` gets each statement of the calling thread as it ends, and what it may change."""
+    """Tells `on_step` of each statement of this thread as it ends, and what it may change."""
 
     def __init__(self, on_step: Callable[[Site, list[Any]], None]) -> None:
         self.on_step = on_step
@@ -58,13 +61,15 @@ class Lines:
             sys.settrace(outer)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
+        """Return the trace function for a new frame, if it is the project's and isn't compiled."""
         code = frame.f_code
         if enters_compiled_code(code):
             self._compiled_depth += 1
             return self._in_compiled_code
         if self._compiled_depth or author_of(code.co_filename) is not Author.PROJECT:
             return None
-        statements, running = statements_of(code.co_filename), None
+        statements = statements_of(code.co_filename)
+        running = None
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Tracer:
             nonlocal running
@@ -74,7 +79,8 @@ class Lines:
                 event == "return" or (event == "line" and (now and now.line) != running.line)
             ):
                 self._end(running, frame, argument)
-            running = now if event == "line" else running
+            if event == "line":
+                running = now
             if event == "exception" and running:  # so it has bound nothing
                 running = running._replace(allocator=())
             return on_event
@@ -82,10 +88,12 @@ class Lines:
         return on_event
 
     def _in_compiled_code(self, frame: FrameType, event: str, argument: Any) -> Tracer:
-        self._compiled_depth -= event == "return"
+        if event == "return":
+            self._compiled_depth -= 1
         return self._in_compiled_code
 
     def _end(self, statement: Statement, frame: FrameType, returned: Any) -> None:
+        """Read the arrays that a statement has left behind."""
         self.is_reading = True
         try:
             names = frame.f_locals
@@ -103,7 +111,7 @@ class Lines:
 
 
 def _resolved(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> Any:
-    """As far as that takes no call of a property."""
+    """Follow a chain up to its first array, without calling a property."""
     value = names.get(chain[0], others.get(chain[0]))
     for name in chain[1:]:
         attributes = getattr(value, "__dict__", {})
@@ -114,11 +122,16 @@ def _resolved(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any])
 
 
 def arrays_of(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
-    """Integers are left out, since a width or a process id differs by design."""
+    """Yield the arrays in a value, and its plain `floats` if asked.
+
+    Integers are left out, since a width or a process id differs by design.
+    """
     if isinstance(value, np.ndarray):
-        yield from [value] if value.dtype.kind in "biufcV" else []
+        if value.dtype.kind in "biufcV":
+            yield value
     elif isinstance(value, float | complex | np.inexact):
-        yield from [value] if floats or isinstance(value, np.generic) else []
+        if floats or isinstance(value, np.generic):
+            yield value
     elif (
         is_array(value)
         or is_instance(value, "jax", "Array")
@@ -129,19 +142,21 @@ def arrays_of(value: Any, floats: bool, depth: int = 0) -> Iterator[Any]:
     elif is_instance(value, "pandas", "DataFrame", "Series"):
         yield from arrays_of(np.asarray(value), floats)
     elif depth < _DEEPEST and isinstance(value, dict | list | tuple):
-        # The end, which is where a loop appends.
-        for item in islice(
-            reversed(value.values() if isinstance(value, dict) else value), _MOST_ITEMS
-        ):
+        # Read the end, which is where a loop appends.
+        items = value.values() if isinstance(value, dict) else value
+        for item in islice(reversed(items), _MOST_ITEMS):
             yield from arrays_of(item, floats, depth + 1)
     elif depth == 0 and not isinstance(value, type | type(sys)):
-        # By name, since another release of its class may set them in another order.
+        # Sort by name, since another release of its class may set them in another order.
         for _, item in sorted(getattr(value, "__dict__", {}).items(), key=lambda x: str(x[0])):
             yield from arrays_of(item, False, _DEEPEST)
 
 
 def _is_allocator(function: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
-    """By what it is, since a function of the project may have any name."""
+    """Tell whether a name stands for a function such as `np.empty`.
+
+    It goes by the object, since a function of the project may have any name.
+    """
     if not function:
         return False
     if function[1:] and function[-1] == "new_empty":
@@ -155,7 +170,7 @@ def _is_allocator(function: Chain, names: Mapping[str, Any], others: Mapping[str
 
 
 def _bound(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) -> Any:
-    """None unless each name of the chain is a plain attribute."""
+    """Return the value of a chain, or None unless each name in it is a plain attribute."""
     value = names.get(chain[0], others.get(chain[0]))
     for name in chain[1:]:
         if hasattr(type(value), name):  # such as a property
@@ -165,7 +180,7 @@ def _bound(chain: Chain, names: Mapping[str, Any], others: Mapping[str, Any]) ->
 
 
 def _clear(array: Any) -> None:
-    """Memory that was just allocated would differ in every line that fills a part of it."""
+    """Zero new memory, which would otherwise differ in every line that fills a part of it."""
     with suppress(TypeError, ValueError, RuntimeError):
         if getattr(array, "dtype", object) != object:  # noqa: E721
             array[...] = 0
@@ -184,8 +199,9 @@ def statement_nodes(file: str) -> list[ast.stmt]:
 
 @lru_cache(maxsize=256)
 def statements_of(file: str) -> dict[int, Statement]:
-    """By each of their lines. Of a loop or a branch, only the head counts."""
-    statements, readings = {}, set[Chain]()
+    """Map each line of a file to its statement. Of a loop or a branch, only the head counts."""
+    statements = {}
+    readings: set[Chain] = set()  # the names that hold a reading of a clock
     for node in statement_nodes(file):
         parts = [x for part in head_of(node) for x in ast.walk(part)]
         calls = [part for part in parts if isinstance(part, ast.Call)]
@@ -194,7 +210,8 @@ def statements_of(file: str) -> dict[int, Statement]:
         is_timing = any(_called(call) in _CLOCKS for call in calls) or any(
             chain_of(part) in readings for part in parts
         )
-        readings |= targets - {()} if is_timing else set()
+        if is_timing:
+            readings |= targets - {()}
         changes = (*sorted(targets - {()}), *sorted(passed - targets - {()}))
         last = max(getattr(part, "end_lineno", 0) or 0 for part in parts) if parts else node.lineno
         for line in range(node.lineno, max(last, node.lineno) + 1):
@@ -203,9 +220,13 @@ def statements_of(file: str) -> dict[int, Statement]:
 
 
 def _assigned_call(node: ast.stmt) -> Chain:
-    """The function of a statement such as `self.x = np.empty(n)`, without a subscript or `out=`."""
-    if not (isinstance(node, ast.Assign) and isinstance(call := node.value, ast.Call)):
+    """Return the function of a statement such as `self.x = np.empty(n)`.
+
+    A statement with a subscript or `out=` has none.
+    """
+    if not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)):
         return ()
+    call = node.value
     parts = (x for side in (*node.targets, call.func) for x in ast.walk(side))
     is_plain = all(isinstance(x, ast.Name | ast.Attribute | ast.expr_context) for x in parts)
     binds_more = any(isinstance(x, ast.NamedExpr) for x in ast.walk(call))
@@ -214,6 +235,7 @@ def _assigned_call(node: ast.stmt) -> Chain:
 
 
 def head_of(node: ast.stmt) -> list[ast.AST]:
+    """Return the parts of a statement, without the statements nested in it."""
     nested = (ast.stmt, ast.ExceptHandler, ast.match_case)
     return [child for child in ast.iter_child_nodes(node) if not isinstance(child, nested)]
 
@@ -230,7 +252,7 @@ def _called(call: ast.Call) -> str:
 
 
 def chain_of(node: ast.AST) -> Chain:
-    """Up to the first subscript. Empty for what doesn't start from a name."""
+    """Return a dotted name up to its first subscript, or () if it starts from no name."""
     names: list[str] = []
     while isinstance(node, ast.Attribute | ast.Subscript):
         names = [node.attr, *names] if isinstance(node, ast.Attribute) else []

@@ -1,4 +1,4 @@
-"""Rerunning each torch operator on the same inputs, so that every guilty one shows in one pass."""
+"""Reruns each torch operator on the same inputs, so that every guilty one shows in one pass."""
 
 import sys
 import time
@@ -20,27 +20,35 @@ from pytest_numgold.runtime.operators import (
     is_repeatable,
 )
 
+# An operator that one rerun hasn't cleared gets this many more, since a race may repeat its bits.
 _RERUNS = 8
-# For an operator that torch replaces in deterministic mode, since a race can be rare.
-_MOST_RERUNS, _MOST_SECONDS = 500, 2.0
+# An operator that torch replaces in deterministic mode gets more, since a race can be rare.
+_MOST_RERUNS = 500
+_MOST_SECONDS = 2.0
+# Those reruns are slow, so only the first calls from each line get them.
 _CALLS_EXAMINED = 2
 _DETERMINISTIC = "deterministic() or its marker"
 
-# An operator and the line that calls it, in whichever module.
-Place = tuple[str, Site]
+# This is an operator and the line that calls it, in whichever module.
+CallSite = tuple[str, Site]
 
 
 class Replay:
-    """With `thorough`, it also compares with the CPU, and 16 bits with a wider type."""
+    """Reruns the operators of one run, at its own width and at the others, and keeps the faults.
+
+    With `thorough`, it also compares with the CPU, and 16 bits with a wider type.
+    """
 
     def __init__(self, widths: Sequence[int], *, thorough: bool) -> None:
-        self.widths, self.thorough = widths, thorough
-        self.calls: Counter[Place] = Counter()
-        self._findings: dict[tuple[Fault, Place], Finding] = {}
-        self._modules: dict[tuple[Fault, Place], set[str | None]] = {}
-        self._examined: Counter[Place] = Counter()
+        self.widths = widths
+        self.thorough = thorough
+        self.calls: Counter[CallSite] = Counter()
+        self._findings: dict[tuple[Fault, CallSite], Finding] = {}
+        self._modules: dict[tuple[Fault, CallSite], set[str | None]] = {}
+        self._examined: Counter[CallSite] = Counter()
 
     def run(self, call: Call, site: Site) -> Any:
+        """Run one operator for its caller, and examine it on the side."""
         if not gives_numbers(call.operator) or call.name in MOVING or not is_repeatable(call):
             return call.run()
         if not (call.inputs and all(map(is_plain, call.inputs))):
@@ -59,7 +67,7 @@ class Replay:
         return returned
 
     def findings(self) -> list[Finding]:
-        """In the order in which they first ran. Of those that lose digits, only the worst."""
+        """Return the findings in the order of their first run. Of lost digits, keep the worst."""
         found = []
         for (fault, place), finding in self._findings.items():
             finding.calls = self.calls[place]
@@ -70,23 +78,25 @@ class Replay:
         worst = max(losses, key=lambda each: each.digits or 0, default=None)
         return [x for x in found if x.fault is not Fault.DIGITS or x is worst]
 
-    def _add(self, found: Finding, place: Place) -> None:
+    def _add(self, found: Finding, place: CallSite) -> None:
+        """Keep a finding, or count it with an earlier one of the same fault and place."""
         key = found.fault, place
         self._modules.setdefault(key, set()).add(found.site.module)
-        if (known := self._findings.setdefault(key, found)) is not found:
+        known = self._findings.setdefault(key, found)
+        if known is not found:
             known.count += 1
             known.ulps = known.ulps and max(known.ulps, found.ulps or 0)
             known.digits = known.digits and max(known.digits, found.digits or 0)
 
-    def _examine(self, again: "_Rerun", results: list[Any], place: Place) -> Iterator[Finding]:
+    def _examine(self, again: "_Rerun", results: list[Any], place: CallSite) -> Iterator[Finding]:
         if again.call.name not in CASTS:
             yield from self._unsteady(again, results, place)
         if self.thorough:
             yield from precision.against_the_cpu(again.fresh(), results)
             yield from precision.against_a_wider_type(again.fresh(), results)
 
-    def _unsteady(self, again: "_Rerun", results: list[Any], place: Place) -> Iterator[Finding]:
-        """One rerun clears most operators."""
+    def _unsteady(self, again: "_Rerun", results: list[Any], place: CallSite) -> Iterator[Finding]:
+        """Look for a race, or a dependence on the width. One rerun clears most operators."""
         own = sys.modules["torch"].get_num_threads()
         others = [x for x in self.widths if x != own and results[0].device.type == "cpu"]
         by_width = {width: again.at(width) for width in others or [own]}
@@ -96,29 +106,31 @@ class Replay:
         known = self._findings.get((Fault.RUN, place))
         self._examined[place] += 1
         if not known and self._examined[place] <= _CALLS_EXAMINED:
-            for width, first in {
-                own: results,
-                **{x: moved[x] for x in others if x in moved},
-            }.items():
+            firsts = {own: results} | {x: moved[x] for x in others if x in moved}
+            for width, first in firsts.items():
                 if race := _race(again, width, first, moved.get(own) if width == own else None):
                     yield race
                     return
-        for width, other in list(moved.items())[:1]:
+        if moved:
+            width, other = next(iter(moved.items()))
             found = Finding(fault=Fault.WIDTH, site=Site(), ulps=ulps_between(other, results))
             if known or width == own:
-                found.fault, found.condition = Fault.RUN, f"at width {width}"
+                found.fault = Fault.RUN
+                found.condition = f"at width {width}"
             else:
                 found.condition = f"at widths {own} and {width}"
-                is_first = (Fault.WIDTH, place) not in self._findings
-                found.cure = again.cure([own, width]) if is_first else None
+                if (Fault.WIDTH, place) not in self._findings:
+                    found.cure = again.cure([own, width])
             yield found
 
 
 def _race(
     again: "_Rerun", width: int, first: list[Any], second: list[Any] | None
 ) -> Finding | None:
+    """Rerun an operator at one width until its bits differ from the `first`, or give up."""
     is_suspect = not again.is_its_own_deterministic_form(width, first)
-    deadline, reruns = time.monotonic() + _MOST_SECONDS, 0
+    deadline = time.monotonic() + _MOST_SECONDS
+    reruns = 0
     while second is None or same_bits(first, second):
         reruns += 1
         if reruns > _RERUNS and (
@@ -137,7 +149,7 @@ def _race(
 
 
 class _Rerun:
-    """Made before the operator runs, since it may overwrite its arguments."""
+    """Runs one call again. Make it before the operator runs, which may overwrite arguments."""
 
     def __init__(self, call: Call) -> None:
         self.call = _with_copies(call)
@@ -151,11 +163,13 @@ class _Rerun:
             return _comparable(call.results(call.run()))
 
     def is_its_own_deterministic_form(self, width: int, results: list[Any]) -> bool:
+        """Tell whether deterministic mode gives the same bits as these results."""
         with suppress(RuntimeError):  # it has none
             return same_bits(self.at(width, deterministic=True), results)
         return False
 
     def cure(self, widths: Sequence[int]) -> str | None:
+        """Return the advice of deterministic mode, if that gives the same bits at all `widths`."""
         with suppress(RuntimeError):
             first = self.at(widths[0], deterministic=True)
             if all(same_bits(self.at(x, deterministic=True), first) for x in widths[1:]):
@@ -164,13 +178,13 @@ class _Rerun:
 
 
 def _with_copies(call: Call) -> Call:
-    """Of what it writes to, with the same strides, since those choose the kernel."""
+    """Copy the tensors that a call writes to. They keep their strides, which choose a kernel."""
     copies = {id(x): x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in call.written}
     return call.mapped(lambda item: copies.get(id(item), item)) if copies else call
 
 
 def _comparable(results: list[Any]) -> list[Any]:
-    """After the first, bytes and lone integers are workspaces and seeds, which may be unset."""
+    """Leave out the later results that are workspaces and seeds, which may be unset."""
     return results[:1] + [
         x for x in results[1:] if x.is_floating_point() or (x.dim() and x.element_size() > 1)
     ]
@@ -178,6 +192,7 @@ def _comparable(results: list[Any]) -> list[Any]:
 
 @contextmanager
 def _torch_set(width: int, *, deterministic: bool) -> Iterator[None]:
+    """Run a block at a width, and perhaps in deterministic mode."""
     torch = sys.modules["torch"]
     with ExitStack() as stack:
         if width != torch.get_num_threads():

@@ -1,4 +1,4 @@
-"""Comparing an operator's results: with another run's, the CPU's, or those of a wider type."""
+"""Compares an operator's results with another run's, the CPU's, or those of a wider type."""
 
 import math
 import sys
@@ -14,8 +14,9 @@ from pytest_numgold.values.leaf import Leaf
 from pytest_numgold.values.walk import flatten
 
 _DIFFERENCES = ("add", "add_", "sub", "sub_", "rsub")
-# An underflow matters from this share of a result's total size.
+# Tiny elements underflow all the time. That matters from this share of a result's total size.
 _LEAST_LOST = 0.01
+# An operator that loses less than this many digits only rounds.
 _FEWEST_DIGITS = 1
 
 
@@ -24,6 +25,7 @@ def is_on_gpu(tensor: Any) -> bool:
 
 
 def on_the_cpu(call: Call) -> list[Any]:
+    """Run a call on copies of its inputs on the CPU, and return the results."""
     torch = sys.modules["torch"]
 
     def moved(item: Any) -> Any:
@@ -36,7 +38,10 @@ def on_the_cpu(call: Call) -> list[Any]:
 
 
 def against_the_cpu(call: Call, results: list[Any]) -> Iterator[Finding]:
-    """By the default tolerance. It passes over a kernel that only the GPU has."""
+    """Report a GPU's result that is beyond the default tolerance of the CPU's.
+
+    A kernel that only the GPU has is passed over.
+    """
     if not is_on_gpu(results[0]) or call.name in CASTS:
         return
     try:
@@ -49,14 +54,18 @@ def against_the_cpu(call: Call, results: list[Any]) -> Iterator[Finding]:
 
 
 def against_a_wider_type(call: Call, results: list[Any]) -> Iterator[Finding]:
+    """Report what a result of 16 bits has lost, by running the call in float32."""
     narrow = results[0]
     if not (narrow.is_floating_point() and narrow.element_size() == 2 and narrow.numel()):
         return
     precise = in_wider_type(call, 32)
     if not precise or precise[0].shape != narrow.shape:
         return
-    limits, wide, result = sys.modules["torch"].finfo(narrow.dtype), precise[0], narrow.float()
-    finite, sizes = wide.isfinite(), wide.nan_to_num(0, 0, 0).abs()
+    limits = sys.modules["torch"].finfo(narrow.dtype)
+    wide = precise[0]
+    result = narrow.float()
+    finite = wide.isfinite()
+    sizes = wide.nan_to_num(0, 0, 0).abs()
     lost = (result == 0) & (sizes < limits.tiny)
     # Casting a mask such as -1e9 is meant to give an infinity.
     is_mask = call.name in CASTS and bool((wide[result.isinf()] <= -1e9).all())
@@ -74,7 +83,7 @@ def against_a_wider_type(call: Call, results: list[Any]) -> Iterator[Finding]:
 
 
 def _cancellation(call: Call, size: float) -> float:
-    """A difference is exact, but magnifies the rounding of its terms by this much."""
+    """Return how far a difference, though exact itself, magnifies the rounding of its terms."""
     if call.name not in _DIFFERENCES:
         return 0.0
     return float(call.inputs[0].float().nan_to_num(0, 0, 0).abs().max().item()) / size
@@ -93,7 +102,7 @@ def _bits(tensor: Any) -> Any:
 
 
 def ulps_between(first: Sequence[Any], second: Sequence[Any]) -> float | None:
-    """At the element that is furthest off, of the result where that is the most."""
+    """Return the largest distance in ulps between the results of two runs."""
     pairs = zip(first, second, strict=False)
     found = (leaf_ulps(flatten(a)[""], flatten(b)[""]) for a, b in pairs if a.shape == b.shape)
     return max(filter(None, found), default=None)
@@ -105,13 +114,16 @@ def leaf_ulps(first: Leaf, second: Leaf) -> float | None:
 
 
 def describe(finding: Finding, call: Call, site: Site) -> Finding:
+    """Fill in the operator, the site and the inputs of a finding."""
     inputs = call.inputs
-    finding.site, finding.operator = site, str(call.operator.overloadpacket)
+    finding.site = site
+    finding.operator = str(call.operator.overloadpacket)
     finding.shapes, finding.dtype = shapes_and_dtype(inputs)
     return finding
 
 
 def shapes_and_dtype(tensors: Sequence[Any]) -> tuple[list[tuple[int, ...]], str | None]:
+    """Return the shapes of the first few tensors, and the dtype of the first that has floats."""
     typed = [*filter(is_inexact, tensors), *tensors]
     dtype = str(typed[0].dtype).removeprefix("torch.") if typed else None
     return [tuple(x.shape) for x in tensors[:4]], dtype

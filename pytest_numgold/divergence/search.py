@@ -1,4 +1,4 @@
-"""From runs that differ to the operators or the line that made them differ."""
+"""Goes from runs that differ to the operators or the line that made them differ."""
 
 import linecache
 import sys
@@ -13,7 +13,8 @@ from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.divergence.instruments import Instrument, InstrumentResult, Replaying, Spooling
 from pytest_numgold.divergence.steps import first_differences
 
-# Makes one run under an instrument at a width. Runs with one number may share a process.
+# A function of this type makes one run under an instrument at a width. Runs with one number may
+# share a process.
 Run = Callable[[Instrument, int | None, int], InstrumentResult]
 
 COMPILED_NOTE = (
@@ -35,12 +36,19 @@ def explain(
     thorough: bool = False,
     varies: bool = True,
 ) -> Explanation:
-    """Replay first. If no operator is guilty of what `varies`, compare whole runs step by step."""
+    """Find why a computation's bits differ between runs or widths.
+
+    Each operator is replayed first. If none is guilty of what `varies`, whole runs are compared
+    step by step.
+    """
     seen = InstrumentResult()
-    has_torch = "torch" in sys.modules if has_torch is None else has_torch
+    if has_torch is None:
+        has_torch = "torch" in sys.modules
     if has_torch:
         seen = run(Replaying([x for x in widths if x], thorough=thorough), widths[0], 0)
-    found = Explanation(seen.findings, [COMPILED_NOTE] * seen.compiled_code, seen.operators)
+    found = Explanation(seen.findings, operators=seen.operators)
+    if seen.compiled_code:
+        found.notes.append(COMPILED_NOTE)
     has_culprit = any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings)
     if varies and (seen.compiled_code or not has_culprit):
         operators = has_torch and not seen.compiled_code
@@ -56,11 +64,15 @@ def explain(
 def _divergences(
     run: Run, widths: Sequence[int | None], repeats: int, folder: Path, *, operators: bool
 ) -> Iterator[list[Finding]]:
-    """Variation from run to run comes first, since it would part the widths too."""
+    """Yield where each two runs part.
+
+    Variation from run to run comes first, since it would part the widths too.
+    """
 
     @cache
     def spool(width: int | None, number: int) -> Path:
-        run(Spooling(path := folder / f"{width}-{number}", operators=operators), width, number)
+        path = folder / f"{width}-{number}"
+        run(Spooling(path, operators=operators), width, number)
         return path
 
     for width in widths:
@@ -73,7 +85,7 @@ def _divergences(
 
 
 def located(finding: Finding) -> Finding:
-    """With its line of source, and with paths that mean the same on another machine."""
+    """Add a finding's line of source, and make its paths mean the same on another machine."""
     site = finding.site
     if site.line:
         finding.source = linecache.getline(site.line.file, site.line.number).strip()
@@ -82,6 +94,7 @@ def located(finding: Finding) -> Finding:
 
 
 def _shortened(line: Line | None) -> Line | None:
+    """Make a line's path relative to site-packages, or else to the working directory."""
     if line is None:
         return None
     path = Path(line.file)

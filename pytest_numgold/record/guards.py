@@ -11,8 +11,7 @@ from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.matching import width_of
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.record.changes import differences
-from pytest_numgold.report import words
-from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report import refusals, words
 from pytest_numgold.report.notices import blind_check_texts
 from pytest_numgold.results import Note
 from pytest_numgold.store.folder import Golden
@@ -21,11 +20,6 @@ from pytest_numgold.store.staged import StagedCapture
 
 # Each run comes with its staged arrays, and with how its bits relate to the golden.
 UnvettedRuns = Sequence[tuple[StagedCapture, Golden, Decision]]
-
-_CALIBRATION_ADVICE = (
-    "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens or "
-    "golden_calibrate = true. If the difference is expected, pass tol= or floor= to cover it."
-)
 
 
 def distance(
@@ -37,7 +31,7 @@ def distance(
 
 
 def _advice(settings: Settings) -> str:
-    return spread.EXPECTED_ADVICE if settings.probes else _CALIBRATION_ADVICE
+    return spread.EXPECTED_ADVICE if settings.probes else refusals.CALIBRATION_ADVICE
 
 
 def cover_spread(golden: Golden, runs: UnvettedRuns, settings: Settings) -> Iterator[Note]:
@@ -65,20 +59,11 @@ def require_agreement(
     first = golden.entry.first_case
     advice = _advice(settings)
     if not has_reference:
-        advice = (
-            f"Next: if the change is intended, record the test where the case {first!r} runs too, "
-            "or delete its golden with numgold rm."
-        )
+        advice = refusals.absent_case_advice(first)
     for run, staged, _ in runs:
         moved = distance(run, staged, golden, settings.defaults)
         if failures := [found for found in moved if not found.tolerated]:
-            lines = [
-                f"{run.name!r} of the case {run.case!r} disagrees with the case {first!r}, which "
-                f"gives the reference. At width {width_of(run.environment)}:",
-                *difference_lines(run.name, failures, "reference", traced=run.entry.trace),
-                advice,
-            ]
-            raise CaseError(run.case, "\n".join(lines))
+            raise CaseError(run.case, refusals.disagreement_text(run, first, failures, advice))
 
 
 def require_same_inputs(entry: Entry, runs: Sequence[StagedCapture]) -> None:

@@ -17,6 +17,7 @@ from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.environment.matching import is_upgrade, matches, usual_width, width_of
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.record import guards
+from pytest_numgold.report.refusals import left_out_text
 from pytest_numgold.results import Note
 from pytest_numgold.store.arrays import Reader
 from pytest_numgold.store.files import Files, Overlay
@@ -250,12 +251,7 @@ class Planner:
             ran = {usual_width(run.environment) for run in reference.runs}
             left_out = sorted(filter(None, set(map(usual_width, recorded)) - ran))
         if left_out:
-            widths = ", ".join(map(str, left_out))
-            raise GoldenError(
-                f"{reference.runs[0].name!r} changed, but this run left out width {widths}, so the "
-                "change may be a threading bug.\nNext: record the test at all of its widths, with "
-                "--widths, and with no --lf, -k width or [width=N] that deselects one."
-            )
+            raise GoldenError(left_out_text(reference.runs[0].name, left_out))
 
     def _record_reference(self, entry: Entry, case: CaseRuns, update: Update) -> Iterator[Note]:
         """Settle the entry's tolerances, and add the records of the runs that keep to them."""

@@ -1,4 +1,4 @@
-"""The arguments of `assert_golden` that might accept a mismatch, for the comparison to try."""
+"""Words the arguments of `assert_golden` that might accept a mismatch, so they can be tried."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,8 @@ from pytest_numgold.values.leaf import Leaf, Source, gather
 
 
 class Advice(NamedTuple):
+    """Holds some arguments as the user would type them, and the rules that they come to."""
+
     arguments: str
     rules: Rules  # the test's own with them
 
@@ -20,15 +22,22 @@ class Advice(NamedTuple):
 def advice_for(
     differences: Sequence[Difference], actual: Mapping[str, Source], rules: Rules
 ) -> Advice | None:
-    """By key, so that the other parts of the value stay as strict as they are."""
+    """Turn the cures of the failing arrays into arguments, or return None if there are none.
+
+    They go by key, so that the other parts of the value stay as strict as they are.
+    """
     given: dict[str, dict[str, object]] = {}
-    for found in (x for x in differences if x.cure and not x.tolerated):
-        path, cure = found.path, found.cure
+    for found in differences:
+        if not found.cure or found.tolerated:
+            continue
+        path = found.path
+        cure = found.cure
         if isinstance(cure, Order):
             if not (whole := _whole_rows(cure, path, actual)):
                 return None
             path, cure = whole
-        for argument, setting in (cure if isinstance(cure, dict) else {"compare": cure}).items():
+        keywords = cure if isinstance(cure, dict) else {"compare": cure}
+        for argument, setting in keywords.items():
             given.setdefault(argument, {})[path] = setting
     if not given:
         return None
@@ -52,11 +61,16 @@ def _in_memory(source: Source) -> Leaf:
 
 
 def _whole_rows(rule: Order, path: str, actual: Mapping[str, Source]) -> tuple[str, Order] | None:
-    """None if it would part an array from others of its length, as a field from its mesh."""
-    source, rule = actual[path], Order(rule.axis)
+    """Return the path and the rule that reorder an array, or the whole table that it is in.
+
+    Return None if that would part the array from others of its length, as a field from its mesh.
+    """
+    source = actual[path]
+    rule = Order(rule.axis)
     if isinstance(source, Leaf) and source.axes and source.axes.names:
-        is_grid = len(source.axes.names) > 1
-        path, rule = source.axes.table, rule if is_grid else Order(0)
+        path = source.axes.table
+        if len(source.axes.names) == 1:  # It is a column of a table, and no grid.
+            rule = Order(0)
     lengths = set(source.shape if rule.axis is None else [source.shape[rule.axis]])
     others = (x for other, x in actual.items() if not other.startswith(path))
     return None if any(lengths.intersection(x.shape) for x in others) else (path, rule)
@@ -69,6 +83,7 @@ def _argument(name: str, settings: Mapping[str, object]) -> str:
 
 
 def keyword(argument: str, path: str, setting: object) -> str:
+    """Write one argument for one array, such as `atol={"counts": 2}`."""
     return _argument(argument, {path: setting})
 
 

@@ -1,4 +1,4 @@
-"""Where an array's errors lie and how large they are, small enough to draw."""
+"""Sums up where an array's errors lie and how large they are, small enough to draw."""
 
 import math
 import re
@@ -10,15 +10,17 @@ from pytest_numgold.compare.differences import Difference, Picture
 from pytest_numgold.values.dtypes import Array, float_format
 from pytest_numgold.values.leaf import Leaf, Source, paired_blocks
 
+# A report holds a picture for each failure, so a picture has few cells or points.
 _GRID_SIDE = 32
 _CURVE_POINTS = 128
 _ULP_EDGES = np.array([0, *(4.0**power for power in range(12))])
+# A last axis this short holds the colours of an image, as in RGBA.
 _MOST_CHANNELS = 4
 _SPATIAL = re.compile(r"lat\w*|lon\w*|[xy]|height|width|south_north|west_east", re.IGNORECASE)
 
 
 def spatial_axes(source: Source) -> list[int]:
-    """Up to two: by their names, or else the last, but for the colours of an image."""
+    """Return up to two axes to draw: by their names, or else the last before any colours."""
     axes = [axis for axis, side in enumerate(source.shape) if side > 1]
     named = [axis for axis in axes if _SPATIAL.fullmatch(_name_of(source, axis))]
     if len(named) >= 2:
@@ -34,25 +36,29 @@ def _name_of(source: Source, axis: int) -> str:
 
 @np.errstate(all="ignore")
 def draw(pair: Pair, found: Difference) -> Picture:
-    """The plane of the spatial axes that holds the worst element. Integers count 1 as an ulp."""
+    """Draw the plane that holds the worst element. Integers count 1 as an ulp."""
     assert found.worst and found.allowance
-    shape, plane, worst = pair.actual.shape, spatial_axes(pair.actual), found.worst.index
+    shape = pair.actual.shape
+    plane = spatial_axes(pair.actual)
+    worst = found.worst.index
     height, width = [1, *(shape[axis] for axis in plane)][-2:]
     rows = min(height, _GRID_SIDE)
     columns = min(width, _CURVE_POINTS if rows == 1 else _GRID_SIDE)
-    grid, (non_finite, beyond) = np.zeros((rows, columns)), np.zeros((2, rows, columns), bool)
-    counts, is_uniform = np.zeros(len(_ULP_EDGES) + 1, np.int64), True
+    grid = np.zeros((rows, columns))
+    non_finite = np.zeros((rows, columns), bool)
+    beyond = np.zeros((rows, columns), bool)
+    counts = np.zeros(len(_ULP_EDGES) + 1, np.int64)
+    is_uniform = True
     others = [axis for axis, side in enumerate(shape) if side > 1 and axis not in plane]
     for offset, *blocks in paired_blocks(pair.actual, pair.expected, pair.changed_blocks):
         actual, expected = pair.widen(*blocks)
         errors = block_errors(actual, expected, pair.dtype)[0].astype(np.float64)
-        limits, places = pair.limits(found.allowance, offset, expected), np.flatnonzero(errors)
+        limits = pair.limits(found.allowance, offset, expected)
+        places = np.flatnonzero(errors)
         is_uniform &= not limits.ndim
-        steps = (
-            ulp(np.abs(expected[places]), found.computed_in or pair.dtype)
-            if float_format(pair.dtype)
-            else 1
-        )
+        steps = 1
+        if float_format(pair.dtype):
+            steps = ulp(np.abs(expected[places]), found.computed_in or pair.dtype)
         counts += np.bincount(
             np.searchsorted(_ULP_EDGES, errors[places] / steps), minlength=len(counts)
         )
@@ -60,10 +66,8 @@ def draw(pair: Pair, found: Difference) -> Picture:
             places = places[np.unravel_index(offset + places, shape)[axis] == worst[axis]]
         index = np.unravel_index(offset + places, shape)
         down, across = [np.zeros_like(places), *(index[axis] for axis in plane)][-2:]
-        cells, is_finite = (
-            (down * rows // height, across * columns // width),
-            np.isfinite(errors[places]),
-        )
+        cells = (down * rows // height, across * columns // width)
+        is_finite = np.isfinite(errors[places])
         np.maximum.at(grid, cells, np.where(is_finite, errors[places], 0))
         np.logical_or.at(non_finite, cells, ~is_finite)
         np.logical_or.at(beyond, cells, (errors > limits)[places])
