@@ -1,4 +1,4 @@
-"""What can go wrong besides a mismatch, which is a plain AssertionError."""
+"""Defines what can go wrong besides a mismatch, which is a plain AssertionError."""
 
 
 class GoldenError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Reading TOML, which joined the standard library in Python 3.11."""
+"""Provides a reader of TOML, which joined the standard library in Python 3.11."""
 
 import sys
 

@@ -1,7 +1,7 @@
-"""Rules for `compare=`: what may differ between two values that mean the same.
+"""These rules for `compare=` say what may differ between two values that mean the same.
 
-Each aligns an array to its reference before the comparison within tolerance. A bitwise check
-still takes the raw bits.
+Each aligns an array to its reference before the comparison within tolerance. A bitwise check still
+takes the raw bits.
 """
 
 import math

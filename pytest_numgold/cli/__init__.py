@@ -1,4 +1,4 @@
-"""The `numgold` command. It exits with 1 on damage, and with 2 on bad usage."""
+"""Implements the `numgold` command. It exits with 1 on damage, and with 2 on bad usage."""
 
 import argparse
 import io
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:  # as under `| head`. Python would flush again as it ends
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # as a shell reports the signal SIGPIPE
     except (UsageError, GitError, GoldenError, OSError) as error:
         print(f"numgold: {error}", file=sys.stderr)
         return 1 if isinstance(error, GoldenError) else 2

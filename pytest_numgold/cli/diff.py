@@ -1,4 +1,4 @@
-"""`numgold diff`."""
+"""Implements `numgold diff`."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -19,12 +19,13 @@ from pytest_numgold.store.survey import Address, Found, goldens_in, origins_of
 
 
 def diff(options: Namespace) -> int:
+    """Print what changed between the goldens of two revisions or folders."""
     goldens = main_goldens()
     golden_dir = (options.golden_dir or goldens.folder).resolve()
     with ExitStack() as stack:
 
         def side(name: str | None) -> tuple[Path, str]:
-            """Its folder, and its name in a heading."""
+            """Return the folder of one side, and its name in a heading."""
             if name is None:
                 return golden_dir, "the working tree"
             if Path(name).is_dir() and not _is_revision(name, golden_dir):
@@ -32,7 +33,8 @@ def diff(options: Namespace) -> int:
             scratch = Path(stack.enter_context(TemporaryDirectory()))
             return _export(name, golden_dir, scratch), revision_label(golden_dir, name) or name
 
-        (old, old_name), (new, new_name) = side(options.old), side(options.new)
+        old, old_name = side(options.old)
+        new, new_name = side(options.new)
         if not (old.is_dir() or new.is_dir()):
             raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
         comparison = Comparison(defaults=defaults_in(goldens), pictures=bool(options.html))
@@ -60,15 +62,18 @@ def _changes(
     comparison: Comparison,
     may_lack_arrays: bool,
 ) -> Iterator[Change]:
+    """Describe each golden that differs, following those that moved to another test."""
     origins = origins_of(before, after)
     left = set(origins.values())
     for spot in sorted(before.keys() | after.keys()):
-        was, now = None if spot in left else before.get(spot), after.get(spot)
+        was = None if spot in left else before.get(spot)
+        now = after.get(spot)
         if spot in origins:
             if was:  # it was overwritten
                 yield describe_change(was.test, spot[1], was.golden, None, comparison)
             was = before[origins[spot]]
-        if not (latest := now or was):
+        latest = now or was
+        if not latest:
             continue
         rules = latest.golden.entry.rules
         versions = (was and was.golden, now and now.golden)
@@ -80,7 +85,8 @@ def _changes(
             may_lack_arrays=may_lack_arrays,
         )
         if was and spot in origins:
-            change.action, change.old_test = "moved to another test", was.test
+            change.action = "moved to another test"
+            change.old_test = was.test
             if was.test == latest.test:  # with its folder, and not yet recorded there
                 change.test = spot[0]
         if change.action != "unchanged":
@@ -99,10 +105,12 @@ def _is_revision(name: str, near: Path) -> bool:
 
 
 def _export(revision: str, golden_dir: Path, scratch: Path) -> Path:
+    """Copy the goldens of a revision into `scratch`, and return their folder."""
     top = Path(git(golden_dir, "rev-parse", "--show-toplevel"))
     if not _is_revision(revision, top):
         raise UsageError(f"{revision!r} is neither a git revision nor a folder")
-    folder, tree = golden_dir.relative_to(top.resolve()).as_posix(), _tree(revision, top)
+    folder = golden_dir.relative_to(top.resolve()).as_posix()
+    tree = _tree(revision, top)
     if git(top, "ls-tree", tree, "--", folder):
         export_folder(top, tree, folder, scratch / "tree")
     return scratch / "tree" / folder

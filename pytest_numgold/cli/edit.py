@@ -1,4 +1,4 @@
-"""`numgold mv` and `numgold rm`."""
+"""Implements `numgold mv` and `numgold rm`."""
 
 import os
 from argparse import Namespace
@@ -21,36 +21,43 @@ from pytest_numgold.store.owners import Owner
 from pytest_numgold.store.survey import manifest_paths
 from pytest_numgold.store.writer import Writer, locked_writers
 
+# The move of a whole folder is only counted, since its list would fill the screen.
+_MOST_LISTED = 20
+
 
 class _Test(NamedTuple):
+    """Names the golden of one test in one goldens folder."""
+
     goldens: GoldensFolder
     key: str
 
     def read(self) -> tuple[dict[str, Entry], dict[str, Entry]]:
-        """This project's entries, and those of others that share the folder."""
+        """Return this project's entries, and those of others that share the folder."""
         manifest = Folder(Files(self.goldens.folder)).manifest_of(self.key)
-        entries, owner = manifest.entries if manifest else {}, Owner(*self.goldens)
+        entries = manifest.entries if manifest else {}
+        owner = Owner(*self.goldens)
         own = {name: x for name, x in entries.items() if owner.has_project_of(x, self.key)}
         return own, {name: x for name, x in entries.items() if name not in own}
 
 
 def move(options: Namespace) -> int:
-    """All or nothing. Against a kill, each golden arrives before it leaves its old place."""
+    """Move goldens, all or none. Each arrives before it leaves, in case the command is killed."""
     if len(options.ids) % 2:
         raise UsageError("mv takes pairs of ids: OLD NEW")
     tests = [_test_of(argument, options.golden_dir) for argument in options.ids]
     with locked_writers(test.goldens.folder for test in tests) as writers:
-        pairs = [
-            x for old, new in zip(tests[::2], tests[1::2], strict=True) for x in _expanded(old, new)
-        ]
+        pairs = []
+        for old, new in zip(tests[::2], tests[1::2], strict=True):
+            pairs += _expanded(old, new)
         _refuse_collisions(pairs)
         with ExitStack() as undo:
             for old, new in _in_safe_order(dict(pairs)):
                 _move(old, new, writers)
                 undo.callback(_move, new, old, writers)
             undo.pop_all()
-    for old, new in pairs if len(pairs) <= 20 else ():
-        print(f"{old.key} -> {new.key}")
+    if len(pairs) <= _MOST_LISTED:
+        for old, new in pairs:
+            print(f"{old.key} -> {new.key}")
     print(f"moved the goldens of {words.count(len(pairs), 'test')}")
     return 0
 
@@ -64,7 +71,9 @@ def _test_of(argument: str, folder: Path | None) -> _Test:
 
 
 def _expanded(old: _Test, new: _Test) -> list[tuple[_Test, _Test]]:
-    (file, colons, _), folder = old.key.partition("::"), Folder(Files(old.goldens.folder))
+    """Turn the move of a function, class, file or folder into one move for each golden in it."""
+    (file, colons, _) = old.key.partition("::")
+    folder = Folder(Files(old.goldens.folder))
     keys = []
     is_one = "[" in old.key.partition("::")[2]
     start = mirror(old.goldens, old.key if is_one else file)
@@ -94,6 +103,7 @@ def _expanded(old: _Test, new: _Test) -> list[tuple[_Test, _Test]]:
 
 
 def _refuse_collisions(pairs: list[tuple[_Test, _Test]]) -> None:
+    """Refuse moves that would overwrite a golden."""
     olds, news = {old for old, _ in pairs}, {new for _, new in pairs}
     if not len(olds) == len(news) == len(pairs):
         raise UsageError("two of the moves have the same source or the same target")
@@ -106,11 +116,16 @@ def _refuse_collisions(pairs: list[tuple[_Test, _Test]]) -> None:
 
 
 def _in_safe_order(pending: dict[_Test, _Test]) -> Iterator[tuple[_Test, _Test]]:
-    """No move overwrites a golden that has yet to leave. A circle takes a detour."""
+    """Order moves so that none overwrites a golden that has yet to leave.
+
+    A circle of moves takes a detour.
+    """
     while pending:
         chain = [next(iter(pending))]
-        while (target := pending[chain[-1]]) in pending and target != chain[0]:
+        target = pending[chain[0]]
+        while target in pending and target != chain[0]:
             chain.append(target)
+            target = pending[target]
         if target == chain[0]:
             aside = target._replace(key=f"{target.key} (moving)")
             yield target, aside
@@ -120,7 +135,9 @@ def _in_safe_order(pending: dict[_Test, _Test]) -> Iterator[tuple[_Test, _Test]]
 
 
 def _move(old: _Test, new: _Test, writers: Mapping[Path, Writer]) -> None:
-    source, target = writers[old.goldens.folder], writers[new.goldens.folder]
+    """Move this project's entries of one test, with their arrays and environments."""
+    source = writers[old.goldens.folder]
+    target = writers[new.goldens.folder]
     entries, others = old.read()
     paths = names.manifest_path(old.key), names.manifest_path(new.key)
     for digest in {x.digest for each in entries.values() for x in each.arrays if x.values is None}:
@@ -130,13 +147,16 @@ def _move(old: _Test, new: _Test, writers: Mapping[Path, Writer]) -> None:
         if target.folder.files.size(there) is None:
             target.stage_copy(source.root / here, there)
     used = {record.environment for entry in entries.values() for record in entry.records}
-    environments = {x: fields for x in used if (fields := source.folder.environment(x))}
+    environments = {}
+    for identifier in used:
+        if fields := source.folder.environment(identifier):
+            environments[identifier] = fields
     target.commit(Manifest(new.key, new.read()[1] | entries), environments)
     source.remove(Manifest(old.key, others | entries), entries)
 
 
 def remove(options: Namespace) -> int:
-    """Deletes nothing unless all that it is given exists."""
+    """Delete goldens, but none unless all that are named exist."""
     places = {locate(argument): argument for argument in options.ids}
     with locked_writers(goldens.folder for goldens, _ in places) as writers:
         chosen = [
@@ -152,7 +172,9 @@ def remove(options: Namespace) -> int:
 def _choose(
     goldens: GoldensFolder, path: str, argument: str, named: list[str] | None
 ) -> tuple[Manifest, set[str]]:
-    folder, manifest = Folder(Files(goldens.folder)), None
+    """Return the manifest that an argument of `rm` means, and the entries to delete from it."""
+    folder = Folder(Files(goldens.folder))
+    manifest = None
     if "::" in argument:
         goldens, key = key_of(argument)
         manifest = folder.manifest_of(key)

@@ -1,4 +1,4 @@
-"""`numgold verify` and `numgold show`."""
+"""Implements `numgold verify` and `numgold show`."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from pytest_numgold.store.folder import Folder
 
 
 def verify(options: Namespace) -> int:
+    """Check every file against its digest, and print each problem once."""
     problems: dict[str, None] = {}
     manifests = arrays = 0
     for folder, path, _ in _manifests(options.paths):
@@ -35,6 +36,7 @@ def verify(options: Namespace) -> int:
 
 
 def show(options: Namespace) -> int:
+    """Print the arrays, tolerances and records of each golden."""
     for folder, path, defaults in _manifests(options.paths):
         if manifest := folder.manifest_at(path):
             for problem in survey.damage(folder, path, manifest):
@@ -44,10 +46,13 @@ def show(options: Namespace) -> int:
 
 
 def _manifests(arguments: list[str]) -> Iterator[tuple[Folder, str, Defaults]]:
+    """Yield each manifest that the arguments name, with its folder and its project's defaults."""
     for argument in arguments or [""]:
         goldens, start = locate(argument)
-        root, defaults = goldens.folder, defaults_in(goldens)
-        folder, paths = Folder(Files(root)), list(survey.manifest_paths(root, start))
+        root = goldens.folder
+        defaults = defaults_in(goldens)
+        folder = Folder(Files(root))
+        paths = list(survey.manifest_paths(root, start))
         if not paths:
             raise UsageError(f"found no goldens at {root / start}")
         yield from ((folder, path, defaults) for path in paths)

@@ -1,4 +1,4 @@
-"""From what a user types to a goldens folder, and a place in it."""
+"""Goes from what a user types to a goldens folder, and a place in it."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ from pytest_numgold.store.survey import root_of
 
 
 def main_goldens() -> GoldensFolder:
-    """That of the project around the working directory."""
+    """Return the goldens folder of the project around the working directory."""
     return goldens_around(Path.cwd()) or GoldensFolder(Path.cwd(), Path.cwd() / "goldens")
 
 
@@ -23,7 +23,10 @@ def defaults_in(goldens: GoldensFolder) -> Defaults:
 
 
 def key_of(argument: str) -> tuple[GoldensFolder, str]:
-    """For a test's id, or its start. A file may be given from the root, as pytest prints it."""
+    """Return the goldens folder and the key for a test's id, or for the start of one.
+
+    A file may also be given from the root, as pytest prints it.
+    """
     file, colons, test = WIDTH_SUFFIX.sub("", argument).partition("::")
     layout = Layout(main_goldens())
     paths = [
@@ -35,7 +38,7 @@ def key_of(argument: str) -> tuple[GoldensFolder, str]:
 
 
 def mirror(goldens: GoldensFolder, key: str) -> str:
-    """Where the goldens of a test, a test file or a folder of tests lie."""
+    """Return where the goldens of a test, a test file or a folder of tests lie."""
     if "::" in key:
         return names.manifest_path(key)
     is_folder = (goldens.root / key).is_dir() or not Path(key).suffix
@@ -43,13 +46,17 @@ def mirror(goldens: GoldensFolder, key: str) -> str:
 
 
 def locate(argument: str) -> tuple[GoldensFolder, str]:
-    """A goldens folder, and the manifest or subfolder in it that `argument` means."""
-    goldens, start, path = main_goldens(), "", Path(argument).resolve()
+    """Return a goldens folder, and the manifest or subfolder in it that `argument` means."""
+    goldens = main_goldens()
+    start = ""
+    path = Path(argument).resolve()
     folder = (root_of(path) if argument else None) or goldens.folder.resolve()
     if argument and "::" not in argument and path.is_relative_to(folder):
         around = goldens_around(folder.parent)
-        goldens = around if around and around.folder.resolve() == folder else goldens
-        goldens, start = goldens._replace(folder=folder), "/".join(path.relative_to(folder).parts)
+        if around and around.folder.resolve() == folder:
+            goldens = around
+        goldens = goldens._replace(folder=folder)
+        start = "/".join(path.relative_to(folder).parts)
     elif argument:
         goldens, key = key_of(argument)
         start = mirror(goldens, key)

@@ -1,1 +1,1 @@
-"""What can change a result's last bits: reading it, and telling whether two readings match."""
+"""Reads what can change a result's last bits, and tells whether two readings match."""

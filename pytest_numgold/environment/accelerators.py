@@ -1,4 +1,4 @@
-"""The accelerator that a value may have come from.
+"""Describes the accelerator that a value may have come from.
 
 Once a process has started one, any value may have been computed there and moved back, so the
 accelerator belongs to the environment of every later assertion.
@@ -28,14 +28,19 @@ from pytest_numgold.environment.fields import (
 from pytest_numgold.runtime.start import GPU_VARIABLES, process_start
 from pytest_numgold.runtime.variables import cuda_started, started_xla_backends
 
+# NVIDIA's cards have TF32 from this major compute capability on.
 _FIRST_WITH_TF32 = 8
+# Any of these flags keeps XLA from choosing kernels by timing.
 _STEADY_XLA = re.compile(
     r"--xla_gpu_(autotune_level=0|(deterministic_ops|exclude_nondeterministic_ops)(=true|=1)?)(\s|$)"
 )
 
 
 def accelerator_fields(devices: set[str]) -> Environment:
-    """`devices` are the accelerators that hold the asserted arrays, if any do."""
+    """Return the fields of each accelerator that has started.
+
+    `devices` are the accelerators that hold the asserted arrays, if any do.
+    """
     kinds = {device.partition(":")[0] for device in devices}
     fields: Environment = {}
     torch: Any = sys.modules.get("torch")
@@ -60,6 +65,7 @@ def accelerator_fields(devices: set[str]) -> Environment:
 
 
 def _cuda(torch: Any, devices: set[str]) -> Environment:
+    """Return the fields of torch's CUDA or HIP, for the cards in use or else for all."""
     held = [int(device[5:]) for device in devices if device.startswith("cuda:")]
     cards = [*map(torch.cuda.get_device_properties, held or range(torch.cuda.device_count()))]
     fields: Environment = {
@@ -114,7 +120,7 @@ def _cuda_getters(torch: Any) -> dict[str, Callable[[], object]]:
 
 @cache
 def _cublas(toolkit: str) -> Environment:
-    """The one that is loaded, which need not be the one that torch was built with."""
+    """Return the version of the loaded cuBLAS, which need not be the one torch was built with."""
     name = f"libcublas.so.{toolkit}"
     parts = [_ask(name, "cublasGetProperty", part) for part in range(3)]
     return {} if None in parts else {"cublas.version": ".".join(map(str, parts))}
@@ -122,13 +128,13 @@ def _cublas(toolkit: str) -> Environment:
 
 @cache
 def _driver() -> Environment:
-    """It compiles the kernels that come as PTX."""
+    """Return the version of the driver, which compiles the kernels that come as PTX."""
     version = _ask("libcuda.so.1", "cuDriverGetVersion")
     return {"cuda.driver.version": f"{version // 1000}.{version % 1000 // 10}"} if version else {}
 
 
 def _ask(library: str, function: str, *arguments: int) -> int | None:
-    """The number that a function of a library writes to its last argument. Loads nothing."""
+    """Return the number that a loaded library's function writes to its last argument."""
     answer = ctypes.c_int()
     with suppress(OSError, AttributeError):
         shared = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
@@ -144,7 +150,7 @@ def _jax(jax: Any, platforms: set[str], holders: set[str]) -> Environment:
         "jax.platform.version": _names(device.client.platform_version for device in devices),
     }
     if any(device.platform == "gpu" for device in devices):
-        # As they are now, since a conftest is the usual place to set them.
+        # Read the flags as they are now, since a conftest is the usual place to set them.
         fields[XLA_AUTOTUNES] = not _STEADY_XLA.search(os.environ.get("XLA_FLAGS", ""))
         fields[XLA_HOLDS_VALUE] = "gpu" in holders
     if "cuda" in platforms:
@@ -164,14 +170,13 @@ def _cupy(cupy: Any) -> Environment:
     card = runtime.getDeviceProperties(runtime.getDevice())
     name = _card(card["name"].decode(), card["major"], card["minor"], card["multiProcessorCount"])
     fields: Environment = {"cupy.device": name, "cupy.cuda.version": runtime.runtimeGetVersion()}
-    # As it is now, since a conftest is the usual place to set it.
+    # Read the variable as it is now, since a conftest is the usual place to set it.
     wants_tf32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
     fields[CUPY_TF32] = wants_tf32 and card["major"] >= _FIRST_WITH_TF32
     for kind in ("elementwise", "reduction", "routine"):
         with suppress(AttributeError):
-            fields[f"cupy.{kind}_accelerators"] = str(
-                getattr(cupy._core, f"get_{kind}_accelerators")()
-            )
+            read = getattr(cupy._core, f"get_{kind}_accelerators")
+            fields[f"cupy.{kind}_accelerators"] = str(read())
     return fields
 
 
@@ -184,7 +189,7 @@ def _names(names: Any) -> str:
 
 
 def gpu_health(environment: Environment) -> list[str]:
-    """A line for each card; none off a GPU, or without nvidia-ml-py and its driver.
+    """Return a line for each card. Off a GPU, or without nvidia-ml-py, there are none.
 
     Call it in the process that failed. NVML numbers the cards in its own way, so all are given.
     """

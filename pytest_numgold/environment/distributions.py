@@ -1,4 +1,4 @@
-"""What is installed, and which of it is the project under test. Imports none of it."""
+"""Finds what is installed, and which of it is the project under test. It imports none of it."""
 
 import csv
 import json
@@ -22,10 +22,13 @@ _SETUP_NAME = re.compile(r"""(?:^|setup\()\s*name\s*=\s*["']?([\w.-]+)""", re.MU
 
 
 def canonical(name: str) -> str:
+    """Return a distribution's name in the form in which pip compares names."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 class Distribution:
+    """Reads the metadata of one installed package."""
+
     def __init__(self, files: metadata.Distribution) -> None:
         self._files = files
         # importlib parses the whole file as an email, which takes twenty times as long.
@@ -39,7 +42,7 @@ class Distribution:
         requirements = headers.get("Requires-Dist", [])
         if not requirements and self._read("requires.txt"):
             requirements = files.requires or []
-        # By the extra that asks for them; "" holds those that it always needs.
+        # They go by the extra that asks for them; "" holds those that it always needs.
         self.requirements: dict[str, set[str]] = {"": set()}
         for requirement in requirements:
             name = canonical(re.split(r"[^\w.-]", requirement, maxsplit=1)[0])
@@ -48,6 +51,7 @@ class Distribution:
 
     @cached_property
     def modules(self) -> frozenset[str]:
+        """Return the top-level modules that it installs."""
         names = self._read("top_level.txt").split() or _TOP_MODULE.findall(
             "\n" + self._read("RECORD")
         )
@@ -55,14 +59,15 @@ class Distribution:
 
     @property
     def files(self) -> dict[str, Path]:
-        """By their paths from the folder that it is installed in."""
+        """Map the path of each of its files, as it was installed, to where that lies."""
         names = (row[0] for row in csv.reader(self._read("RECORD").splitlines()) if row)
         return {name: Path(str(self._files.locate_file(name))) for name in names}
 
     @property
     def requirement(self) -> str | None:
-        """What pip installs it from again, unless that is an index."""
-        url, repository = self._origin.get("url"), self._origin.get("vcs_info")
+        """Return what pip installs it from again, unless that is an index."""
+        url = self._origin.get("url")
+        repository = self._origin.get("vcs_info")
         if repository:
             return f"{repository['vcs']}+{url}@{repository['commit_id']}"
         return str(self.source_folder or url or "") or None
@@ -77,7 +82,7 @@ class Distribution:
 
     @property
     def source_folder(self) -> Path | None:
-        """Where it was built from, if it was installed from a folder."""
+        """Return the folder that it was installed from, if it was installed from one."""
         if "dir_info" not in self._origin:
             return None
         path = unquote(urlsplit(str(self._origin.get("url"))).path)
@@ -91,7 +96,10 @@ class Distribution:
             return {}
 
     def _read(self, name: str) -> str:
-        """Another package's broken metadata must not fail a test."""
+        """Read a file of the metadata, or nothing.
+
+        Another package's broken metadata must not fail a test.
+        """
         try:
             return self._files.read_text(name) or ""
         except (OSError, ValueError):
@@ -99,7 +107,7 @@ class Distribution:
 
 
 def installed_on(import_path: Iterable[str]) -> dict[str, Distribution]:
-    """By name. As in an import, the first one found hides the rest."""
+    """Return the distributions by name. As in an import, the first one found hides the rest."""
     found: dict[str, Distribution] = {}
     for folder in import_path:
         for distribution in _installed_in(folder):
@@ -113,10 +121,15 @@ def _installed_in(folder: str) -> list[Distribution]:
 
 
 class Project:
-    """Known by its files as well as its place, so that a copy of the repository is the same."""
+    """Recognizes the project under test among the installed distributions.
+
+    It goes by files as well as by place, so that a copy of the repository is the same project.
+    """
 
     def __init__(self, root: Path) -> None:
-        above = [root := root.resolve(), *root.parents]
+        root = root.resolve()
+        above = [root, *root.parents]
+        # The project reaches up to the top of its repository, or else to its build files.
         marked = (
             index
             for marks in ((".git",), BUILD_FILES)
@@ -128,19 +141,20 @@ class Project:
         self._modules = {x for folder in self._folders for x in _source_modules(folder)}
 
     def owns(self, distribution: Distribution) -> bool:
-        source, modules = distribution.source_folder, distribution.modules
+        source = distribution.source_folder
+        modules = distribution.modules
         return (
             distribution.name in self._names
             or distribution.is_editable
             or (source is not None and source.resolve().is_relative_to(self._folders[-1]))
-            # Not just any module, since some libraries install a stray `tests`.
+            # One shared module isn't enough, since some libraries install a stray `tests`.
             or self.has_source_of(distribution.name.replace("-", "_"))
             or (bool(modules) and modules <= self._modules)
         )
 
     @property
     def modules(self) -> frozenset[str]:
-        """The top-level names that its source provides."""
+        """Return the top-level names that its source provides."""
         return frozenset(self._modules)
 
     def has_source_of(self, module: str) -> bool:
@@ -148,6 +162,7 @@ class Project:
 
 
 def _declared_names(folder: Path) -> list[str]:
+    """Return the names that a folder's build files give to its distribution."""
     names = []
     with suppress(OSError, ValueError):
         settings = toml.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
@@ -160,6 +175,7 @@ def _declared_names(folder: Path) -> list[str]:
 
 
 def _source_modules(folder: Path) -> list[str]:
+    """Return the top-level modules whose source lies in a folder, in any usual layout."""
     # Inside a package, `torch/` is a subpackage and not torch's source.
     sources = [folder / x for x in _SOURCE_FOLDERS if not (folder / x / "__init__.py").exists()]
     packages = [file.parent.name for source in sources for file in source.glob("*/__init__.py")]

@@ -1,4 +1,4 @@
-"""An environment as plain data, and the name under which it is stored."""
+"""Defines an environment as plain data, and the name under which it is stored."""
 
 import json
 from collections.abc import Callable
@@ -10,14 +10,14 @@ import xxhash
 Environment = dict[str, str | int | bool]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# What a field's name begins with, where the rest is not ours to choose.
+# A field's name begins with one of these, where the rest is not ours to choose.
 VARIABLE = "$"
 LIBRARY = "library."  # a numerical distribution's version
 HELPERS = "helpers."  # which of its optional numerical dependencies are installed
 PACKAGE = "package."  # from golden_packages
 PROJECT = "project."  # from the hook
 
-# What a reading saw that depends on the tests so far. Never compared, and never stored.
+# These fields depend on the tests so far. They are never compared, and never stored.
 NOW = "now."
 LOADED = f"{NOW}loaded"  # the libraries that have been imported
 INDUCTOR_AUTOTUNES = f"{NOW}inductor.autotunes"
@@ -32,11 +32,12 @@ HAS_TF32 = "gpu.has_tf32"
 CPU_HAS_TF32 = "cpu.has_tf32"
 
 
+# A dict can't be hashed, so `remembered` searches a list, which has to stay short.
 _MOST_REMEMBERED = 32
 
 
 def remembered(function: Function) -> Function:
-    """A cache for a function of environments: a run has few, and asks about them for every test."""
+    """Cache a function of environments. A run has few, and asks about them for every test."""
     recent: list[tuple[tuple[Environment, ...], Any]] = []
 
     @wraps(function)
@@ -53,10 +54,11 @@ def remembered(function: Function) -> Function:
 
 @remembered
 def shared(environment: Environment) -> Environment:
-    """One copy for all the assertions that read the same."""
+    """Return one copy for all the assertions that read the same."""
     return environment
 
 
 @remembered
 def environment_id(environment: Environment) -> str:
+    """Return the digest under which an environment is stored."""
     return xxhash.xxh3_64_hexdigest(json.dumps(environment, sort_keys=True).encode())

@@ -1,7 +1,7 @@
-"""The third-party libraries that a computation may have used, found from their own metadata.
+"""Finds the libraries that a computation may have used, from their own metadata.
 
-A reading holds every one that is installed, so that it is the same whichever tests ran before.
-A record keeps only those that its recording loaded.
+A reading holds every one that is installed, so that it is the same whichever tests ran before. A
+record keeps only those that its recording loaded.
 """
 
 import re
@@ -24,6 +24,7 @@ _NUMERICAL_CLASSIFIERS = (
     "Topic :: Multimedia",
     "Intended Audience :: Science/Research",
 )
+# The packages of such an extra serve development or plots, and take no part in a result.
 _IDLE_EXTRA = re.compile(
     r"(^|[-_])(all|full|complete|ci|dev\w*|test\w*|docs?|documentation|examples?|bench\w*|lint\w*"
     r"|quality|typ(es|ing)|plot\w*|viz|visuali[sz]ation)($|[-_])"
@@ -31,6 +32,8 @@ _IDLE_EXTRA = re.compile(
 
 
 class Libraries:
+    """Knows the numerical libraries that are installed, apart from the project itself."""
+
     def __init__(self, start: Start, root: Path) -> None:
         project = Project(root)
         installed = installed_on(start.import_path)
@@ -52,12 +55,13 @@ class Libraries:
                 self._installed[HELPERS + name] = " ".join(self._helpers_of(library))
 
     def _helpers_of(self, library: Distribution) -> list[str]:
-        """What it may use where that is installed, as pandas does bottleneck."""
+        """Return what a library may use if it is installed, as pandas does bottleneck."""
         offered = (_optional_requirements(library) - _ARRAY_LIBRARIES) & self._libraries.keys()
         # One that needs the library is its user, as xarray is of pandas.
         return sorted(x for x in offered if library.name not in self._libraries[x].requirements[""])
 
     def fields(self) -> Environment:
+        """Return the versions of the libraries, and which of them are loaded by now."""
         loaded = (
             name
             for name, library in self._libraries.items()
@@ -76,22 +80,24 @@ def libraries_of(start: Start, root: Path) -> Libraries:
 
 
 def _is_test_tool(distribution: Distribution) -> bool:
-    """A plugin of pytest, unless it is an array library that also ships one, as zarr does."""
+    """Tell whether it is a plugin of pytest, and no array library that ships one, like zarr."""
     needs = distribution.requirements[""]
     made_for_pytest = "pytest" in needs or distribution.name.startswith("pytest")
     return distribution.is_pytest_plugin and (made_for_pytest or not needs & _ARRAY_LIBRARIES)
 
 
 def _built_on_arrays(installed: dict[str, Distribution]) -> set[str]:
-    """The array libraries, and whatever needs one, directly or not."""
+    """Return the array libraries, and whatever needs one, directly or not."""
     names = set(_ARRAY_LIBRARIES)
-    while more := {x for x in installed.keys() - names if installed[x].requirements[""] & names}:
+    while True:
+        more = {x for x in installed.keys() - names if installed[x].requirements[""] & names}
+        if not more:
+            return names
         names |= more
-    return names
 
 
 def _may_compute(library: Distribution) -> bool:
-    """For one that needs no array library, such as polars or mpmath."""
+    """Tell whether a library computes though it needs no array library, like polars or mpmath."""
     return bool(_optional_requirements(library) & _ARRAY_LIBRARIES) or any(
         classifier.startswith(_NUMERICAL_CLASSIFIERS) for classifier in library.classifiers
     )

@@ -1,4 +1,4 @@
-"""Decisions about environment records. Fields that only one of two records has never count."""
+"""Compares environments. A field that only one of two environments has never counts."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -24,14 +24,19 @@ from pytest_numgold.environment.fields import (
 )
 from pytest_numgold.runtime import fixed, subprocesses
 
+# A drift lists the name, the recorded value and the current value of each field that differs.
 Drift = list[tuple[str, str, str]]
 
 _THREADS = ".threads"
+# These pools can't always be set to a test's width.
 _STUBBORN_POOLS = (*fixed.NAMES, "numba", subprocesses.POOL_NAME)
+# These fields say most about a machine.
 _FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
 _JAX_TF32 = ("default", "high", "tensorfloat32")
+# Others choose the ends of these fields' names, so those mean nothing to us.
 _FREELY_NAMED = (PROJECT, PACKAGE, LIBRARY, HELPERS)
 
+# A longer value, such as a list of flags, is shortened in a label.
 _LONGEST_VALUE = 48
 
 
@@ -47,7 +52,10 @@ def differing_fields(first: Environment, second: Environment) -> list[str]:
 
 
 def _was_read_late(name: str, recorded: Environment, current: Environment) -> bool:
-    """Release 0.1, whose records name no BLAS, read variables after a conftest had set them."""
+    """Tell whether a variable differs only by when it was read.
+
+    Release 0.1, whose records name no BLAS, read variables after a conftest had set them.
+    """
     return BLAS not in recorded and current.get(NOW + name) == recorded[name]
 
 
@@ -58,7 +66,7 @@ def matches(first: Environment, second: Environment) -> bool:
 
 @remembered
 def usual_width(environment: Environment) -> int | None:
-    """That of most of the pools that can be set."""
+    """Return the width of most of the pools that can be set."""
     widths = _pool_widths(environment)
     followers = [x for name, x in widths.items() if x and name not in _STUBBORN_POOLS]
     known = followers or list(filter(None, widths.values()))
@@ -67,10 +75,13 @@ def usual_width(environment: Environment) -> int | None:
 
 @remembered
 def width_of(environment: Environment) -> int | str:
-    """The width of every pool, or text that also names the pools with another."""
-    usual, widths = usual_width(environment), _pool_widths(environment)
+    """Return the width of every pool, or a text that also names the pools with another."""
+    usual = usual_width(environment)
+    widths = _pool_widths(environment)
     others = ", ".join(f"{name} {x or 'unknown'}" for name, x in widths.items() if x != usual)
-    return f"{usual} ({others})" if usual and others else usual or "unknown"
+    if not usual:
+        return "unknown"
+    return f"{usual} ({others})" if others else usual
 
 
 def _pool_widths(environment: Environment) -> dict[str, int]:
@@ -84,7 +95,7 @@ def is_pool(field: str) -> bool:
 
 @remembered
 def drift(recorded: Environment, current: Environment) -> Drift:
-    """Name, recorded value and current value of what differs; the pools count as one field."""
+    """Return what differs between two environments. The pools count as one field."""
     names = sorted(differing_fields(recorded, current), key=prominence)
     changes = []
     if any(map(is_pool, names)):
@@ -94,8 +105,9 @@ def drift(recorded: Environment, current: Environment) -> Drift:
         if name.startswith(HELPERS):
             changes += _helper_changes(set(old.split()), set(new.split()))
         elif name.startswith(LIBRARY):
-            # Under the name of its module's version, so that one upgrade is one change.
-            if (version := f"{name.removeprefix(LIBRARY)}.version") not in names:
+            # Use the name of its module's version, so that one upgrade is one change.
+            version = f"{name.removeprefix(LIBRARY)}.version"
+            if version not in names:
                 changes.append((version, old, new))
         elif not is_pool(name):
             changes.append((name, old, new))
@@ -103,7 +115,7 @@ def drift(recorded: Environment, current: Environment) -> Drift:
 
 
 def prominence(field: str) -> tuple[bool, str]:
-    """Sorts first the fields that say most about a machine."""
+    """Return a key that sorts first the fields that say most about a machine."""
     return field not in _FIRST, field
 
 
@@ -114,7 +126,10 @@ def _helper_changes(old: set[str], new: set[str]) -> Drift:
 
 @remembered
 def is_upgrade(old: Environment, new: Environment) -> bool:
-    """Whether two records differ in nothing but software. A project's field may name a machine."""
+    """Tell whether two environments differ only in software.
+
+    A project's own field never counts as software, since it may name a machine.
+    """
     return all(
         name.startswith((PACKAGE, LIBRARY, HELPERS))
         or (name.endswith(".version") and not name.startswith(PROJECT))
@@ -127,7 +142,7 @@ def on_accelerator(environment: Environment) -> bool:
 
 
 def voids_bitwise(environment: Environment) -> bool:
-    """Whether this value may have come from GPU kernels that were chosen by timing.
+    """Tell whether this value may have come from GPU kernels that were chosen by timing.
 
     That an earlier test has used an autotuner isn't enough, or order would decide the check.
     """
@@ -137,7 +152,7 @@ def voids_bitwise(environment: Environment) -> bool:
 
 @remembered
 def tf32_switches(environment: Environment) -> list[str]:
-    """The switches that let float32 work on this hardware run in TF32."""
+    """Return the switches that let float32 work on this hardware run in TF32."""
     device = str(environment.get("device"))
     gpu = (
         "cuda" in device
@@ -153,11 +168,13 @@ def tf32_switches(environment: Environment) -> list[str]:
     ]
     if gpu and "jax.device" in environment and environment.get("jax.matmul_precision") in _JAX_TF32:
         switches.append("jax_default_matmul_precision")
-    return [*switches, *(["CUPY_TF32"] if environment.get(CUPY_TF32) else [])]
+    if environment.get(CUPY_TF32):
+        switches.append("CUPY_TF32")
+    return switches
 
 
 def completed(environment: Environment, seen: Iterable[Environment]) -> Environment:
-    """A reading as it is stored: with the libraries that the same setup loaded at any moment.
+    """Return a reading as it is stored, with all the libraries that its setup ever loaded.
 
     Which libraries are loaded at an assertion depends on test order; the stored bytes must not.
     """
@@ -179,7 +196,7 @@ def completed(environment: Environment, seen: Iterable[Environment]) -> Environm
 
 
 def lasting_fields(environment: Environment) -> Environment:
-    """Those that hold for a whole run, whichever tests it selects."""
+    """Return the fields that hold for a whole run, whichever tests it selects."""
     prefixes = (VARIABLE, LIBRARY, PACKAGE, PROJECT, "libc.", "python.")
     return {
         name: value
@@ -189,7 +206,7 @@ def lasting_fields(environment: Environment) -> Environment:
 
 
 def labels(environments: Sequence[Environment]) -> list[str]:
-    """Each one's width and device, then what tells it from the others with the same."""
+    """Name each environment by its width and device, and by what tells it from the others."""
     places = [f"width {width_of(each)} on {each['device']}" for each in environments]
     details: list[dict[str, str]] = [{} for _ in environments]
     for first, second in combinations(range(len(environments)), 2):
@@ -199,7 +216,8 @@ def labels(environments: Sequence[Environment]) -> list[str]:
             told = details[first].keys() | details[second].keys()
             # A field that is already shown keeps the labels short.
             name, old, new = min(changes, key=lambda change: change[0] not in told)
-            details[first][name], details[second][name] = old, new
+            details[first][name] = old
+            details[second][name] = new
     return [place + _in_brackets(each) for place, each in zip(places, details, strict=True)]
 
 
@@ -210,7 +228,7 @@ def _in_brackets(details: dict[str, str]) -> str:
 
 
 def _shortened(value: str) -> str:
-    """Ends with a digest, since two long values may differ anywhere."""
+    """Shorten a value and end it with a digest, since two long values may differ anywhere."""
     if len(value) <= _LONGEST_VALUE:
         return value
     return f"{value[: _LONGEST_VALUE - 9]}...{environment_id({'value': value})[:6]}"

@@ -1,4 +1,4 @@
-"""Everything in this process that can change a result's last bits, as flat fields.
+"""Reads everything in this process that can change a result's last bits, as flat fields.
 
 Reading it imports no library, initialises no CUDA and starts no JAX backend.
 """
@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import import_module, metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,11 +35,12 @@ from pytest_numgold.runtime.variables import usable_cores
 
 _CPUINFO_KEYS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", "cpu")
 
-UNKNOWN = "unknown"  # one with no pool to be seen, such as netlib's
+# This names a BLAS with no pool to be seen, such as netlib's.
+UNKNOWN = "unknown"
 
 
 def read_environment(devices: Iterable[str] = (), project: Path | None = None) -> Environment:
-    """`devices` are where the asserted arrays live.
+    """Read the environment of a value whose arrays live on these `devices`.
 
     The versions of libraries need the root of the `project`, which is none of them.
     """
@@ -57,6 +59,7 @@ def read_environment(devices: Iterable[str] = (), project: Path | None = None) -
 
 @cache
 def package_versions(names: tuple[str, ...]) -> Environment:
+    """Return the fields of the distributions that `golden_packages` names."""
     versions: Environment = {}
     for name in names:
         installed = next(iter(metadata.distributions(name=name)), None)
@@ -80,7 +83,7 @@ def _machine() -> Environment:
 
 
 def _cpu() -> str:
-    """Vendor, family and model, since a marketing name may be just "AMD EPYC"."""
+    """Name the CPU by vendor, family and model, since a brand may be just "AMD EPYC"."""
     if sys.platform == "darwin":
         import subprocess
 
@@ -95,15 +98,18 @@ def _cpu() -> str:
 
 @lru_cache(maxsize=2)
 def _software(start: Start, project: Path | None, module_count: int) -> Environment:
+    """Return the fields that change only with an import. `module_count` is the cache's key."""
     fields = _machine() | _variables(start)
     if project:
         fields |= libraries_of(start, project).fields()
-    if hasattr(torch := sys.modules.get("torch"), "backends") and torch:
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "backends"):
         fields["torch.dispatch"] = torch.backends.cpu.get_cpu_capability()
         # oneDNN computes in TF32 only with this instruction set, and ignores the switch otherwise.
         fields[CPU_HAS_TF32] = getattr(torch.cpu, "_is_amx_fp16_supported", lambda: False)()
     for pool in loaded_pools():
-        if (library := pool.library) and not pool.is_openmp:
+        library = pool.library
+        if library and not pool.is_openmp:
             fields[f"{pool.name}.version"] = f"{library.internal_api} {library.version}"
             fields[f"{pool.name}.dispatch"] = str(getattr(library, "architecture", ""))
     return fields
@@ -117,12 +123,13 @@ def _variables(start: Start) -> Environment:
 
 
 def _without_paths(text: str) -> str:
+    """Drop the words that hold a path, which differs between machines and moves no bit."""
     return " ".join(word for word in text.split() if "/" not in word)
 
 
 @cache
 def linked_blas() -> str:
-    """Not just any that is loaded, since which others are depends on the tests so far."""
+    """Name the BLAS that NumPy uses. Which others are loaded depends on the tests so far."""
     pools = [x for x in loaded_pools() if x.library and x.library.user_api == "blas"]
     if sys.platform == "win32":
         # There a library doesn't lead to the symbols of those that it links.
@@ -130,11 +137,14 @@ def linked_blas() -> str:
         return names.get("numpy.blas") or names.get("system.blas", UNKNOWN)
     preloaded = re.findall(r"[^\s:]+", os.environ.get("LD_PRELOAD", ""))
     extension = import_module("numpy._core._multiarray_umath").__file__
-    return next((x for file in (*preloaded, extension) if (x := blas_behind(str(file)))), UNKNOWN)
+    for file in (*preloaded, extension):
+        if blas := blas_behind(str(file)):
+            return blas
+    return UNKNOWN
 
 
 def blas_behind(file: str) -> str | None:
-    """The BLAS that a loaded shared library is, or links."""
+    """Name the BLAS that a loaded shared library is, or links."""
     with suppress(OSError):
         shared = ctypes.CDLL(file, mode=os.RTLD_NOLOAD)
         for library in (x.library for x in loaded_pools() if x.library and not x.is_openmp):

@@ -1,4 +1,4 @@
-"""What in an environment may explain a failure, and what to do about it."""
+"""Picks out what in an environment is most likely to explain a failure."""
 
 import sys
 from collections import Counter
@@ -18,7 +18,7 @@ _FLAGS: dict[str, str | bool] = {"True": True, "False": False}  # a drift holds 
 
 
 def new_tf32_switches(environment: Environment, drift: Drift | None) -> list[str]:
-    """Those that are on here, unless the record had them on too, on the same card.
+    """Return the TF32 switches that are on, unless the record had them on, on the same card.
 
     `drift` leads from that record to `environment`. It is None where there is no record.
     """
@@ -30,8 +30,9 @@ def new_tf32_switches(environment: Environment, drift: Drift | None) -> list[str
 
 
 def by_suspicion(drift: Drift) -> Drift:
-    """The machine first, and then each library by how many of the project's modules use it."""
-    installed, uses = installed_on(process_start().import_path), _uses(len(sys.modules))
+    """Sort a drift: the machine first, then each library by how much the project uses it."""
+    installed = installed_on(process_start().import_path)
+    uses = _uses(len(sys.modules))
 
     def rank(change: tuple[str, str, str]) -> tuple[bool, int]:
         name = change[0].removesuffix(".version")
@@ -45,6 +46,7 @@ def by_suspicion(drift: Drift) -> Drift:
 
 @lru_cache(maxsize=1)
 def _uses(module_count: int) -> Counter[str]:
+    """Count the project's modules that import each library. `module_count` is the cache's key."""
     uses = Counter[str]()
     for module in [x for x in list(sys.modules.values()) if type(x) is ModuleType]:
         if author_of(vars(module).get("__file__") or "<") is Author.PROJECT:

@@ -1,4 +1,4 @@
-"""The switches of loaded libraries that choose kernels or precision."""
+"""Reads the switches of loaded libraries that choose kernels or precision."""
 
 import sys
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _FLOAT32_OPERATIONS = (
     *("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"),
 )
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
-# By the module that holds them, then by field.
+# These attributes go by the module that holds them, and then by the name of their field.
 _SETTINGS = {
     "numba.core.config": {"numba.disable_jit": "DISABLE_JIT"},
     "torch._dynamo.config": {"torch.compile.disable": "disable"},
@@ -44,8 +44,10 @@ def library_switches() -> Environment:
 
 @lru_cache(maxsize=1)
 def _loaded_getters(module_count: int) -> Getters:
+    """Return a getter for each switch that is loaded. `module_count` is the cache's key."""
     getters: Getters = {}
-    if hasattr(torch := sys.modules.get("torch"), "backends"):
+    torch = sys.modules.get("torch")
+    if hasattr(torch, "backends"):
         getters |= _torch_getters(torch)
     for module, settings in _SETTINGS.items():
         for name, attribute in settings.items():
@@ -63,7 +65,7 @@ def _setting(read: Callable[[Any], object], module: Any) -> str | bool:
 
 @cache
 def _torch_getters(torch: Any) -> Getters:
-    """Looked up once, since torch's backends resolve their attributes slowly."""
+    """Look up torch's getters once, since its backends resolve their attributes slowly."""
     attention = {x: getattr(torch.backends.cuda, f"{x}_sdp_enabled") for x in _ATTENTION_BACKENDS}
     einsum = import_module("torch.backends.opt_einsum")  # torch 2.4 loads it at the first einsum
     getters: Getters = {
@@ -89,6 +91,7 @@ def _autocast(torch: Any, device: str) -> str:
 
 
 def _precisions(torch: Any) -> Getters:
+    """Return a getter for the precision of each kind of float32 operation."""
     backends = torch.backends
     if hasattr(backends.cudnn, "conv"):
         # The older getters raise once a program has used these.

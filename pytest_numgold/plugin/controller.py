@@ -266,7 +266,7 @@ class Controller(Session):
         if not (path := self.settings.report):
             return
         from pytest_numgold.report.files import subtitle, write_report
-        from pytest_numgold.report.model import Outcome, Report
+        from pytest_numgold.report.model import Report, RunEnding
 
         commit, results = self.commit, self._results()
         report = Report(
@@ -278,7 +278,7 @@ class Controller(Session):
             causes=self.causes,
             review=self.review,
             is_strict=self.settings.strict,
-            outcome=Outcome(
+            outcome=RunEnding(
                 tests=len({run.nodeid for run in (*self.ledger.in_order(), *results)}),
                 collection_errors=self._collection_errors,
                 was_interrupted=self.interrupted

@@ -1,1 +1,1 @@
-"""Records as text, JSON and HTML."""
+"""Puts results into words, as text, Markdown, JSON and HTML."""

@@ -1,4 +1,4 @@
-"""Changed goldens, grouped for review."""
+"""Groups changed goldens for review, and describes each."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from pytest_numgold.report import words
 from pytest_numgold.report.model import cause_in, natural
 from pytest_numgold.results import Change, ChangeKind
 
-# Real changes before rounding.
+# Real changes come before rounding.
 _ORDER: tuple[ChangeKind, ...] = (
     "moved beyond tolerance",
     "changed",
@@ -26,12 +26,15 @@ _ORDER: tuple[ChangeKind, ...] = (
     "environments only",
     "unchanged",
 )
+# A larger group is shown by a few examples, so that rounding in many tests hides no real change.
 _MOST_IN_FULL = 10
 _EXAMPLES = 3
 _MOST_WARNED = 100
 
 
 class Group(NamedTuple):
+    """A group holds the changes with the same action and the same likely cause."""
+
     action: ChangeKind
     cause: str | None
     changes: list[Change]  # those with a warning, and then those that moved furthest
@@ -47,7 +50,7 @@ class Group(NamedTuple):
         return f"{len(self.changes):,} {self.action}{f': {self.cause}' if self.cause else ''}{used}"
 
     def examples(self) -> list[Change]:
-        """All of a small group."""
+        """Return the changes to show: all of a small group, and else the most important."""
         if len(self.changes) <= _MOST_IN_FULL:
             return self.changes
         warned = min(sum(change.has_warning for change in self.changes), _MOST_WARNED)
@@ -56,10 +59,12 @@ class Group(NamedTuple):
 
 
 def largest_share(change: Change) -> float:
+    """Return the most of its tolerance that any array of a change has used."""
     return max((math.inf if x.problem else x.share for x in change.differences), default=0.0)
 
 
 def groups_of(changes: Sequence[Change]) -> list[Group]:
+    """Group changes by their action and cause, the most important group first."""
     groups: dict[tuple[ChangeKind, str | None], list[Change]] = {}
     listed = (change for change in changes if change.action != "unchanged" or change.notes)
     for change in sorted(
@@ -81,10 +86,12 @@ def change_label(change: Change) -> str:
 
 
 def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[str]:
+    """Yield the totals, and then each group of changes."""
     yield change_totals(changes)
     for group in groups_of(changes):
         is_large = len(group.changes) > _MOST_IN_FULL
-        shown, indent = group.changes if all_of_them else group.examples(), "  " * (1 + is_large)
+        shown = group.changes if all_of_them else group.examples()
+        indent = "  " * (1 + is_large)
         if is_large:
             yield f"  {group.heading}"
         for change in shown:
@@ -96,6 +103,7 @@ def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[st
 
 
 def change_details(change: Change) -> Iterator[str]:
+    """Yield the lines that say how far the worst arrays of a golden have moved."""
     moved = change.differences
     shown = [point_to_blame(moved)] if change.traced and moved else worst_first(moved)[:3]
     for found in shown:

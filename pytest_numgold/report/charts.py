@@ -1,4 +1,4 @@
-"""The geometry of the HTML page's charts. Places are fractions of the plot, from its lower left."""
+"""Lays out the HTML page's charts. Places are fractions of the plot, from its lower left."""
 
 import math
 import re
@@ -9,7 +9,9 @@ from pytest_numgold.compare.differences import UNPAIRED, Difference, Picture
 from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report.differences import point_name
 
+# A heat map has this many shades, each for errors 4 times as small as the last.
 _SHADES = 5
+# These name the bins of `Picture.ulps`.
 _ULP_LABELS = (
     "0",
     "1",
@@ -26,29 +28,37 @@ _ULP_LABELS = (
     "4M",
     "more",
 )
+# A long trace is shown only around the point that is to blame.
 _MOST_LAYERS = 40
+# One tiny error must not squeeze all the others into the top of a chart.
 _MOST_DECADES = 24
 
 
 class Bar(NamedTuple):
+    """Describes one bar of a chart."""
+
     height: float
     kind: str  # "within" or "beyond" its tolerance, or "nan"
     title: str
 
 
 class Chart(NamedTuple):
+    """Holds all that the template needs to draw a bar chart or a heat map."""
+
     caption: str
     x_title: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     bars: Sequence[Bar] = ()
     limit: float | None = None
-    # Of a heat map: its columns and rows, and a path of unit squares for each kind and opacity.
+    # A heat map has columns and rows, and a path of unit squares for each kind and opacity.
     grid: tuple[int, int] | None = None
     cells: Sequence[tuple[str, float, str]] = ()
 
 
 class LogScale:
+    """Maps values to places on a logarithmic axis that spans whole decades."""
+
     def __init__(self, values: Sequence[float]) -> None:
         powers = [math.log10(x) for x in values if 0 < x < math.inf] or [0]
         self.high = math.ceil(max(powers) + 0.01)
@@ -69,9 +79,10 @@ def _power(exponent: int) -> str:
 
 
 def charts_of(found: Difference) -> list[Chart]:
+    """Return a chart of where an array's errors lie, and one of how large they are."""
     if found.picture is None:
         return []
-    place = _heat_map if found.picture.errors[1:] else _error_curve
+    place = _heat_map if len(found.picture.errors) > 1 else _error_curve
     return [place(found.picture), _ulp_histogram(found.picture, found.computed_in)]
 
 
@@ -80,34 +91,40 @@ def _index_ticks(length: int) -> list[tuple[float, str]]:
 
 
 def _kinds(picture: Picture) -> dict[tuple[int, int], str]:
-    """Of the cells that aren't within tolerance."""
+    """Return the kind of each cell that isn't within tolerance."""
     return dict.fromkeys(picture.beyond, "beyond") | dict.fromkeys(picture.non_finite, "nan")
 
 
 def _error_curve(picture: Picture) -> Chart:
-    [errors], kinds, limit = picture.errors, _kinds(picture), picture.limit or 0.0
+    [errors] = picture.errors
+    kinds = _kinds(picture)
+    limit = picture.limit or 0.0
     scale = LogScale([*errors, limit])
-    bars = [
-        Bar(1, kind, "NaN or infinity")
-        if (kind := kinds.get((0, column), "within")) == "nan"
-        else Bar(scale.place(error), kind, f"{error:.3g}")
-        for column, error in enumerate(errors)
-    ]
-    caption = "error by index" + ("; each element has its own tolerance" * (picture.limit is None))
+    bars = []
+    for column, error in enumerate(errors):
+        kind = kinds.get((0, column), "within")
+        if kind == "nan":
+            bars.append(Bar(1, kind, "NaN or infinity"))
+        else:
+            bars.append(Bar(scale.place(error), kind, f"{error:.3g}"))
+    caption = "error by index"
+    if picture.limit is None:
+        caption += "; each element has its own tolerance"
     name, length = picture.axes[-1]
-    ticks = _index_ticks(length), scale.ticks()
-    return Chart(
-        caption, re.sub(r"^axis \d+$", "index", name), *ticks, bars, scale.place(limit) or None
-    )
+    title = re.sub(r"^axis \d+$", "index", name)
+    line = scale.place(limit) or None
+    return Chart(caption, title, _index_ticks(length), scale.ticks(), bars, line)
 
 
 def _heat_map(picture: Picture) -> Chart:
-    """Shades are a factor of 4 apart."""
-    top, kinds = max(map(max, picture.errors)), _kinds(picture)
+    """Draw the errors of a plane, in shades that are a factor of 4 apart."""
+    top = max(map(max, picture.errors))
+    kinds = _kinds(picture)
     paths: dict[tuple[str, float], str] = {}
     for y, row in enumerate(picture.errors):
         for x, error in enumerate(row):
-            if (kind := kinds.get((y, x), "within")) == "nan":
+            kind = kinds.get((y, x), "within")
+            if kind == "nan":
                 style = kind, 1.0
             elif error:
                 shade = min(_SHADES - 1, int((math.log(top) - math.log(error)) / math.log(4)))
@@ -129,7 +146,8 @@ def _heat_map(picture: Picture) -> Chart:
 
 
 def _ulp_histogram(picture: Picture, dtype: str | None) -> Chart:
-    scale, count = LogScale([*picture.ulps, 1]), len(_ULP_LABELS)
+    scale = LogScale([*picture.ulps, 1])
+    count = len(_ULP_LABELS)
     bars = [Bar(scale.place(number), "count", f"{number:,} elements") for number in picture.ulps]
     x_ticks = [((i + 0.5) / count, _ULP_LABELS[i]) for i in (0, 2, 4, 6, 8, 10, 13)]
     y_ticks = [(place, text) for place, text in scale.ticks() if "-" not in text]
@@ -138,6 +156,8 @@ def _ulp_histogram(picture: Picture, dtype: str | None) -> Chart:
 
 
 class Layer(NamedTuple):
+    """Describes the bar of one point of a trace."""
+
     name: str
     length: float
     limit: float | None
@@ -146,6 +166,8 @@ class Layer(NamedTuple):
 
 
 class Layers(NamedTuple):
+    """Holds the chart of a trace, with a bar for each point."""
+
     rows: list[Layer]
     ticks: list[tuple[float, str]]
     before: int  # how many points are left out at either end
@@ -153,7 +175,7 @@ class Layers(NamedTuple):
 
 
 def error_by_layer(points: Sequence[str], differences: Sequence[Difference]) -> Layers:
-    """Over each point's magnitude. A point without a record has the recorded bits."""
+    """Chart each point's error over its magnitude. A point with no record has the same bits."""
     found = {each.path: each for each in differences}
     paths = list(dict.fromkeys([*points, *found]))
     failed = [each for each in differences if each.failed]
@@ -180,6 +202,9 @@ def _layer(path: str, found: Difference | None, scale: LogScale) -> Layer:
         )
     if found.problem or not math.isfinite(found.largest_error):
         return Layer(name, 1, None, "nan", "other form" if found.problem else "not finite")
-    error, kind = found.relative_error, "within" if found.tolerated else "beyond"
-    text = f"{error:.1e}" if error else "other bits" if found.other_bits else "equal"
+    error = found.relative_error
+    kind = "within" if found.tolerated else "beyond"
+    text = "other bits" if found.other_bits else "equal"
+    if error:
+        text = f"{error:.1e}"
     return Layer(name, scale.place(error), scale.place(_relative_limit(found)) or None, kind, text)

@@ -1,4 +1,4 @@
-"""Command lines that a message offers, ready to paste."""
+"""Writes the command lines that a message offers, ready to paste."""
 
 import shlex
 import subprocess
@@ -23,7 +23,7 @@ def mv_command(moves: Sequence[Rename]) -> str:
 
 
 def mv_commands(checks: Sequence[Check]) -> list[str]:
-    """A line for each golden that was left behind, and one for each run of shifted ids."""
+    """Return a line for each golden that was left behind, and one for each run of shifted ids."""
     found = [(x.move, x.method) for x in checks if x.move]
     lines = [mv_command([move]) for move, _ in found if not move.is_shift]
     occupied = {move.new for move, method in found if method != "missing"}
@@ -42,10 +42,10 @@ def mv_commands(checks: Sequence[Check]) -> list[str]:
 
 
 def _positional(text: str) -> str:
+    """Keep an argument that starts with a dash from being read as an option."""
     return f"./{text}" if text.startswith("-") else text
 
 
 def _command(arguments: list[str]) -> str:
-    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(
-        ["numgold", *arguments]
-    )
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(["numgold", *arguments])

@@ -1,4 +1,4 @@
-"""The lines of a message that describe failing arrays."""
+"""Words the lines of a message that describe failing arrays."""
 
 import math
 import re
@@ -14,7 +14,9 @@ from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.compare.values import MOST_EXPLAINED
 from pytest_numgold.report import words
 
+# After the arrays that are described, this many more are at least named.
 _MOST_NAMED = 12
+# This many points of a trace, evenly spread, show how an error grows after the first.
 _GROWTH_POINTS = 7
 _UNPAIRED = dict(zip(UNPAIRED, ("new", "gone", "renamed"), strict=True))
 
@@ -22,12 +24,16 @@ _UNPAIRED = dict(zip(UNPAIRED, ("new", "gone", "renamed"), strict=True))
 def difference_lines(
     name: str, failures: list[Difference], other: str, *, traced: bool = False
 ) -> list[str]:
-    """`other` is what the message calls the second value, such as "golden"."""
+    """Describe the failing arrays of one value, the worst first.
+
+    `other` is what the message calls the second value, such as "golden".
+    """
     if traced:
         return _trace_lines(failures, other)
     lines: list[str] = []
     last_diagnosis = None
-    first, failures = next((x for x in failures if not x.tolerated), None), worst_first(failures)
+    first = next((x for x in failures if not x.tolerated), None)
+    failures = worst_first(failures)
     for found in failures[:MOST_EXPLAINED]:
         is_news = found.diagnosis != last_diagnosis
         lines += array_lines(name + found.path, found, other, with_cause=is_news)
@@ -41,6 +47,7 @@ def difference_lines(
 
 
 def array_lines(label: str, found: Difference, other: str, *, with_cause: bool = True) -> list[str]:
+    """Describe how one array differs: its counts, its worst element and the likely cause."""
     if found.problem:
         lines = [f"  {label} {found.problem}"]
     else:
@@ -53,12 +60,8 @@ def array_lines(label: str, found: Difference, other: str, *, with_cause: bool =
         lines.append(f"    paired with {point_name(found.paired_with)} of the other trace")
     if found.worst and found.problem not in UNPAIRED:
         lines.append(f"    {_worst(found, found.worst, other)}")
-    if (
-        (onset := found.onset)
-        and found.worst
-        and onset.index != found.worst.index
-        and not found.sketched
-    ):
+    onset = found.onset
+    if onset and found.worst and onset.index != found.worst.index and not found.sketched:
         lines.append(
             f"    first beyond tolerance at {words.index(onset.index)}: {_values(onset, other)}"
         )
@@ -90,10 +93,12 @@ def _values(element: Element, other: str) -> str:
 
 
 def _this(other: str) -> str:
+    """Return what a message calls the first value, given what it calls the `other`."""
     return "new" if other == "old" else "got"
 
 
 def _worst(found: Difference, worst: Element, other: str) -> str:
+    """Describe the worst element, with its error and its allowance."""
     if found.sketched:  # whose numbers are no element's values
         source = f" ({found.allowance.source})" if found.allowance else ""
         used = words.share(found.share)
@@ -106,19 +111,18 @@ def _worst(found: Difference, worst: Element, other: str) -> str:
     source = found.allowance.source + (", and its last digit" if is_printed else "")
     text += f"; error {worst.error:.3g}, allowed {worst.allowed:.3g} ({source})"
     if worst.ulps is not None:
-        text += f", {words.ulps(worst.ulps)}" + (
-            f" of {found.computed_in}" if found.computed_in else ""
-        )
+        text += f", {words.ulps(worst.ulps)}"
+        if found.computed_in:
+            text += f" of {found.computed_in}"
     return text
 
 
 def _trace_lines(failures: list[Difference], other: str) -> list[str]:
+    """Describe the point of a trace that is to blame, and how the error grows after it."""
     first = point_to_blame(failures)
     start = next(place for place, found in enumerate(failures) if found is first)
-    earlier, later = (
-        [x for x in part if x.problem not in UNPAIRED]
-        for part in (failures[:start], failures[start + 1 :])
-    )
+    earlier = [x for x in failures[:start] if x.problem not in UNPAIRED]
+    later = [x for x in failures[start + 1 :] if x.problem not in UNPAIRED]
     lines = [
         f"The first point that diverges is {point_name(first.path)}:",
         *array_lines(point_name(first.path), first, other),
@@ -126,7 +130,8 @@ def _trace_lines(failures: list[Difference], other: str) -> list[str]:
     if earlier:
         moved = words.count(len(earlier), "earlier point")
         lines.append(f"{moved} moved within tolerance, from {point_name(earlier[0].path)} on.")
-    if unpaired := Counter(x.problem for x in failures if x.problem in UNPAIRED and x is not first):
+    unpaired = Counter(x.problem for x in failures if x.problem in UNPAIRED and x is not first)
+    if unpaired:
         counts = ", ".join(f"{number} {_UNPAIRED[str(x)]}" for x, number in unpaired.items())
         lines.append(f"Points that differ in name only, or that one trace lacks: {counts}.")
     if later:
@@ -140,6 +145,6 @@ def _trace_lines(failures: list[Difference], other: str) -> list[str]:
 
 
 def point_name(path: str) -> str:
-    """`['blocks.0'][1]` as `blocks.0[1]`."""
+    """Write a path such as `['blocks.0'][1]` as `blocks.0[1]`."""
     name, bracket, rest = path[2:].partition("']")
     return name + rest if bracket and path.startswith("['") else path

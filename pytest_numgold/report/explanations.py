@@ -1,4 +1,4 @@
-"""The lines of a message that say which operator or line changed the bits."""
+"""Words the lines of a message that say which operator or line changed the bits."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,6 +13,7 @@ AGREEMENT_ADVICE = (
     "Next: `pytest --lf --golden-explain` says whether it is only rounding, and measures a "
     "tolerance."
 )
+# A model may have hundreds of guilty operators. The terminal shows the first, and a report all.
 _MOST_FINDINGS = 12
 
 
@@ -25,6 +26,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
+    """Say what is at fault, where it was called, and what is known to fix it."""
     site = finding.site
     subject = _place(site.line)
     if finding.fault is not Fault.LINE:
@@ -32,8 +34,11 @@ def finding_lines(finding: Finding) -> Iterator[str]:
         subject = f"{finding.operator} ({finding.dtype} {shapes})"
     yield f"{subject} {finding.fault.value}{_extent(finding)}"
     if finding.fault is not Fault.LINE:
-        others = f" and {words.count(finding.other_modules, 'other')}" * bool(finding.other_modules)
-        module = f", in module {site.module}{others}" if site.module else ""
+        module = ""
+        if site.module:
+            module = f", in module {site.module}"
+            if finding.other_modules:
+                module += f" and {words.count(finding.other_modules, 'other')}"
         where = "in the backward pass of" if site.backward else "at"
         yield f"  {where} {_place(site.line)}{module}"
     if finding.source:
@@ -49,6 +54,7 @@ def _place(line: Line | None) -> str:
 
 
 def _extent(finding: Finding) -> str:
+    """Say when, how often and how far an operator was at fault."""
     parts = [finding.condition]
     if finding.calls:
         parts.append(f"in {finding.count:,} of {words.count(finding.calls, 'call')}")
@@ -60,7 +66,7 @@ def _extent(finding: Finding) -> str:
 
 
 def explained_lines(found: Mapping[str, Explanation]) -> Iterator[str]:
-    """For the summary, from the explanation of each test."""
+    """Yield the summary's lines from the explanation of each test."""
     plain = [x for x in found.values() if not (x.findings or x.notes)]
     for key, explanation in found.items():
         if explanation.findings or explanation.notes:

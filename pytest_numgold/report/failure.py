@@ -1,4 +1,4 @@
-"""The message of a failed `assert_golden`."""
+"""Words the message of a failed `assert_golden`."""
 
 from pytest_numgold.compare.differences import Difference, Pattern
 from pytest_numgold.compare.rounding import looks_like_rounding
@@ -18,6 +18,7 @@ from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
 from pytest_numgold.results import Against, BaseVerdict, Check, Reason, Rename
 
+# Each failure names this many changed fields of the environment. The summary lists the rest.
 _MOST_FIELDS = 3
 # TF32 keeps 10 bits of each of two factors.
 _TF32_TOLERANCE = 2e-3
@@ -26,6 +27,7 @@ _AUTOTUNER_CURES = {
     TUNABLE_OP_TUNES: ("TunableOp", "PYTORCH_TUNABLEOP_TUNING=0"),
     XLA_AUTOTUNES: ("XLA", "XLA_FLAGS=--xla_gpu_autotune_level=0"),
 }
+# Pixels and audio samples are stored in these types.
 _SAMPLE_DTYPES = ("int8", "uint8", "int16", "uint16")
 
 
@@ -34,6 +36,7 @@ def missing_text(name: str, file: str, move: Rename | None = None) -> str:
 
 
 def missing_advice(move: Rename | None) -> list[str]:
+    """Say how to record a missing golden, or how to move the one that a rename left behind."""
     if move is None:
         return ["Next: record it with --regen-goldens, and commit the goldens folder."]
     if move.is_shift:
@@ -65,13 +68,13 @@ def failure_text(check: Check) -> str:
 
 
 def other_width_text(check: Check) -> str:
-    """For the card of a failure that another width shares."""
+    """Word a failure briefly, for the card that it shares with another width."""
     lines = difference_lines(check.name, check.failures, other_value(check), traced=check.traced)
     return "\n".join([headline(check), *lines])
 
 
 def other_value(check: Check) -> str:
-    """What a message calls the value that this one was compared with."""
+    """Return what a message calls the value that this one was compared with."""
     if check.method == "repeat":
         return "in an earlier run"
     return "base" if check.reason is Reason.BASE and check.reference_is_own else "golden"
@@ -95,7 +98,7 @@ def headline(check: Check) -> str:
 
 
 def base_lines(check: Check) -> list[str]:
-    """What the base says of a value that failed against its stored golden."""
+    """Tell what the base says of a value that failed against its stored golden."""
     if check.against is None or check.reason is Reason.BASE:
         return []
     if check.against.verdict is BaseVerdict.SAME:
@@ -119,10 +122,12 @@ def _drift_lines(check: Check) -> list[str]:
 
 
 def known_drift(check: Check) -> Drift | None:
+    """Return how the environment differs from the record's, or None if there is no record."""
     return None if check.reason is Reason.UNUSABLE_RECORD else check.drift
 
 
 def health_lines(environment: Environment, failures: list[Difference]) -> list[str]:
+    """Give the state of each GPU, if flipped bits point to faulty hardware."""
     suspected = any(each.cause is Pattern.FLIPPED_BITS for each in failures)
     return [f"  {line}" for line in gpu_health(environment)] if suspected else []
 
@@ -150,12 +155,12 @@ def _is_within_tf32_tolerance(found: Difference) -> bool:
 
 
 def advice(check: Check) -> list[str]:
+    """Say what to do next about a failed check."""
     failures = check.failures
     if check.move or check.method == "missing":
         return missing_advice(check.move)
-    if check.method == "repeat" or (
-        check.against and check.against.verdict is BaseVerdict.UNREPEATABLE
-    ):
+    base_varies = check.against and check.against.verdict is BaseVerdict.UNREPEATABLE
+    if check.method == "repeat" or base_varies:
         return [
             f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as deterministic() "
             "does. If the variation is harmless, pass bitwise=False and a tolerance that covers it."
@@ -185,6 +190,7 @@ def advice(check: Check) -> list[str]:
 
 
 def _integer_advice(failures: list[Difference]) -> list[str]:
+    """Point to `atol` where small integers are one level off."""
     for found in failures:
         if found.dtype in _SAMPLE_DTYPES and found.allowance == EXACT and found.largest_error == 1:
             return [

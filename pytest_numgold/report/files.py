@@ -1,4 +1,4 @@
-"""`--golden-report`."""
+"""Writes the file of `--golden-report`."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from pytest_numgold.results import Review, TestRun
 
 
 def write_report(path: Path, report: Report) -> None:
+    """Write a report in the form that the path's suffix names."""
     if path.suffix.lower() == ".json":
         content = json_report(report)
     elif path.suffix.lower() == ".md":
@@ -23,6 +24,7 @@ def write_report(path: Path, report: Report) -> None:
 
 
 def subtitle(root: Path, results: list[TestRun], review: Review | None) -> str:
+    """Say which versions a run has compared."""
     head = revision_label(root)
     bases = (x.against.base for result in results for x in result.checks if x.against)
     base = next(bases, None)

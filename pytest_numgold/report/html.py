@@ -1,4 +1,4 @@
-"""A run, or the changes to goldens, as one self-contained HTML page."""
+"""Renders a run, or the changes to goldens, as one self-contained HTML page."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -25,10 +25,13 @@ from pytest_numgold.results import TestRun
 
 # Beyond this many, failures and changes keep their text but lose their charts.
 _MOST_CHARTED = 100
+# The page lists this many of the passing checks that came closest to their limit.
 _CLOSEST = 10
 
 
 class Cell(NamedTuple):
+    """Shows the result of one test at one width, in the grid of all tests."""
+
     state: str
     text: str
     share: float
@@ -36,12 +39,14 @@ class Cell(NamedTuple):
 
 
 def html_report(report: Report) -> bytes:
-    results, checks = report.results, report.checks
+    results = report.results
+    checks = report.checks
     grid: dict[str, dict[int | None, Cell]] = {}
     # Under `--dist each` a test has several results at one width; a failure must win the cell.
     for result in sorted(results, key=lambda result: result.has_failed):
         grid.setdefault(result.test, {})[result.width] = _cell(result)
-    failures, groups = model.failures_of(results), changes.groups_of(report.changes)
+    failures = model.failures_of(results)
+    groups = changes.groups_of(report.changes)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pytest_numgold", "report"),
         autoescape=True,
@@ -82,30 +87,29 @@ def html_report(report: Report) -> bytes:
 
 
 def _cell(result: TestRun) -> Cell:
-    share = max((found.share for x in result.checks if (found := x.closest)), default=0.0)
+    closest = filter(None, (check.closest for check in result.checks))
+    share = max((found.share for found in closest), default=0.0)
     methods = {check.method for check in result.checks}
     failed = next((check for check in result.checks if not check.passed), None)
     if result.has_failed:
-        state, text = (
-            "failed",
-            f"failed: {model.cause_of(failed) if failed else model.failure_of(result)}",
-        )
+        state = "failed"
+        text = f"failed: {model.cause_of(failed) if failed else model.failure_of(result)}"
     elif not result.passed:
-        state, text = "tolerance", "xfail" if result.is_xfail else "skipped"
+        state = "tolerance"
+        text = "xfail" if result.is_xfail else "skipped"
     elif "tolerance" in methods:
         reasons = dict.fromkeys(
             summary.reason_of(x).partition(";")[0] for x in result.checks if x.method == "tolerance"
         )
-        state, text = (
-            "tolerance",
-            f"passed: tolerance {words.share(share)}, as {'; '.join(reasons)}",
-        )
+        state = "tolerance"
+        text = f"passed: tolerance {words.share(share)}, as {'; '.join(reasons)}"
     else:
-        state, text = "passed", f"passed: {' + '.join(sorted(methods)) or 'no golden'}"
+        state = "passed"
+        text = f"passed: {' + '.join(sorted(methods)) or 'no golden'}"
     return Cell(state, text, share, test_label(result))
 
 
 def _urgency(row: dict[int | None, Cell]) -> tuple[bool, float]:
-    """Failures, and then by movement."""
+    """Return a key that sorts the rows with a failure first, and then by how far they moved."""
     has_failed = any(cell.state == "failed" for cell in row.values())
     return not has_failed, -max(cell.share for cell in row.values())

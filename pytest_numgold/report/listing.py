@@ -1,4 +1,4 @@
-"""A stored golden, as `numgold show` prints it."""
+"""Describes a stored golden, as `numgold show` prints it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,15 +15,17 @@ from pytest_numgold.store.manifest import Entry, Manifest, Record, StoredArray
 
 
 def record_labels(records: Sequence[Record], folder: Folder) -> dict[str, str]:
-    """By each record's name: its case, width and device, and what tells it from the others."""
+    """Map each record's name to its case, width and device, and what tells it from others."""
     fields = {x.environment: _fields(folder, x.environment) for x in records}
     known = {identifier: each for identifier, each in fields.items() if each}
     places = dict(zip(known, labels(list(known.values())), strict=True))
-    return {
-        x.name: places.get(x.environment, f"width {x.width} on {x.device}")
-        + (f" for {x.case}" if x.case not in (None, x.device) else "")
-        for x in records
-    }
+    by_name = {}
+    for record in records:
+        label = places.get(record.environment, f"width {record.width} on {record.device}")
+        if record.case not in (None, record.device):
+            label += f" for {record.case}"
+        by_name[record.name] = label
+    return by_name
 
 
 def _fields(folder: Folder, identifier: str) -> Environment | None:
@@ -35,6 +37,7 @@ def _fields(folder: Folder, identifier: str) -> Environment | None:
 def manifest_lines(
     manifest: Manifest, folder: Folder, defaults: Defaults, *, all_fields: bool
 ) -> Iterator[str]:
+    """Describe each array and record of one test, and each environment if `all_fields`."""
     records = (x for entry in manifest.entries.values() for x in entry.records)
     environments = {x.environment: folder.environment(x.environment) or {} for x in records}
     yield manifest.test
@@ -56,7 +59,9 @@ def manifest_lines(
                 f"{x.removesuffix('.version')} {fields[x]}" for x in shown if x in fields
             )
             yield f"  {name} at {places[record.name]} ({check}): {facts}"
-    for identifier, fields in environments.items() if all_fields else ():
+    if not all_fields:
+        return
+    for identifier, fields in environments.items():
         yield f"  environment {identifier}"
         yield from (f"    {name}: {value}" for name, value in fields.items())
 
@@ -73,7 +78,8 @@ def _array_lines(name: str, entry: Entry, array: StoredArray, defaults: Defaults
     if entry.layout is None:
         rule = entry.asked if array.asked is None else array.asked
         allowance = resolve(array.dtype, array.magnitude, rule, defaults, array.tolerance)
-        allowance = EXACT if array.exact else allowance
+        if array.exact:
+            allowance = EXACT
         yield f"    tolerance: {_allowance_text(allowance)}"
         for case, measured in array.case_tolerances.items():
             yield f"    tolerance for {case}: {_allowance_text(measured)}"

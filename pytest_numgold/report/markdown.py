@@ -1,4 +1,4 @@
-"""A run, or the changes to goldens, as a comment for a pull request."""
+"""Renders a run, or the changes to goldens, as a comment for a pull request."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,12 +27,14 @@ from pytest_numgold.results import Causes, Change, NamedEdit, Review
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_CHARACTERS = 60_000
+# No one table or cell may use up that room.
 _MOST_ROWS = 20
 _LONGEST_CELL = 400
 
 
 def markdown_report(report: Report) -> str:
-    blocks, size = [], 0
+    blocks = []
+    size = 0
     for block in filter(None, _blocks(report)):
         size += len(block) + 2
         if size > _MOST_CHARACTERS:
@@ -43,7 +45,9 @@ def markdown_report(report: Report) -> str:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    checks, changes = report.checks, report.changes
+    """Yield the paragraphs and tables, the most important first. Some may be empty."""
+    checks = report.checks
+    changes = report.changes
     if changes:
         yield f"**{report.title}: {change_totals(changes)}.** {_text(report.subtitle)}"
     else:
@@ -59,10 +63,12 @@ def _blocks(report: Report) -> Iterator[str]:
         f"- {_text(x.strip())}"
         for x in [*total_lines(report.results), *reason_lines(checks)][:_MOST_ROWS]
     )
-    failures = [
-        [_text(x.test), *((_text(x.checks[0].name), x.cause) if x.checks else ("", _text(x.cause)))]
-        for x in failures_of(report.results)
-    ]
+    failures = []
+    for failure in failures_of(report.results):
+        if failure.checks:
+            failures.append([_text(failure.test), _text(failure.checks[0].name), failure.cause])
+        else:
+            failures.append([_text(failure.test), "", _text(failure.cause)])
     failures += [[_text(test), "not recorded", _text(x)] for test, x in report.refusals.items()]
     yield _table(["Failed", "Golden", "Cause"], failures)
     if report.causes:
@@ -88,7 +94,7 @@ def _blocks(report: Report) -> Iterator[str]:
 
 
 def _review_blocks(review: Review, *, strict: bool) -> Iterator[str]:
-    """The edits come last, since they may not all fit."""
+    """Yield the blocks of a review. The edits come last, since they may not all fit."""
     yield _text(reviews.headline(review))
     yield from (f"**{line}**" for line in reviews.conclusion(review, strict=strict))
     yield "\n".join(
@@ -119,7 +125,9 @@ def _change_row(change: Change) -> list[str]:
 
 
 def _table(heads: list[str], rows: Iterable[Sequence[str]], total: int = 0) -> str:
-    if not (listed := list(rows)):
+    """Write the first rows of a table, and count the rest of `total`."""
+    listed = list(rows)
+    if not listed:
         return ""
     shown = listed[:_MOST_ROWS]
     lines = [f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *shown)]
@@ -128,7 +136,7 @@ def _table(heads: list[str], rows: Iterable[Sequence[str]], total: int = 0) -> s
 
 
 def _text(text: str) -> str:
-    """As a code span, in which no markup, link or mention comes alive."""
+    """Write text as a code span, in which no markup, link or mention comes alive."""
     text = words.clipped(text, _LONGEST_CELL)
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     line = " ".join(text.splitlines()).replace("|", r"\|")

@@ -1,4 +1,4 @@
-"""What a report says, in the order in which a reader needs it, whatever its form."""
+"""Sorts what a report says into the order in which a reader needs it, whatever its form."""
 
 import math
 import re
@@ -14,6 +14,7 @@ from pytest_numgold.environment.fields import PACKAGE
 from pytest_numgold.report import words
 from pytest_numgold.results import Causes, Change, Check, Notice, Review, TestRun
 
+# A group of failures gets these words for its pattern, or else the pattern's own value.
 _CAUSES = {
     Pattern.FLIPPED_BITS: "single flipped bits",
     Pattern.NON_FINITE: "NaNs or infinities",
@@ -25,8 +26,8 @@ _CAUSES = {
 }
 
 
-class Outcome(NamedTuple):
-    """Of a run of pytest."""
+class RunEnding(NamedTuple):
+    """Says how a run of pytest has ended."""
 
     tests: int  # that ran, counting each width
     collection_errors: Mapping[str, str]
@@ -36,6 +37,8 @@ class Outcome(NamedTuple):
 
 
 class Report(NamedTuple):
+    """Holds all that a report is made from."""
+
     title: str
     subtitle: str
     results: Sequence[TestRun] = ()
@@ -44,7 +47,7 @@ class Report(NamedTuple):
     causes: Causes | None = None  # of an explanation
     review: Review | None = None
     is_strict: bool = False
-    outcome: Outcome | None = None
+    outcome: RunEnding | None = None
 
     @property
     def checks(self) -> list[Check]:
@@ -56,15 +59,20 @@ def reported_runs(
     late: Sequence[tuple[str, Notice]],
     explained: Mapping[str, Explanation],
 ) -> list[TestRun]:
-    """Those with something to say, and with what was found out about each test after its end."""
-    results, notices = [], dict(late)
+    """Return the runs with something to say, with what was found out after each one's end."""
+    results = []
+    notices = dict(late)
     for key, runs in tests.items():
         if key not in explained and key not in notices:
             results += runs
             continue
         first, *others = runs
-        explanations = [*first.explanations, *([explained[key]] if key in explained else [])]
-        own = [*first.notices, *([notices.pop(key)] if key in notices else [])]
+        explanations = list(first.explanations)
+        if key in explained:
+            explanations.append(explained[key])
+        own = list(first.notices)
+        if key in notices:
+            own.append(notices.pop(key))
         results += [replace(first, explanations=explanations, notices=own), *others]
     for key, notice in notices.items():
         results.append(TestRun(test=key, nodeid=key, width=None, passed=True, notices=[notice]))
@@ -74,6 +82,8 @@ def reported_runs(
 
 
 class EnvironmentChange(NamedTuple):
+    """Says how one field differs from the recording, and for how many checks."""
+
     name: str
     old: str
     new: str
@@ -82,7 +92,7 @@ class EnvironmentChange(NamedTuple):
 
 
 def environment_changes(checks: Sequence[Check]) -> list[EnvironmentChange]:
-    """From the nearest recorded environments, with the versions first."""
+    """Return what differs from the nearest recorded environments, with the versions first."""
     counts = Counter(tuple(x) for check in checks for x in check.drift if x[0] != "width")
     changes = [
         EnvironmentChange(name.removesuffix(".version"), old, new, _is_version(name), count)
@@ -96,6 +106,8 @@ def _is_version(field: str) -> bool:
 
 
 class Movement(NamedTuple):
+    """Names the array of one check that used most of its tolerance."""
+
     test: str  # with its width
     array: str
     found: Difference
@@ -103,13 +115,14 @@ class Movement(NamedTuple):
 
 
 def movements(results: Sequence[TestRun]) -> list[Movement]:
-    """Of each check, the array that used most of its tolerance. The largest come first."""
-    moved = [
-        Movement(test_label(result), check.name + found.path, found, check.passed)
-        for result in results
-        for check in result.checks
-        if (found := check.closest) and found.share
-    ]
+    """Return the movement of each check that has one, the largest first."""
+    moved = []
+    for result in results:
+        for check in result.checks:
+            found = check.closest
+            if found and found.share:
+                label = check.name + found.path
+                moved.append(Movement(test_label(result), label, found, check.passed))
     return sorted(moved, key=lambda each: (-each.found.share, natural(each.test)))
 
 
@@ -118,12 +131,12 @@ def test_label(result: TestRun) -> str:
 
 
 def natural(text: str) -> list[tuple[str, int]]:
-    """A key under which 9 sorts before 10."""
+    """Return a key under which 9 sorts before 10."""
     return [(word, int(number or -1)) for word, number in re.findall(r"(\D*)(\d{0,30})", text)]
 
 
 class Failure(NamedTuple):
-    """One assertion at the widths where it fails alike, or a test that failed in another way."""
+    """Holds an assertion at the widths where it fails alike, or a test that failed otherwise."""
 
     test: str
     cause: str
@@ -133,7 +146,10 @@ class Failure(NamedTuple):
 
 
 def failures_of(results: Sequence[TestRun]) -> list[Failure]:
-    """Real changes come before rounding, and those of one cause stay together."""
+    """Group and sort the failures of a run.
+
+    Real changes come before rounding, and those of one cause stay together.
+    """
     failures: dict[tuple[object, ...], Failure] = {}
     for result in (result for result in results if result.has_failed):
         checks = [check for check in result.checks if not check.passed]
@@ -170,13 +186,14 @@ def failures_of(results: Sequence[TestRun]) -> list[Failure]:
 
 
 def failure_of(result: TestRun) -> str:
-    """Of a test none of whose goldens failed."""
+    """Say in one line why a test failed, if none of its goldens did."""
     return words.clipped(result.failure.strip().partition("\n")[0], 100) or "the test didn't pass"
 
 
 def outcome_lines(report: Report) -> Iterator[str]:
-    """What makes a run red, before anything that passed."""
-    if not (outcome := report.outcome):
+    """Say what makes a run red, which comes before anything that passed."""
+    outcome = report.outcome
+    if not outcome:
         return
     failed = {x.nodeid for x in report.results if x.has_failed or x.golden in report.refusals}
     if failed:
@@ -193,6 +210,7 @@ def outcome_lines(report: Report) -> Iterator[str]:
 
 
 def cause_of(check: Check) -> str:
+    """Name the cause of a failed check in a few words."""
     if check.move:
         return "its golden has another id"
     if check.method in ("missing", "repeat"):
@@ -201,11 +219,12 @@ def cause_of(check: Check) -> str:
 
 
 def cause_in(differences: Sequence[Difference]) -> str:
-    """In a few words, and without numbers, so that like changes get like words."""
+    """Name the cause of some differences without numbers, so that like changes get like words."""
     if any(found.problem for found in differences):
         return "other shapes, dtypes or keys"
     differences = worst_first(differences)
     beyond = [found for found in differences if not found.tolerated]
-    if cause := next((found.cause for found in (beyond or differences)[:1]), None):
+    candidates = beyond or differences
+    if candidates and (cause := candidates[0].cause):
         return _CAUSES.get(cause, cause.value)
     return "other values" if beyond else "other bits"

@@ -1,4 +1,4 @@
-"""What a run says aloud although its tests passed."""
+"""Words what a run says aloud although its tests passed."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,8 +7,10 @@ from pytest_numgold.compare.tolerance import allowed_at
 from pytest_numgold.report import words
 from pytest_numgold.results import Notice, TestRun, Topic
 
+# The terminal shows this many notices about records, and a report all of them.
 _MOST_REMARKS = 10
-_TIGHT = 1e-3  # of the magnitude
+# A limit of up to this share of the magnitude still counts as a close check.
+_TIGHT = 1e-3
 
 _CURES = {
     Blindness.WIDE: (
@@ -27,7 +29,7 @@ _CURES = {
 
 
 def notices_by_test(results: Sequence[TestRun]) -> list[tuple[str, Notice]]:
-    """Each once, however many widths have it."""
+    """Return each notice with its test, once, however many widths have it."""
     return list(dict.fromkeys((x.test, notice) for x in results for notice in x.notices))
 
 
@@ -47,7 +49,7 @@ def notice_lines(results: Sequence[TestRun], *, strict: bool) -> Iterator[str]:
     remarks = [(test, notice) for test, notice in notices if notice.topic is Topic.RECORD]
     for test, notice in remarks[:_MOST_REMARKS]:
         yield from _lines(f"notice for {test}: ", notice)
-    if remarks[_MOST_REMARKS:]:
+    if len(remarks) > _MOST_REMARKS:
         yield f"and {len(remarks) - _MOST_REMARKS:,} more notices; --golden-report lists them"
 
 
@@ -63,6 +65,7 @@ def _lines(start: str, notice: Notice) -> Iterator[str]:
 
 
 def blind_text(label: str, blindness: Blindness, allowance: Allowance, magnitude: float) -> str:
+    """Say why an allowance would pass unrelated values, and what to do about it."""
     allowed = allowed_at(allowance, magnitude)
     return (
         f"the tolerance of {label} allows {allowed:.2g} ({allowance.source}) in values of up to "
@@ -71,10 +74,12 @@ def blind_text(label: str, blindness: Blindness, allowance: Allowance, magnitude
 
 
 def growth_text(label: str, allowance: Allowance, magnitude: float, shape: tuple[int, ...]) -> str:
+    """Say how far along an axis a value with growing noise is still checked closely."""
     growth = allowance.growth
     assert growth is not None
     steps = list(zip(growth.stops, growth.atols, strict=True))
-    stop, atol = [steps[0], *(step for step in steps if step[1] <= _TIGHT * magnitude)][-1]
+    tight = [(stop, atol) for stop, atol in steps if atol <= _TIGHT * magnitude]
+    stop, atol = tight[-1] if tight else steps[0]
     return (
         f"the noise of {label} grows along axis {growth.axis}, so other machines check it to "
         f"within {atol:.2g} up to step {stop - 1:,} of {shape[growth.axis]:,}, and at the end only "
@@ -83,7 +88,7 @@ def growth_text(label: str, allowance: Allowance, magnitude: float, shape: tuple
 
 
 def blind_check_texts(name: str, differences: Sequence[Difference]) -> Iterator[str]:
-    """One for each kind of blindness, since a value may have hundreds of arrays."""
+    """Yield one text for each kind of blindness, since a value may have hundreds of arrays."""
     for kind in Blindness:
         if blind := [x for x in differences if x.blindness is kind]:
             first, *others = blind

@@ -1,4 +1,4 @@
-"""The lines that sum up the checks of a run."""
+"""Words the lines that sum up the checks of a run."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ from pytest_numgold.report.model import environment_changes, movements
 from pytest_numgold.report.notices import notice_lines
 from pytest_numgold.results import BaseVerdict, Check, Reason, TestRun
 
+# Every run prints the summary, so its lists are short.
 _CLOSEST = 3
 _MOST_PROBLEMS = 3
 
@@ -24,7 +25,7 @@ def summary_lines(
 
 
 def _checks_of(results: Sequence[TestRun]) -> list[Check]:
-    """A failure that was expected is none."""
+    """Return all checks, except those that failed in a test that was expected to."""
     return [
         x for run in results for x in run.checks if x.passed or run.has_failed or not run.is_xfail
     ]
@@ -32,7 +33,7 @@ def _checks_of(results: Sequence[TestRun]) -> list[Check]:
 
 def _check_lines(results: Sequence[TestRun]) -> Iterator[str]:
     checks = _checks_of(results)
-    # In the order of the failures, which lead with what is most likely to matter.
+    # Keep the order of the failures, which lead with what is most likely to matter.
     failed = dict.fromkeys(
         x for check in checks if not check.passed for x in map(tuple, check.drift)
     )
@@ -50,13 +51,14 @@ def _check_lines(results: Sequence[TestRun]) -> Iterator[str]:
 
 
 def total_lines(results: Sequence[TestRun]) -> list[str]:
+    """Return the counts of checks alone, for the head of a report."""
     checks = _checks_of(results)
     against = (line.strip() for line in _against_lines(results))
     return [*_compared_total(checks), *against, *_other_totals(checks)]
 
 
 def reason_lines(checks: Sequence[Check]) -> Iterator[str]:
-    """Why checks were by tolerance."""
+    """Say why checks were by tolerance, the most common reasons first."""
     reasons = Counter(reason_of(check) for check in checks if check.method == "tolerance")
     for reason, number in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))[:5]:
         yield f"{number:,} by tolerance: {reason}"
@@ -69,16 +71,18 @@ def _compared_total(checks: Sequence[Check]) -> Iterator[str]:
     if compared := methods["bitwise"] + methods["tolerance"]:
         failed = sum(not x.passed for x in checks if x.method in ("bitwise", "tolerance"))
         counts = f"{methods['bitwise']:,} bitwise, {methods['tolerance']:,} by tolerance"
-        yield f"{words.count(compared, 'check')}: {counts}" + (
-            f"; {failed} failed" if failed else ""
-        )
+        if failed:
+            counts += f"; {failed} failed"
+        yield f"{words.count(compared, 'check')}: {counts}"
 
 
 def _against_lines(results: Sequence[TestRun]) -> Iterator[str]:
+    """Count the checks that were compared with a base, and say why others weren't."""
     found = [(x, check.against) for x in results for check in x.checks if check.against]
     if not found:
         return
-    base, verdicts = found[0][1].base, Counter(against.verdict for _, against in found)
+    base = found[0][1].base
+    verdicts = Counter(against.verdict for _, against in found)
     compared = (BaseVerdict.SAME, BaseVerdict.MOVED, BaseVerdict.UNREPEATABLE)
     passed = (x.against for result in results for x in result.checks if x.passed and x.against)
     yield f"  {sum(x.verdict is BaseVerdict.SAME for x in passed):,} bitwise against {base}"
@@ -104,6 +108,7 @@ def _other_totals(checks: Sequence[Check]) -> Iterator[str]:
 
 
 def reason_of(check: Check) -> str:
+    """Say why one check was by tolerance, and how to make it bitwise."""
     if check.reason is Reason.OUTDATED:
         return f"{check.reason.value}; --add-goldens records it again"
     if check.reason is Reason.UNRECORDED_CASE:

@@ -1,4 +1,4 @@
-"""Numbers as people say them."""
+"""Writes numbers as people say them."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ def size(nbytes: float) -> str:
 
 
 def share(fraction: float) -> str:
-    """Of an allowance."""
+    """Write a share of an allowance, as a percentage or as a factor."""
     if fraction < 0.01:
         return "<1%" if fraction else "0%"
     if fraction < 10:
@@ -30,9 +30,11 @@ def index(place: tuple[int, ...]) -> str:
 
 
 def region(axes: Sequence[Sequence[int] | None]) -> str:
+    """Write the indices of a region as slices, where they are contiguous."""
+
     def side(indices: Sequence[int]) -> str:
         if indices[-1] - indices[0] == len(indices) - 1:
-            return f"{indices[0]}:{indices[-1] + 1}" if indices[1:] else str(indices[0])
+            return f"{indices[0]}:{indices[-1] + 1}" if len(indices) > 1 else str(indices[0])
         return clipped(index(tuple(indices)), 40)
 
     return f"[{', '.join(side(x) if x else ':' for x in axes)}]"
@@ -51,5 +53,5 @@ def ulps(number: float) -> str:
 
 
 def change(name: str, old: str, new: str) -> str:
-    """Of a field of the environment."""
+    """Write the old and the new value of a field of the environment."""
     return f"{name} {clipped(old, 70) or 'unset'} -> {clipped(new, 70) or 'unset'}"

@@ -1,1 +1,1 @@
-"""The live process: thread pools, determinism and the rounding mode."""
+"""Controls the live process: its thread pools, its generators and its rounding mode."""

@@ -1,4 +1,4 @@
-"""Seeds and determinism switches, set for a block and then put back."""
+"""Sets seeds and determinism switches for a block, and then puts them back."""
 
 import os
 import random
@@ -47,7 +47,7 @@ def deterministic(seed: int = 0) -> Iterator[None]:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """The block leaves the global generators of Python, NumPy and torch as they were."""
+    """Leave the global generators of Python, NumPy and torch as they were before the block."""
     with ExitStack() as stack:
         _keep_plain_generators(stack)
         if torch := sys.modules.get("torch"):
@@ -62,6 +62,7 @@ def _keep_plain_generators(stack: ExitStack) -> None:
 
 
 def _reserve_cublas_workspace(stack: ExitStack) -> None:
+    """Give cuBLAS the fixed workspace that torch's deterministic mode demands."""
     [(name, value)] = CUBLAS_WORKSPACE.items()
     if os.environ.get(name) in (value, ":16:8"):
         return
@@ -77,6 +78,7 @@ def _reserve_cublas_workspace(stack: ExitStack) -> None:
 
 
 def _steady_torch(torch: Any, seed: int, stack: ExitStack) -> None:
+    """Seed torch and make it deterministic, until `stack` is closed."""
     cudnn = torch.backends.cudnn
     if torch.__version__ >= _TORCH_2_10:
         # Setting torch's mode overwrites this switch, also when the mode is put back.

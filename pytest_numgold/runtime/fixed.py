@@ -1,4 +1,4 @@
-"""Thread pools that take their width from a variable, once. Imports none of their libraries."""
+"""Handles pools that take their width from a variable, once. It imports no such library."""
 
 import mmap
 import os
@@ -17,20 +17,24 @@ from pytest_numgold.runtime.variables import (
 )
 
 _NUMBA = "NUMBA_NUM_THREADS"
-# Too large to search in every run, or with a Rayon pool that computes no floats.
+# These are too large to search for Rayon in every run.
 _NOT_SEARCHED = ("numpy", "scipy", "torch", "pandas", "sklearn", "jaxlib", "pyarrow", "tensorflow")
+# These have a Rayon pool, but it computes no floats.
 _NO_FLOATS = ("tokenizers", "hf_xet")
 
 
 class FixedPool(NamedTuple):
+    """Describes a pool whose width is fixed once its library has loaded."""
+
     name: str
     variable: str
     is_loaded: Callable[[], bool]
-    # From the variable's width, or the number of cores, to the pool's own.
+    # This maps the variable's width, or the number of cores, to the pool's own.
     real_width: Callable[[int], int] = int
 
 
 def numpy_blas() -> str:
+    """Name the BLAS that NumPy was built for, or return "" before NumPy has loaded."""
     config = getattr(sys.modules.get("numpy.__config__"), "CONFIG", {})
     return str(config.get("Build Dependencies", {}).get("blas", {}).get("name", "")).lower()
 
@@ -51,7 +55,7 @@ def _tensorflow_width(usual: int) -> int:
 
 @lru_cache(maxsize=1)
 def _has_rayon(module_count: int) -> bool:
-    """Any Rust extension may link Rayon, which shows only by the name of its variable."""
+    """Tell whether a loaded extension links Rayon, which shows only by its variable's name."""
     passed_over = {*sys.stdlib_module_names, *_NOT_SEARCHED, *_NO_FLOATS}
     files = (
         getattr(module, "__dict__", {}).get("__file__")
@@ -90,7 +94,7 @@ NAMES = tuple(pool.name for pool in _POOLS)
 
 
 def fixed_widths() -> dict[str, int]:
-    """Of those that are loaded."""
+    """Return the width of each fixed pool that is loaded."""
     return {pool.name: _width(pool) for pool in _POOLS if pool.is_loaded()}
 
 
@@ -100,28 +104,36 @@ def _width(pool: FixedPool) -> int:
 
 
 def numba_limit() -> int | None:
-    """numba's pool can shrink, but never grow past the width that it had when it was imported."""
+    """Return the width that numba had at its import. Its pool can shrink, but never grow."""
     return getattr(getattr(sys.modules.get("numba"), "config", None), _NUMBA, None)
 
 
 def can_follow(width: int) -> bool:
-    """Whether this process can still run every pool at `width`."""
+    """Tell whether this process can still run every pool at `width`."""
     return width <= (numba_limit() or width) and all(x == width for x in fixed_widths().values())
 
 
 def _unread_variables(width: int, numba_width: int) -> dict[str, str]:
-    """Changing one after its library has loaded would misreport that pool, and breaks numba."""
+    """Return the variables of the pools that have yet to load.
+
+    Changing one after its library has loaded would misreport that pool, and breaks numba.
+    """
     variables = {pool.variable: str(width) for pool in _POOLS if not pool.is_loaded()}
-    return variables | ({} if "numba" in sys.modules else {_NUMBA: str(numba_width)})
+    if "numba" not in sys.modules:
+        variables[_NUMBA] = str(numba_width)
+    return variables
 
 
 def variables_for_new_process(width: int) -> dict[str, str]:
-    """Another plugin may import a library there before ours can set them."""
+    """Return the variables that a child must start with.
+
+    Another plugin may import a library there before ours can set them.
+    """
     return {pool.variable: str(width) for pool in _POOLS} | {_NUMBA: str(width)}
 
 
 def startup_variables(widths: Sequence[int]) -> dict[str, str]:
-    """What to set before any library loads, for a process that will run at these widths."""
+    """Return what to set before any library loads, for a process that will run at these widths."""
     variables = _unread_variables(widths[0], max(widths))
     if max(widths) > usable_cores():
         variables |= {name: os.environ.get(name, value) for name, value in SHORT_SPIN.items()}
@@ -130,7 +142,7 @@ def startup_variables(widths: Sequence[int]) -> dict[str, str]:
 
 @contextmanager
 def starting_at(width: int) -> Iterator[None]:
-    """A pool that loads in the block, here or in a child process, gets `width` for good."""
+    """Give `width` for good to any pool that loads in the block, here or in a child process."""
     variables = _unread_variables(width, width)
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
@@ -138,7 +150,8 @@ def starting_at(width: int) -> Iterator[None]:
         yield
     finally:
         for name in before.keys() & _unread_variables(width, width):
-            if (value := before[name]) is None:
+            value = before[name]
+            if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value

@@ -1,4 +1,4 @@
-"""The thread pools of this process: the width that each really has, and setting them to one."""
+"""Reads the real width of each thread pool of this process, and sets them all to one."""
 
 import os
 import sys
@@ -29,11 +29,14 @@ UNKNOWN_WIDTH = 0
 
 __tracebackhide__ = True
 
+# Importing one of these modules may load a new pool.
 _BRING_POOLS = ("numpy", "scipy.linalg", "scipy.special", "sklearn", "torch", "numba")
 
 
 @dataclass(frozen=True)
 class Pool:
+    """A pool is the threads of one library, with the means to read and set their number."""
+
     name: str
     read: Callable[[], int]
     resize: Callable[[int], object] | None = None  # None for a pool that can't be set
@@ -41,7 +44,7 @@ class Pool:
 
     @property
     def identity(self) -> str:
-        """Two libraries outside any wheel may have one name."""
+        """Return what tells this pool from others. Two outside any wheel may have one name."""
         return str(self.library.filepath) if self.library else self.name
 
     @property
@@ -62,14 +65,17 @@ def loaded_pools() -> tuple[Pool, ...]:
 
 @lru_cache(maxsize=1)
 def _scan(module_count: int) -> tuple[Pool, ...]:
+    """Find the pools that aren't fixed. `module_count` is the cache's key."""
     libraries = sorted(ThreadpoolController().lib_controllers, key=lambda each: each.filepath)
     # On Windows torch also loads a stub of Intel's OpenMP, which has no threads and reports 1.
     pools = [_native(x) for x in libraries if "stubs" not in Path(x.filepath).name]
     # threadpoolctl doesn't see the MKL that is linked into torch.
-    if hasattr(torch := sys.modules.get("torch"), "set_num_threads") and torch:
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "set_num_threads"):
         torch.get_num_threads()  # torch's first call sizes OpenMP; get that over with
         pools.append(Pool("torch", torch.get_num_threads, torch.set_num_threads))
-    if hasattr(numba := sys.modules.get("numba"), "set_num_threads"):
+    numba = sys.modules.get("numba")
+    if hasattr(numba, "set_num_threads"):
         pools.append(Pool("numba", partial(_read_numba, numba), partial(_resize_numba, numba)))
     if "onnxruntime" in sys.modules:  # its width is an option of each session
         pools.append(Pool("onnxruntime", lambda: UNKNOWN_WIDTH))
@@ -80,7 +86,10 @@ def _scan(module_count: int) -> tuple[Pool, ...]:
 
 
 def _native(library: Any) -> Pool:
-    """Named after the wheel that ships it, since NumPy and SciPy each bring an OpenBLAS."""
+    """Make a pool of a shared library that threadpoolctl has found.
+
+    It is named after the wheel that ships it, since NumPy and SciPy each bring an OpenBLAS.
+    """
     parts = Path(library.filepath).parts
     inside = [i for i, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
     owner = parts[inside[-1] + 1].partition(".")[0] if inside else "system"
@@ -123,7 +132,7 @@ def thread_width(n: int) -> Iterator[None]:
 
 
 def pools_not_at(width: int, others: Mapping[str, int] = {}) -> str:
-    """Names the pools, loaded or among `others`, that have another width; empty if none does."""
+    """Name the pools, loaded or among `others`, that have another width, if any do."""
     widths = {**{pool.name: pool.read() for pool in loaded_pools()}, **others}
     return ", ".join(
         f"{name} (at {other})" if other else f"{name} (at an unknown width)"
@@ -134,6 +143,7 @@ def pools_not_at(width: int, others: Mapping[str, int] = {}) -> str:
 
 @contextmanager
 def pools_at(width: int) -> Iterator[None]:
+    """Set every pool to `width` for a block, also those that load within it."""
     # A library that loads inside the block reads our variables, so its own width is unknown.
     usual = width_from_variables("OMP_NUM_THREADS")
     before = {pool.identity: pool.read() for pool in loaded_pools()}
@@ -149,7 +159,7 @@ def pools_at(width: int) -> Iterator[None]:
                     pool.resize(width)
 
     def restore() -> None:
-        # In reverse, since torch also sets OpenMP, whose own width may have differed.
+        # Go in reverse, since torch also sets OpenMP, whose own width may have differed.
         for pool in reversed(loaded_pools()):
             if pool.resize:
                 pool.resize(before.get(pool.identity, usual))
@@ -164,6 +174,7 @@ def pools_at(width: int) -> Iterator[None]:
 
 
 def _prepare(pool: Pool, width: int, stack: ExitStack) -> None:
+    """Clear away what would keep a pool from running well at `width`, until `stack` closes."""
     if pool.is_openmp:
         # Under either setting torch reports `width`, gets fewer threads, and may hang.
         limit = pool.call("omp_get_thread_limit")
@@ -178,7 +189,7 @@ def _prepare(pool: Pool, width: int, stack: ExitStack) -> None:
 
 @cache
 def _shorten_spin(filepath: str) -> None:
-    """For an OpenBLAS that loaded before the width was known: reread, and restart its threads."""
+    """Restart, with a short spin, an OpenBLAS that loaded before the width was known."""
     pool = next(
         each for each in loaded_pools() if each.library and each.library.filepath == filepath
     )

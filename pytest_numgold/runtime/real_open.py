@@ -1,4 +1,4 @@
-"""Reading our own files while a test has replaced `open` with a mock."""
+"""Lets the plugin read its own files while a test has replaced `open` with a mock."""
 
 import builtins
 import io
@@ -11,10 +11,11 @@ _REAL = [(owner, name, getattr(owner, name)) for owner, name in _PLACES]
 
 
 def real_files() -> ExitStack:
-    """A context manager, which puts the mocks back as it ends."""
+    """Put the real functions in place. The context manager that is returned undoes that."""
     stack = ExitStack()
     for owner, name, real in _REAL:
-        if (mock := getattr(owner, name)) is not real:
+        mock = getattr(owner, name)
+        if mock is not real:
             stack.callback(setattr, owner, name, mock)
             setattr(owner, name, real)
     return stack

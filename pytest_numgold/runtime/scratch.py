@@ -1,4 +1,4 @@
-"""Temporary folders that don't pile up, even when their process is killed."""
+"""Makes temporary folders that don't pile up, even when their process is killed."""
 
 import shutil
 import tempfile
@@ -17,6 +17,7 @@ _LEAST_AGE_SECONDS = 10
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Provide a locked temporary folder, having removed those that killed runs left behind."""
     for other in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if time.time() - other.stat().st_mtime > _LEAST_AGE_SECONDS:
@@ -29,7 +30,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def remove_if_abandoned(folder: Path) -> None:
-    """The system frees a lock when its process dies."""
+    """Remove a scratch folder unless it is locked. A lock is freed when its process dies."""
     if folder.is_symlink():
         return
     with suppress(Timeout, OSError):

@@ -1,4 +1,4 @@
-"""The process as it started. What conftests and tests change later depends on which of them run."""
+"""Remembers the process as it started. What changes later depends on which tests run."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-# Those that choose kernels. Most have no getter, and the rest must count with no library loaded.
+# These choose kernels. Most have no getter, and the rest must count with no library loaded.
 KERNEL_VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "DNNL_DEFAULT_FPMATH_MODE",
@@ -30,12 +30,15 @@ KERNEL_VARIABLES = (
 )
 GPU_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE")
 
-# Tells a child process which of its variables were changed in its parent, and from what.
+# This tells a child process which of its variables were changed in its parent, and from what.
 _CHANGES = "NUMGOLD_CHANGED_VARIABLES"
 
 
 class Start:
-    """Hashed by identity, so that what is read once for each start can be cached."""
+    """Holds the variables and the import path at the start of a process or a run.
+
+    It is hashed by identity, so that what is read once for each start can be cached.
+    """
 
     def __init__(self) -> None:
         variables = {name: os.environ.get(name, "") for name in KERNEL_VARIABLES + GPU_VARIABLES}
@@ -47,18 +50,18 @@ class Start:
         self.import_path = tuple(os.path.abspath(folder) for folder in sys.path)  # noqa: PTH100
 
     def changed_variables(self) -> dict[str, str]:
-        """The present values of those that have changed since."""
+        """Return the present values of the variables that have changed since the start."""
         now = {name: os.environ.get(name, "") for name in self.variables}
         return {name: value for name, value in now.items() if value != self.variables[name]}
 
     def for_children(self) -> dict[str, str]:
-        """The variable under which a child that inherits ours has the same start."""
+        """Return the variable under which a child that inherits ours has the same start."""
         changes = {x: (self.variables[x], now) for x, now in self.changed_variables().items()}
         return {_CHANGES: json.dumps(changes)} if changes else {}
 
 
 _starts = [Start()]
-# Called by an assertion that finds no running test, since the plugin may be on standby.
+# An assertion that finds no running test calls these, since the plugin may be on standby.
 before_assertions: list[Callable[[], None]] = []
 
 
@@ -68,8 +71,9 @@ def process_start() -> Start:
 
 @contextmanager
 def starting_now() -> Iterator[None]:
-    """For one run of pytest, which may lie inside another."""
-    _starts.append(start := Start())
+    """Make this moment the start, for one run of pytest, which may lie inside another."""
+    start = Start()
+    _starts.append(start)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The processes that a test starts. They read its width from variables, up to the core count."""
+"""Notices the processes that a test starts. They get its width, up to the number of cores."""
 
 import os
 import sys
@@ -15,15 +15,16 @@ _LEAST_SECONDS = 0.05
 
 
 class Spawning:
-    """From the start of one test."""
+    """Watches, from the start of one test, whether it starts any process."""
 
     def __init__(self, width: int | None) -> None:
         self._width = width
         if width:
-            self._before, self._workers = _children_seconds(), _workers_so_far()
+            self._before = _children_seconds()
+            self._workers = _workers_so_far()
 
     def widths(self) -> dict[str, int]:
-        """Empty unless the test has a width, and has started any."""
+        """Return the width of the test's processes, if it has a width and has started any."""
         if self._width is None:
             return {}
         running = getattr(sys.modules.get("multiprocessing"), "active_children", list)
@@ -39,7 +40,10 @@ def _children_seconds() -> float:
 
 
 def _workers_so_far() -> str:
-    """A fork server's workers are its own children, so their time doesn't show here."""
+    """Return a text that changes whenever multiprocessing makes a process.
+
+    A fork server's workers are its own children, so their time doesn't show here.
+    """
     return repr(getattr(sys.modules.get("multiprocessing.process"), "_process_counter", count(1)))
 
 
@@ -48,7 +52,7 @@ _fork_servers: dict[int, dict[str, Any]] = {}  # by width
 
 @contextmanager
 def fork_server_for(width: int) -> Iterator[None]:
-    """multiprocessing's keeps the variables that it started with, so each width gets its own."""
+    """Give each width its own fork server, since one keeps the variables it started with."""
     outer = _swap_fork_server(_fork_servers.get(width, {}))
     try:
         yield
@@ -57,7 +61,10 @@ def fork_server_for(width: int) -> Iterator[None]:
 
 
 def _swap_fork_server(state: dict[str, Any]) -> dict[str, Any]:
-    """Ending one would wait for its workers, which a fixture may still have."""
+    """Swap the state of multiprocessing's fork server, and return the old one.
+
+    Ending a server would wait for its workers, which a fixture may still have.
+    """
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     fields = vars(server) if server else {}
     before = {name: value for name, value in fields.items() if name.startswith("_forkserver_")}

@@ -1,4 +1,4 @@
-"""Environment variables that libraries read as they load. Imports none of them."""
+"""Handles the variables that libraries read as they load. It imports none of them."""
 
 import gc
 import os
@@ -11,10 +11,10 @@ from numbers import Integral
 __tracebackhide__ = True
 
 MAX_WIDTH = 256
-# Ends the id of a test that runs at a width.
+# This ends the id of a test that runs at a width.
 WIDTH_SUFFIX = re.compile(r"\[width=(\d+)\]$")
 
-# Read by libraries as they load, by scikit-learn at each call, and by child processes.
+# Libraries read these as they load, scikit-learn at each call, and child processes at their start.
 POOL_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
 # Idle OpenBLAS threads spin for 2**n cycles, which starves the busy ones when cores are short.
@@ -35,6 +35,7 @@ def checked_width(width: object) -> int:
 
 
 def checked_widths(widths: Sequence[object]) -> tuple[int, ...]:
+    """Check a list of widths, and drop those that repeat."""
     if not widths:
         raise ValueError("give at least one thread width")
     return tuple(dict.fromkeys(map(checked_width, widths)))
@@ -60,7 +61,7 @@ def gpu_started() -> bool:
 
 
 def release_gpu_memory() -> None:
-    """What torch and CuPy keep for their next allocations, before another process needs it."""
+    """Free what torch and CuPy keep for their next allocations, for another process."""
     if cuda_started():
         gc.collect()
         sys.modules["torch.cuda"].empty_cache()
@@ -75,12 +76,14 @@ def started_xla_backends() -> list[str]:
 
 
 def width_from_variables(*names: str) -> int:
+    """Return the width in the first of these variables that has one, or else the cores."""
     values = (os.environ.get(name, "") for name in names)
     return next((int(value) for value in values if value.isdecimal()), 0) or usable_cores()
 
 
 @contextmanager
 def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

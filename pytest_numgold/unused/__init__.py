@@ -1,1 +1,1 @@
-"""Goldens that no test claims: renamed, or gone."""
+"""Finds the goldens that no test claims, because their tests were renamed or are gone."""

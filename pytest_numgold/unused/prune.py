@@ -1,4 +1,4 @@
-"""Reporting unused goldens, and deleting them under `--prune-goldens`."""
+"""Reports unused goldens, and deletes them under `--prune-goldens`."""
 
 from __future__ import annotations
 
@@ -13,20 +13,23 @@ from pytest_numgold.unused.find import Absence, Facts, Unused, find_unused
 if TYPE_CHECKING:
     from pytest_numgold.store.writer import Writer
 
+# Every run prints these lists, so they are cut short unless it prunes.
 _MOST_LISTED = 10
 
 
 def handle_unused(context: Context, facts: Facts, pruner: Writer | None) -> tuple[list[str], bool]:
-    """Returns the lines for the summary, and whether pruning failed."""
+    """Prune if there is a `pruner`. Return the summary's lines, and whether pruning failed."""
     unused = find_unused(context, facts)
     certain = [each for each in unused if each.is_certain]
-    lines, failed = [], False
+    lines = []
+    failed = False
     if pruner:
         try:
             for line in _prune(certain, pruner):
                 lines.append(line)
         except (GoldenError, OSError) as error:
-            lines, failed = [*lines, f"pruning stopped: {error}"], True
+            lines.append(f"pruning stopped: {error}")
+            failed = True
         lines = lines or ["nothing pruned: no golden is proven unused"]
     elif certain:
         lines.append(f"{len(certain)} unused, which --prune-goldens deletes:")
@@ -51,8 +54,9 @@ def handle_unused(context: Context, facts: Facts, pruner: Writer | None) -> tupl
 
 
 def _first(lines: list[str], advice: str) -> list[str]:
-    more = [f"  and {len(lines) - _MOST_LISTED} more{advice}"] if lines[_MOST_LISTED:] else []
-    return lines[:_MOST_LISTED] + more
+    if len(lines) <= _MOST_LISTED:
+        return lines
+    return [*lines[:_MOST_LISTED], f"  and {len(lines) - _MOST_LISTED} more{advice}"]
 
 
 def _label(unused: Unused) -> str:
@@ -60,6 +64,7 @@ def _label(unused: Unused) -> str:
 
 
 def _prune(unused: list[Unused], writer: Writer) -> Iterator[str]:
+    """Delete goldens, and yield a line for each as it goes."""
     with writer.locked():
         for each in unused:
             if manifest := writer.folder.manifest_of(each.key):

@@ -1,4 +1,4 @@
-"""What a test file's source shows to be gone. A test that wasn't collected may only be hidden."""
+"""Proves from a file's source that a test is gone. An uncollected one may only be hidden."""
 
 import ast
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +11,8 @@ _TESTLESS_BASES = frozenset({"object", "TestCase", "unittest.TestCase"})
 
 
 class SourceFile:
+    """Answers questions about one test file from its syntax. In doubt, a test may exist."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -23,7 +25,7 @@ class SourceFile:
 
     @cached_property
     def _binds_dynamically(self) -> bool:
-        """Whether it has code that may define tests by computed names."""
+        """Tell whether the file has code that may define tests by computed names."""
         return self._tree is not None and any(
             (isinstance(node, ast.Name) and node.id in _DYNAMIC)
             or (isinstance(node, ast.Attribute) and node.attr in _NAMESPACES)
@@ -39,7 +41,7 @@ class SourceFile:
         }
 
     def lacks(self, names: Sequence[str]) -> bool:
-        """Whether no branch of the code binds the last of `names`, inside the classes before it."""
+        """Tell whether no branch binds the last of `names`, inside the classes before it."""
         tree = self._tree
         if tree is None or not names[-1].isidentifier() or self._binds_dynamically:
             return False
@@ -55,21 +57,22 @@ class SourceFile:
                 if not isinstance(scope, ast.ClassDef):
                     return False
                 for base in set(map(ast.unparse, scope.bases)) - _TESTLESS_BASES:
-                    if not (found := list(_bindings(tree, base))):
+                    found = list(_bindings(tree, base))
+                    if not found:
                         return False
                     scopes += [node for node in found if node not in scopes]
         return not any(True for scope in scopes for _ in _bindings(scope, names[-1]))
 
     def may_generate(self, name: str, collected: Collection[str]) -> bool:
-        """Whether other code may define that test, as a decorator or a factory does.
+        """Tell whether other code may define that test, as a decorator or a factory does.
 
         `collected` are the names of the functions and classes that pytest did find here.
         """
         tree = self._tree
-        classes = (
-            [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)] if tree else []
-        )
-        for node in (node for scope in filter(None, (tree, *classes)) for node in _in_scope(scope)):
+        if tree is None:
+            return False
+        classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+        for node in (node for scope in (tree, *classes) for node in _in_scope(scope)):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 is_like_test = node.name.lower().startswith("test") or name.startswith(node.name)
                 is_class = isinstance(node, ast.ClassDef)
@@ -91,20 +94,21 @@ class SourceFile:
 
 
 def _is_transformed(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
-    """By a metaclass, or by a decorator that isn't pytest's own."""
+    """Tell whether a definition has a metaclass, or a decorator that isn't pytest's own."""
     decorators = map(ast.unparse, node.decorator_list)
     has_metaclass = isinstance(node, ast.ClassDef) and bool(node.keywords)
     return has_metaclass or not all(text.startswith("pytest.") for text in decorators)
 
 
 def _calls_in(scope: ast.AST) -> Iterator[ast.Call]:
-    """Those that are made only for their effect."""
+    """Yield the calls in a scope that are made only for their effect."""
     for node in _in_scope(scope):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             yield node.value
 
 
 def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes of a scope, without entering its functions and classes."""
     for node in ast.iter_child_nodes(scope):
         yield node
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -112,6 +116,7 @@ def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _bindings(scope: ast.AST, name: str) -> Iterator[ast.AST]:
+    """Yield the nodes that bind a name in a scope: definitions, assignments and imports."""
     for node in _in_scope(scope):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             continue

@@ -8,6 +8,7 @@ import pytest
 import torch
 from faked_cuda import start_cuda
 
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.matching import (
     differing_fields,
@@ -16,8 +17,10 @@ from pytest_numgold.environment.matching import (
     voids_bitwise,
 )
 from pytest_numgold.environment.reading import read_environment
-from pytest_numgold.environment.suspects import unseen_cause_advice
+from pytest_numgold.report.failure import unseen_cause_advice
 from support import ARRAY_TEST
+
+ONE_ULP = Difference("", "float32", (), magnitude=1.0, largest_error=2.0**-23)
 
 
 def test_a_started_gpu_is_part_of_every_value(monkeypatch):
@@ -89,11 +92,11 @@ def test_inductors_autotuner_is_named_but_leaves_other_tests_bitwise(monkeypatch
     monkeypatch.setitem(sys.modules, tuner, ModuleType(tuner))
     after = read_environment(["cuda:0"])
     assert matches(before, after) and not voids_bitwise(after)
-    advice = [unseen_cause_advice(each, [1])[0] for each in (before, after)]
+    advice = [unseen_cause_advice(each, [ONE_ULP])[0] for each in (before, after)]
     assert ["TORCHINDUCTOR_DETERMINISTIC" in text for text in advice] == [False, True]
     if hasattr(settings, "deterministic"):
         monkeypatch.setattr(settings, "deterministic", True)
-        assert unseen_cause_advice(read_environment(["cuda:0"]), [1]) == advice[:1]
+        assert unseen_cause_advice(read_environment(["cuda:0"]), [ONE_ULP]) == advice[:1]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +197,7 @@ def test_tunable_op_and_the_order_of_attention_backends(monkeypatch):
     monkeypatch.setattr(torch._C, "_get_sdp_priority_order", lambda: [2, 1])
     after = read_environment()
     assert sorted(differing_fields(before, after)) == ["cuda.tunable_op", "torch.attention.order"]
-    assert any("PYTORCH_TUNABLEOP_TUNING=0" in x for x in unseen_cause_advice(after, [1]))
+    assert any("PYTORCH_TUNABLEOP_TUNING=0" in x for x in unseen_cause_advice(after, [ONE_ULP]))
 
 
 def test_cupys_switches(monkeypatch):
