@@ -4,7 +4,8 @@ No iterator is consumed, no lazy value is computed, and no property or `__getite
 """
 
 import dataclasses
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -63,11 +64,14 @@ class _PassiveWalk(Walk):
         elif row and libraries.is_tensor(value):
             # A tensor that NumPy has seen can never be resized.
             super()._dispatch(value.detach().clone(), path, device)
+        elif not row and (plain := _as_plain(value)) is not value:
+            super()._dispatch(plain, path, device)
+            self._other_attributes(value, path, plain if type(plain) is dict else {})
         elif (
             row
             or issubclass(cls, _INERT)
             or _is_module(cls)
-            or (issubclass(cls, set | frozenset) and _are_scalars(list(value)))
+            or (cls in (set, frozenset) and _are_scalars(list(value)))
         ):
             super()._dispatch(value, path, device)
         elif attributes := _stored_attributes(value):
@@ -75,6 +79,11 @@ class _PassiveWalk(Walk):
                 self.visit(item, f"{path}.{name}", device)
         else:
             self.unreadable.add(libraries.type_name(value))
+
+    def _other_attributes(self, value: Any, path: str, fields: Mapping[Any, Any]) -> None:
+        for name, item in _stored_attributes(value).items():
+            if name not in fields:
+                self.visit(item, f"{path}.{name}", "cpu")
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         """A short one stays apart, so that a time in (loss, seconds) doesn't hide the loss."""
@@ -90,6 +99,28 @@ class _PassiveWalk(Walk):
         """Text counts only where it labels numbers."""
         if leaf.dtype not in ("str", "bytes", "none") or self.in_structure:
             super().add(path, leaf)
+
+
+def _as_plain(value: Any) -> Any:
+    """Return what a subclass of a built-in container holds, without calling its methods."""
+    cls = type(value)
+    if cls in converters.PLAIN_TYPES or cls in MARKS or cls.__module__.partition(".")[0] == "numpy":
+        return value
+    if issubclass(cls, dict):
+        return dict(dict.items(value))
+    if issubclass(cls, float):
+        return float.__float__(value)
+    if issubclass(cls, np.ndarray):
+        base = next(x for x in cls.__mro__ if x.__module__.partition(".")[0] == "numpy")
+        return np.ndarray.view(value, base)
+    for container in (list, tuple, set, frozenset):
+        if issubclass(cls, container) and cls is not container:
+            items = container(container.__iter__(value))
+            names = inspect.getattr_static(cls, "_fields", getattr(cls, "__match_args__", ()))
+            if container is tuple and type(names) is tuple and len(names) == len(items):
+                return dict(zip(names, items, strict=True))
+            return items if container in (list, tuple) or _are_scalars(list(items)) else None
+    return value
 
 
 def _is_module(cls: type) -> bool:

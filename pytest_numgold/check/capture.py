@@ -179,11 +179,6 @@ def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> S
 
 def _remarks(capture: Capture) -> Iterator[str]:
     yield from capture.value.remarks
-    for name in sorted({x.bare_type for x in capture.leaves.values() if x.bare_type}):
-        yield (
-            f"only the numbers of {name} are stored, so any labels or units of it aren't checked. "
-            "register_type can add them."
-        )
     for path, leaf in capture.leaves.items():
         is_short = leaf.dtype == "str" and not leaf.is_label and leaf.array.size <= _MOST_NAMES
         if is_short and (file := next(filter(_names_a_file, leaf.array.ravel().tolist()), None)):

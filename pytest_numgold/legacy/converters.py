@@ -21,18 +21,29 @@ from pytest_numgold.values.converters import (
     units,
     xarray,
 )
-from pytest_numgold.values.converters.converter import Converter, Parts, subclass_of
+from pytest_numgold.values.converters.converter import Attributes, Converter, Parts, subclass_of
 from pytest_numgold.values.libraries import is_instance
+
+
+def _without_metadata(row: Converter) -> Converter:
+    def convert(value: Any) -> Any:
+        nest = row.convert(value)
+        if isinstance(nest, Parts) and isinstance(nest.get("attrs"), Attributes):
+            del nest["attrs"]
+        return nest
+
+    return row._replace(convert=convert)
+
 
 _FORMAT_3 = (
     *distributed.CONVERTERS,
     *containers.CONVERTERS,
     *tensors.CONVERTERS,
     *scipy.CONVERTERS,
-    *pandas.CONVERTERS,
+    *map(_without_metadata, pandas.CONVERTERS),
     *xarray.CONVERTERS,
-    *units.CONVERTERS,
-    *arrow.CONVERTERS,
+    *map(_without_metadata, units.CONVERTERS),
+    *map(_without_metadata, arrow.CONVERTERS),
     containers.IMAGE,
     *transformers.CONVERTERS,
     *times.CONVERTERS,

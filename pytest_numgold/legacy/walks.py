@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
+from types import GetSetDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,18 @@ from pytest_numgold.legacy import converters, files
 from pytest_numgold.legacy.text import LINES, WORDS, Text
 from pytest_numgold.values import keys, libraries
 from pytest_numgold.values.converters import times
+from pytest_numgold.values.converters.tensors import bare_numbers
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.leaf import Leaf, Leaves, Points
+from pytest_numgold.values.nests import MAX_DEPTH, Flattened, NestWalk, unsupported
 from pytest_numgold.values.packing import Packer
 from pytest_numgold.values.trace import Trace
-from pytest_numgold.values.walk import Flattened, Walk, flatten_ignoring
+from pytest_numgold.values.walk import flatten_ignoring
 
 __tracebackhide__ = True
 
 
-class Walk3(Walk):
+class Walk3(NestWalk):
     """This walk reads a value as format 3 did."""
 
     format = 3
@@ -45,6 +48,44 @@ class Walk3(Walk):
             self.add(path, Leaf(np.frombuffer(value.content, np.uint8), "uint8", exact=True))
         else:
             super()._dispatch(value, path, device)
+
+    def _instance(self, value: Any, path: str, device: str) -> None:
+        """Add a value by its converter, its contents, its numbers or else its attributes."""
+        if row := self.packer.find(value.__class__):
+            nest = row.convert(value)
+        elif self._contents(value, path, device) or (
+            (nest := bare_numbers(value)) is NotImplemented and self._by_attributes(value, path)
+        ):
+            return
+        if nest is not NotImplemented:
+            self.visit(nest, path, libraries.device_of(value))
+        elif not self.in_object:
+            raise unsupported(value, path)
+
+    def _by_attributes(self, value: Any, path: str) -> bool:
+        """Add the public attributes of an object, and tell whether it was read by them."""
+        if libraries.is_instance(value, "torch.nn", "Module") or isinstance(
+            value, type | ModuleType
+        ):
+            return False
+        if libraries.is_standard(type(value)):
+            return False
+        with self._within(in_object=True):
+            for name, item in _public_attributes(value).items():
+                self.visit(item, f"{path}[{name!r}]", "cpu")
+        return True
+
+    def _cycle(self, path: str, steps: int) -> None:
+        pass
+
+    def _attributes(self, items: Mapping[Any, Any], path: str) -> None:
+        """Add those attributes of a labelled array that are numbers."""
+        for name, item in items.items():
+            leaf = self.packer.pack([item], MAX_DEPTH)
+            array = leaf.array if leaf and not isinstance(item, np.ndarray) else item
+            if isinstance(array, np.ndarray) and array.dtype.kind in "biufc":
+                with self._within(axes=None, in_structure=False):
+                    self.visit(item, f"{path}[{name!r}]", "cpu")
 
     def _points(self, trace: Points) -> Mapping[str, Leaves]:
         return trace.twins.get(self.format, trace).points
@@ -95,6 +136,26 @@ class Walk3(Walk):
             else:
                 leaf.axes = leaf.axes and leaf.axes._replace(table=path + leaf.axes.table)
                 self.add(path + inner, leaf)
+
+
+def _public_attributes(value: object) -> dict[str, Any]:
+    """Return the stored ones, and each property `x` that stands for a stored `_x`.
+
+    Of an object that stores nothing in public, as a wrapper doesn't, all properties count.
+    """
+    cls = type(value)
+    found = libraries.stored_attributes(value)
+    public = [name for name in dir(cls) if not name.startswith("_")]
+    properties = [
+        x for x in public if isinstance(getattr(cls, x, 0), property | GetSetDescriptorType)
+    ]
+    names = [name for name in properties if f"_{name}" in found]
+    if not names and all(name.startswith("_") for name in found):
+        names = properties
+    for name in names:
+        with suppress(AttributeError):
+            found[name] = getattr(value, name)
+    return {name: found[name] for name in sorted(found) if not name.startswith("_")}
 
 
 class Walk2(Walk3):

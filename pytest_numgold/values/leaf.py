@@ -104,7 +104,6 @@ class Leaf:
     sketch_of: Outline | None = None
     is_point: bool = False  # of a trace
     exact: bool = False
-    bare_type: str | None = None  # a type of which only the numbers are known
     is_label: bool = False  # exact, unless it is a floating coordinate
     printed: Printed | None = None
     axes: Axes | None = None

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from types import GetSetDescriptorType, MemberDescriptorType
+from functools import lru_cache
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -33,39 +34,30 @@ def is_standard(cls: type) -> bool:
     )
 
 
-def public_attributes(value: object, *, accessors: bool = False) -> dict[str, Any]:
-    """Those that it stores. `accessors` adds each property `x` that stands for a stored `_x`,
-    or else all properties, if it stores nothing in public, as a wrapper doesn't.
-    """
-    found = _stored_attributes(value)
-    if accessors:
-        cls, kinds = type(value), (property, GetSetDescriptorType)
-        public = [x for x in dir(cls) if x[0] != "_" and isinstance(getattr(cls, x, 0), kinds)]
-        backed = [name for name in public if f"_{name}" in found]
-        for name in backed if backed or any(x[0] != "_" for x in found) else public:
-            with suppress(AttributeError):
-                found[name] = getattr(value, name)
-    return {name: found[name] for name in sorted(found) if not name.startswith("_")}
-
-
-def private_arrays(value: object) -> list[str]:
-    """The names of the attributes that hold some, and that no property of that name shows."""
-    return [
-        name
-        for name, item in _stored_attributes(value).items()
-        if name[0] == "_" and not hasattr(type(value), name[1:]) and any(arrays_in(item))
-    ]
-
-
-def _stored_attributes(value: object) -> dict[str, Any]:
-    slots = (x for cls in type(value).__mro__ for x in vars(cls).values())
+def stored_attributes(value: object) -> dict[str, Any]:
+    """Return what an object keeps in its slots and its `__dict__`. This runs none of its code."""
     found: dict[str, Any] = {}
-    for slot in (x for x in slots if isinstance(x, MemberDescriptorType)):
+    cls: type = type(value)
+    for slot in _slots(cls):
         with suppress(AttributeError):
             found[slot.__name__] = slot.__get__(value)
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
-    return found
+    found |= found.get("__pydantic_private__") or {}
+    # Python and its libraries keep their own records under names such as __orig_class__.
+    return {x: y for x, y in found.items() if isinstance(x, str) and not x.startswith("__")}
+
+
+def public_attributes(value: object) -> dict[str, Any]:
+    """Return the stored attributes that aren't private, in the order of their names."""
+    stored = stored_attributes(value)
+    return {name: stored[name] for name in sorted(stored) if not name.startswith("_")}
+
+
+@lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[MemberDescriptorType]:
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
 
 
 def arrays_in(

@@ -1,6 +1,6 @@
 """This module packs Python scalars, and lists of them, into arrays where that loses nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_numgold.values import libraries
 from pytest_numgold.values.converters import times
-from pytest_numgold.values.converters.converter import Bare, Finder, Parts
+from pytest_numgold.values.converters.converter import Finder, Parts
 from pytest_numgold.values.converters.tensors import bare_numbers
 from pytest_numgold.values.dtypes import Array, dtype_name
 from pytest_numgold.values.leaf import Exact, Leaf, object_leaf
@@ -34,8 +34,10 @@ def scalar_leaf(value: object) -> Leaf | None:
 class Packer:
     """A packer joins the items of a list into arrays. Each method gives None where it can't."""
 
-    def __init__(self, find: Finder) -> None:
+    def __init__(self, find: Finder, stays_apart: Callable[[object], bool] | None = None) -> None:
+        """`stays_apart` is asked of each item whose class is neither Python's nor NumPy's."""
         self.find = find
+        self._stays_apart = stays_apart
 
     def pack(self, items: Sequence[Any], max_depth: int) -> Leaf | None:
         """Return a rectangular nest of like scalars as one array."""
@@ -54,7 +56,7 @@ class Packer:
             leaf.array = leaf.array.reshape(shape)
         return leaf
 
-    def masked_series(self, items: Sequence[Any]) -> Array | Bare | None:
+    def masked_series(self, items: Sequence[Any]) -> Array | None:
         """Return a long list of numbers with None for its gaps as a masked array."""
         if len(items) <= LONGEST_RECORD:
             return None
@@ -67,7 +69,7 @@ class Packer:
         data = np.zeros(len(items), present.array.dtype)
         data[~np.array(mask)] = present.array
         series: Array = np.ma.masked_array(data, mask)
-        return Bare(series, present.bare_type) if present.bare_type else series
+        return series
 
     def stack(self, items: Sequence[Any]) -> Parts | None:
         """Return scalars with equal labels, such as times in one zone, as lists under those."""
@@ -93,6 +95,13 @@ class Packer:
 
     def _pack_flat(self, items: Sequence[Any]) -> Leaf | None:
         classes = set(map(type, items))
+        others = {cls for cls in classes if cls.__module__ not in ("builtins", "numpy")}
+        if (
+            others
+            and self._stays_apart
+            and any(self._stays_apart(x) for x in items if type(x) in others)
+        ):
+            return None
         if any(map(self.find, classes)):
             scalars = self._converted_scalars(items)
             if scalars is None:
@@ -122,9 +131,9 @@ class Packer:
         typed = [item for item in items if type(item) not in plain]
         if any(getattr(item, "shape", None) != () or np.ma.isMaskedArray(item) for item in typed):
             return None
-        results = [x if isinstance(x, (np.generic, *plain)) else self._numbers(x) for x in items]
-        bare_type = next((x.type_name for x in results if isinstance(x, Bare)), None)
-        arrays: list[Any] = [x.array if isinstance(x, Bare) else x for x in results]
+        arrays: list[Any] = [
+            x if isinstance(x, (np.generic, *plain)) else self._numbers(x) for x in items
+        ]
         if any(getattr(x, "shape", None) != () for x in arrays if type(x) not in plain):
             return None
         dtypes = {array.dtype for array in arrays if type(array) not in plain}
@@ -137,7 +146,7 @@ class Packer:
         if numbers and not (dtype.kind == "f" and all(x in (0, 1, -1) for x in numbers)):
             return None
         device = libraries.device_of(typed[0])
-        return Leaf(np.array(arrays, dtype), dtype_name(dtype), device, bare_type=bare_type)
+        return Leaf(np.array(arrays, dtype), dtype_name(dtype), device)
 
     def _of_mixed_dtypes(self, scalars: list[Any]) -> Leaf | None:
         """Pack times that differ only in their units."""

@@ -42,7 +42,7 @@ from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.values import converters
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.inputs import rebuild, take_apart
-from pytest_numgold.values.walk import flatten
+from pytest_numgold.values.walk import flatten, flatten_ignoring
 from support import failures
 
 X = np.array([1.0, 2.0])
@@ -97,6 +97,12 @@ def animation(last):
     return PIL.Image.open(file)
 
 
+def with_attributes(value, **attributes):
+    for name, item in attributes.items():
+        setattr(value, name, item)
+    return value
+
+
 def in_zone(name):
     return NOON.replace(tzinfo=dt.timezone.utc).astimezone(ZoneInfo(name))
 
@@ -109,6 +115,21 @@ MEANINGS = {
     "units": lambda n: xr.DataArray(X, attrs={"units": "mK"[n]}),
     "coordinate units": lambda n: xr.Dataset(coords={"x": ("x", X, {"units": "mK"[n]})}),
     "scalar coordinate": lambda n: xr.Dataset({"t": ("x", X)}, {"level": 500 + n}),
+    "prose": lambda n: xr.Dataset({"t": ("x", X)}, attrs={"history": f"step {n}.5\n"}),
+    "pandas attrs": lambda n: with_attributes(pd.Series(X), attrs={"unit": "mK"[n]}),
+    "pandas attribute": lambda n: with_attributes(pd.DataFrame({"a": X}), crs="ab"[n]),
+    "arrow metadata": lambda n: pa.table({"a": X}, metadata={"unit": "mK"[n]}),
+    "arrow's pandas attrs": lambda n: pa.table(
+        with_attributes(pd.DataFrame({"a": X}), attrs={"unit": "mK"[n]})
+    ),
+    "arrow's pandas index": lambda n: pa.table(pd.DataFrame({"a": X}, pd.RangeIndex(n, n + 2))),
+    "arrow field": lambda n: pa.table(
+        [[{"b": 1}]], pa.schema({"a": pa.struct([pa.field("b", "i8", metadata={"u": "mK"[n]})])})
+    ),
+    "astropy meta": lambda n: astropy.table.Table({"a": X}, meta={"frame": "ab"[n]}),
+    "astropy column meta": lambda n: astropy.table.Table(
+        [astropy.table.Column(X, meta={"a": "ab"[n]})]
+    ),
     "variable": lambda n: xr.Variable("xy"[n], X),
     "stacked": lambda n: xr.DataArray(np.eye(2), {"x": [1, 2 + n], "y": X}).stack(z=("x", "y")),
     "bins": lambda n: xr.DataArray(X, {"x": pd.interval_range(n, periods=2)}),
@@ -225,7 +246,7 @@ def test_a_change_of_meaning_fails_under_any_tolerance(kind):
     make = MEANINGS[kind]
     assert bits(make(0)) == bits(make(0))
     assert failures(make(1), make(0), rule={"atol": 1e30})
-    assert not any(leaf.bare_type for leaf in flatten(make(0)).values())
+    assert not flatten_ignoring(make(0)).remarks
 
 
 @pytest.mark.parametrize("kind", NUMBERS)
@@ -256,7 +277,6 @@ def test_pixels_take_a_tolerance_and_every_frame_counts():
             pl.DataFrame({"a": [1, None], "s": ["x", None]}),
         ),
         (pa.chunked_array([[1], [2]]), pa.array([1, 2])),
-        (xr.DataArray(X, attrs={"history": "today"}), xr.DataArray(X)),
         (pint.Quantity(X, "m*s"), pint.Quantity(X, "s*m")),
         (list(X * u.m), X * u.m),
         ([in_zone("UTC")], pd.array([in_zone("UTC")])),
@@ -331,33 +351,22 @@ class Exporter:
     __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
 
 
-class Subclass(np.ndarray):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("value", "name"),
-    [
-        (Wrapper(), "Wrapper"),
-        ([Wrapper()] * 2, "Wrapper"),
-        ([Wrapper(), None] * 10, "Wrapper"),
-        (Exporter(), "Exporter"),
-        (X.view(Subclass), "Subclass"),
-        (np.zeros(1, "i4,U1").view(Subclass), "Subclass"),
-    ],
-)
-def test_a_type_that_falls_back_to_its_numbers_is_named(value, name):
-    leaves = flatten({"a": value, "b": X})
-    assert leaves.pop("['b']").bare_type is None
-    assert {leaf.bare_type for leaf in leaves.values()} == {f"{__name__}.{name}"}
-
-
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-def test_arrays_that_are_only_numbers_are_not_named(tmp_path):
+def test_arrays_that_are_only_numbers_give_one_array_each(tmp_path):
     mapped = np.memmap(tmp_path / "file", mode="w+", shape=2)
     arrays = [np.matrix(X), mapped, np.float32(1), torch.nn.Parameter(torch.ones(1)), jnp.ones(1)]
-    leaves = flatten([*arrays, [np.array(1.0)] * 2, [jnp.ones(())] * 2, np.ma.array(X)])
-    assert {leaf.bare_type for leaf in leaves.values()} == {None}
+    arrays += [Wrapper(), Exporter(), [Wrapper()] * 2, [np.array(1.0)] * 2, [jnp.ones(())] * 2]
+    flat = flatten_ignoring(arrays)
+    assert list(flat.leaves) == [f"[{index}]" for index in range(len(arrays))]
+    assert not flat.remarks
+
+
+def test_a_compiled_type_that_gives_only_its_numbers_is_named():
+    class Compiled(itertools.count, Wrapper):
+        pass
+
+    [remark] = flatten_ignoring(Compiled()).remarks
+    assert "only the numbers of" in remark and "Compiled" in remark
 
 
 class Box:

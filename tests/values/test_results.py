@@ -180,6 +180,10 @@ CHANGES = {
     "a wrapper": Wrapper,
     "a spline": lambda n: CubicSpline([0, 1, 2], [0, 1, 4 + n]),
     "an estimator": lambda n: Ridge().fit(np.eye(3), [0, 1, n]),
+    "a rotation": lambda n: Rotation.from_rotvec([0, 0, 1 + n]),
+    "a private spline": lambda n: UnivariateSpline(range(5), [0, 1, 2, 3, 4 + n]),
+    "neighbours": lambda n: KNeighborsRegressor(1).fit([[0.5]], [1.5 + n]),
+    "a private tree": lambda n: KNeighborsClassifier(1).fit([[0.5], [1.5 + n]], [0, 1]),
     "a generator": np.random.default_rng,
     "a tree": lambda n: DecisionTreeRegressor(random_state=0).fit([[0], [1]], [0, 2 + n]),
     "a mapping of values": lambda n: Factors(n + 0.5),
@@ -193,37 +197,11 @@ def test_it_records_and_its_change_fails(passes, kind):
     assert not passes(CHANGES[kind](0), CHANGES[kind](1))
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        Rotation.from_rotvec([0, 0, 1]),
-        UnivariateSpline(range(5), range(5)),
-        KNeighborsRegressor(1).fit([[0.5]], [1.5]),
-    ],
-)
-def test_an_object_whose_numbers_are_all_private_is_refused(passes, value):
-    with pytest.raises(TypeError, match="register_type"):
-        passes(value, value)
-
-
-def test_private_arrays_beside_public_ones_are_named(passes):
-    model = KNeighborsClassifier(1).fit([[0.5], [1.5]], [0, 1])
-    assert passes(model, model) and "value._fit_X" in passes.notes
-
-
 def test_labelled_error_bars_must_have_the_values_dimensions(passes):
     x = xr.DataArray(np.eye(2), dims=["a", "b"])
     assert passes(x, x + 0.1, atol=xr.DataArray([0.2, 0.3], dims="b"))
     with pytest.raises(ValueError, match="broadcast_like"):
         passes(x, x, atol=xr.DataArray([0.2, 0.3], dims="a"))
-
-
-def test_a_recording_says_what_it_leaves_out(passes):
-    data = xr.DataArray([1.5], attrs={"history": "today", "units": "K"})
-    assert passes([Mesh(1.5), data, data, __file__], [Mesh(1.5), data, data, __file__])
-    assert "public attributes of" in passes.notes and "['log'] can't be stored" in passes.notes
-    assert passes.notes.count("history") == 1 and "units" not in passes.notes
-    assert "only that name is checked" in passes.notes
 
 
 def test_floating_labels_take_the_tolerance_but_no_rule(passes):

@@ -1,12 +1,20 @@
 """Arrow's and polars' tables, a column at a time. polars is read without pyarrow."""
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
+from pytest_numgold.values.converters.converter import (
+    Along,
+    Attributes,
+    Converter,
+    Parts,
+    Table,
+    subclass_of,
+)
 from pytest_numgold.values.converters.pandas import categorical
 from pytest_numgold.values.converters.times import zoned
 from pytest_numgold.values.dtypes import Array
@@ -35,7 +43,37 @@ def _lists(lengths: Array, items: Any) -> dict[str, Any]:
 
 
 def _arrow_table(table: Any) -> dict[str, Any]:
-    return _table(table.schema.names, table.columns, _arrow_column)
+    nest = _table(table.schema.names, table.columns, _arrow_column)
+    metadata = _metadata(table.schema, table.schema)
+    if "pandas" in metadata:
+        metadata["pandas"] = _pandas_metadata(metadata["pandas"])
+    nest["attrs"] = Attributes({key: item for key, item in metadata.items() if item != {}})
+    return nest
+
+
+def _metadata(owner: Any, fields: Iterable[Any]) -> dict[str, Any]:
+    """Return the metadata of a schema or a field, with that of the fields below it."""
+    metadata: dict[str, Any] = {
+        key.decode(errors="backslashreplace"): text.decode(errors="backslashreplace")
+        for key, text in (owner.metadata or {}).items()
+    }
+    for field in fields:
+        children = map(field.type.field, range(field.type.num_fields))
+        if own := _metadata(field, children):
+            metadata[f"field {field.name}"] = own
+    return metadata
+
+
+def _pandas_metadata(text: str) -> dict[str, Any]:
+    """Return the index and the `attrs` that pandas has noted, without its versions and types."""
+    noted = json.loads(text)
+    # A range from zero without a name only counts the rows.
+    indexes = [
+        index
+        for index in noted.get("index_columns", ())
+        if type(index) is not dict or (index["name"], index["start"], index["step"]) != (None, 0, 1)
+    ]
+    return {x: y for x, y in (("index", indexes), ("attrs", noted.get("attributes"))) if y}
 
 
 def _arrow_column(column: Any) -> Any:

@@ -14,6 +14,7 @@ class Converter(NamedTuple):
     accepts: ClassTest
     convert: Callable[[Any], Any]
     stacks: bool = False  # a list of such scalars with equal labels is stored as one array
+    is_record: bool = False  # the nest is its fields, and it may have other attributes too
     traced: bool = True  # a trace looks inside it when a layer returns it
     # Whether converting this value would compute or load it, which a review must not do.
     is_lazy: Callable[[Any], bool] = lambda value: False
@@ -41,17 +42,9 @@ class Along:
 
 @dataclass(frozen=True, slots=True)
 class Attributes:
-    """Those of a labelled array. The numeric ones are stored, and the others are named."""
+    """This marks the metadata of a labelled array or a table, which shares none of its axes."""
 
     items: Mapping[Any, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Bare:
-    """The numbers of a type whose further meaning isn't known."""
-
-    array: Any
-    type_name: str
 
 
 def subclass_of(module: str, *names: str) -> ClassTest:

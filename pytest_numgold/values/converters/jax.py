@@ -53,4 +53,10 @@ def _static(part: Any) -> Any:
     return list(map(_static, part)) if type(part) in (list, tuple) else part
 
 
-CONVERTERS = (Converter(subclass_of("jax", "Array"), _array), Converter(_is_pytree, _pytree))
+CONVERTERS = (
+    Converter(subclass_of("jax", "Array"), _array),
+    Converter(
+        lambda cls: _is_pytree(cls) and dataclasses.is_dataclass(cls), _pytree, is_record=True
+    ),
+    Converter(_is_pytree, _pytree),
+)

@@ -27,6 +27,11 @@ def _struct_fields(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in value.__struct_fields__}
 
 
+def _model_fields(model: Any) -> dict[str, Any]:
+    """Return the fields as they are, where `model_dump` would serialise them."""
+    return dict(iter(model))
+
+
 CONVERTERS = (
     Converter(subclass_of("enum", "Enum"), _member),
     Converter(subclass_of("decimal", "Decimal"), lambda value: f"Decimal('{value}')"),
@@ -34,11 +39,10 @@ CONVERTERS = (
     Converter(subclass_of("numpy", "dtype"), lambda dtype: f"dtype({dtype})"),
     # Its other properties hold addresses.
     Converter(subclass_of("numpy.random", "BitGenerator"), lambda x: x.state),
-    Converter(subclass_of("types", "SimpleNamespace"), vars),
-    Converter(subclass_of("argparse", "Namespace"), vars),
-    Converter(having("__attrs_attrs__"), _attrs_fields),
-    Converter(subclass_of("msgspec", "Struct"), _struct_fields),
-    # Iterating gives the fields as they are, where model_dump would serialise them.
-    Converter(subclass_of("pydantic.main", "BaseModel"), lambda model: dict(iter(model))),
-    Converter(subclass_of("pydantic.v1.main", "BaseModel"), lambda model: dict(iter(model))),
+    Converter(subclass_of("types", "SimpleNamespace"), vars, is_record=True),
+    Converter(subclass_of("argparse", "Namespace"), vars, is_record=True),
+    Converter(having("__attrs_attrs__"), _attrs_fields, is_record=True),
+    Converter(subclass_of("msgspec", "Struct"), _struct_fields, is_record=True),
+    Converter(subclass_of("pydantic.main", "BaseModel"), _model_fields, is_record=True),
+    Converter(subclass_of("pydantic.v1.main", "BaseModel"), _model_fields, is_record=True),
 )

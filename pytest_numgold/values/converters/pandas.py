@@ -5,10 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
+from pytest_numgold.values.converters.converter import (
+    Along,
+    Attributes,
+    Converter,
+    Parts,
+    Table,
+    subclass_of,
+)
 from pytest_numgold.values.converters.times import zoned
 from pytest_numgold.values.leaf import Coordinates, Exact
-from pytest_numgold.values.libraries import is_instance
+from pytest_numgold.values.libraries import is_instance, public_attributes
 
 is_labelled = subclass_of("pandas", "DataFrame", "Series", "Index")
 
@@ -56,6 +63,17 @@ def categorical(codes: Any, categories: Any, ordered: bool) -> Exact:
     return Exact(Parts(codes=codes, categories=Along(categories, ()), **order))
 
 
+def _with_attributes(value: Any) -> Any:
+    """Convert a frame or a series with its `attrs`, and with what a subclass or a user has set."""
+    nest = labelled(value, column)
+    if is_instance(value, "pandas", "Index"):
+        return nest
+    declared = (name for name in value._metadata if name not in ("name", "_name"))
+    own = {name: getattr(value, name, None) for name in declared} | public_attributes(value)
+    nest["attrs"] = Attributes({x: y for x, y in own.items() if y is not None} | value.attrs)
+    return nest
+
+
 def _wrapped(array: Any) -> Any:
     return column(array) if array.dtype.kind == "O" else array.to_numpy()
 
@@ -65,7 +83,7 @@ def _interval(interval: Any) -> dict[str, Any]:
 
 
 CONVERTERS = (
-    Converter(is_labelled, lambda value: labelled(value, column)),
+    Converter(is_labelled, _with_attributes),
     Converter(subclass_of("pandas.arrays", "NumpyExtensionArray"), _wrapped),
     Converter(subclass_of("pandas.api.extensions", "ExtensionArray"), column),
     Converter(subclass_of("pandas", "Period"), lambda x: f"Period('{x}', '{x.freqstr}')"),

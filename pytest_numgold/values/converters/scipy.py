@@ -37,5 +37,5 @@ def _public_attributes(result: Any) -> dict[str, Any]:
 CONVERTERS = (
     Converter(subclass_of("scipy.sparse", "sparray", "spmatrix"), _matrix),
     Converter(subclass_of("scipy.optimize", "LbfgsInvHessProduct"), lambda x: x.todense()),
-    Converter(_is_result_object, _public_attributes),
+    Converter(_is_result_object, _public_attributes, is_record=True),
 )

@@ -5,30 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Bare, Converter, subclass_of
+from pytest_numgold.values.converters.converter import Converter, subclass_of
 from pytest_numgold.values.converters.scipy import sparse
 from pytest_numgold.values.dtypes import numpy_dtype
 from pytest_numgold.values.leaf import Exact
-from pytest_numgold.values.libraries import type_name
 
 _TORCH_NUMPY_FLOATS = ("float16", "float32", "float64")
 
 
-def is_numpys_own(value: object) -> bool:
-    """Another library's subclass of ndarray may mean more than its numbers."""
-    return isinstance(value, np.ndarray) and type(value).__module__.partition(".")[0] == "numpy"
-
-
 def bare_numbers(value: Any) -> Any:
-    """The last resort for a type that no converter accepts."""
-    if isinstance(value, np.generic) or is_numpys_own(value):
-        return np.asarray(value)
+    """Return the array that a value of no known type gives, or NotImplemented."""
     if isinstance(value, type):
         return NotImplemented
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        return Bare(np.asarray(value), type_name(value))
+        return np.asarray(value)
     if hasattr(value, "__dlpack__"):
-        return Bare(np.from_dlpack(value), type_name(value))
+        return np.from_dlpack(value)
     return NotImplemented
 
 

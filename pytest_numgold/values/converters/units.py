@@ -4,7 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
+from pytest_numgold.values.converters.converter import (
+    Along,
+    Attributes,
+    Converter,
+    Parts,
+    Table,
+    subclass_of,
+)
 from pytest_numgold.values.leaf import Exact
 from pytest_numgold.values.libraries import is_instance
 
@@ -35,13 +42,24 @@ def _column_data(column: Any) -> Any:
     return data if column.unit is None else Parts(data=data, unit=Exact(column.unit.to_string()))
 
 
+def _meta(column: Any) -> dict[str, Any]:
+    meta = dict(column.info.meta or {})
+    if column.info.description:
+        meta["description"] = column.info.description
+    return meta
+
+
 def _column(column: Any) -> dict[str, Any]:
-    return Parts(name=Exact(column.name), data=_column_data(column))
+    return Parts(
+        name=Exact(column.name), data=_column_data(column), attrs=Attributes(_meta(column))
+    )
 
 
 def _table(table: Any) -> dict[str, Any]:
     data = {name: _column_data(table[name]) for name in table.colnames}
-    return Table(columns=Exact(table.colnames), data=Along(data))
+    metas = {f"column {name}": _meta(table[name]) for name in table.colnames}
+    attrs = Attributes({**table.meta, **{name: meta for name, meta in metas.items() if meta}})
+    return Table(columns=Exact(table.colnames), data=Along(data), attrs=attrs)
 
 
 def _time(time: Any) -> Exact:

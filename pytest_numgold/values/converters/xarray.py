@@ -13,7 +13,7 @@ from pytest_numgold.values.converters.converter import (
 from pytest_numgold.values.leaf import Coordinates, Exact
 from pytest_numgold.values.libraries import is_instance
 
-# Those that say what the numbers are. Other text is prose, often with the time of the run.
+# These say what the numbers are, so no tolerance applies to them.
 _ATTRIBUTES = ("units", "calendar", "scale_factor", "add_offset")
 
 
