@@ -7,7 +7,14 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from pytest_numgold.check.capture import Capture, flatten_for, pickled_rules, stage, warn_of_nans
+from pytest_numgold.check.capture import (
+    Capture,
+    flatten_for,
+    pickled_rules,
+    refuse_file_name,
+    stage,
+    warn_of_nans,
+)
 from pytest_numgold.check.context import Role
 from pytest_numgold.check.current import RunningTest, require_test
 from pytest_numgold.check.decide import Decision, decide, records_for
@@ -89,6 +96,8 @@ def assert_golden(
             if test.on_golden:
                 test.on_golden(name, leaves or capture.leaves)
             if check := _check(test, capture):
+                if check.method == "recording" and test.context.role is not Role.CHILD:
+                    refuse_file_name(capture)
                 test.checks.append(check)
                 _note_lacking_parts(test, capture, leaves)
                 _stage(test, capture, check)

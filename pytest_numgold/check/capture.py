@@ -38,7 +38,7 @@ from pytest_numgold.values.walk import Flattened
 
 __tracebackhide__ = True
 
-_MOST_NAMES = 32
+_MOST_NAMES = 32  # in an array of strings that is searched for the name of a file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +125,6 @@ class Capture:
             return replace(self, value=older, like=entry, format=entry.format)
         return replace(self, like=entry)
 
-    as_recorded = read_like
-
     def is_stored_like(self, other: "Capture") -> bool:
         """Tell whether two readings of a value give the same golden."""
 
@@ -178,19 +176,39 @@ def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> S
 
 
 def _remarks(capture: Capture) -> Iterator[str]:
+    """Say what a new golden checks otherwise than the user may expect."""
     yield from capture.value.remarks
     for path, leaf in capture.leaves.items():
-        is_short = leaf.dtype == "str" and not leaf.is_label and leaf.array.size <= _MOST_NAMES
-        if is_short and (file := next(filter(_names_a_file, leaf.array.ravel().tolist()), None)):
+        if leaf.dtype != "str" or leaf.is_label or leaf.array.size > _MOST_NAMES:
+            continue
+        strings = [text for text in leaf.array.ravel().tolist() if text]
+        if file := next(filter(_names_a_file, strings), None):
             yield (
                 f"{capture.name}{path} names the file {file!r}, but only that name is checked. "
                 "To check its contents, pass a pathlib.Path."
             )
+        is_meant = (not path or path in capture.rules.parts) and capture.rules.has_tolerance(path)
+        if is_meant and any(re.search(r"\d\.\d", text) for text in strings):
+            yield (
+                f"the tolerance doesn't apply to {capture.name}{path}, since a string of one line "
+                "is exact. Pass its numbers, or end it with a newline to have it read as a text."
+            )
 
 
-def _names_a_file(text: str | None) -> bool:
-    """A plain word such as "tests" may be a folder by chance."""
-    return bool(text and re.search(r"\w[./\\]|[./\\]\w", text) and os.path.exists(text))  # noqa: PTH110
+def _names_a_file(text: str) -> bool:
+    """Tell whether a string is a path. A plain word such as "tests" may be a folder by chance."""
+    return bool(re.search(r"\w[./\\]|[./\\]\w", text)) and os.path.exists(text)  # noqa: PTH110
+
+
+def refuse_file_name(capture: Capture) -> None:
+    """Refuse to record the name of a file, where its contents were surely meant."""
+    text = capture.given
+    if isinstance(text, str) and (os.path.isfile(text) or _names_a_file(text)):  # noqa: PTH113
+        raise ValueError(
+            f"the string {text!r} names a file, but a golden of it would check only that name. "
+            f"To check its contents, pass pathlib.Path({text!r}). To check the name, put it in a "
+            "list."
+        )
 
 
 def pickled_rules(capture: Capture) -> bytes:

@@ -152,11 +152,10 @@ def beside(value: object, fields: Mapping[Any, Any], place: Place) -> dict[str, 
     if not (stored := stored_attributes(value)):
         return {}
     shown = _read(value, _accessors(value, stored))
+    is_masked = is_instance(value, "numpy.ma", "MaskedArray")
     others = {}
     for name, item in _counted(value, shown, shown.values(), place).items():
-        if is_instance(value, "numpy.ma", "MaskedArray") and hasattr(
-            np.ma.MaskedArray, name.lstrip("_")
-        ):
+        if is_masked and hasattr(np.ma.MaskedArray, name.lstrip("_")):
             continue  # NumPy's own, such as the mask
         if name not in fields:
             others[name] = item

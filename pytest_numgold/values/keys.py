@@ -57,17 +57,26 @@ class Ignoring:
     def leaves_out(self, path: str, but_for: Collection[Key] = ()) -> bool:
         is_ignored = False
         for key in (key for key in self.keys if key not in but_for and match(key, path)):
-            above = frozenset(x for x in self.added if path.startswith(x))
-            is_meant = bool(match(self.as_meant(key, above), path))
+            is_meant = bool(match(self._as_meant_at(key, path), path))
             self._matched[key] = self._matched.get(key, False) or is_meant
             is_ignored |= is_meant
         return is_ignored
 
+    def _as_meant_at(self, key: Key, path: str) -> Key:
+        """Return the key for one path, in a time that doesn't grow with the value."""
+        above = {path[: step.end()] for step in _STEP.finditer(path)}
+        return self._narrowed(key, frozenset(above & self.added), above & self.files)
+
     def as_meant(self, key: Key, added: frozenset[str]) -> Key:
+        """Return the key as it applies to the whole value, once the walk has ended."""
+        return self._narrowed(key, added, self.files)
+
+    def _narrowed(self, key: Key, added: frozenset[str], files: set[str]) -> Key:
         if key in self.may_be_added or isinstance(key, UsersKey):
             return key
         # The key "history" means history.csv only if nothing has that very name.
-        added |= self.files if set(str(key)).isdisjoint(".*?") else set()
+        if set(str(key)).isdisjoint(".*?"):
+            added |= files
         return UsersKey(key, added) if added else key
 
     def unmatched(self) -> list[Key]:
