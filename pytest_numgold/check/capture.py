@@ -34,6 +34,7 @@ from pytest_numgold.values import encoding
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.keys import Key
 from pytest_numgold.values.leaf import Leaf, Leaves, has_trace
+from pytest_numgold.values.text import LINES, SPELLING
 from pytest_numgold.values.walk import Flattened
 
 __tracebackhide__ = True
@@ -93,6 +94,8 @@ class Capture:
     def _sketch(self, path: str, leaf: Leaf) -> Leaf:
         if self.like and any(array.sketch_of for array in self.like.arrays):
             return _sketch_like(self.like, path, leaf)
+        if leaf.is_label and path.endswith((LINES, SPELLING)):
+            return leaf  # a text's spelling changes with rounding, and is judged line by line
         # A sketch can't apply these tolerances.
         is_integer = not (float_format(leaf.dtype) or leaf.exact)
         is_inexact = is_integer and self._rules.has_tolerance(path)

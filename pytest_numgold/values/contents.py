@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pytest_numgold.values import files
+from pytest_numgold.values import files, keys
 from pytest_numgold.values.leaf import Leaf
-from pytest_numgold.values.text import LINES, WORDS, Text
+from pytest_numgold.values.text import LINES, Text
+from pytest_numgold.values.text.tables import names_a_block
 
 if TYPE_CHECKING:
     from pytest_numgold.values.walk import Walk
@@ -26,10 +27,14 @@ def add_file(walk: Walk, file: Path, path: str) -> None:
     def is_ignored(steps: str, name: str) -> bool:
         if "." in name:
             walk.ignoring.files.add(path + steps)
-        return walk.ignoring.leaves_out(path + steps)
+        if not walk.ignoring.leaves_out(path + steps):
+            return False
+        walk.ignoring.for_files.update(x for x in walk.ignore if keys.match(x, path + steps))
+        return True
 
     with files.opened(file, is_ignored) as contents:
-        if type(contents) in (dict, Text) and contents in ({}, Text("")):
+        is_empty_text = type(contents) is Text and not contents.content
+        if is_empty_text or (type(contents) is dict and not contents):
             walk.remark("{} holds nothing", file.name)
         walk.visit(contents, path, "cpu")
 
@@ -44,23 +49,37 @@ def add_marked(walk: Walk, part: Text | files.Undecoded, path: str) -> None:
     if isinstance(part, Text):
         _add_text(walk, part, path)
     else:
-        walk.remark("{} isn't UTF-8 text, so its bytes are compared exactly", f"value{path}")
-        walk.add(path, Leaf(np.frombuffer(part.content, np.uint8), "uint8", exact=True))
+        walk.remark("{} isn't text, so its bytes are compared exactly", f"value{path}")
+        leaf = Leaf(np.frombuffer(part.content, np.uint8), "uint8", exact=True)
+        walk.ignoring.added.add(path + files.UNDECODED)
+        walk.add(path + files.UNDECODED, leaf)
 
 
 def _add_text(walk: Walk, text: Text, path: str) -> None:
-    strings = [key for key in walk.ignore if isinstance(key, str)]
+    """Add a text's arrays. A key of `ignore` may mean lines or columns, unless it means files."""
+    ignoring = walk.ignoring
+    strings = [x for x in walk.ignore if isinstance(x, str) and x not in ignoring.for_files]
     globs = [key for key in strings if text.matches(key)]
     # These may stand for a line that comes only now and then.
     wildcards = [key for key in strings if "*" in key]
     walk.ignored += [f"{path}[{glob!r}]" for glob in dict.fromkeys(globs + wildcards)]
-    leaves = text.leaves(globs)
+    ignoring.for_texts.update(globs)
+
+    def is_ignored(table: str, column: str) -> bool:
+        if keys.matches_any(ignoring.for_files, path + table):
+            ignoring.added.add(path + table)
+        if not walk.ignore or not ignoring.leaves_out(path + column, [*globs, *ignoring.for_files]):
+            return False
+        walk.ignored.append(path + column)
+        ignoring.for_texts.update(x for x in walk.ignore if keys.match(x, path + column))
+        return True
+
+    leaves = text.leaves(globs, is_ignored)
     if globs and not leaves[LINES].array.size:
         raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
-    walk.ignoring.added.update((path + WORDS, path + LINES))
     for inner, leaf in leaves.items():
-        if not leaf.is_label and walk.ignore and walk.ignoring.leaves_out(path + inner, globs):
-            walk.ignored.append(path + inner)
-        else:
-            leaf.axes = leaf.axes and leaf.axes._replace(table=path + leaf.axes.table)
-            walk.add(path + inner, leaf)
+        if leaf.is_label or names_a_block(inner):
+            ignoring.added.add(path + inner)
+        if leaf.axes:
+            leaf.axes = leaf.axes._replace(table=path + leaf.axes.table)
+        walk.add(path + inner, leaf)

@@ -52,6 +52,8 @@ class Ignoring:
         self.may_be_added: Collection[Key] = ()  # the keys that may match a converter's names too
         self.added: set[str] = set()  # the paths of the names that converters chose
         self.files: set[str] = set()  # the paths of those with a dot in their name
+        self.for_files: set[Key] = set()  # the keys that have left out a file
+        self.for_texts: set[Key] = set()  # and those that have left out a line or a column
         self._matched: dict[Key, bool] = {}  # whether in a name of the user's
 
     def leaves_out(self, path: str, but_for: Collection[Key] = ()) -> bool:

@@ -50,9 +50,13 @@ def flatten_ignoring(
         if not walk.ignoring.unmatched():
             raise
     # A key that matches none of the user's own names may mean one that a converter chose.
-    if unmatched := walk.ignoring.unmatched():
+    unmatched = walk.ignoring.unmatched()
+    # A key that means files drops no lines, but the walk may have met a text before those files.
+    for_files = walk.ignoring.for_files
+    if unmatched or for_files & walk.ignoring.for_texts:
         walk = make_walk(ignore=ignore)
         walk.ignoring.may_be_added = unmatched
+        walk.ignoring.for_files = for_files
         flat = walk.run(value)
     return flat
 

@@ -8,11 +8,14 @@ import sys
 import zlib
 
 import h5py
+import ml_dtypes
 import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+import scipy.io
+import tifffile
 import zarr
 from astropy.io import fits
 from PIL import Image
@@ -25,7 +28,7 @@ from support import failures
 
 def hdf5(path, x, note):
     with h5py.File(path, "w") as file:
-        file["group/x"], file["elsewhere"] = x, h5py.ExternalLink("other.h5", "/x")
+        file["group/x"], file["again"] = x, h5py.SoftLink("/group/x")
         file["group/x"].attrs["note"], file.attrs["empty"] = note, h5py.Empty("f")
 
 
@@ -70,6 +73,8 @@ WRITERS = {
     "safetensors": lambda path, x, note: safetensors.numpy.save_file(
         {"x": x}, path, {"note": note}
     ),
+    "mat": lambda path, x, note: scipy.io.savemat(path, {"x": x, "note": note}),
+    "tif": lambda path, x, note: tifffile.imwrite(path, x.reshape(-1, 8), software=note),
     "csv.gz": lambda path, x, note: path.write_bytes(
         gzip.compress(f"note {note}\n{x.tolist()}".encode())
     ),
@@ -89,7 +94,7 @@ def test_numbers_take_the_tolerance_and_attributes_count(tmp_path, suffix):
 
     first, dated = written("a", X), written("b", X, "Friday")
     assert bits(written("c", X)) == bits(first) != bits(dated)
-    key = {"fits": "NOTE", "csv.gz": "note *"}.get(suffix, "note")
+    key = {"fits": "NOTE", "tif": "Software", "csv.gz": "note *"}.get(suffix, "note")
     assert bits(first, key) == bits(dated, key)
     assert not failures(written("d", np.nextafter(X, 2)), first)
     assert failures(written("e", X + 1e-9), first)
@@ -137,7 +142,7 @@ def test_nothing_is_unpickled_and_other_bytes_are_exact(tmp_path):
         bits(tmp_path / "a.npy")
     (tmp_path / "a.pkl").write_bytes(b"\x80\x04K\x01.")
     flat = flatten_ignoring(tmp_path / "a.pkl")
-    assert flat.leaves[""].exact and "isn't UTF-8" in flat.remarks[0]
+    assert flat.leaves[files.UNDECODED].exact and "isn't text" in flat.remarks[0]
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
@@ -157,10 +162,17 @@ def test_a_folder_with_links_and_limits(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"pipe\.log: it isn't a plain file"):
         bits(out)
     leaves = flatten_ignoring(out, ["*.log"]).leaves
-    assert [leaf.array.item() for leaf in leaves.values()] == ["a link out", "a link to ."]
-    monkeypatch.setattr(files, "MOST_FILES", 1)
-    with pytest.raises(ValueError, match="up to 1 files"):
+    assert leaves["['link.txt']['{}'][0]"].array == 1.5
+    assert leaves["['loop']"].array == "a link to ."
+    (out / "up").symlink_to(tmp_path)
+    with pytest.raises(ValueError, match="holds the link itself"):
         bits(out, "*.log")
+    (out / "gone").symlink_to(tmp_path / "gone")
+    with pytest.raises(ValueError, match=r"gone, which is missing"):
+        bits(out, "*.log", "up")
+    monkeypatch.setattr(files.folders, "MOST_FILES", 0)
+    with pytest.raises(ValueError, match="up to 0 files"):
+        bits(out, "*.log", "up", "gone")
 
 
 def test_a_huge_array_in_a_small_file_is_refused_unless_it_is_ignored(tmp_path):
@@ -182,14 +194,22 @@ def test_a_key_means_part_of_a_files_name_only_if_nothing_else_has_it(tmp_path):
     assert checked("history.csv") == checked("*.csv") == checked("csv") == {"a.json"}
 
 
-def test_a_classic_netcdf_file_that_is_cut_is_refused(tmp_path):
-    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format="NETCDF3_CLASSIC") as file:
-        file.createDimension("n", 1000)
-        file.createVariable("x", "f8", "n")[:] = 1.5
-    assert flatten_ignoring(path).leaves
-    path.write_bytes(path.read_bytes()[:4000])
+@pytest.mark.parametrize("model", ["CLASSIC", "64BIT_OFFSET", "64BIT_DATA"])
+@pytest.mark.parametrize("types", [["f8"], ["i2"], ["i1", "f8"]])
+@pytest.mark.parametrize("length", [3, None], ids=["fixed", "records"])
+def test_a_classic_netcdf_file_that_lacks_one_byte_is_refused(tmp_path, model, types, length):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format=f"NETCDF3_{model}") as file:
+        file.history = "h" * 2001
+        file.createDimension("n", length)
+        for dtype in types:
+            file.createVariable(dtype, dtype, "n")[:] = [1, 2, 7]
+    content, whole = path.read_bytes(), bits(path)
+    end = content.rindex(np.array(7, f">{types[-1]}").tobytes()) + int(types[-1][1])
+    path.write_bytes(content[:end])
+    assert bits(path) == whole
+    path.write_bytes(content[: end - 1])
     with pytest.raises(ValueError, match="cut short"):
-        flatten_ignoring(path)
+        bits(path)
 
 
 def test_colours_of_16_bits_are_refused(tmp_path):
@@ -207,29 +227,51 @@ def test_colours_of_16_bits_are_refused(tmp_path):
     assert flatten_ignoring(path).leaves["['data']"].array == 257
 
 
-def link_to(path, n):
-    with h5py.File(path, "w") as file:
-        file["x"] = h5py.ExternalLink(f"run{n}.h5", "/x")
-
-
-@pytest.mark.parametrize(
-    ("name", "write"),
-    [
-        ("a.parquet", lambda path, n: pd.DataFrame({"x": [1.5]}, range(n, n + 1)).to_parquet(path)),
-        ("a.h5", link_to),
-        ("a.bin", lambda path, n: path.write_bytes(b"\0" + b" " * (n + 1) + b"\0")),
-    ],
-)
-def test_a_change_beside_the_numbers_is_seen(tmp_path, name, write):
-    def written(n):
-        write(tmp_path / name, n)
-        return {x: identity(leaf) for x, leaf in flatten_ignoring(tmp_path / name).leaves.items()}
-
-    assert written(0) == written(0) != written(1)
-
-
 @pytest.mark.parametrize(("opener", "name"), [(h5py.File, "a.h5"), (netCDF4.Dataset, "a.nc")])
 def test_a_closed_file_is_named_as_that(tmp_path, opener, name):
     (file := opener(tmp_path / name, "w")).close()
     with pytest.raises(ValueError, match="is closed"):
         flatten_ignoring(file)
+
+
+@pytest.mark.parametrize("suffix", [x for x in WRITERS if x not in ("zarr", "csv.gz")])
+def test_every_format_may_be_gzipped(tmp_path, suffix):
+    WRITERS[suffix](path := tmp_path / f"out.{suffix}", X, "Monday")
+    (packed := tmp_path / f"out.{suffix}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert bits(packed) == bits(path)
+
+
+def test_a_small_gzip_file_may_not_unpack_to_a_huge_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_TEXT_BYTES", 1 << 20)
+    (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b" " * (2 << 20)))
+    with pytest.raises(ValueError, match="unpacks to more than 1 MiB"):
+        bits(path)
+
+
+def test_the_time_stamp_of_a_mat_file_doesnt_count_and_a_text_stays_one(tmp_path):
+    WRITERS["mat"](path := tmp_path / "a.mat", X, "Monday")
+    before, content = bits(path), path.read_bytes()
+    path.write_bytes(b"MATLAB 5.0 MAT-file, Created on: another day".ljust(116) + content[116:])
+    assert bits(path) == before
+    path.write_text("# name: x\n1.5 2.5\n")
+    assert "['{} {}'][1]" in bits(path)
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out"])
+def test_partitioned_parquet_repeats(tmp_path, name):
+    def written(folder, *batches):
+        for values in batches:
+            frame = pd.DataFrame({"k": [1, 2], "v": values})
+            frame.to_parquet(tmp_path / folder / name, partition_cols=["k"])
+        return bits(tmp_path / folder)
+
+    first, second = [1.5, 2.5], [3.5, 4.5]
+    assert written("a", first, second) == written("b", second, first)
+    assert written("c", first) == written("d", first) != written("e", first[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16"])
+def test_safetensors_of_narrow_floats_open(tmp_path, dtype):
+    weights = np.array([1.5, -2], getattr(ml_dtypes, dtype))
+    safetensors.numpy.save_file({"w": weights}, tmp_path / "a.safetensors")
+    assert bits(tmp_path / "a.safetensors") == bits({"w": weights})

@@ -10,8 +10,11 @@ from pytest_numgold.values.converters import (
     arrow,
     containers,
     distributed,
+    fits,
     fitted,
+    hdf5,
     jax,
+    netcdf,
     objects,
     pandas,
     pillow,
@@ -21,6 +24,7 @@ from pytest_numgold.values.converters import (
     transformers,
     units,
     xarray,
+    zarr,
 )
 from pytest_numgold.values.converters.converter import Converter
 
@@ -37,6 +41,10 @@ PLAIN_TYPES = frozenset(
 _TABLE = (
     *distributed.CONVERTERS,
     *containers.CONVERTERS,
+    *hdf5.CONVERTERS,
+    *netcdf.CONVERTERS,
+    *fits.CONVERTERS,
+    *zarr.CONVERTERS,
     *tensors.CONVERTERS,
     *scipy.CONVERTERS,
     *fitted.CONVERTERS,
