@@ -1,4 +1,4 @@
-"""`assert_golden`: capture a value, decide, and raise. It starts no process."""
+"""`assert_golden` captures a value, checks it, and raises. It starts no process."""
 
 import sys
 import traceback
@@ -171,10 +171,11 @@ def _note_lacking_parts(test: RunningTest, capture: Capture, fresh: Leaves | Non
 
 
 def _check(test: RunningTest, capture: Capture) -> Check | None:
-    """None in all but the last run of `--golden-repeat`, unless the value varied."""
+    """Check a capture. Before the last run of `--golden-repeat`, only a variation counts."""
     if (varied := _check_repeat(test, capture)) or test.is_extra_repeat:
         return varied
-    context, is_reported = test.context, bool(test.context.settings.report)
+    context = test.context
+    is_reported = bool(context.settings.report)
     if context.settings.regenerates or context.role is Role.CHILD:
         return _unchecked(capture, "recording", is_reported)
     if entry := test.entry(capture.name):
@@ -205,6 +206,7 @@ def _unchecked(
 
 
 def _check_repeat(test: RunningTest, capture: Capture) -> Check | None:
+    """Return the failed check of a value that differs from that of the first repeat."""
     if test.repeat is None:
         return None
     earlier = test.repeat.values.get(capture.name)
@@ -226,7 +228,8 @@ def _check_repeat(test: RunningTest, capture: Capture) -> Check | None:
 
 
 def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
-    context, name = test.context, capture.name
+    context = test.context
+    name = capture.name
     rest = entry.without(capture.ignore)
     golden = Golden(rest, context.folder, manifest_path(test.key), test.case)
     check = check_stored(capture, golden, context.settings)
@@ -254,8 +257,9 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
 
 
 def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
-    """For the commit of a recording, or for the comparison with other runs."""
-    staging, settings = test.context.staging, test.context.settings
+    """Stage a capture for the commit of a recording, or for the comparison with other runs."""
+    staging = test.context.staging
+    settings = test.context.settings
     if not (staging and (settings.commits or settings.reruns_failures)):
         return
     if not (check.passed or (settings.reruns_failures and check.golden)):
@@ -265,6 +269,8 @@ def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
         entry = _readable_entry(test, capture.name)
         if entry and settings.regenerates and test.context.role is not Role.CHILD:
             staged.conversion = _conversion(test, capture, entry)
+            if staged.conversion == []:
+                staged.entry.converted_from = entry.reference
         staged.own_rules = pickled_rules(capture)
         staged.wants_probes = _may_calibrate(test, staged, entry)
     if settings.against:
@@ -290,7 +296,7 @@ def _conversion(test: RunningTest, capture: Capture, entry: Entry) -> list[Diffe
 
 
 def _may_calibrate(test: RunningTest, staged: StagedCapture, entry: Entry | None) -> bool:
-    """The recording knows for certain only at its end."""
+    """Tell whether the recording may need probes. It knows for certain only at its end."""
     settings = test.context.settings
     if settings.calibrate or not settings.probes:
         return settings.calibrate
@@ -306,6 +312,7 @@ def _may_calibrate(test: RunningTest, staged: StagedCapture, entry: Entry | None
 
 
 def _calling_line() -> Line | None:
+    """Return the line of the user's code that made the assertion."""
     for frame, number in traceback.walk_stack(sys._getframe()):
         if not frame.f_globals.get("__name__", "").startswith("pytest_numgold."):
             return Line(frame.f_code.co_filename, number)

@@ -1,4 +1,4 @@
-"""`golden_given`: Hypothesis draws a test's inputs once, and its golden keeps them."""
+"""With `golden_given`, Hypothesis draws a test's inputs once, and its golden keeps them."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -26,14 +26,21 @@ from pytest_numgold.values.walk import Flattened
 __tracebackhide__ = True
 
 
+# An input is shown in a failure, in a few lines.
+_MOST_SHOWN_ELEMENTS = 40
+_LONGEST_INPUT = 400
+
 Test = Callable[..., Any]
 
 
 class Example(NamedTuple):
+    """An example is one set of inputs, taken apart as a golden stores it."""
+
     layout: dict[str, Any]
     leaves: Leaves
 
     def inputs(self) -> dict[str, Any]:
+        """Return fresh objects for the test, by argument name."""
         return rebuild(self.layout, self.leaves)
 
 
@@ -89,13 +96,16 @@ def _check_result(result: object) -> None:
 
 @contextmanager
 def _running(test: RunningTest, number: int, example: Example) -> Iterator[dict[str, Any]]:
+    """Give the block one example's inputs, and name them in any error that it raises."""
     try:
         with running(test, number, example):
             yield example.inputs()
     except BaseException as error:
-        with np.printoptions(threshold=40, floatmode="unique"):
+        with np.printoptions(threshold=_MOST_SHOWN_ELEMENTS, floatmode="unique"):
             shown = (f"{name}={value!r}" for name, value in example.inputs().items())
-            inputs = ", ".join(words.clipped(" ".join(text.split()), 400) for text in shown)
+            inputs = ", ".join(
+                words.clipped(" ".join(text.split()), _LONGEST_INPUT) for text in shown
+            )
         note = f"Input of example {number}: {inputs}"
         if test.checks and not test.checks[-1].passed:
             test.checks[-1] = replace(test.checks[-1], inputs=note)
@@ -105,6 +115,7 @@ def _running(test: RunningTest, number: int, example: Example) -> Iterator[dict[
 
 
 def draw(strategies: Mapping[str, Any], examples: int) -> list[Example]:
+    """Draw examples with a fixed seed."""
     import hypothesis
 
     drawn: list[dict[str, Any]] = []
@@ -128,7 +139,7 @@ def draw(strategies: Mapping[str, Any], examples: int) -> list[Example]:
 def examples_for(
     test: RunningTest, arguments: Collection[str], most: int, drawn: Callable[[], list[Example]]
 ) -> list[Example]:
-    """The stored examples. A recording draws those that the golden lacks."""
+    """Return the stored examples. A recording draws those that the golden lacks."""
     settings = test.context.settings
     file = partial(test.context.files.show, manifest_path(test.key))
     try:
@@ -144,7 +155,8 @@ def examples_for(
                 f"{', '.join(arguments)}.\nNext: draw new ones with --regen-goldens."
             )
         stored = []
-    if len(stored) < most and (settings.regenerates if stored else settings.adds):
+    may_draw = settings.regenerates if stored else settings.adds
+    if len(stored) < most and may_draw:
         return stored + drawn()[len(stored) :]
     if not stored:
         raise AssertionError(missing_text(_inputs_name(1), file()))
@@ -160,7 +172,8 @@ def running(test: RunningTest, number: int, example: Example) -> Iterator[None]:
     is_recorded = context.settings.commits and context.role is not Role.CHILD
     if context.staging and is_recorded and not test.is_extra_repeat:
         with real_files():
-            value, environment = Flattened(example.leaves), context.environment(set())
+            value = Flattened(example.leaves)
+            environment = context.environment(set())
             inputs = Capture(name=name, value=value, environment=environment, varies=Reason.VARIES)
             test.captures.append(stage(inputs, context.staging, test.key, example.layout))
     with test.prefixed(f"example {number}: "):
@@ -169,7 +182,7 @@ def running(test: RunningTest, number: int, example: Example) -> Iterator[None]:
 
 
 def _require_assertion(test: RunningTest) -> None:
-    """An example that stops asserting, by returning None for one, must not pass for that."""
+    """Fail an example that has stopped asserting, as by returning None."""
     asserted = test.prefix in test.prefixes_used
     if not asserted and not test.context.settings.regenerates and test.manifest:
         for name in test.context.owner.own_entries(test.manifest):

@@ -1,4 +1,4 @@
-"""`assert_gradients`: torch's gradcheck, one input or parameter at a time."""
+"""`assert_gradients` runs torch's gradcheck on one input or parameter at a time."""
 
 import copy
 from collections.abc import Callable
@@ -29,6 +29,7 @@ def assert_gradients(fn: Callable[..., Any], *inputs: Any, **gradcheck_options: 
     for label, (slot, tensor) in subjects.items():
         leaf = tensor.detach().clone().requires_grad_()
         # gradcheck's own atol of 1e-5 would pass any gradient of a small enough function.
+        # Below 1e-9, the rounding error of its finite differences would fail right ones.
         size = call(slot, leaf).detach().abs().max().item()
         options = {"atol": max(1e-9, 1e-5 * min(1, size)), **gradcheck_options}
         try:
@@ -46,7 +47,10 @@ def assert_gradients(fn: Callable[..., Any], *inputs: Any, **gradcheck_options: 
 
 
 class _Float64Call:
-    """The function as one real vector of one tensor: an input by position, a parameter by name."""
+    """This calls the function in float64, with one input or parameter replaced.
+
+    A slot is the position of an input or the name of a parameter. The result is one real vector.
+    """
 
     def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
         import torch
@@ -60,12 +64,15 @@ class _Float64Call:
         self.values = [_double(x) if _is_inexact(x) else x for x in self.given]
 
     def subjects(self) -> dict[str, tuple[int | str, Any]]:
+        """Return the slot and the tensor of each gradient to check, by its label."""
         floating = [i for i, value in enumerate(self.given) if _is_inexact(value)]
         chosen = [i for i in floating if self.given[i].requires_grad] or floating
         subjects: dict[str, tuple[int | str, Any]] = {
             self.labels[i]: (i, self.values[i]) for i in chosen
         }
-        for name, parameter in () if self.module is None else self.module.named_parameters():
+        if self.module is None:
+            return subjects
+        for name, parameter in self.module.named_parameters():
             if parameter.requires_grad:
                 subjects[f"parameter {name!r}"] = (name, parameter)
         return subjects
@@ -82,7 +89,8 @@ class _Float64Call:
                 output = self.fn(*inputs)
             else:
                 state = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
-                state |= {slot: tensor} if isinstance(slot, str) else {}
+                if isinstance(slot, str):
+                    state[slot] = tensor
                 output = torch.func.functional_call(self.module, state, inputs)
         outputs = [each.to_dense() for _, each in arrays_in(output) if _is_inexact(each)]
         if not outputs:
@@ -112,5 +120,5 @@ def _double_copy(module: Any) -> Any:
 
 
 def _headline(message: str) -> str:
-    """Without the two Jacobians, and the numbers of input and output, which are always 0."""
+    """Shorten gradcheck's message by its Jacobians and its indices, which are always 0."""
     return message.partition("\n")[0].partition(" for output 0")[0].rstrip(",.")

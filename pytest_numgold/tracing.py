@@ -1,4 +1,4 @@
-"""Each layer's output, in the order in which it ran."""
+"""`trace` collects the output of each layer of a module, in the order in which they ran."""
 
 import sys
 import traceback
@@ -37,8 +37,10 @@ def trace(
     layers = () if module is None or can_run_uncompiled() else module.modules()
     if any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in layers):
         raise GoldenError("tracing a compiled model needs torch 2.6: trace the model uncompiled")
-    points, wanted = new_trace(), _predicate(only)
-    gradient_count, saw_compiled_code = 0, False
+    points = new_trace()
+    wanted = _predicate(only)
+    gradient_count = 0
+    saw_compiled_code = False
     with ExitStack() as hooks:
         if module is not None:
             hooks.enter_context(uncompiled())
@@ -85,5 +87,7 @@ def _is_in_compiled_code() -> bool:
 def _predicate(only: NameFilter | None) -> Callable[[str], bool]:
     if callable(only):
         return only
-    globs = ["*"] if only is None else [only] if isinstance(only, str) else list(only)
+    if only is None:
+        return lambda name: True
+    globs = [only] if isinstance(only, str) else list(only)
     return lambda name: any(fnmatchcase(name, glob) for glob in globs)

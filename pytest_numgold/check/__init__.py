@@ -1,1 +1,1 @@
-"""Checking one value: against its golden, and against the base."""
+"""This package checks one value, against its golden and against the base."""

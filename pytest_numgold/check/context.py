@@ -1,4 +1,4 @@
-"""What all the tests of one process share. Imports no NumPy."""
+"""These types hold what all the tests of one process share. This module imports no NumPy."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class Role(Enum):
+    """A role says what a process does in a run."""
+
     CONTROLLER = auto()  # the process that the user started
     WORKER = auto()  # of xdist, or a child that runs tests in its parent's place
     CHILD = auto()  # one that only shows its parent what tests compute
@@ -31,7 +33,7 @@ class Role(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What the command line and the ini file ask for."""
+    """The settings hold what the command line and the ini file ask for."""
 
     action: Action = Action.CHECK
     mode: Literal["auto", "bitwise", "tolerance"] = "auto"
@@ -77,7 +79,7 @@ class Settings:
 
     @property
     def reruns_failures(self) -> bool:
-        """Whether a value that fails is kept too, to compare other runs with."""
+        """Tell whether a value that fails is kept too, to compare other runs with."""
         return self.explain or self.against is not None
 
     @property
@@ -87,6 +89,8 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
+    """A context gives the tests of one process their settings, goldens and environment."""
+
     role: Role
     settings: Settings
     root: Path
@@ -108,18 +112,20 @@ class Context:
         return GoldensFolder(self.owner.root, self.files.root)
 
     def at(self, goldens: GoldensFolder) -> Context:
-        """For the tests that another goldens folder serves."""
+        """Return the context of the tests that another goldens folder serves."""
         owner = Owner(*goldens, self.owner.rank)
         return replace(
             self, owner=owner, files=Files(goldens.folder), has_goldens=goldens.folder.is_dir()
         )
 
     def typed_id(self, key: str) -> str | None:
-        """The id under which the `numgold` command finds a golden, if it does so unaided."""
+        """Return the id under which the `numgold` command finds a golden, if it does unaided."""
         file, colons, test = key.partition("::")
-        path, layout = self.owner.root / file, self._layout_of_command
-        is_found = layout is not None and layout.place_of(path) == (self.goldens, file)
-        return path_from(self.start, path) + colons + test if is_found else None
+        path = self.owner.root / file
+        layout = self._layout_of_command
+        if layout is None or layout.place_of(path) != (self.goldens, file):
+            return None
+        return path_from(self.start, path) + colons + test
 
     @cached_property
     def _layout_of_command(self) -> Layout | None:
@@ -130,10 +136,11 @@ class Context:
         return None
 
     def address(self, key: str) -> str:
-        """How `numgold rm` is told of a test's golden."""
+        """Return the argument by which `numgold rm` finds a test's golden."""
         return self.typed_id(key) or self.files.show(manifest_path(key))
 
     def environment(self, devices: set[str]) -> Environment:
+        """Return the environment as it is now, for a value on these devices."""
         return self._read_environment(devices)
 
     @cached_property

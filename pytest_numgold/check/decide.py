@@ -1,6 +1,6 @@
-"""How a value's bits relate to its golden, and what follows from that. Imports no NumPy.
+"""This module decides how a value's bits relate to its golden, and what follows from that.
 
-The test and the commit of a recording both decide here. Nothing here reads an array.
+The test and the commit of a recording both decide here. It reads no array, and imports no NumPy.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Decision(Enum):
+    """A decision says how the bits of a value relate to the records of its golden."""
+
     ABSENT = auto()  # there is no golden
     DAMAGED = auto()
     SAME = auto()  # this environment has recorded these bits
@@ -27,6 +29,8 @@ class Decision(Enum):
 
 
 class Action(Enum):
+    """An action is what the command line asks a run to do with its goldens."""
+
     CHECK = auto()
     ADD = auto()
     ACCEPT = auto()
@@ -34,6 +38,8 @@ class Action(Enum):
 
 
 class Update(Enum):
+    """An update is what becomes of one golden."""
+
     FAIL = auto()
     KEEP = auto()
     ADD_RECORD = auto()  # keep the reference, and record an environment that has no record
@@ -42,17 +48,17 @@ class Update(Enum):
 
 
 class Value(Protocol):
-    """A capture, live or staged."""
+    """A value is a capture, in memory or staged, of which only the bits are asked."""
 
     @property
     def quick_bits(self) -> str | None:
-        """None where they vary. They may miss a match, as for an unusual NaN."""
+        """Return its bits, or None where they vary. An unusual NaN may hide a match."""
 
     def has_bits(self, wanted: Collection[str | None]) -> bool: ...
 
 
 class Records(NamedTuple):
-    """Those of one case of an entry, as one environment sees them."""
+    """These are the records of one case of an entry, as one environment sees them."""
 
     entry: Entry
     usable: list[tuple[Record, Environment]]  # made for its present reference
@@ -69,6 +75,7 @@ def records_for(
     environment: Environment,
     look_up: Callable[[str], Environment | None],
 ) -> Records:
+    """Sort the records of one case into those that can be used, and those made here."""
     reference = entry.reference
     usable = [
         (record, other)
@@ -81,6 +88,7 @@ def records_for(
 
 
 def decide(value: Value, records: Records) -> Decision:
+    """Return how the bits of a value relate to the records."""
     if (bits := value.quick_bits) is None:
         return Decision.VARYING
     if records.own and value.has_bits([record.bits for record in records.own]):
@@ -93,7 +101,7 @@ def decide(value: Value, records: Records) -> Decision:
 
 
 def update_for(action: Action, decision: Decision) -> Update:
-    """What becomes of a golden whose test has passed. Only REPLACE may go beyond its tolerance."""
+    """Return what becomes of a golden whose test passed. Only REPLACE may pass its tolerance."""
     fail, keep, add, renew, replace = Update
     # One column for each action: check, add, accept, regen.
     table = {

@@ -1,4 +1,4 @@
-"""The checks that a test passed without."""
+"""This module finds the checks that a test passed without."""
 
 from collections.abc import Iterator
 
@@ -20,13 +20,14 @@ LATE_THREAD = Notice(
     "a thread that calls assert_golden outlived the test, so that call checks nothing. Join the "
     "thread before the test ends.",
 )
-_MOST_NAMED = 5
+_MOST_NAMED = 5  # entries in one notice, so that it fits a line or two
+_LONGEST_HEADLINE = 160
 
 
 def swallowed(test: RunningTest) -> Iterator[Notice]:
-    """For a test that didn't fail."""
+    """Name the assertions that failed in a test that didn't."""
     for name, error in test.errors.items():
-        headline = words.clipped(str(error).partition("\n")[0], 160)
+        headline = words.clipped(str(error).partition("\n")[0], _LONGEST_HEADLINE)
         yield Notice(
             Topic.SWALLOWED,
             f"the assertion {name} failed, but its {type(error).__name__} was swallowed before it "
@@ -35,7 +36,7 @@ def swallowed(test: RunningTest) -> Iterator[Notice]:
 
 
 def unreached(test: RunningTest) -> Iterator[Notice]:
-    """For a test that passed in full."""
+    """Name the recorded entries that a test passed without asserting."""
     try:
         manifest = test.manifest
     except GoldenError as error:
@@ -72,6 +73,7 @@ def unreached(test: RunningTest) -> Iterator[Notice]:
 
 
 def _widths(test: RunningTest, entry: Entry) -> set[int | None]:
+    """Return the widths at which the test's case has recorded an entry."""
     widths: set[int | None] = set()
     for record in (x for x in entry.records if x.case == test.case):
         if isinstance(record.width, int):

@@ -1,4 +1,4 @@
-"""Checking a value against its stored golden: bit for bit, or within tolerance."""
+"""This module checks a value against its stored golden, bit for bit or within tolerance."""
 
 from collections.abc import Collection, Iterator
 
@@ -17,31 +17,34 @@ from pytest_numgold.store.names import environment_path
 
 __tracebackhide__ = True
 
+_LOOSE_SHARE = 0.1  # of the magnitude: a tolerance beyond it checks hardly one digit
 _BITWISE = (Reason.RECORDED, Reason.FORCED_BITWISE)
 _UNRECORDED = (Reason.UNRECORDED, Reason.UNRECORDED_CASE)
 
 
 def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
-    """`capture` follows the rules of the golden's format."""
-    entry, environment = golden.entry, capture.environment
-    records = records_for(entry, capture.case, environment, golden.folder.environment)
+    """Check a capture, which must follow the rules of the golden's format."""
+    environment = capture.environment
+    records = records_for(golden.entry, capture.case, environment, golden.folder.environment)
     # Hashing a large value takes time, and here its bits don't count.
     decision = Decision.VARYING if settings.mode == "tolerance" else decide(capture, records)
     reason = _reason(capture, records, decision, settings)
     known_bits = reason in _UNRECORDED and _is_vouched_for(capture, records, decision)
-    differences, reference_is_own = [], True
+    differences = []
+    reference_is_own = True
+    passed = True
+    same = set(capture.leaves)  # the arrays that are known to have the right bits
     if known_bits:
-        passed, same = True, set(capture.leaves)
         comparison = comparison_for(capture, golden, settings)
         differences = comparison.of_equals(capture.leaves, golden.references)
     elif reason not in _BITWISE:
-        comparison, same = comparison_for(capture, golden, settings), set()
+        same = set()
+        comparison = comparison_for(capture, golden, settings)
         differences = comparison.run(capture.stored_form, golden.references)
         passed = not any(found.failed for found in differences)
-    elif decision is Decision.SAME or _has_any_recorded_bits(capture, records, reason):
-        passed, same = True, set(capture.leaves)
-    else:
-        passed, (same, reference_is_own) = False, _unmoved(capture, records)
+    elif decision is not Decision.SAME and not _has_any_recorded_bits(capture, records, reason):
+        passed = False
+        same, reference_is_own = _unmoved(capture, records)
         comparison = comparison_for(capture, golden, settings)._replace(advises=False)
         differences = comparison.run(capture.stored_form, golden.references, same=same)
     for reader in _readers(golden, same):
@@ -72,8 +75,10 @@ def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
 
 
 def comparison_for(capture: Capture, golden: Golden, settings: Settings) -> Comparison:
+    """Return the comparison that applies between a capture and its golden."""
     # A later case may have other dtypes than the first, but it has to keep its own.
-    entry, dtypes = golden.entry, " ".join(sorted({x.dtype for x in capture.leaves.values()}))
+    entry = golden.entry
+    dtypes = " ".join(sorted({x.dtype for x in capture.leaves.values()}))
     is_later_case = capture.case not in (None, entry.first_case)
     return Comparison(
         rules=capture.rules,
@@ -85,6 +90,7 @@ def comparison_for(capture: Capture, golden: Golden, settings: Settings) -> Comp
 
 
 def _reason(capture: Capture, records: Records, decision: Decision, settings: Settings) -> Reason:
+    """Return why the check is bitwise, or why it is by tolerance."""
     if settings.mode == "tolerance":
         return Reason.FORCED_TOLERANCE
     if capture.varies:
@@ -107,7 +113,7 @@ def _reason(capture: Capture, records: Records, decision: Decision, settings: Se
 
 
 def _is_vouched_for(capture: Capture, records: Records, decision: Decision) -> bool:
-    """Another environment's bits were within the tolerance as that was asked for then."""
+    """Tell whether these very bits have passed the tolerance that is asked for now."""
     entry = records.entry
     return decision is Decision.KNOWN and (
         capture.quick_bits == entry.reference_bits or capture.rules == entry.rules
@@ -124,8 +130,12 @@ def _has_any_recorded_bits(capture: Capture, records: Records, reason: Reason) -
 
 
 def _unmoved(capture: Capture, records: Records) -> tuple[set[str], bool]:
-    """The arrays with the nearest record's bits, and whether its others are the reference's."""
-    entry, leaves = records.entry, capture.leaves
+    """Return the arrays that have the nearest record's bits.
+
+    The second result tells whether that record's other arrays are those of the reference.
+    """
+    entry = records.entry
+    leaves = capture.leaves
 
     def agreeing(starts: dict[str, str]) -> set[str]:
         return {
@@ -146,7 +156,9 @@ def _unmoved(capture: Capture, records: Records) -> tuple[set[str], bool]:
         if path not in same
     )
     # The start of a digest may agree by chance, but the value as a whole is known to differ.
-    return set() if same == leaves.keys() == of_reference.keys() else same, reference_is_own
+    if same == leaves.keys() == of_reference.keys():
+        same = set()
+    return same, reference_is_own
 
 
 def _readers(golden: Golden, paths: Collection[str]) -> list[Reader]:
@@ -155,15 +167,15 @@ def _readers(golden: Golden, paths: Collection[str]) -> list[Reader]:
 
 
 def tolerance_notices(check: Check, capture: Capture, golden: Golden) -> Iterator[Notice]:
-    """What a check by tolerance may have missed, and why it wasn't bitwise."""
+    """Say what a check by tolerance may have missed, and why it wasn't bitwise."""
     if check.passed:
         for topic, is_blind in ((Topic.EMPTY, True), (Topic.RECORD, False)):
             arrays = [found for found in check.differences if found.is_blind == is_blind]
             yield from (Notice(topic, text) for text in blind_check_texts(check.name, arrays))
         for found in check.differences:
-            allowance, label = found.allowance, check.name + found.path
-            if allowance and allowance.growth and 10 * allowance.atol > found.magnitude:
-                text = growth_text(label, allowance, found.magnitude, found.shape)
+            allowance = found.allowance
+            if allowance and allowance.growth and allowance.atol > _LOOSE_SHARE * found.magnitude:
+                text = growth_text(check.name + found.path, allowance, found.magnitude, found.shape)
                 yield Notice(Topic.RECORD, text)
                 break  # one array speaks for the others
     if capture.varies:

@@ -1,4 +1,4 @@
-"""Assertions that belong to no running test: in a child process, or in a thread that lingers.
+"""This module notices assertions in a child process, or in a thread that outlives its test.
 
 Such a call raises where nobody may be listening, so it also leaves word here. Imports no NumPy.
 """
@@ -19,12 +19,14 @@ _ASSERTION = "assert_golden"
 
 
 class Origin(NamedTuple):
+    """An origin is the test that started some work of a thread."""
+
     key: str
     nodeid: str
 
 
 class ThreadWatcher:
-    """Of one process that runs tests."""
+    """A watcher knows which test each thread of one process is working for."""
 
     def __init__(self, root: Path) -> None:
         self.process = os.getpid()
@@ -37,20 +39,22 @@ class ThreadWatcher:
         self._lingering: dict[threading.Thread, tuple[FrameType | None, Origin]] = {}
 
     def child_asserted(self) -> bool:
-        """Since this was last asked."""
+        """Tell whether a child process has asserted since this was last asked."""
         if asserted := os.access(self.mailbox, os.F_OK):
             Path(self.mailbox).unlink(missing_ok=True)
         return asserted
 
     def share_threads(self, before: set[threading.Thread]) -> None:
-        """Those started since `before` are meant to serve many tests."""
+        """Note that the threads started since `before` serve many tests."""
         self._shared |= set(threading.enumerate()) - before
 
     def end_test(self, origin: Origin) -> None:
+        """Note what each thread is still doing as a test ends."""
         self._last = origin
         if threading.active_count() == 1 and not self._lingering:
             return
-        frames, lingering = sys._current_frames(), {}
+        frames = sys._current_frames()
+        lingering = {}
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
             job = self._job(thread, frames.get(thread.ident or 0))
             if job or isinstance(thread, threading.Timer):
@@ -59,7 +63,7 @@ class ThreadWatcher:
         self._lingering = lingering
 
     def origin_of_this_thread(self) -> Origin | None:
-        """The test that ended while this thread was at the work that it is still doing."""
+        """Return the test that ended while this thread was at its present work."""
         thread = threading.current_thread()
         if thread not in self._lingering:
             return None
@@ -70,22 +74,26 @@ class ThreadWatcher:
             self._late.append(origin)
 
     def take_late(self, *, at_end: bool = False) -> list[Origin]:
-        """At the end of the run, also the tests whose threads may have an assertion ahead."""
+        """Return the tests whose threads asserted too late, and forget them.
+
+        At the end of the run, it also returns those whose threads may have an assertion ahead.
+        """
         frames = sys._current_frames() if at_end else {}
         for thread, (_, origin) in self._lingering.items():
             frame = frames.get(thread.ident or 0)
             unfinished = frame and self._origin(thread, self._job(thread, frame))
             if unfinished and self._may_assert(thread, frame):
                 self._late.append(origin)
-        late, self._late = self._late, []
-        return list(dict.fromkeys(late))
+        late = list(dict.fromkeys(self._late))
+        self._late.clear()
+        return late
 
     def _origin(self, thread: threading.Thread, job: FrameType | None) -> Origin | None:
         earlier, origin = self._lingering.get(thread, (None, None))
         return origin if earlier is job or isinstance(thread, threading.Timer) else None
 
     def _job(self, thread: threading.Thread, frame: FrameType | None) -> FrameType | None:
-        """The outermost call into the project. A pool's thread has a new one for each task."""
+        """Return the outermost call into the project, of which each task has its own."""
         own = [x for x in _stack(frame) if self._is_own(x)]
         if own and thread in self._shared and _is_thread_target(own[-1]):
             return None
@@ -117,8 +125,10 @@ _watching: ThreadWatcher | None = None
 
 @contextmanager
 def watching(watcher: ThreadWatcher) -> Iterator[None]:
+    """Make this the watcher of the process, for the block."""
     global _watching
-    outer, _watching = _watching, watcher
+    outer = _watching
+    _watching = watcher
     try:
         yield
     finally:
@@ -127,10 +137,11 @@ def watching(watcher: ThreadWatcher) -> Iterator[None]:
 
 
 def in_this_process() -> ThreadWatcher | None:
-    """None in a child, or where pytest isn't running."""
+    """Return the watcher, or None in a child or where pytest isn't running."""
     return _watching if _watching and _watching.process == os.getpid() else None
 
 
 def tell_parent() -> None:
+    """Leave word for the parent process that its child has asserted."""
     with suppress(KeyError, OSError):
         Path(os.environ[MAILBOX_VARIABLE]).touch()

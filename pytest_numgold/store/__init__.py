@@ -1,1 +1,1 @@
-"""The goldens folder: names, manifests, arrays, atomic commits and leftovers."""
+"""This package reads and writes the goldens folder."""

@@ -1,4 +1,4 @@
-"""Stored arrays: describing a leaf for a manifest, and reading one back while verifying it."""
+"""This module describes an array for a manifest, and verifies it as it is read back."""
 
 import json
 import math
@@ -32,15 +32,18 @@ __tracebackhide__ = True
 # Verifying an array up to this size costs next to nothing, so even a bitwise pass does.
 _ALWAYS_VERIFIED_BYTES = 1 << 20
 
+# Up to these sizes an array lies in its manifest, where a diff can be read at a glance.
 _MOST_VALUES = 32
 _LONGEST_STRING = 200
-_EXACT_IN_JSON = 2**53
+_EXACT_IN_JSON = 2**53  # since many JSON tools hold every number as a float64
+_RANGE_SLACK = 1e-3  # of the magnitude: too little to loosen a tolerance, and more than rounding
 
 
 def describe(path: str, leaf: Leaf, whole: Leaf) -> StoredArray:
-    """`leaf` is what is stored of `whole`, which gives the magnitude."""
+    """Return the manifest's record of `leaf`, which is `whole` or a sketch of it."""
     whole = whole if has_sizes(leaf) else leaf
-    statistics, values = summarize(whole), to_values(leaf)
+    statistics = summarize(whole)
+    values = to_values(leaf)
     is_text_file = values is None and leaf.dtype in OBJECT_DTYPES
     needs_typical = values is None and statistics.magnitude and not leaf.exact
     return StoredArray(
@@ -63,17 +66,22 @@ def describe(path: str, leaf: Leaf, whole: Leaf) -> StoredArray:
 
 
 def nbytes(array: StoredArray) -> int:
+    """Return the size of an array's data."""
     return array.size or math.prod(array.shape) * numpy_dtype(array.dtype).itemsize
 
 
 class Reader:
-    """A stored array as a source of blocks. Reading all of them verifies the array."""
+    """A reader gives a stored array in blocks. Reading all of them verifies the array."""
 
     def __init__(self, files: Files, manifest: str, array: StoredArray) -> None:
-        self.dtype, self.shape, self.exact = array.dtype, array.shape, array.exact
+        self.dtype = array.dtype
+        self.shape = array.shape
+        self.exact = array.exact
         self.sketch_of = Outline(array.sketch_of, array.pattern) if array.sketch_of else None
         self.printed = array.printed
-        self._files, self._manifest, self._array = files, manifest, array
+        self._files = files
+        self._manifest = manifest
+        self._array = array
         self._path = array_path(manifest, array.digest)
         self._verified = False
         try:
@@ -82,6 +90,7 @@ class Reader:
             self._fail(manifest, f"names the dtype {array.dtype!r}, which this platform lacks")
 
     def verify(self) -> None:
+        """Raise DamagedGoldenError unless the array fits its manifest."""
         if not self._verified:
             for _ in self.blocks():
                 pass
@@ -105,9 +114,11 @@ class Reader:
         if not verifying:
             yield from blocks
             return
-        limits, magnitude = float_format(self.dtype), 0.0
+        limits = float_format(self.dtype)
+        magnitude = 0.0
         ceiling = outlier_bound(self._array.magnitude, self._array.has_outliers)
-        is_sketch, claimed = has_sizes(self), self._array.magnitude
+        is_sketch = has_sizes(self)
+        claimed = self._array.magnitude
         for block in blocks:
             with np.errstate(all="ignore"):
                 if is_sketch:
@@ -120,16 +131,18 @@ class Reader:
             yield block
         # The statistics scale the tolerance, so an edit of them must not go unseen.
         excess = claimed - magnitude if is_sketch else abs(claimed - magnitude)
-        if limits and excess > magnitude / 1000 + limits.tiny:
+        if limits and excess > _RANGE_SLACK * magnitude + limits.tiny:
             self._fail(self._manifest, f"gives {self._label} a range that its values don't have")
         self._verified = True
 
     def _stream(self, only: Container[int] | None, verifying: bool) -> Iterator[Array]:
         self._check_size()
-        start, width = len(encoding.header(self.dtype, self.shape)), self._held.itemsize
+        start = len(encoding.header(self.dtype, self.shape))
+        width = self._held.itemsize
         buffer = np.empty(min(BLOCK_SIZE, math.prod(self.shape)), self._held)
         with self._files.open(self._path) as file:
-            hasher = xxhash.xxh3_128(head := file.read(start))
+            head = file.read(start)
+            hasher = xxhash.xxh3_128(head)
             for offset, size, _ in partition(self.shape):
                 if only is not None and offset not in only:
                     continue
@@ -148,6 +161,7 @@ class Reader:
                 )
 
     def _whole(self) -> Leaf:
+        """Read an array that lies in its manifest, or that holds strings."""
         array = self._array
         try:
             if array.values is None:
@@ -180,7 +194,8 @@ class Reader:
         return len(encoding.header(self.dtype, self.shape)) + nbytes(self._array)
 
     def _check_size(self) -> None:
-        size, expected = self._size(), self._file_size
+        size = self._size()
+        expected = self._file_size
         if size != expected:
             with self._files.open(self._path) as file:
                 jsontext.refuse_lfs_pointer(file.read(64), self._files.show(self._path))
@@ -200,7 +215,7 @@ class Reader:
 
 
 def to_numpy(source: Source) -> Array:
-    """The whole array; strings get NumPy's own dtype where that loses nothing."""
+    """Return the whole array. Strings get NumPy's own dtype where that loses nothing."""
     array = gather(source)
     if source.dtype in ("str", "bytes") and None not in array.ravel().tolist():
         native = array.astype(str if source.dtype == "str" else bytes)
@@ -210,7 +225,7 @@ def to_numpy(source: Source) -> Array:
 
 
 def to_values(leaf: Leaf) -> list[Any] | None:
-    """A flat list, or None for an array that belongs in a file.
+    """Return an array as a flat list, or None if it belongs in a file.
 
     Numbers that JSON tools would mangle are strings: "nan", "inf", "-0.0" and huge integers.
     """
@@ -230,6 +245,7 @@ def to_values(leaf: Leaf) -> list[Any] | None:
 
 
 def _floats(reals: Array) -> list[Any] | None:
+    """Return each float in its shortest exact form, or None if JSON can't hold them."""
     if reals.itemsize > 8:
         return None
     # Under flush-to-zero a subnormal wouldn't survive the conversions, so it goes to a file.
@@ -246,7 +262,7 @@ def _floats(reals: Array) -> list[Any] | None:
 
 
 def from_values(values: list[Any], dtype: str, shape: Shape) -> Leaf:
-    """Raises ValueError, TypeError or OverflowError for values that don't fit."""
+    """Rebuild an array. Unfit values raise ValueError, TypeError or OverflowError."""
     if dtype in OBJECT_DTYPES:
         return objects_from_json(values, dtype, shape)
     held = numpy_dtype(dtype)

@@ -1,4 +1,4 @@
-"""Reading a goldens folder."""
+"""This module reads a goldens folder."""
 
 import os
 from contextlib import suppress
@@ -23,16 +23,20 @@ __tracebackhide__ = True
 
 
 class Folder:
+    """A folder gives the manifests, environments and arrays that lie in it."""
+
     def __init__(self, files: Files, environments: dict[str, Environment] | None = None) -> None:
-        """`environments` are those that aren't written yet, or were already read."""
+        """Start with the `environments` that aren't written yet, or were already read."""
         self.files = files
         self._environments = {} if environments is None else environments
 
     def manifest_at(self, path: str) -> Manifest | None:
+        """Return the manifest at a path, or None if there is no such file."""
         content = jsontext.read(self.files, path)
         return None if content is None else _decode(content, _Shown(self.files, path))
 
     def manifest_of(self, key: str) -> Manifest | None:
+        """Return the manifest of a test, or None if it has none."""
         path = names.manifest_path(key)
         manifest = self.manifest_at(path)
         if manifest and manifest.test != key:
@@ -42,7 +46,7 @@ class Folder:
         return manifest
 
     def environment(self, identifier: str) -> Environment | None:
-        """None if its file is missing, as after a merge or in a sparse checkout."""
+        """Return an environment, or None if its file is missing, as after a merge."""
         if identifier not in self._environments:
             path = names.environment_path(identifier)
             if (content := jsontext.read(self.files, path)) is None:
@@ -51,7 +55,7 @@ class Folder:
         return self._environments[identifier]
 
     def references(self, path: str, entry: Entry, case: str | None = None) -> dict[str, Reference]:
-        """The arrays of an entry of the manifest at `path`, with the tolerances of one case."""
+        """Return the arrays of an entry of the manifest at `path`, for one case."""
         return {
             x.path: Reference(
                 Reader(self.files, path, x),
@@ -75,7 +79,7 @@ class Folder:
 
 
 class Golden(NamedTuple):
-    """An entry, with the folder and the manifest's path under which its arrays lie."""
+    """A golden is an entry that knows where its arrays lie."""
 
     entry: Entry
     folder: Folder
@@ -92,16 +96,19 @@ class Golden(NamedTuple):
 
 
 class _Shown:
-    """A path that is only worked out if a message needs it."""
+    """This is a path that is only worked out if a message needs it."""
 
     def __init__(self, files: Files, path: str) -> None:
-        self.files, self.path = files, path
+        self.files = files
+        self.path = path
 
     def __str__(self) -> str:
         return self.files.show(self.path)
 
 
 class _Current(Manifest):
+    """This is a manifest as a release wrote it, which decodes in one fast step."""
+
     written_by: Literal["pytest-numgold"]
     format_version: Literal[2, 3, 4]
 
@@ -117,7 +124,7 @@ def _decode(content: bytes, shown: object) -> Manifest:
 
 
 def _decode_any(data: Any, shown: object) -> Manifest:
-    """Slower, but it takes older formats and what other tools rewrote, and it names damage."""
+    """Decode slowly what is of format 1 or was rewritten by a tool, and name any damage."""
     version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise GoldenError(
@@ -138,7 +145,7 @@ def _decode_any(data: Any, shown: object) -> Manifest:
 
 
 def load_golden(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """The reference values of the manifest at `path`, verified, as NumPy arrays.
+    """Return the reference values of the manifest at `path`, verified, as NumPy arrays.
 
     Each key is an assertion's name and the array's place in its value, such as `grads['w']`.
     Unnamed assertions are `#1`, `#2` and so on.

@@ -1,4 +1,4 @@
-"""JSON files laid out for reading in a diff, and read back with their damage named."""
+"""This module lays out JSON for reading in a diff, and names the damage of what it reads."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from pytest_numgold.store.files import Files
 
 __tracebackhide__ = True
 
-MAX_BYTES = 32 << 20
+MAX_BYTES = 32 << 20  # so that a damaged manifest can't fill the memory
 GENERATOR = "pytest-numgold"
 FORMAT_VERSION = 4
 
@@ -18,6 +18,7 @@ _one_line = json.JSONEncoder(allow_nan=False).encode
 
 
 def dump(data: Any) -> bytes:
+    """Return JSON with each record, and each short list, on one line."""
     return (_text(data, "") + "\n").encode("ascii")
 
 
@@ -39,7 +40,7 @@ def _text(data: Any, indent: str, key: str = "") -> str:
 
 
 def read(files: Files, path: str) -> bytes | None:
-    """None when there is no such file."""
+    """Return the bytes of a JSON file, or None if there is no such file."""
     content = files.read(path, MAX_BYTES + 1)
     if content and len(content) > MAX_BYTES:
         problem = f"is larger than the limit of {MAX_BYTES >> 20} MiB"
@@ -48,6 +49,7 @@ def read(files: Files, path: str) -> bytes | None:
 
 
 def load(content: bytes, shown: object) -> Any:
+    """Parse JSON, or raise a DamagedGoldenError that says what is wrong with it."""
     try:
         return json.loads(content)
     except RecursionError:

@@ -1,4 +1,4 @@
-"""Which goldens folder serves a test file. The plugin and the command both ask here.
+"""This module decides which goldens folder serves a test file, for the plugin and the command.
 
 Most projects have one. A package of a monorepo may have its own, and so may an installed package.
 Imports no NumPy.
@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,11 +18,15 @@ from pytest_numgold.store import names
 
 
 class GoldensFolder(NamedTuple):
+    """This is a goldens folder, with the root from which its tests are named."""
+
     root: Path  # the keys of its goldens start here
     folder: Path
 
 
 class Place(NamedTuple):
+    """A place is a test file or a folder of them, as one goldens folder names it."""
+
     goldens: GoldensFolder
     file: str  # as its keys name it
 
@@ -34,23 +39,22 @@ class Place(NamedTuple):
 
 
 def goldens_at(root: Path, folder: str = "goldens") -> GoldensFolder | None:
-    """A folder is a root if it has pytest's settings, or goldens under the name `folder`."""
+    """Return the goldens folder of a root: one with pytest's settings, or with `folder`."""
     if configuration := configuration_in(root):
         return GoldensFolder(root, root / Path(setting(configuration, "golden_dir")).expanduser())
-    return (
-        GoldensFolder(root, root / folder)
-        if (root / folder / names.ENVIRONMENTS).is_dir()
-        else None
-    )
+    if (root / folder / names.ENVIRONMENTS).is_dir():
+        return GoldensFolder(root, root / folder)
+    return None
 
 
 def goldens_around(start: Path, folder: str = "goldens") -> GoldensFolder | None:
+    """Return the goldens folder of the nearest root at or above `start`."""
     return next(filter(None, (goldens_at(root, folder) for root in (start, *start.parents))), None)
 
 
 @lru_cache(maxsize=256)
 def path_from(root: Path, path: Path) -> str:
-    """Either may be reached through a link."""
+    """Return a path from the root, although either may be reached through a link."""
     if not path.is_relative_to(root) and path.resolve().is_relative_to(root.resolve()):
         root, path = root.resolve(), path.resolve()
     return _relative(root, path)
@@ -62,27 +66,28 @@ def _relative(root: Path, path: Path) -> str:
 
 
 class Layout:
+    """A layout finds the place of each test file, among the main folder and any others."""
+
     def __init__(self, main: GoldensFolder, *, is_only: bool = False) -> None:
-        self.main, self.is_only = main, is_only
+        self.main = main
+        self.is_only = is_only
         self.place_of = cache(self._place_of)
         self._goldens_at = cache(self._other_goldens_at)
         self._shipped_in = cache(lambda x: [y.parent for y in x.glob(f"*/{names.ENVIRONMENTS}")])
 
     def _place_of(self, path: Path) -> Place:
-        """Where a file or folder already has goldens; else in the nearest project around it."""
+        """Return where a path has goldens already, or else the nearest project's place."""
         own = Place(self.main, path_from(self.main.root, path))
         if self.is_only or own.has_goldens:
             return own
-        folders = filter(
-            None, map(self._goldens_at, (path, *path.parents) if path.is_dir() else path.parents)
-        )
+        roots = (path, *path.parents) if path.is_dir() else path.parents
+        folders = filter(None, map(self._goldens_at, roots))
         around = [Place(goldens, _relative(goldens.root, path)) for goldens in folders]
-        # Release 0.1 didn't follow a link to the root.
+        # Its goldens may be named by the path through a link to the root.
         linked = Place(self.main, _relative(self.main.root, path))
-        if found := next((x for x in (linked, *around) if x.has_goldens), None):
-            return found
-        if found := next((x for x in self._shipped(path) if x.has_goldens), None):
-            return found
+        for place in chain([linked], around, self._shipped(path)):
+            if place.has_goldens:
+                return place
         for place in around:
             inner = path_from(self.main.root, place.goldens.root)
             if not inner.startswith("..") and not Place(self.main, inner).has_goldens:
@@ -95,7 +100,7 @@ class Layout:
         return None
 
     def _shipped(self, path: Path) -> Iterator[Place]:
-        """Goldens inside a package. Their keys may start above it, as from `src`."""
+        """Yield the places inside packages. Their keys may start above one, as at `src`."""
         packages = [x for x in path.parents if (x / "__init__.py").is_file()]
         for folder in (x for package in packages for x in self._shipped_in(package)):
             for root in (packages[-1].parent, *packages):

@@ -1,4 +1,4 @@
-"""The manifest of one test: its schema, and its bytes."""
+"""This module defines the manifest of one test, and encodes it."""
 
 import json
 import sys
@@ -29,12 +29,14 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 EnvironmentId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Shape = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=64)]
 
+# Both are short, to keep a record on one line. A collision of parts costs only a message's detail,
+# and one of references has a chance of 1 in 4 billion.
 _REFERENCE_LENGTH = 8
 _PART_LENGTH = 4
 
 
 class StoredArray(Struct, kw_only=True, omit_defaults=True):
-    """One reference array. Without `values`, it lies in a file named by its digest."""
+    """This is one reference array. Without `values`, it lies in a file named by its digest."""
 
     path: str
     dtype: str
@@ -69,6 +71,7 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
                 raise ValueError("a tolerance must be finite and not negative")
 
     def measured_as(self, other: "StoredArray") -> "StoredArray":
+        """Return a copy that has the measured tolerances of another array."""
         return replace(self, tolerance=other.tolerance, case_tolerances={**other.case_tolerances})
 
     @property
@@ -81,7 +84,7 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
 
 
 class Record(Struct, kw_only=True, omit_defaults=True):
-    """The bits that one environment computed."""
+    """A record holds the bits that one environment computed."""
 
     case: str | None = None  # under golden(across=...)
     width: int | str
@@ -95,14 +98,16 @@ class Record(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def name(self) -> str:
-        """Unique within its entry."""
+        """Return a name that is unique within its entry."""
         return f"{self.environment} {self.case}" if self.case else self.environment
 
 
 class Entry(Struct, kw_only=True, omit_defaults=True):
-    """One call of `assert_golden`, or the inputs of one example of `golden_given`."""
+    """An entry is one call of `assert_golden`, or the inputs of one `golden_given` example."""
 
     format: int = FORMAT_VERSION  # whose rules turned the value into these arrays
+    # The reference of an earlier format that a recording found unmoved, and replaced with this.
+    converted_from: str | None = None
     project: str | None = None
     rank: int | None = None
     # Changes with each --accept-goldens. A case has its own mark, as in "cpu=1a2b3c4d".
@@ -131,10 +136,12 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         )
 
     def ask(self, rules: Rules) -> None:
+        """Note the rules that the test asks for."""
         self.asked = _as_numbers(rules.whole)
         for array in self.arrays:
             rule = rules.up_to.get(array.path)
-            array.asked = _as_numbers(own) if (own := rules.parts.get(array.path)) else own
+            own = rules.parts.get(array.path)
+            array.asked = None if own is None else _as_numbers(own)
             array.up_to = rule if isinstance(rule, BuiltIn | None) else name_of(rule)
 
     @property
@@ -146,7 +153,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return " ".join(sorted({array.dtype for array in self.arrays}))
 
     def without(self, ignore: Sequence[Key]) -> "Entry":
-        """It keeps the records that say what the bits of the rest are."""
+        """Return it without ignored arrays, with the records that tell the rest's bits."""
         arrays = [x for x in self.arrays if not matches_any(ignore, x.path)] if ignore else []
         if len(arrays) in (0, len(self.arrays)):
             return self
@@ -173,7 +180,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def reference(self) -> str:
-        """The name by which records refer to these arrays."""
+        """Return the name by which records refer to these arrays."""
         return self.reference_bits[:_REFERENCE_LENGTH]
 
     def revision(self, case: str | None) -> GoldenRevision:
@@ -183,30 +190,34 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return GoldenRevision(self.reference, marks.get(quote(case or ""), marks.get("")), bits)
 
     def accept(self, case: str | None, mark: str) -> None:
+        """Mark that a change of one case was accepted."""
         marks = sorted((self._acceptances | {quote(case or ""): mark}).items())
         self.accepted = " ".join(f"{name}={x}" if name else x for name, x in marks)
 
     @property
     def _acceptances(self) -> dict[str, str]:
-        """By case. A mark without one is for all that have none of their own."""
+        """Return the marks by case. One without a case stands for all the others."""
         return dict(word.rpartition("=")[::2] for word in (self.accepted or "").split())
 
     def records_of(self, case: str | None) -> list[Record]:
         return [record for record in self.records if record.case == case]
 
     def bits(self, digests: Mapping[str, str]) -> str:
-        """Of a value with this structure."""
+        """Return the bits of a value with this structure and these digests."""
         return bits_of({x.path: (x.dtype, x.whole_shape, digests[x.path]) for x in self.arrays})
 
     def parts(self, digests: Mapping[str, str]) -> str:
-        """A case that ignores some arrays always has parts, whose number shows that."""
+        """Return the start of each array's digest, where a record needs them.
+
+        A case that ignores some arrays always has parts, whose number shows that.
+        """
         is_whole = len(digests) == len(self.arrays)
         if is_whole and (len(digests) == 1 or self.bits(digests) == self.reference_bits):
             return ""
         return "".join(digests[path][:_PART_LENGTH] for path in sorted(digests))
 
     def digest_starts(self, record: Record) -> dict[str, str]:
-        """As much of each array's digest as the record tells."""
+        """Return as much of each array's digest as the record tells."""
         if record.bits == self.reference_bits:
             return {array.path: array.digest for array in self.arrays}
         parts = textwrap.wrap(record.parts, _PART_LENGTH)
@@ -222,7 +233,7 @@ def _as_numbers(rule: Rule) -> Rule:
 
 
 def bits_of(identities: Mapping[str, tuple[str, tuple[int, ...], str]]) -> str:
-    """One digest for a whole value, from the dtype, shape and digest of each array."""
+    """Return one digest for a whole value, from the dtype, shape and digest of each array."""
     items = (
         f'{_identity_start(path, dtype, shape)}{digest}"]]'
         for path, (dtype, shape, digest) in sorted(identities.items())
@@ -232,16 +243,19 @@ def bits_of(identities: Mapping[str, tuple[str, tuple[int, ...], str]]) -> str:
 
 @lru_cache(maxsize=4096)
 def _identity_start(path: str, dtype: str, shape: tuple[int, ...]) -> str:
-    """The JSON of `[path, [dtype, shape, digest]]`, up to the digest."""
+    """Return the JSON of `[path, [dtype, shape, digest]]`, up to the digest."""
     return json.dumps([path, [dtype, shape, ""]]).removesuffix('"]]')
 
 
 class Manifest(Struct):
+    """A manifest holds the entries of one test, by name."""
+
     test: str
     entries: dict[str, Entry]
 
 
 def encode(manifest: Manifest) -> bytes:
+    """Return the bytes of a manifest's file."""
     ordered = Manifest(manifest.test, dict(sorted(manifest.entries.items())))
     head = {"written_by": jsontext.GENERATOR, "format_version": FORMAT_VERSION}
     content = jsontext.dump(head | msgspec.json.decode(msgspec.json.encode(ordered)))

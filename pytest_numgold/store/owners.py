@@ -1,4 +1,4 @@
-"""Whose an entry is, where projects or the ranks of a distributed run share a manifest.
+"""This module decides whose an entry is, where projects or ranks share a manifest.
 
 Each writes only its own entries. One that has none yet is checked against the plain one.
 Imports no NumPy.
@@ -23,6 +23,7 @@ _LAUNCHERS = {
 
 
 def launcher_rank() -> int | None:
+    """Return the rank that torchrun or MPI has given this process, if it is one of several."""
     for rank, size in _LAUNCHERS.items():
         if os.environ.get(rank, "").isdecimal() and os.environ.get(size) != "1":
             return int(os.environ[rank])
@@ -30,28 +31,31 @@ def launcher_rank() -> int | None:
 
 
 class Owner(NamedTuple):
+    """An owner is one project, or one rank of it, that records into a goldens folder."""
+
     root: Path
     golden_dir: Path
     rank: int | None = None
 
     @property
     def project(self) -> str:
-        """Its name: the same in every checkout, as far as that can be had."""
+        """Return its name, which is the same in every checkout as far as that can be had."""
         return _distribution(self.root) or _place(self.root, self.golden_dir)
 
     @property
     def shares_folder(self) -> bool:
-        """One outside the project may serve others too, so its entries name their project."""
+        """Tell whether the folder lies outside the project, and so may serve others too."""
         return _is_outside(self.root, self.golden_dir)
 
     def has_project_of(self, entry: Entry, test: str) -> bool:
+        """Tell whether an entry belongs to this project."""
         if entry.project:
             return entry.project == self.project
         file = test.partition("::")[0]
         return not (self.shares_folder and _neighbour_has(self.root, self.golden_dir, file))
 
     def key_for(self, name: str, manifest: Manifest) -> str:
-        """Where this owner records the assertion `name`."""
+        """Return the key under which this owner records the assertion `name`."""
         plain = self._ranked(name)
         holder = manifest.entries.get(plain)
         if holder and self.has_project_of(holder, manifest.test):
@@ -60,7 +64,7 @@ class Owner(NamedTuple):
         return qualified if holder or qualified in manifest.entries else plain
 
     def find(self, name: str, manifest: Manifest) -> Entry | None:
-        """What the assertion `name` is checked against."""
+        """Return the entry that the assertion `name` is checked against."""
         entries = manifest.entries
         if own := entries.get(self.key_for(name, manifest)) or entries.get(self._ranked(name)):
             return own
@@ -68,7 +72,7 @@ class Owner(NamedTuple):
         return serial if serial and serial.rank is None else None
 
     def own_entries(self, manifest: Manifest) -> dict[str, Entry]:
-        """Rank 0 has those of a run without ranks."""
+        """Return this owner's entries. Rank 0 has those of a run without ranks."""
         return {
             key: entry
             for key, entry in manifest.entries.items()
@@ -107,14 +111,14 @@ def _distribution(root: Path) -> str | None:
 
 @cache
 def _place(root: Path, golden_dir: Path) -> str:
-    """From the folder that holds both, where `golden_dir` leads there by way of `..`."""
+    """Name a project by its path from the folder that holds both it and its goldens."""
     steps_up = golden_dir.parts.count("..") if golden_dir.is_relative_to(root) else 0
     return "/".join(root.parts[-max(1, steps_up) :])
 
 
 @cache
 def _neighbour_has(root: Path, golden_dir: Path, file: str) -> bool:
-    """Whether a project around the folder, or beside it, has a test file of this name too."""
+    """Tell whether a project around the folder, or beside it, has such a test file too."""
     folder, own = golden_dir.resolve(), (root / file).resolve()
     beside = () if file.startswith("..") else folder.parent.glob(f"*/{glob.escape(file)}")
     around = (parent / file for parent in folder.parents)

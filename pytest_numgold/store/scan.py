@@ -1,4 +1,4 @@
-"""Telling our files from anybody else's in a goldens folder. Imports no NumPy."""
+"""This module tells our files from others in a goldens folder. It imports no NumPy."""
 
 import os
 import re
@@ -14,9 +14,9 @@ ARRAY_FILE = re.compile(r"(?P<stem>.+)\.(?P<digest>[0-9a-f]{32})\.npy")
 
 
 def walk(root: Path, start: str = "") -> Iterator[tuple[str, list[str]]]:
-    """Each folder's prefix from `root`, such as "tests/test_a/", with the names of its files.
+    """Yield each folder's prefix from `root`, such as "tests/test_a/", with its files' names.
 
-    Follows no link, and passes over hidden folders and the environments.
+    It follows no link, and passes over hidden folders and the environments.
     """
     for folder, subfolders, files in os.walk(root / start):
         subfolders[:] = sorted(x for x in subfolders if x[0] != "." and x != names.ENVIRONMENTS)
@@ -25,7 +25,7 @@ def walk(root: Path, start: str = "") -> Iterator[tuple[str, list[str]]]:
 
 
 def read_json(files: Files, path: str) -> Any:
-    """None for a file that can't be read as JSON."""
+    """Return what a file holds, or None if it can't be read as JSON."""
     try:
         return jsontext.load(jsontext.read(files, path) or b"", path)
     except (DamagedGoldenError, OSError):

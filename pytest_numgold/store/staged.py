@@ -1,4 +1,4 @@
-"""A value whose arrays lie in a staging folder, for the controller to commit or compare."""
+"""A staged capture carries a value from the process that asserted it to the controller."""
 
 import pickle
 from collections.abc import Collection, Sequence
@@ -14,6 +14,8 @@ from pytest_numgold.values.keys import Key
 
 
 class StagedCapture(Struct, kw_only=True):
+    """This is a value whose arrays lie in a staging folder, to be committed or compared."""
+
     name: str
     entry: Entry  # without records
     environment: Environment

@@ -1,4 +1,4 @@
-"""Going through a whole goldens folder, for damage, leftover arrays and goldens that were moved."""
+"""This module searches a whole goldens folder for damage, leftovers and goldens that moved."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from pytest_numgold.store.manifest import Manifest
 
 
 def root_of(path: Path) -> Path | None:
-    """The goldens folder that is or holds `path`."""
+    """Return the goldens folder that is or holds `path`."""
     return next((x for x in (path, *path.parents) if (x / names.ENVIRONMENTS).is_dir()), None)
 
 
 def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
-    """The JSON files under `start`, except those that are plainly somebody else's."""
+    """Yield the JSON files under `start`, except those that are plainly somebody else's."""
     if (root / start).is_file():
         yield start
     for prefix, files in scan.walk(root, start):
@@ -39,7 +39,7 @@ def manifest_paths(root: Path, start: str = "") -> Iterator[str]:
 
 
 def damage(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenError]:
-    """Everything wrong with the manifest's place and its arrays."""
+    """Yield everything that is wrong with a manifest's place and its arrays."""
     if not names.may_lie_at(manifest.test, path):
         proper = names.manifest_path(manifest.test)
         yield DamagedGoldenError(folder.files.show(path), f"belongs at {proper}", "move it there")
@@ -52,6 +52,7 @@ def damage(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenErro
 
 
 def unusable_records(folder: Folder, path: str, manifest: Manifest) -> Iterator[GoldenError]:
+    """Yield an error for each record that can check no bits."""
     for name, entry in manifest.entries.items():
         for record in entry.records:
             file = folder.files.show(names.environment_path(record.environment))
@@ -71,11 +72,14 @@ def unusable_records(folder: Folder, path: str, manifest: Manifest) -> Iterator[
 
 
 def find_leftovers(root: Path) -> list[str]:
-    """A file counts as ours only if its name holds the digest of its content."""
+    """Return the arrays that no manifest names, if their names hold their own digests."""
     leftovers: list[str] = []
-    folder, checkout = Folder(Files(root)), cache(partial(left_out_of_checkout, root))
+    folder = Folder(Files(root))
+    checkout = cache(partial(left_out_of_checkout, root))
     for prefix, files in scan.walk(root):
-        used, present, unreadable = set(), set(files), set()
+        present = set(files)
+        used = set()
+        unreadable = set()
         for name in (name for name in files if name.endswith(".json")):
             try:
                 manifest = folder.manifest_at(prefix + name)
@@ -112,38 +116,45 @@ Address = tuple[str, str]
 
 
 class Found(NamedTuple):
+    """This is one golden that a survey has found, with the bits of its reference."""
+
     test: str
     golden: Golden
     reference: str
 
 
 def origins_of(before: dict[Address, Found], after: dict[Address, Found]) -> dict[Address, Address]:
-    """For each golden that was moved, where from."""
+    """Return the former address of each golden that was moved."""
 
     def has_changed(spot: Address) -> bool:
         if spot not in before or spot not in after:
             return True
         return before[spot].reference != after[spot].reference
 
+    def likeness(spot: Address, found: Found, mark: str) -> tuple[str, str, str]:
+        return spot[1], found.reference, found.test.partition(mark)[2]
+
     origins: dict[Address, Address] = {}
-    gone, come = ([x for x in side if has_changed(x)] for side in (before, after))
-    # Equal values are told apart by their parameters or their name, as far as that goes.
+    gone = list(filter(has_changed, before))
+    come = list(filter(has_changed, after))
+    # Equal values are told apart by their name or their parameters, as far as that goes.
     for mark in ("::", "[", "\0"):
-        taken, waiting = set(origins.values()), defaultdict(list)
-        for spot in (x for x in reversed(gone) if x not in taken):
-            waiting[spot[1], before[spot].reference, before[spot].test.partition(mark)[2]].append(
-                spot
-            )
-        for spot in (x for x in come if x not in origins):
-            if found := waiting[
-                spot[1], after[spot].reference, after[spot].test.partition(mark)[2]
-            ]:
-                origins[spot] = found.pop()
+        taken = set(origins.values())
+        waiting = defaultdict(list)
+        for spot in reversed(gone):
+            if spot not in taken:
+                waiting[likeness(spot, before[spot], mark)].append(spot)
+        for spot in come:
+            alike = waiting[likeness(spot, after[spot], mark)]
+            if alike and spot not in origins:
+                origins[spot] = alike.pop()
     return origins
 
 
 def goldens_in(root: Path, *, skip_damage: bool = False) -> dict[Address, Found]:
-    folder, found = Folder(Files(root)), {}
+    """Return all the goldens of a folder by their addresses."""
+    folder = Folder(Files(root))
+    found = {}
     for path in manifest_paths(root):
         with suppress(GoldenError) if skip_damage else nullcontext():
             if manifest := folder.manifest_at(path):

@@ -1,4 +1,4 @@
-"""The only code that changes a goldens folder.
+"""This is the only code that changes a goldens folder.
 
 Arrays and environments are named by their content and arrive first. Replacing the manifest is then
 the one step that commits, so a kill at any moment leaves each golden wholly old or wholly new.
@@ -31,17 +31,17 @@ _MANY_FILES = 200
 
 
 class Pending(NamedTuple):
-    """The staged files of one golden, by their paths in the goldens folder."""
+    """These are the staged files of one golden, by their paths in the goldens folder."""
 
     parts: list[str]  # arrays and environments
     manifest: list[str]  # empty if it stays as it is
 
 
 class Writer:
-    """Holds a staging folder inside the goldens folder, from `open` until `close`."""
+    """A writer holds a staging folder inside the goldens folder, from `open` until `close`."""
 
     def __init__(self, root: Path, arrays: Staging | None = None) -> None:
-        """`arrays` is where new arrays are staged, which may be inside another goldens folder."""
+        """Take new arrays from `arrays`, which may lie inside another goldens folder."""
         self.root = root
         self.folder = Folder(Files(root))
         self.staging = arrays if arrays and arrays.root.parent == root else Staging.inside(root)
@@ -76,7 +76,7 @@ class Writer:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        """The system frees it if this process dies."""
+        """Hold the folder's lock, which the system frees if this process dies."""
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / LOCK):
             try:
@@ -92,8 +92,10 @@ class Writer:
         environments: Mapping[str, Environment],
         damaged: Collection[str] = (),
     ) -> Pending:
-        """A manifest, with the staged arrays that the folder lacks or that are `damaged`."""
-        path, content, parts = names.manifest_path(manifest.test), encode(manifest), []
+        """Stage a manifest, with the arrays that the folder lacks or that are `damaged`."""
+        path = names.manifest_path(manifest.test)
+        content = encode(manifest)
+        parts = []
         entries = manifest.entries.values()
         for digest in {x.digest for entry in entries for x in entry.arrays if x.values is None}:
             array = names.array_path(path, digest)
@@ -104,7 +106,8 @@ class Writer:
                 parts.append(array)
         for identifier, environment in environments.items():
             if not self._has_environment(identifier):
-                parts.append(file := names.environment_path(identifier))
+                file = names.environment_path(identifier)
+                parts.append(file)
                 if self.staging.size(file) is None:
                     self.staging.write(file, [jsontext.dump(environment)])
         if self._holds(manifest):
@@ -113,7 +116,7 @@ class Writer:
         return Pending(parts, [path])
 
     def install(self, batch: Mapping[str, Pending]) -> dict[str, Exception]:
-        """Put staged goldens in place. Returns the error of each that met one."""
+        """Put staged goldens in place, and return the error of each that met one."""
         failed: dict[str, Exception] = {}
         # Of a Pending's two lists, the first must be on disk before the second moves.
         for step in (0, 1):
@@ -156,12 +159,13 @@ class Writer:
         return False
 
     def _holds(self, manifest: Manifest) -> bool:
-        """By meaning, so that line ends and layout are no reason to rewrite a file."""
+        """Tell whether the folder has this manifest, in any layout and with any line ends."""
         with suppress(DamagedGoldenError):
             return self.folder.manifest_at(names.manifest_path(manifest.test)) == manifest
         return False
 
     def _move_in(self, paths: list[str]) -> dict[str, Exception]:
+        """Move staged files into place durably, and return the errors by path."""
         errors: dict[str, Exception] = {}
         folders: dict[str, Path] = {}
         try:
@@ -170,8 +174,10 @@ class Writer:
             return dict.fromkeys(paths, error)
         for path in paths:
             try:
-                if (parent := path.rpartition("/")[0]) not in folders:
-                    (folder := self._inside(path).parent).mkdir(parents=True, exist_ok=True)
+                parent = path.rpartition("/")[0]
+                if parent not in folders:
+                    folder = self._inside(path).parent
+                    folder.mkdir(parents=True, exist_ok=True)
                     folders[parent] = folder
                 os.replace(self.staging.location(path), self.folder.files.location(path))
             except (GoldenError, OSError) as error:
@@ -191,7 +197,7 @@ class Writer:
 
 @contextmanager
 def locked_writers(roots: Iterable[Path]) -> Iterator[dict[Path, Writer]]:
-    """They are swept at the end. The locks are taken in one order, so that none waits for ever."""
+    """Lock several folders in one order, so that none waits for ever, and sweep them."""
     with ExitStack() as stack:
         writers = {root: stack.enter_context(closing(Writer(root))) for root in sorted(set(roots))}
         for writer in writers.values():
@@ -203,7 +209,7 @@ def locked_writers(roots: Iterable[Path]) -> Iterator[dict[Path, Writer]]:
 
 
 def flush_files(files: Sequence[str]) -> None:
-    """They lie on one file system."""
+    """Make files durable, which must lie on one file system."""
     if sys.platform == "linux" and len(files) >= _MANY_FILES:
         with Path(files[0]).open("rb") as file:
             if ctypes.CDLL(None).syncfs(file.fileno()) == 0:
@@ -213,8 +219,9 @@ def flush_files(files: Sequence[str]) -> None:
 
 
 def flush_folders(folders: Iterable[Path]) -> None:
-    for folder in folders if sys.platform != "win32" else ():
-        _flush(folder, os.O_RDONLY)
+    if sys.platform != "win32":  # which can't open a folder
+        for folder in folders:
+            _flush(folder, os.O_RDONLY)
 
 
 def _flush(path: Path | str, mode: int) -> None:
@@ -233,7 +240,7 @@ def _flush(path: Path | str, mode: int) -> None:
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """A Ctrl-C during the block takes effect after it."""
+    """Let a Ctrl-C during the block take effect after it."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or usual is None:
         yield
