@@ -13,6 +13,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from pytest_numgold.runtime.imports import is_installed
+
 # Names the file that a child process creates. It is inherited by fork and by spawn alike.
 MAILBOX_VARIABLE = "NUMGOLD_MAILBOX"
 _ASSERTION = "assert_golden"
@@ -101,7 +103,7 @@ class ThreadWatcher:
 
     def _is_own(self, frame: FrameType) -> bool:
         file = frame.f_code.co_filename
-        return file.startswith(self._root) and "site-packages" not in file
+        return file.startswith(self._root) and not is_installed(Path(file))
 
     def _may_assert(self, thread: threading.Thread, frame: FrameType | None) -> bool:
         codes = [x.f_code for x in _stack(frame) if self._is_own(x)]
