@@ -291,7 +291,7 @@ def _conversion(test: RunningTest, capture: Capture, entry: Entry) -> list[Diffe
             rest = entry.without(older.ignore)
             golden = Golden(rest, test.context.folder, manifest_path(test.key), test.case)
             check = check_stored(older, golden, test.context.settings)
-            return [found for found in check.differences if found.changed or found.problem]
+            return [found for found in check.differences if found.changed or found.failed]
     return None
 
 

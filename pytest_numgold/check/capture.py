@@ -1,4 +1,4 @@
-"""One asserted value, and what is staged of it for the end of the run."""
+"""A capture is one asserted value. This module also stages it for the end of the run."""
 
 import os
 import pickle
@@ -44,7 +44,7 @@ _MOST_NAMES = 32  # in an array of strings that is searched for the name of a fi
 
 @dataclass(frozen=True, kw_only=True)
 class Capture:
-    """A value in memory, with what its assertion asked for."""
+    """A capture is a value in memory, with what its assertion asked for."""
 
     name: str
     value: Flattened
@@ -85,6 +85,7 @@ class Capture:
 
     @cached_property
     def stored_form(self) -> Leaves:
+        """Return the arrays as a golden stores them, with sketches of the large ones."""
         store = next((x.store for x in reversed(self.options) if x.store), None)
         return {
             path: self._sketch(path, x) if x.is_point or store == "sketch" else x
@@ -112,6 +113,7 @@ class Capture:
 
     @cached_property
     def quick_bits(self) -> str | None:
+        """Return its bits from one pass over memory, or None where they vary."""
         if self.varies:
             return None
         return self._bits({path: encoding.raw_digest(x) for path, x in self.leaves.items()})
@@ -154,9 +156,12 @@ def _sketch_like(entry: Entry, path: str, leaf: Leaf) -> Leaf:
 
 
 def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> StagedCapture:
-    arrays, digests = [], {}
+    """Write the arrays of a capture to the staging folder, and return what describes them."""
+    arrays = []
+    digests = {}
     for path, stored in capture.stored_form.items():
-        whole, array = capture.leaves[path], describe(path, stored, capture.leaves[path])
+        whole = capture.leaves[path]
+        array = describe(path, stored, whole)
         file = names.array_path(names.manifest_path(key), array.digest)
         try:
             if array.values is None and staging.size(file) is None:
@@ -215,7 +220,10 @@ def refuse_file_name(capture: Capture) -> None:
 
 
 def pickled_rules(capture: Capture) -> bytes:
-    """The process that commits compares widths and cases, and may not have imported the tests."""
+    """Return the rules as bytes, where they hold functions or arrays.
+
+    The process that commits compares widths and cases, and may not have imported the tests.
+    """
     own = {path: x for path, x in capture.rules.up_to.items() if not isinstance(x, BuiltIn)}
     if not own and all(capture.rules.error_bars(path) is None for path in capture.leaves):
         return b""
@@ -240,6 +248,7 @@ def pickled_rules(capture: Capture) -> bytes:
 
 
 def warn_of_nans(capture: Capture, arrays: list[StoredArray]) -> None:
+    """Warn of each array that is recorded with nothing but NaN."""
     for array in arrays:
         leaf = capture.leaves[array.path]
         candidate = array.min is None and leaf.array.size and float_format(leaf.dtype)

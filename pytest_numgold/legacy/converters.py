@@ -62,7 +62,8 @@ _NEW_IN_FORMAT_3 = (
 
 def _column_1(values: Any) -> Any:
     """Convert a column of pandas, with its zone as pandas prints it and unordered categories."""
-    dtype, array = values.dtype, getattr(values, "array", values)
+    dtype = values.dtype
+    array = getattr(values, "array", values)
     if is_instance(dtype, "pandas", "DatetimeTZDtype"):
         return times.zoned(values.to_numpy(f"datetime64[{dtype.unit}]"), str(dtype.tz))
     if is_instance(dtype, "pandas", "IntervalDtype"):

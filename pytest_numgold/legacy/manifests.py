@@ -42,7 +42,8 @@ def decode_1(data: Any) -> Manifest:
             digests = fields.pop("digests")
             record = Record(**fields, reference=entry.reference)
             if digests.keys() == entry.structure.keys():
-                record.bits, record.parts = entry.bits(digests), entry.parts(digests)
+                record.bits = entry.bits(digests)
+                record.parts = entry.parts(digests)
             elif digests:
                 record.reference = "unknown"
             entry.records.append(record)

@@ -17,7 +17,8 @@ from pytest_numgold.values.leaf import Leaf, Outline
 def sketch_as(version: int, leaf: Leaf) -> Leaf | None:
     """Return the sketch of an array in a format, or None if that had today's sketches."""
     if version == 1:
-        numbers, pattern = _sketch_1(leaf), None
+        numbers = _sketch_1(leaf)
+        pattern = None
     elif version == 2:
         numbers, pattern = _sketch_2(leaf)
     else:
@@ -52,17 +53,22 @@ def _sketch_2(leaf: Leaf) -> tuple[Array, str]:
 
 def _sums_2(leaf: Leaf) -> tuple[Array, str]:
     """Return weighted sums over runs and columns, and a digest of the places that they omit."""
-    size, width, limits = leaf.array.size, leaf.shape[-1], float_format(leaf.dtype)
+    size = leaf.array.size
+    width = leaf.shape[-1]
+    limits = float_format(leaf.dtype)
     assert limits is not None
     most = min(max(size // 512, 256), 4096)
-    run_length, columns = -(-size // most), min(width, most)
+    run_length = -(-size // most)
+    columns = min(width, most)
     wide = np.promote_types(arithmetic_dtype(leaf.dtype), np.float64)
     by_run, by_column = np.zeros(-(-size // run_length), wide), np.zeros(columns, wide)
     statistics = summarize(leaf)
     bound = outlier_bound(statistics.magnitude, statistics.has_outliers)
-    left_out, offset = xxhash.xxh3_128(), 0
+    left_out = xxhash.xxh3_128()
+    offset = 0
     for block in leaf.blocks():
-        values, places = block.astype(wide), np.arange(offset, offset + len(block))
+        values = block.astype(wide)
+        places = np.arange(offset, offset + len(block))
         sizes = np.abs(values)
         odd = ~((sizes < limits.largest) & (sizes <= bound))
         left_out.update(np.stack([places[odd], _kinds(values[odd])], axis=1).astype("<i8").data)

@@ -119,7 +119,8 @@ def _place(root: Path, golden_dir: Path) -> str:
 @cache
 def _neighbour_has(root: Path, golden_dir: Path, file: str) -> bool:
     """Tell whether a project around the folder, or beside it, has such a test file too."""
-    folder, own = golden_dir.resolve(), (root / file).resolve()
+    folder = golden_dir.resolve()
+    own = (root / file).resolve()
     beside = () if file.startswith("..") else folder.parent.glob(f"*/{glob.escape(file)}")
     around = (parent / file for parent in folder.parents)
     return any(path.is_file() and path.resolve() != own for path in (*around, *beside))

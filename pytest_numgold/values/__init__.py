@@ -1,1 +1,1 @@
-"""Any result as named arrays, and their digests."""
+"""This package turns any result into named arrays, and gives their digests."""

@@ -1,4 +1,4 @@
-"""A leaf's canonical bytes, which are a `.npy` file, and their digest."""
+"""This module gives the canonical bytes of a leaf, which are a `.npy` file, and their digest."""
 
 import json
 from collections.abc import Iterator
@@ -27,7 +27,10 @@ _X87_BYTES = 10
 
 @lru_cache(maxsize=1024)
 def header(dtype: str, shape: Shape) -> bytes:
-    """Written here because digests cover it, and NumPy's padding varies between releases."""
+    """Return the start of a `.npy` file.
+
+    It is written here because digests cover it, and NumPy's padding varies between releases.
+    """
     held = numpy_dtype(dtype)
     # np.load can't read bfloat16 or float8, so these are declared as their bits.
     descr = np.dtype(f"u{held.itemsize}").str if is_extension(held) else held.str
@@ -37,7 +40,7 @@ def header(dtype: str, shape: Shape) -> bytes:
 
 
 def encode(leaf: Leaf) -> Iterator[Chunk]:
-    """The file's bytes. Equal values give equal bytes, whatever their NaN payloads."""
+    """Yield the file's bytes. Equal values give equal bytes, whatever their NaN payloads."""
     if leaf.dtype in OBJECT_DTYPES:
         text = json.dumps(objects_to_json(leaf)).encode("ascii")
         yield header("uint8", (len(text),))
@@ -49,7 +52,7 @@ def encode(leaf: Leaf) -> Iterator[Chunk]:
 
 
 def canonical(block: Array, dtype: str) -> Array:
-    """The block with one kind of NaN, one kind of True and no stray padding."""
+    """Return the block with one kind of NaN, one kind of True and no stray padding."""
     if dtype == "bool":
         return block.view(np.uint8).astype(bool)
     if not float_format(dtype):
@@ -74,12 +77,12 @@ def digest(leaf: Leaf) -> str:
 
 
 def identity(leaf: Leaf) -> tuple[str, Shape, str]:
-    """Equal for two leaves exactly when they are the same value, bit for bit."""
+    """Return what two leaves share exactly when they are the same value, bit for bit."""
     return leaf.dtype, leaf.shape, digest(leaf)
 
 
 def raw_digest(leaf: Leaf) -> str:
-    """`digest(leaf)` in a single pass over memory, if the bytes are canonical as they are.
+    """Return `digest(leaf)` from one pass over memory, if the bytes are canonical as they are.
 
     They are whenever the result equals a known digest.
     """

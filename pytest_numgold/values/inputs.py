@@ -1,4 +1,4 @@
-"""Test inputs taken apart into arrays and a layout, which rebuild them with their types."""
+"""This module takes test inputs apart into arrays and a layout, and rebuilds them from those."""
 
 from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
@@ -43,13 +43,17 @@ class _InputWalk(Walk):
 
 
 def take_apart(inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Leaves]:
-    """The layout is JSON: for each input a node `[kind, path or children]`."""
+    """Return the layout and the arrays of some inputs.
+
+    The layout is JSON, with a node `[kind, path or children]` for each input.
+    """
     leaves: Leaves = {}
     layout = {name: _node(inputs[name], f"[{name!r}]", leaves, 0) for name in sorted(inputs)}
     return layout, leaves or flatten(None)
 
 
 def _node(value: Any, path: str, leaves: Leaves, depth: int) -> list[Any]:
+    """Return the layout of one input, and add its arrays to `leaves`."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the input {path[:40]}... is nested more than {MAX_DEPTH} levels deep")
     kind = type(value).__name__
@@ -84,7 +88,7 @@ def _node(value: Any, path: str, leaves: Leaves, depth: int) -> list[Any]:
 
 
 def rebuild(layout: Mapping[str, Any], leaves: Mapping[str, Leaf]) -> dict[str, Any]:
-    """Fresh objects each time, as a golden would give them back."""
+    """Return the inputs as fresh objects, by argument name."""
     return {name: _value(node, leaves) for name, node in layout.items()}
 
 
@@ -110,9 +114,8 @@ def _value(node: list[Any], leaves: Mapping[str, Leaf]) -> Any:
         array = array.astype(leaf.dtype)
     if kind in ("ndarray", "numpy scalar"):
         return array if kind == "ndarray" else array[()]
-    return _tensor(array, leaf.dtype).requires_grad_(
-        {"tensor": False, "tensor with grad": True}[kind]
-    )
+    requires_grad = {"tensor": False, "tensor with grad": True}[kind]  # a damaged kind raises
+    return _tensor(array, leaf.dtype).requires_grad_(requires_grad)
 
 
 def _tensor(array: Array, dtype: str) -> Any:

@@ -1,4 +1,4 @@
-"""The keys by which a user names parts of a value, and the paths that they match.
+"""This module matches the keys by which a user names parts of a value with their paths.
 
 A key and a path are both read as a row of names, so `['layers'][0]['bias']`, a state dict's
 `['layers.0.bias']` and the key "layers.0.bias" are all the same three.
@@ -19,7 +19,7 @@ __tracebackhide__ = True
 
 
 class UsersKey(NamedTuple):
-    """A key that doesn't match the names which converters have added, unless with another name."""
+    """This is a key that matches a name which a converter has added only with another name."""
 
     key: str | int
     added: frozenset[str]  # their paths
@@ -33,11 +33,11 @@ _STEP = re.compile(r"""\[((?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\]'"])*)\]"""
 _FLOAT = re.compile(r"-?\d+\.\d+(e[-+]\d+)?")
 # Converters put a frame's columns and a quantity's numbers under this name.
 DATA = "data"
-_MOST_LISTED = 20
+_MOST_LISTED = 20  # keys in an error, which then takes a few lines
 
 
 class Specificity(NamedTuple):
-    """The greater is the more specific."""
+    """This says how closely a key names a path. The greater is the more specific."""
 
     depth: int  # in the path, of the last name that the key spells at least in part
     whole_names: int
@@ -45,7 +45,7 @@ class Specificity(NamedTuple):
 
 
 class Ignoring:
-    """Which parts of one value the keys of `ignore` leave out, asked as a walk reaches them."""
+    """This decides which parts of one value `ignore` leaves out, as a walk reaches them."""
 
     def __init__(self, keys: Sequence[Key]) -> None:
         self.keys = keys
@@ -57,6 +57,7 @@ class Ignoring:
         self._matched: dict[Key, bool] = {}  # whether in a name of the user's
 
     def leaves_out(self, path: str, but_for: Collection[Key] = ()) -> bool:
+        """Tell whether a key other than those of `but_for` means the part at `path`."""
         is_ignored = False
         for key in (key for key in self.keys if key not in but_for and match(key, path)):
             is_meant = bool(match(self._as_meant_at(key, path), path))
@@ -82,13 +83,13 @@ class Ignoring:
         return UsersKey(key, added) if added else key
 
     def unmatched(self) -> list[Key]:
-        """Those that only match what converters have added. Ignoring "data" is always a slip."""
+        """Return the keys that match only added names. Ignoring "data" is always a slip."""
         unmatched = (key for key, is_users in self._matched.items() if not is_users)
         return [key for key in unmatched if not match(key, f"[{DATA!r}]")]
 
 
 def step_text(key: object, path: str) -> str:
-    """A key of the mapping at `path`, as it stands between the brackets of a step."""
+    """Return a key of the mapping at `path`, as it stands between the brackets of a step."""
     if isinstance(key, enum.Enum):
         return f"{type(key).__name__}.{key.name}"
     if isinstance(key, np.generic):
@@ -112,18 +113,19 @@ def checked_key(key: object) -> str | int:
 
 
 def checked_keys(keys: object) -> tuple[Key, ...]:
-    """From one key, or several."""
+    """Return one key, or several, as a tuple."""
     if isinstance(keys, Iterable) and not isinstance(keys, str | bytes | enum.Enum):
         return tuple(map(checked_key, keys))
     return (checked_key(keys),)
 
 
 def match(key: Key, path: str) -> Specificity | None:
-    """How specifically `key` names the part at `path` or a part above it; None if it doesn't."""
-    names, added = _names(path), set[int]()
+    """Return how closely `key` names the part at `path` or one above it, or None if it doesn't."""
+    names = _names(path)
+    added: set[int] = set()  # the places of the names that converters chose
     if isinstance(key, UsersKey):
         for step in (x for x in _STEP.finditer(path) if path[: x.end()] in key.added):
-            added.update(range(*(len(_names(path[:end])) for end in step.span())))
+            added.update(range(len(_names(path[: step.start()])), len(_names(path[: step.end()]))))
         key = key.key
     matches = (
         found
@@ -136,7 +138,7 @@ def match(key: Key, path: str) -> Specificity | None:
 
 
 def as_meant(key: Key, paths: Iterable[str], added: frozenset[str]) -> Key:
-    """It means a converter's part, such as a frame's "index", only if no other has the name."""
+    """Let a key mean an added name, such as a frame's "index", only if no other part has it."""
     if not added or isinstance(key, UsersKey):
         return key
     narrow = UsersKey(key, added)
@@ -144,9 +146,9 @@ def as_meant(key: Key, paths: Iterable[str], added: frozenset[str]) -> Key:
 
 
 def by_specificity(keys: Iterable[K], path: str) -> list[K]:
-    """Those that match, the most specific last. Of equally specific keys, the first given wins."""
-    matching = [(found, key) for key in keys if (found := match(key, path)) is not None]
-    return [key for _, key in sorted(matching, key=lambda pair: pair[0], reverse=True)][::-1]
+    """Return the keys that match, the most specific last. Of equals, the first given wins."""
+    matching = {key: found for key in keys if (found := match(key, path)) is not None}
+    return sorted(matching, key=matching.__getitem__, reverse=True)[::-1]
 
 
 def matches_any(keys: Iterable[Key], path: str) -> bool:
@@ -154,7 +156,7 @@ def matches_any(keys: Iterable[Key], path: str) -> bool:
 
 
 def require_matches(keys: Iterable[Key], paths: Iterable[str], argument: str) -> None:
-    """`argument` is where the user gave the keys, such as "tol"."""
+    """Refuse a key that matches no path. `argument` is where it was given, such as "tol"."""
     paths = list(paths)
     for key in keys:
         if all(match(key, path) is None for path in paths):
@@ -165,18 +167,39 @@ def require_matches(keys: Iterable[Key], paths: Iterable[str], argument: str) ->
 
 
 def key_of(path: str) -> str:
-    """The dotted key that spells a whole path."""
+    """Return the dotted key that spells a whole path."""
     return ".".join(_names(path))
 
 
+def keys_for(unwanted: Collection[str], paths: Iterable[str]) -> list[str]:
+    """Return few keys of `ignore` that leave out the `unwanted` paths and no others, if any do."""
+    kept = [path for path in paths if path not in unwanted]
+    chosen: list[str] = []
+    for path in unwanted:
+        if matches_any(chosen, path):
+            continue
+        # The outermost part comes first, so that one key takes a whole list of times.
+        parts = (key_of(path[: step.end()]) for step in _STEP.finditer(path))
+        key = next((x for x in parts if not any(match(x, other) for other in kept)), None)
+        # The numbers of a frame are its result, and a text's words can't be ignored by a key.
+        if (
+            not kept
+            or key is None
+            or key.rpartition(".")[2] in (DATA, "words", "lines", "spelling")
+        ):
+            return []
+        chosen.append(key)
+    return chosen
+
+
 def shared_depth(path: str, other: str) -> int:
-    """How many names two paths have in common from their start."""
+    """Return how many names two paths have in common from their start."""
     pairs = zip(_names(path), _names(other), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def step_order(step: str) -> tuple[str, float]:
-    """A sort key under which the keys 9 and 10 keep that order."""
+    """Return a sort key under which the keys 9 and 10 keep that order."""
     try:
         return "[0", float(step[1:-1]) if step[1:-1] != "nan" else 0
     except ValueError:
@@ -211,7 +234,10 @@ def _step_names(step: str) -> Names:
 
 @lru_cache(maxsize=1024)
 def _readings(key: str) -> frozenset[Names]:
-    """Brackets may be part of a name, as in "speed [m/s]", or steps, as in "layers[0].bias"."""
+    """Return each way to read a key.
+
+    Brackets may be part of a name, as in "speed [m/s]", or steps, as in "layers[0].bias".
+    """
     stepwise: list[str] = []
     for number, piece in enumerate(_STEP.split(key)):
         stepwise += _step_names(piece) if number % 2 else filter(None, piece.split("."))
@@ -219,7 +245,7 @@ def _readings(key: str) -> frozenset[Names]:
 
 
 def _matches(key: Names, names: Names, at: int, so_far: Specificity) -> Iterator[Specificity]:
-    """Each way in which the rest of a key matches the names from `at` on."""
+    """Yield each way in which the rest of a key matches the names from `at` on."""
     if not key:
         yield so_far
     elif key[0] == "**":

@@ -1,4 +1,4 @@
-"""One array of a value, read in blocks so that memory stays flat."""
+"""A leaf is one array of a value. It is read in blocks, so that memory stays flat."""
 
 import math
 from collections.abc import Container, Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_numgold.values.dtypes import Array, numpy_dtype
 
-# Elements. Two blocks and their difference fit a level-2 cache.
+# Two blocks of this many elements, and their difference, fit a level-2 cache.
 BLOCK_SIZE = 1 << 16
 # A transposed array is put into C order a slab at a time, in tiles that fit a level-1 cache.
 _SLAB_BYTES = 2 << 20
@@ -19,28 +19,28 @@ Shape = tuple[int, ...]
 
 
 class Outline(NamedTuple):
-    """What is kept exactly of an array that is stored as a sketch."""
+    """An outline is what is kept exactly of an array that is stored as a sketch."""
 
     shape: Shape
     pattern: str | None = None  # a digest of all that no tolerance applies to
 
 
 class Printed(NamedTuple):
-    """How finely a column of a text was printed."""
+    """This says how finely a column of a text was printed."""
 
     digits: int  # significant ones
     decimals: int
 
 
 class Axes(NamedTuple):
-    """The names of an array's first axes, which it shares with the other arrays of a table."""
+    """These are the names of an array's first axes, which the other arrays of its table share."""
 
     table: str  # its path
     names: tuple[str, ...] | None  # None for a part of a row that isn't stored by rows
 
 
 class Source(Protocol):
-    """An array in memory or on disk."""
+    """A source is an array in memory or on disk."""
 
     @property
     def dtype(self) -> str: ...
@@ -53,22 +53,22 @@ class Source(Protocol):
 
     @property
     def exact(self) -> bool:
-        """Whether no tolerance applies, because it says where or what the numbers are."""
+        """Tell whether no tolerance applies, since it says where or what the numbers are."""
 
     @property
     def printed(self) -> Printed | None: ...
 
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
-        """Flat contiguous blocks in C order: all, or those that start at the offsets `only`.
+        """Yield flat blocks in C order: all, or those that start at the offsets `only`.
 
         Equal shapes are cut alike. A block may be overwritten by the next.
         """
 
 
 def partition(shape: Shape, most: int = BLOCK_SIZE) -> Iterator[tuple[int, int, Any]]:
-    """The flat offset, the size and the index of each block of an array.
+    """Yield the flat offset, the size and the index of each block of an array.
 
-    With a larger `most`, of each run of whole blocks.
+    With a larger `most`, it yields those of each run of whole blocks.
     """
     size = math.prod(shape)
     if size <= most:
@@ -77,7 +77,9 @@ def partition(shape: Shape, most: int = BLOCK_SIZE) -> Iterator[tuple[int, int, 
         return
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
     row = math.prod(shape[axis + 1 :])
-    step, offset = most // row - most // row % (BLOCK_SIZE // row or 1), 0
+    rows_per_block = BLOCK_SIZE // row or 1
+    step = most // row // rows_per_block * rows_per_block
+    offset = 0
     for outer in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], step):
             size = min(step, shape[axis] - start) * row
@@ -88,7 +90,7 @@ def partition(shape: Shape, most: int = BLOCK_SIZE) -> Iterator[tuple[int, int, 
 def paired_blocks(
     first: Source, second: Source, only: Container[int] | None = None
 ) -> Iterator[tuple[int, Array, Array]]:
-    """Each block's flat offset, with that block of two equally shaped arrays."""
+    """Yield each block's flat offset, with that block of two equally shaped arrays."""
     offsets = (start for start, _, _ in partition(first.shape) if only is None or start in only)
     # Strict, so that a stored array reaches its end, where it verifies its digest.
     return zip(offsets, first.blocks(only), second.blocks(only), strict=True)
@@ -96,7 +98,7 @@ def paired_blocks(
 
 @dataclass(slots=True)
 class Leaf:
-    """An array in memory, in any layout and byte order. Usually a view of the caller's data."""
+    """A leaf is an array in memory, in any layout and byte order, and often the caller's own."""
 
     array: Array
     dtype: str
@@ -132,14 +134,15 @@ def _is_transposed(array: Array) -> bool:
 
 
 def _tiled_blocks(array: Array, dtype: np.dtype[Any]) -> Iterator[Array]:
-    """Copying block by block would fetch each cache line of the array many times."""
+    """Yield the blocks of a transposed array, fetching each cache line only once."""
     most = max(BLOCK_SIZE, _SLAB_BYTES // dtype.itemsize)
     buffer = np.empty(min(most, array.size), dtype)
     for _, size, index in partition(array.shape, most):
         source = array[index]
         slab = buffer[:size].reshape(source.shape)
         length = max(slab.shape)
-        before, step = (slice(None),) * slab.shape.index(length), _TILE_SIZE * length // size or 1
+        before = (slice(None),) * slab.shape.index(length)
+        step = _TILE_SIZE * length // size or 1
         for start in range(0, length, step):
             tile = (*before, slice(start, start + step))
             slab[tile] = source[tile]
@@ -151,20 +154,20 @@ Leaves = dict[str, Leaf]
 
 @dataclass(frozen=True, slots=True)
 class Exact:
-    """Marks a part of a value as its structure: shapes, indices, labels, codes."""
+    """This marks a part of a value as its structure, such as shapes, indices, labels or codes."""
 
     part: Any
 
 
 @dataclass(frozen=True, slots=True)
 class Coordinates:
-    """Marks labels that may have been computed, so that the floats among them take a tolerance."""
+    """This marks labels that may have been computed, so that their floats take a tolerance."""
 
     part: Any
 
 
 def snapshot(leaves: Leaves) -> Leaves:
-    """Leaves that later writes to the caller's arrays can't change."""
+    """Return leaves that later writes to the caller's arrays can't change."""
     return {path: leaf.copy() for path, leaf in leaves.items()}
 
 
@@ -181,7 +184,7 @@ def object_leaf(items: Any, dtype: str) -> Leaf:
 
 
 def gather(source: Source) -> Array:
-    """The whole of a source, as a new array."""
+    """Return the whole of a source as a new array."""
     flat = np.empty(math.prod(source.shape), numpy_dtype(source.dtype))
     for (offset, size, _), block in zip(partition(source.shape), source.blocks(), strict=True):
         flat[offset : offset + size] = block
@@ -189,7 +192,7 @@ def gather(source: Source) -> Array:
 
 
 class Points:
-    """Named leaves whose order means something, unlike a mapping's."""
+    """Points are named leaves whose order means something, unlike that of a mapping."""
 
     def __init__(self) -> None:
         self.points: dict[str, Leaves] = {}

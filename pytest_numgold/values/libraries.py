@@ -1,4 +1,4 @@
-"""Recognising other libraries' arrays. Imports none of those libraries."""
+"""This module recognises the objects of other libraries, and imports none of those."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """A library that isn't loaded can't have made the value."""
+    """Tell whether a value has one of a library's classes, which it can't unless that's loaded."""
     library = sys.modules.get(module)
     return library is not None and any(
         isinstance(value, getattr(library, name, ())) for name in classes
@@ -27,7 +27,7 @@ def type_name(value: object) -> str:
 
 
 def is_standard(cls: type) -> bool:
-    """Whether it, or what it derives from, is a tool of the standard library or of pytest."""
+    """Tell whether a class is of the standard library, or derives from a tool for tests."""
     homes = {base.__module__.partition(".")[0] for base in cls.__mro__}
     return cls.__module__.partition(".")[0] in sys.stdlib_module_names or bool(
         homes & {"unittest", "_pytest"}
@@ -63,7 +63,7 @@ def _slots(cls: type) -> list[MemberDescriptorType]:
 def arrays_in(
     value: Any, convert: Callable[[Any], Any] = lambda value: value
 ) -> Iterator[tuple[str, Any]]:
-    """The tensors and arrays of a nest with their paths, passing over all else.
+    """Yield the tensors and arrays of a nest with their paths, and pass over all else.
 
     `convert` may replace each part with a nest that stands for it.
     """
@@ -94,7 +94,7 @@ def _children(nest: Any) -> list[tuple[Any, Any]]:
 
 
 def device_of(value: Any) -> str:
-    """Where an array lives, in torch's words: "cpu", "cuda:0", "mps:0"."""
+    """Return where an array lives, in torch's words: "cpu", "cuda:0" or "mps:0"."""
     if is_tensor(value):
         return str(value.device)
     if is_instance(value, "cupy", "ndarray"):

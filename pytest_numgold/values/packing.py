@@ -35,7 +35,7 @@ class Packer:
     """A packer joins the items of a list into arrays. Each method gives None where it can't."""
 
     def __init__(self, find: Finder, stays_apart: Callable[[object], bool] | None = None) -> None:
-        """`stays_apart` is asked of each item whose class is neither Python's nor NumPy's."""
+        """Convert scalars by `find`, and leave apart those of which `stays_apart` is true."""
         self.find = find
         self._stays_apart = stays_apart
 

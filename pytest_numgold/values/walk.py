@@ -171,7 +171,8 @@ class Walk(NestWalk):
         is_tool = libraries.is_standard(type(value)) or attributes.name_of(value)
         if is_tool or libraries.is_instance(value, "torch.nn", "Module"):
             raise unsupported(value, path)
-        leaf_count, ignored_count = len(self.leaves), len(self.ignored)
+        leaf_count = len(self.leaves)
+        ignored_count = len(self.ignored)
         self._object_attributes(attributes.of_object(value, self._place) or {}, path)
         has_numbers = any(
             is_number(leaf.dtype) and leaf.dtype != "bool"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_numgold import trace
 from pytest_numgold.compare.options import make_options
-from pytest_numgold.values.keys import by_specificity, key_of, match, require_matches
+from pytest_numgold.values.keys import by_specificity, key_of, keys_for, match, require_matches
 from pytest_numgold.values.walk import flatten_ignoring
 
 
@@ -124,3 +124,20 @@ def test_of_many_keys_the_nearest_are_listed():
     value = {f"layer{n}.weight": X for n in range(99)} | {"zeta": X}
     with pytest.raises(ValueError, match="Of its 100 keys, the nearest are 'zeta', "):
         flatten(value, ignore=["zetta"])
+
+
+@pytest.mark.parametrize(
+    ("unwanted", "kept", "keys"),
+    [
+        (["['_t0']", "['log']['at']"], ["['x']", "['log']['loss']"], ["_t0", "log.at"]),
+        (["['times'][0]", "['times'][1]"], ["['x']"], ["times"]),
+        (["['attrs']['history']"], ["['attrs']['unit']", "['data']"], ["attrs.history"]),
+        (["[1]"], ["[0]"], ["1"]),
+        (["['a']"], ["['b']['a']"], []),
+        (["['data']['x']"], ["['index']"], []),
+        (["['a']", "['b']"], [], []),
+        ([""], [], []),
+    ],
+)
+def test_the_keys_that_leave_out_some_parts_and_no_others(unwanted, kept, keys):
+    assert keys_for(unwanted, [*unwanted, *kept]) == keys

@@ -1,4 +1,4 @@
-"""The one table that says which nest stands for a value of each type."""
+"""This is the one table that says which nest stands for a value of each type."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial

@@ -1,4 +1,4 @@
-"""Arrow's and polars' tables, a column at a time. polars is read without pyarrow."""
+"""These converters read Arrow's and polars' tables by column. polars is read without pyarrow."""
 
 import json
 import sys
@@ -28,7 +28,7 @@ def _table(names: list[str], columns: list[Any], convert: Callable[[Any], Any]) 
 
 
 def _with_nulls(present: Any, mask: Array) -> Any:
-    """From the rows that aren't null, so that no integer becomes a float to hold a NaN."""
+    """Fill in the rows that are null, so that no integer becomes a float to hold a NaN."""
     if not mask.any():
         return present
     if not isinstance(present, np.ndarray):
@@ -91,7 +91,8 @@ def _arrow_column(column: Any) -> Any:
 
 
 def _arrow_present(column: Any) -> Any:
-    arrow, kind = sys.modules["pyarrow"], column.type
+    arrow = sys.modules["pyarrow"]
+    kind = column.type
     types = arrow.types
     if types.is_dictionary(kind):
         return categorical(column.indices.cast("int64"), column.dictionary, kind.ordered)
@@ -125,7 +126,8 @@ def _polars_column(series: Any) -> Any:
 
 
 def _polars_present(series: Any) -> Any:
-    polars, kind = sys.modules["polars"], series.dtype
+    polars = sys.modules["polars"]
+    kind = series.dtype
     if kind == polars.Enum:
         codes = series.to_physical().to_numpy().astype(np.int64)
         return categorical(codes, list(kind.categories), ordered=True)

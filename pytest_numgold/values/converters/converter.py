@@ -1,4 +1,4 @@
-"""A row of the table of converters, and the marks that a converter may put on its result."""
+"""This module defines a converter, and the marks that one may put on its result."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ ClassTest = Callable[[type], bool]
 
 
 class Converter(NamedTuple):
-    """`convert` gives a nest that stands for a value, or NotImplemented if it holds no data."""
+    """A converter gives a nest that stands for a value, or NotImplemented if it has no data."""
 
     accepts: ClassTest
     convert: Callable[[Any], Any]
@@ -25,16 +25,16 @@ Finder = Callable[[type], Converter | None]
 
 
 class Parts(dict[str, Any]):
-    """A dict whose names a converter has chosen, which a user's key mustn't match by accident."""
+    """This is a dict whose names a converter chose, which no user's key may match by accident."""
 
 
 class Table(Parts):
-    """Parts that share axes, which `Along` names."""
+    """A table is made of parts that share axes, which `Along` names."""
 
 
 @dataclass(frozen=True, slots=True)
 class Along:
-    """Names the first axes of the arrays in a part of a table. None says that it has no rows."""
+    """This names the first axes of the arrays in a part of a table. None says it has no rows."""
 
     part: Any
     axes: tuple[str, ...] | None = ("row",)
@@ -48,7 +48,7 @@ class Attributes:
 
 
 def subclass_of(module: str, *names: str) -> ClassTest:
-    """A library that isn't loaded can't have made the class, so none is imported."""
+    """Return a test for a library's classes. It imports nothing, since they exist only then."""
 
     def accepts(cls: type) -> bool:
         library = sys.modules.get(module)

@@ -1,4 +1,4 @@
-"""Arrays that aren't one block of memory: dask's, torch's distributed ones, and jagged ones."""
+"""These converters are for arrays that aren't one block of memory: lazy, distributed or jagged."""
 
 import sys
 from typing import Any
@@ -8,12 +8,12 @@ from pytest_numgold.values.leaf import Exact
 
 
 def is_dask(cls: type) -> bool:
-    """xarray's types have the method too."""
+    """Tell whether a class is one of dask's collections. xarray's have their method too."""
     return cls.__module__.startswith("dask") and hasattr(cls, "__dask_graph__")
 
 
 def _distributed_tensor(tensor: Any) -> Parts:
-    """Gathering it would wait for the other ranks, which may not assert it."""
+    """Convert this rank's part. Gathering would wait for ranks that may not assert it."""
     placements = [
         f"{type(x).__name__}({getattr(x, 'dim', getattr(x, 'reduce_op', ''))})"
         for x in tensor.placements

@@ -1,4 +1,4 @@
-"""JAX's arrays, random keys and pytrees."""
+"""These converters are for JAX's arrays, random keys and pytrees."""
 
 import dataclasses
 import sys
@@ -43,7 +43,7 @@ def _step(key: Any) -> Any:
 
 
 def _static(part: Any) -> Any:
-    """With names in place of the functions and classes, such as an activation or a dtype."""
+    """Put names in place of functions and classes, such as an activation or a dtype."""
     if callable(part) and hasattr(part, "__name__"):
         return part.__name__
     if isinstance(part, tuple) and hasattr(part, "_asdict"):

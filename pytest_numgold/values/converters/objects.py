@@ -1,4 +1,4 @@
-"""Enums, exact numbers and objects that are records of fields."""
+"""These converters are for enums, exact numbers and objects that are records of fields."""
 
 import enum
 from decimal import Decimal

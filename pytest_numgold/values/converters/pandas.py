@@ -1,4 +1,4 @@
-"""pandas' frames, series, indexes, arrays and scalars."""
+"""These converters are for pandas' frames, series, indexes, arrays and scalars."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +21,7 @@ is_labelled = subclass_of("pandas", "DataFrame", "Series", "Index")
 
 
 def labelled(value: Any, convert_column: Callable[[Any], Any]) -> Any:
+    """Convert a frame, a series or an index to its labels and its data."""
     if is_instance(value, "pandas", "Index"):
         levels = [convert_column(value.get_level_values(n)) for n in range(value.nlevels)]
         if is_instance(value, "pandas", "RangeIndex"):  # it only counts the rows
@@ -39,8 +40,9 @@ def labelled(value: Any, convert_column: Callable[[Any], Any]) -> Any:
 
 
 def column(values: Any) -> Any:
-    """The data of a series, an index or an array."""
-    dtype, array = values.dtype, getattr(values, "array", values)
+    """Convert the data of a series, an index or an array."""
+    dtype = values.dtype
+    array = getattr(values, "array", values)
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return values.to_numpy()
     if is_instance(dtype, "pandas", "DatetimeTZDtype"):

@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices and results."""
+"""These converters are for SciPy's sparse matrices and results."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,8 @@ SPARSE = "stored entry"  # the name of the axis of its values
 
 
 def sparse(shape: Any, indices: Array, values: Any) -> dict[str, Any]:
-    sides, places = np.array(shape, np.int64), indices.astype(np.int64)
+    sides = np.array(shape, np.int64)
+    places = indices.astype(np.int64)
     return Table(shape=Exact(sides), indices=Exact(places), data=Along(values, (SPARSE,)))
 
 
@@ -25,7 +26,7 @@ def _matrix(matrix: Any) -> dict[str, Any]:
 
 
 def _is_result_object(cls: type) -> bool:
-    """Most of SciPy's results are dicts, tuples or dataclasses, which need no converter."""
+    """Tell whether it is a result of SciPy that is no dict, tuple or dataclass."""
     is_nest = issubclass(cls, Mapping | Sequence) or dataclasses.is_dataclass(cls)
     return cls.__module__.startswith("scipy.") and cls.__name__.endswith("Result") and not is_nest
 

@@ -1,4 +1,4 @@
-"""torch, CuPy, and any other type that can give its numbers as an array."""
+"""These converters are for torch, CuPy, and any other type that gives its numbers as an array."""
 
 import sys
 from typing import Any

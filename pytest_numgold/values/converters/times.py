@@ -1,4 +1,4 @@
-"""Dates, durations and time zones, and the one unit in which equal instants are stored."""
+"""These converters are for dates, durations and time zones. Equal instants get one unit."""
 
 from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone, tzinfo
@@ -29,7 +29,7 @@ _LONGEST_IN_MICROSECONDS = timedelta(microseconds=_LARGEST_TICK)
 
 
 def in_standard_unit(times: Array) -> Array:
-    """In the first unit that holds every element exactly, which the given unit has no say in."""
+    """Return times in the first unit that holds each exactly, whatever unit they had."""
     kind = times.dtype.kind
     unit, count = np.datetime_data(times.dtype)
     known = ~np.isnat(times)
@@ -46,7 +46,8 @@ def in_standard_unit(times: Array) -> Array:
     # In integers, because NumPy's own casts overflow without a word.
     ticks = times[known].astype(np.int64)
     common = int(np.gcd.reduce(ticks))
-    multiples, step = ticks // (common or 1), common * count * _ATTOSECONDS[unit]
+    multiples = ticks // (common or 1)
+    step = common * count * _ATTOSECONDS[unit]
     farthest = int(np.abs(multiples).max()) * step
     for name, length in _ATTOSECONDS.items():
         if step % length == 0 and farthest // length <= _LARGEST_TICK:
@@ -57,15 +58,16 @@ def in_standard_unit(times: Array) -> Array:
 
 
 def _cast(times: Array, dtype: str) -> Array | None:
-    """None if it overflows, which NumPy raises an error for only from 2.5."""
+    """Cast times, or return None on an overflow, for which NumPy raises only from 2.5."""
     with suppress(OverflowError):
-        if np.array_equal((cast := times.astype(dtype)).astype(times.dtype), times, equal_nan=True):
+        cast = times.astype(dtype)
+        if np.array_equal(cast.astype(times.dtype), times, equal_nan=True):
             return cast
     return None
 
 
 def in_one_array(times: list[Any]) -> Array | None:
-    """Scalars of one kind in several units. None if no unit holds them all."""
+    """Join times of several units into one array, or return None if no unit holds them all."""
     scalars = [in_standard_unit(np.asarray(time)) for time in times]
     try:
         together = np.array(scalars, np.result_type(*{scalar.dtype for scalar in scalars}))
@@ -77,7 +79,7 @@ def in_one_array(times: list[Any]) -> Array | None:
 
 
 def as_numpy_time(value: Any) -> Any:
-    """Python's and pandas's dates and durations as NumPy's, in UTC."""
+    """Return a date or a duration of Python or pandas as one of NumPy, in UTC."""
     if hasattr(value, "to_numpy"):
         return value.to_numpy()
     if isinstance(value, datetime) and value.tzinfo:
@@ -90,7 +92,7 @@ def zoned(utc: Any, zone: tzinfo | str | None) -> Any:
 
 
 def _zone_name(zone: tzinfo | str) -> str:
-    """The same on every machine, and whichever library made the zone."""
+    """Return a name that is the same on every machine, whichever library made the zone."""
     if isinstance(zone, str | timezone):
         return str(zone)
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):

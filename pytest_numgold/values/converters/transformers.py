@@ -1,4 +1,4 @@
-"""The caches in transformers' outputs. The outputs themselves are mappings."""
+"""This converter is for the caches in transformers' outputs. The outputs are mappings."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _is_cache = subclass_of("transformers.cache_utils", "Cache")
 
 
 def _state(cache: Any) -> dict[str, Any]:
-    """The attributes that hold tensors, since each kind of cache and layer has its own."""
+    """Return the attributes that hold tensors, since each kind of cache and layer has its own."""
     parts = {name: _tensors(item) for name, item in vars(cache).items()}
     if hasattr(cache, "layers"):
         parts["layers"] = [_state(layer) for layer in cache.layers]
@@ -17,7 +17,7 @@ def _state(cache: Any) -> dict[str, Any]:
 
 
 def _tensors(item: Any) -> Any:
-    """None for what holds none. A tensor of no dimensions is a counter or a setting."""
+    """Return the tensors in an item, or None. One of no dimensions is a counter or a setting."""
     if is_tensor(item):
         return item if item.ndim else None
     if _is_cache(type(item)):

@@ -1,4 +1,4 @@
-"""Quantities of pint and astropy, and astropy's tables, masks and times."""
+"""These converters are for pint's and astropy's quantities, and astropy's tables and times."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from pytest_numgold.values.libraries import is_instance
 
 
 def _pint_unit(quantity: Any) -> str:
-    """Written here, because a registry's settings change how pint itself writes a unit."""
+    """Spell a unit here, because a registry's settings change how pint itself writes one."""
     powers = sorted(quantity.unit_items())
     terms = [name if power == 1 else f"{name} ** {float(power):.12g}" for name, power in powers]
     return " * ".join(terms) or "dimensionless"

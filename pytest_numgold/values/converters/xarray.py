@@ -1,4 +1,4 @@
-"""xarray's variables, arrays, datasets and trees."""
+"""These converters are for xarray's variables, arrays, datasets and trees."""
 
 from collections.abc import Container
 from typing import Any
@@ -19,7 +19,8 @@ _ATTRIBUTES = ("units", "calendar", "scale_factor", "add_offset")
 
 def _variable(variable: Any) -> dict[str, Any]:
     labels = {name: Exact(variable.attrs[name]) for name in _ATTRIBUTES if name in variable.attrs}
-    dims, others = tuple(map(str, variable.dims)), _attributes(variable, labels)
+    dims = tuple(map(str, variable.dims))
+    others = _attributes(variable, labels)
     data = Along(_data(variable), dims)
     return Table(dims=Exact(list(dims)), data=data, attrs=others, **labels)
 

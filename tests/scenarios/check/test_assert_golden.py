@@ -277,3 +277,19 @@ def test_golden_packages_join_the_environment(project):
 def test_a_library_that_only_another_test_loads_changes_nothing(project):
     project.write("def test_a(): import scipy.linalg\n" + ARRAY_TEST).record(fresh=True)
     project.run("-k", "array", fresh=True).expect("1 bitwise", passed=1)
+
+
+def test_a_string_that_names_a_file_or_meets_a_tolerance_is_not_recorded_in_silence(project):
+    project.file("OUTCAR", "1.5").write("""
+        def test_bare(): assert_golden("OUTCAR")
+        def test_listed(): assert_golden(["pytest.ini"])
+        def test_line(): assert_golden({"log": "loss 1.5", "name": "v1.5"}, rtol={"log": 0.1})
+    """)
+    run = project.run("--regen-goldens").expect(
+        "pass pathlib.Path('OUTCAR')",
+        "names the file 'pytest.ini'",
+        "the tolerance doesn't apply to #1['log']",
+        passed=2,
+        failed=1,
+    )
+    assert "['name']" not in run.text and not any("test_bare" in x for x in project.stored())

@@ -15,13 +15,28 @@ from pytest_numgold.values.walk import flatten
 
 FORMATS = Path(__file__).parents[2] / "formats"
 # How many tests and checks each frozen project has.
-SIZES = {"1": (5, 12), "2": (10, 16), "2-measured": (5, 5), "2-labelled": (6, 6), "3": (5, 6)}
+SIZES = {
+    "1": (5, 12),
+    "2": (10, 16),
+    "2-measured": (5, 5),
+    "2-labelled": (6, 6),
+    "3": (5, 6),
+    "3-whole": (6, 8),
+}
+LIBRARIES = {
+    "2-labelled": "xarray dask.array",
+    "3-whole": """
+        astropy.io.fits dask.array h5py netCDF4 PIL.Image pyarrow.parquet safetensors.numpy xarray
+        zarr
+    """,
+}
 SHOWN = {
     "1": ["tolerance: 1.5e-09 (tol=1e-09, floor=1)"],
     "2": ["tolerance: 1.5e-09 (tol=1e-09, floor=1)"],
     "2-measured": ["in [0, :]", "tolerance for float32", "from before an accepted change"],
     "2-labelled": ["sketch"],
     "3": ["sketch", "up_to.order(axis=0)"],
+    "3-whole": ["['a.h5']"],
 }
 
 
@@ -37,9 +52,14 @@ def import_labelled_types():
 
 
 @pytest.fixture
-def frozen(project, version):
-    if version == "2-labelled":
-        import_labelled_types()
+def libraries(version):
+    """They are imported before pytester starts, which forgets later ones. Not all load twice."""
+    for name in LIBRARIES.get(version, "").split():
+        pytest.importorskip(name)
+
+
+@pytest.fixture
+def frozen(libraries, project, version):
     shutil.copytree(FORMATS / version, project.root, dirs_exist_ok=True)
     return project
 
@@ -142,3 +162,22 @@ def test_every_frozen_golden_still_sees_a_small_change(frozen, version):
     # Format 2 stored nothing of a frame under ignore="data" but its labels.
     blind = version == "2-labelled"
     frozen.run("--golden-mode=tolerance").expect(passed=blind, failed=SIZES[version][0] - blind)
+
+
+@pytest.mark.parametrize("version", ["3-whole"])
+def test_adding_the_parts_that_a_golden_lacks_is_no_move(frozen):
+    source = (frozen.root / "test_frozen.py").read_text(encoding="utf-8")
+    checked = frozen.run("--golden-mode=bitwise", "--golden-strict").expect(passed=6)
+    assert checked.text.count("--regen-goldens adds the other parts") == 1
+    frozen.commit()
+
+    recorded = frozen.record("--golden-mode=bitwise").expect(" converted", passed=6)
+    assert "moved" not in recorded.text
+    assert "adds the other parts" not in frozen.run().expect("8 bitwise", passed=6).text
+    frozen.file("test_frozen.py", source.replace("3 * FEW, 3", "4 * FEW, 3"))
+    frozen.run().expect("['_weights']", passed=4, failed=2)
+
+    # A move in the same recording is still named, in the parts that the old golden had.
+    frozen.git("checkout", "--", "goldens")
+    frozen.file("test_frozen.py", source.replace('FEW, "model"', '2 * FEW, "model"'))
+    assert "is gone" not in frozen.record().expect("2 moved beyond", "['grid'] moved").text
