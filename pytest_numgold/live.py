@@ -23,6 +23,7 @@ from pytest_numgold.compare.options import (
     make_options,
     rules_for,
 )
+from pytest_numgold.compare.pairing import as_paired
 from pytest_numgold.compare.rule import Rules, make_rule
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.divergence.instruments import Instrument, InstrumentResult
@@ -139,6 +140,8 @@ def _note_agreement(
         test.disagreement = test.agreements
     if test.context.role is Role.CHILD:
         names = current.agreement_names(test.agreements)
+        if has_trace(actual) and has_trace(expected):
+            actual, expected = as_paired(actual, expected)
         for name, leaves in zip(names, (expected, actual), strict=True):
             value = Flattened(leaves)
             capture = Capture(name=name, value=value, environment=environment, options=[options])

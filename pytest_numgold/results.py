@@ -1,4 +1,7 @@
-"""What a run finds out about its tests. Plain data, which crosses processes. Imports no NumPy."""
+"""These records hold what a run finds out about its tests.
+
+They are plain data, which crosses processes. This module imports no NumPy.
+"""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Reason(Enum):
-    """Why a check was bitwise, or by tolerance."""
+    """This says why a check was bitwise, or by tolerance."""
 
     NOT_COMPARED = ""
     RECORDED = "this environment is recorded"
@@ -33,7 +36,7 @@ class Reason(Enum):
 
 
 class Topic(Enum):
-    """What a notice is about."""
+    """This says what a notice is about."""
 
     UNREACHED = "unreached"
     SWALLOWED = "swallowed"
@@ -46,7 +49,7 @@ class Topic(Enum):
 
 
 class Notice(Struct, frozen=True):
-    """What a test's passing would hide."""
+    """A notice says something that a test's passing would hide."""
 
     topic: Topic
     text: str
@@ -54,12 +57,12 @@ class Notice(Struct, frozen=True):
 
     @property
     def is_gap(self) -> bool:
-        """A check that didn't happen, which `--golden-strict` makes a failure."""
+        """Tell a check that didn't happen, which `--golden-strict` makes a failure."""
         return self.topic not in (Topic.RECORD, Topic.OLD_FORMAT)
 
 
 class GoldenRevision(Struct):
-    """Enough of a golden to tell whether one of its cases was changed on purpose."""
+    """This is enough of a golden to tell whether one of its cases was changed on purpose."""
 
     reference: str
     accepted: str | None
@@ -71,7 +74,7 @@ class GoldenRevision(Struct):
 
 
 class BaseVerdict(Enum):
-    """What `--golden-against` found."""
+    """This says what `--golden-against` found."""
 
     SAME = "same bits"
     MOVED = "the code moved the bits"
@@ -85,6 +88,8 @@ class BaseVerdict(Enum):
 
 
 class Against(Struct):
+    """This is the comparison of one check with a base."""
+
     base: str
     verdict: BaseVerdict
     problem: str | None = None  # why the test can't run there
@@ -92,7 +97,7 @@ class Against(Struct):
 
 
 class Rename(Struct, frozen=True):
-    """A golden that seems to belong to a test under another id. Both are as a user would type."""
+    """A golden seems to belong to a test under another id. Both ids are as a user types them."""
 
     old: str
     new: str
@@ -101,7 +106,7 @@ class Rename(Struct, frozen=True):
 
 
 class Check(Struct, frozen=True, kw_only=True):
-    """One call of `assert_golden`."""
+    """This is the result of one call of `assert_golden`."""
 
     name: str
     method: Literal["bitwise", "tolerance", "recording", "missing", "repeat"]
@@ -148,12 +153,14 @@ ChangeKind = Literal[
 
 
 class Note(NamedTuple):
+    """This is a remark on one golden of a recording."""
+
     text: str
     is_warning: bool = False
 
 
 class Change(Struct):
-    """What became of one golden, in a recording or between two revisions."""
+    """This says what became of one golden, in a recording or between two revisions."""
 
     test: str
     name: str
@@ -172,102 +179,8 @@ class Change(Struct):
             self.has_warning |= note.is_warning
 
 
-class Verdict(Enum):
-    """What a move means. The worst comes first."""
-
-    CHANGED = "changed"
-    LESS_ACCURATE = "less accurate"
-    UNDECIDED = "undecided"
-    ROUNDING = "rounding"
-
-    @property
-    def rank(self) -> int:
-        return list(Verdict).index(self)
-
-
-class Cause(Enum):
-    """What made a value fail."""
-
-    CODE = "code"
-    LIBRARIES = "libraries"  # those of another Python give other bits
-    ENVIRONMENT = "environment"
-    WIDTH = "width"
-    VARIATION = "variation"
-    DISAGREEMENT = "disagreement"  # between the two values of `assert_agrees`
-    UNKNOWN = "unknown"
-
-
-class MovedValue(Struct, kw_only=True):
-    test: str
-    name: str
-    width: int | None
-    cause: Cause
-    verdict: Verdict | None = None  # always in a review; else for the code and a disagreement
-    evidence: str
-    base: str | None = None
-    is_within_tolerance: bool = False
-    tolerance: str | None = None  # the arguments with which `assert_agrees` passes
-    move: float | None = None  # relative to the size of the value; infinite for another form
-    groups: list[int] = []  # of the edits that move it
-
-
-class Place(Struct, frozen=True, kw_only=True):
-    """An edit; or, against another Python, the first line whose result moved."""
-
-    file: str
-    lines: tuple[int, int]
-    definition: str | None  # None for a whole file
-    diff: Sequence[str]
-    commit: str | None = None
-    files: Sequence[str] = ()  # the compiled sources, which count as one edit
-    library: str | None = None  # that the line uses, with both versions
-
-
-class NamedEdit(Place, frozen=True, kw_only=True):
-    """One that moved a value."""
-
-    verdict: Verdict
-    tests: list[str]
-    evidence: str
-    group: int  # the same for edits that were judged together
-    move: float = 0.0  # of the value that `evidence` speaks of
-    values: dict[Verdict, int] = {}  # how many of each verdict it moves
-
-
-class Causes(Struct):
-    """Why the tests of a run failed."""
-
-    moves: list[MovedValue] = []
-    edits: list[NamedEdit] = []
-    notes: list[str] = []
-
-
-class Review(Causes, kw_only=True):
-    """What a branch does to the values that the tests compute."""
-
-    base: str
-    same: int = 0
-    unrepeatable: int = 0
-    partly_unrepeatable: int = 0  # the rest of each was compared
-    on_one_side: int = 0  # only one of the versions computes them
-    unreadable: dict[str, int] = {}  # values, by a type in them
-    cant_run: dict[str, list[str]] = {}  # on the base: tests, by the reason
-    left_out: dict[str, list[str]] = {}  # tests, by what was left out of them
-    quiet_edits: int = 0  # that run, and move nothing
-    unexecuted_edits: list[str] = []
-    is_complete: bool = True  # it didn't run out of time
-    staleness: str | None = None  # of the working tree's build
-
-    def has_failed(self, *, strict: bool) -> bool:
-        allowed = (Verdict.ROUNDING,) if strict else (Verdict.ROUNDING, Verdict.UNDECIDED)
-        has_compared = self.is_complete and bool(self.same or self.moves)
-        if strict and self.staleness:
-            return True
-        return not has_compared or any(x.verdict not in allowed for x in self.moves)
-
-
 class Watched(Struct, kw_only=True, gc=False):
-    """What a review saw of one test run."""
+    """This is what a review saw of one test run."""
 
     # Names of scratch files: for the test itself under "", and for each fixture that tests share.
     listings: dict[str, str]
@@ -279,7 +192,7 @@ class Watched(Struct, kw_only=True, gc=False):
 
 
 class TestRun(Struct, kw_only=True, gc=False):
-    """One test at one width.
+    """This is the run of one test at one width.
 
     A session keeps thousands, and each container in one gives the garbage collector work. So what
     is empty is the empty tuple.
@@ -320,12 +233,17 @@ class TestRun(Struct, kw_only=True, gc=False):
         return not (self.passed or self.skipped)
 
     @property
+    def has_run(self) -> bool:
+        """Tell whether it wasn't skipped. An expected failure has run too."""
+        return self.is_xfail or not self.skipped
+
+    @property
     def file(self) -> str:
         return self.test.partition("::")[0]
 
 
 class Ledger:
-    """The test runs of a session."""
+    """The ledger holds the test runs of a session."""
 
     def __init__(self) -> None:
         self._latest: dict[tuple[str, str], TestRun] = {}
@@ -335,18 +253,18 @@ class Ledger:
         self.staleness: str | None = None  # why the code that ran isn't what the source says
 
     def add(self, run: TestRun) -> None:
-        """It takes the place of an earlier attempt."""
+        """Add a run, which takes the place of an earlier attempt."""
         self._latest[run.nodeid, run.worker] = run
         self.slowest = max(self.slowest, run.seconds)
         if run.environment and run.environment not in self.environments:
             self.environments.append(run.environment)
 
     def add_failure(self, nodeid: str, text: str) -> None:
-        """One that the test's own run doesn't show, such as the crash of its worker."""
+        """Add a failure that the test's own run doesn't show, such as the crash of its worker."""
         self.failures[nodeid] = text
 
     def in_order(self) -> list[TestRun]:
-        """As they ran."""
+        """Return the runs in the order in which they ran."""
         for run in self._latest.values():
             if run.nodeid in self.failures:
                 run.passed = run.skipped = False
@@ -354,7 +272,7 @@ class Ledger:
         return list(self._latest.values())
 
     def by_test(self) -> dict[str, list[TestRun]]:
-        """In an order that no scheduler changes: by key, then the reference's width first."""
+        """Return the runs by test, sorted by key and with the reference's width first."""
         tests: dict[str, list[TestRun]] = {}
         for run in sorted(self.in_order(), key=lambda run: (run.test, run.nodeid, run.worker)):
             tests.setdefault(run.test, []).append(run)

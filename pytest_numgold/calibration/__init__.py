@@ -1,1 +1,1 @@
-"""Measuring tolerances: from the spread between widths, and from probe runs."""
+"""A recording stores the tolerances that the probes, or the spread between widths, call for."""

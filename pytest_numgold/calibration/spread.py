@@ -1,4 +1,4 @@
-"""How far the widths of one recording lie from its reference, and what follows from that."""
+"""The widths of one recording may differ by rounding, and these functions refuse anything more."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -17,6 +17,7 @@ from pytest_numgold.values.dtypes import float_format
 
 SOURCE = "spread between widths"
 EXPECTED_ADVICE = "Next: if the difference is expected, pass tol= or floor= to cover it."
+# Other machines split a sum in yet other places, so they get this many times the widths' spread.
 _MARGIN = 4
 _CONVENTIONS = (
     Pattern.FLIPPED_SIGNS,
@@ -42,7 +43,7 @@ def refuse_unrepeatable(runs: Sequence[StagedCapture]) -> None:
 
 
 def is_rounding(found: Difference) -> bool:
-    """A spread that takes half of the digits is more than another order of summation explains."""
+    """Tell whether another order of summation could explain a difference between widths."""
     limits = float_format(found.dtype)
     if found.problem or limits is None or found.allowance == EXACT:
         return False

@@ -1,1 +1,1 @@
-"""`--golden-review`: seeing what a test computes, without changing it. Nothing here runs a test."""
+"""This package sees what a test computes, without changing it. Nothing here runs a test."""

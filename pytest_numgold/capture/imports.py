@@ -1,4 +1,4 @@
-"""Letting a test module import a name that the base lacks, so that its other tests can run."""
+"""A test module may import a name that the base lacks, so that its other tests can run."""
 
 import builtins
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 
 class _Missing:
-    """It raises the error of the import when a test uses it."""
+    """This stands for a missing name, and raises the import's error when a test uses it."""
 
     def __init__(self, name: str, module: str) -> None:
         self._error = f"cannot import name {name!r} from {module!r}"

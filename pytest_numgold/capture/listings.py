@@ -1,4 +1,4 @@
-"""What a test has computed, as digests in a scratch folder, so that memory doesn't grow with it."""
+"""A listing holds the digests of a test's values. It lies on disk, so that memory stays flat."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from pytest_numgold.store.files import Staging
 if TYPE_CHECKING:  # the conftests may not have set NumPy's variables yet
     from pytest_numgold.values.dtypes import Array
 
-# The digest of each array of a value, by its path; and those of many values, by their names.
+# These give the digest of each array of a value by its path, and those of many by their names.
 Parts = dict[str, str]
 Listing = dict[str, Parts]
 
 
 class Listings:
-    """Each file is named by its contents, so equal names mean equal bits."""
+    """This stores listings and arrays. Each file is named by its contents."""
 
     def __init__(self, staging: Staging) -> None:
         self._staging = staging

@@ -1,8 +1,8 @@
-"""Which parts of a value say nothing about the code, and are left out of a review."""
+"""These functions pair the values of two runs, and find those that have no partner."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from pytest_numgold.capture.listings import Listing, Parts
 
@@ -10,15 +10,8 @@ from pytest_numgold.capture.listings import Listing, Parts
 _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
 
 
-def unsteady_parts(runs: Sequence[Parts | None]) -> set[str]:
-    """Those that differ between runs of one version, of which some may lack the value."""
-    listings = [parts or {} for parts in runs]
-    paths = set[str]().union(*listings)
-    return {path for path in paths if len({parts.get(path) for parts in listings}) > 1}
-
-
 def new_attributes(first: Parts, second: Parts) -> set[str]:
-    """The parts of attributes that only one version has. Those are an object's own business."""
+    """Return the parts of attributes that only one version has. They are an object's affair."""
     found = set()
     for own, other in ((first, second), (second, first)):
         for path in own.keys() - other.keys():
@@ -30,7 +23,7 @@ def new_attributes(first: Parts, second: Parts) -> set[str]:
 
 
 def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set[str]:
-    """Of two runs' values in their order, those whose equal names may stand for other calls.
+    """Return the new run's values whose names may stand for other calls in the old one.
 
     Calls are numbered by their line, so one that a version lacks shifts the rest. After a failure,
     as of a subtest, the runs may have any state.
@@ -42,7 +35,7 @@ def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set
 
 
 def named_like(listing: Listing, original: Listing) -> Listing:
-    """A decorator or an alias changes the name of a call, so a line's calls pair by their order."""
+    """Name a line's calls as `original` does, since a decorator or an alias changes a name."""
     own, others = (defaultdict[str, list[str]](list) for _ in range(2))
     for by_place, names in ((own, listing), (others, original)):
         for name in names:
@@ -56,7 +49,3 @@ def named_like(listing: Listing, original: Listing) -> Listing:
 
 def _line_of(name: str) -> str:
     return name.partition(", call ")[0]
-
-
-def without(parts: Parts, left_out: Container[str]) -> Parts:
-    return {path: digest for path, digest in parts.items() if path not in left_out}

@@ -1,4 +1,4 @@
-"""Which files are the tests, which a review runs on both versions, and which are the code."""
+"""This tells the tests, which a review runs on both versions, from the project's code."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _SIGN_OF_TESTS = re.compile(rb"\b(def test|class Test|pytest|unittest)")
 
 
 class Side(Enum):
-    """Whose a file is."""
+    """This says whose a file is."""
 
     TESTS = auto()
     PROJECT = auto()
@@ -21,6 +21,8 @@ class Side(Enum):
 
 
 class TestFiles:
+    """This is the set of files that belong to the tests."""
+
     def __init__(self, root: Path, patterns: Iterable[str]) -> None:
         """`patterns` are pytest's `python_files`."""
         self._root = root
@@ -28,7 +30,7 @@ class TestFiles:
         self._others: set[Path] = set()
 
     def add(self, file: Path) -> None:
-        """One that tests were collected from, or that configures them."""
+        """Add a file that tests were collected from, or that configures them."""
         self._others.add(file)
 
     def __contains__(self, file: Path) -> bool:
@@ -42,7 +44,7 @@ class TestFiles:
         )
 
     def side_of(self, file: str) -> Side:
-        """Of a code object's file."""
+        """Return whose the file of a code object is."""
         if file.startswith("<doctest "):
             return Side.TESTS
         if author_of(file) is not Author.PROJECT:

@@ -1,4 +1,4 @@
-"""Capturing what the project returns to a test, and what the test asserts.
+"""A watcher captures what the project returns to a test, and what the test asserts.
 
 A trace function sees both, so no function is wrapped and no code is rewritten. Where coverage or a
 debugger has set one already, it acts as a profile function, which costs twice as much.
@@ -19,15 +19,17 @@ from pytest_numgold.capture.sources import Side
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import Leaves
 
-MOST_FOR_A_LINE, MOST_FOR_A_TEST = 1000, 10_000
+# Reading a value costs far more than a small call, so these bound what a loop of calls adds.
+MOST_FOR_A_LINE = 1000
+MOST_FOR_A_TEST = 10_000
 
 _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
-# Those of libraries that hold no assertion, as far as any test has called them.
+# These files of libraries hold no assertion, as far as any test has called them.
 _idle_files: set[str] = set()
 
 
 class Watcher:
-    """Of one test, or of one fixture that tests share."""
+    """This watches one test, or one fixture that tests share."""
 
     def __init__(
         self,
@@ -41,10 +43,13 @@ class Watcher:
         self.listing: Listing = {}
         self.unreadable = Counter[str]()  # values, by a type in them
         self.left_out: dict[str, None] = {}  # in words
-        self._file, self._side_of = file, side_of
-        self._listings, self._keep_arrays = listings, keep_arrays
+        self._file = file
+        self._side_of = side_of
+        self._listings = listings
+        self._keep_arrays = keep_arrays
         self._codes: dict[int, CodeType] = {}  # hashing a code object is slow
-        self._counts, self._full_lines = Counter[str](), set[tuple[int, int]]()
+        self._counts = Counter[str]()
+        self._full_lines: set[tuple[int, int]] = set()
         # The outermost call into the project or an assertion, and the name of its result.
         self._inside: FrameType | None = None
         self._name: str | None = None
@@ -73,18 +78,18 @@ class Watcher:
 
     @property
     def functions(self) -> set[tuple[str, int]]:
-        """The file and the first line of each of the project's that ran. A module's line is 0."""
+        """Return the file and first line of each function that ran, but for libraries'."""
         return {
             (code.co_filename, 0 if code.co_name == "<module>" else code.co_firstlineno)
             for code in list(self._codes.values())
-            if self._side_of(code.co_filename) is Side.PROJECT
+            if self._side_of(code.co_filename) is not Side.OTHER
         }
 
     def add_golden(self, name: str, leaves: Leaves) -> None:
         self._add(f"the golden {name!r}", leaves)
 
     def _on_event_in_thread(self, frame: FrameType, event: str, argument: object) -> None:
-        """Their calls have no fixed order, so their values have no names."""
+        """Note only that a function ran, since other threads' calls have no fixed order."""
         self._codes[id(frame.f_code)] = frame.f_code
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
@@ -124,7 +129,8 @@ class Watcher:
             return
         if asserted and callable(actual := frame.f_locals.get(asserted)):
             return  # as in assert_raises, which goes on to call the project
-        self._inside, self._name = self._awaited(frame), None
+        self._inside = self._awaited(frame)
+        self._name = None
         if callee is self._library or (id(caller.f_code), caller.f_lasti) in self._full_lines:
             return
         if not asserted:
@@ -135,19 +141,21 @@ class Watcher:
             self._read(self._name_for(called, caller), actual)
 
     def _awaited(self, frame: FrameType) -> FrameType:
-        """A trace function hears of a return only from the frames that it has asked."""
+        """Ask to hear of a frame's return, which a trace function otherwise doesn't."""
         if self._traces:
-            frame.f_trace, frame.f_trace_lines = self._on_event, False
+            frame.f_trace = self._on_event
+            frame.f_trace_lines = False
         return frame
 
     def _on_return(self, frame: FrameType, value: object) -> None:
-        self._inside, code = None, frame.f_code
+        self._inside = None
+        code = frame.f_code
         if self._name and code.co_name == "__init__" and code.co_argcount:
             value = frame.f_locals.get(code.co_varnames[0])
         self._read(self._name, value)
 
     def _name_for(self, function: str, caller: FrameType) -> str | None:
-        """None past the limits."""
+        """Return the name of a call's value, or None if it is past the limits."""
         name = f"{function}() at {self._place(caller)}"
         self._counts[name] = number = self._counts[name] + 1
         if number <= MOST_FOR_A_LINE and len(self.listing) < MOST_FOR_A_TEST:
@@ -161,7 +169,7 @@ class Watcher:
         return None
 
     def _place(self, caller: FrameType) -> str:
-        """In the test's own file, if a helper elsewhere has made the call."""
+        """Name the line of a call, in the test's own file if a helper elsewhere made it."""
         frame: FrameType | None = caller
         while frame:
             if example := _DOCTEST.fullmatch(frame.f_code.co_filename):
@@ -185,8 +193,9 @@ class Watcher:
     def _add(self, name: str, leaves: Leaves) -> None:
         try:
             parts = {path: digest(leaf) for path, leaf in leaves.items()}
-            for path in parts if self._keep_arrays else ():
-                self._listings.put_array(parts[path], leaves[path].array)
+            if self._keep_arrays:
+                for path, leaf in leaves.items():
+                    self._listings.put_array(parts[path], leaf.array)
             self.listing[name] = parts
         except Exception as error:  # noqa: BLE001
             self.left_out[f"a value that raised {error!r} when it was read"] = None
@@ -197,7 +206,7 @@ def _is_for_tests(frame: FrameType) -> bool:
 
 
 def _asserted_parameter(frame: FrameType) -> str | None:
-    """The one that holds the actual value, if this is an assertion of a testing library."""
+    """Return the parameter with the actual value, if this is a testing library's assertion."""
     code = frame.f_code
     if not code.co_name.startswith(("assert", "__eq__")):
         return None
@@ -210,7 +219,7 @@ def _asserted_parameter(frame: FrameType) -> str | None:
 
 
 def _function_name(frame: FrameType) -> str:
-    """As the test calls it, which a decorator's wrapper and `__init__` don't say."""
+    """Return the name that the test calls, which a wrapper and `__init__` don't have."""
     code = frame.f_code
     if code.co_name == "__init__" and code.co_argcount:
         return type(frame.f_locals.get(code.co_varnames[0])).__name__

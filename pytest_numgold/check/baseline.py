@@ -1,61 +1,52 @@
-"""Checking a value against the bits that a base computes on this machine."""
+"""These functions check a value against the bits that a base computes on this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_numgold.check.context import Settings
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment
-from pytest_numgold.environment.matching import Drift, drift
+from pytest_numgold.environment.matching import drift
 from pytest_numgold.environment.suspects import by_suspicion
 from pytest_numgold.results import Against, BaseVerdict, Check, GoldenRevision, Reason
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.staged import StagedCapture
 
-# A base that has given other bits in each of this many runs doesn't repeat.
-MOST_RUNS = 3
+
+class BaseValue(NamedTuple):
+    """This is what a base computes for one assertion."""
+
+    digests: Mapping[str, str]
+    environment: Environment
+    arrays: Golden  # for a report, which has none, the stored golden stands in
 
 
-class BaseValue(Struct, frozen=True, kw_only=True):
-    """What one run of the base knows of one assertion."""
+def excuse(
+    golden: GoldenRevision | None,
+    old_golden: GoldenRevision | None,
+    *,
+    may_vary: bool,
+    is_computed: bool,
+    is_expected: bool,
+) -> BaseVerdict | None:
+    """Return why a value needn't have the base's bits, or None if it must.
 
-    digests: dict[str, str] | None = None  # None if it didn't get there, and empty if they vary
-    environment: Environment = {}
-    golden: GoldenRevision | None = None  # as the base has it
-    problem: str | None = None  # why it didn't get there, although it should have
-
-
-def verdict_of(
-    digests: dict[str, str], golden: GoldenRevision | None, runs: Sequence[BaseValue]
-) -> BaseVerdict:
-    """Of a value with these digests and this golden, after one or more runs of the base."""
-    base, bits = runs[-1], [run.digests for run in runs if run.digests is not None]
-    if not digests or not all(bits):
+    `old_golden` is its golden at the base. `is_computed` says whether the base gave the value, and
+    `is_expected` whether it should have.
+    """
+    if may_vary:
         return BaseVerdict.VARIES
-    accepted_there = base.golden.accepted if base.golden else None
-    if golden and golden.accepted != accepted_there and (base.golden or bits):
+    accepted_there = old_golden.accepted if old_golden else None
+    if golden and golden.accepted != accepted_there and (old_golden or is_computed):
         return BaseVerdict.ACCEPTED
-    if base.golden and (golden is None or golden.was_recorded_since(base.golden)):
+    if old_golden and (golden is None or golden.was_recorded_since(old_golden)):
         return BaseVerdict.RERECORDED
-    if not bits:
-        return BaseVerdict.CANT_RUN if base.problem else BaseVerdict.NEW
-    if digests in bits:
-        return BaseVerdict.SAME
-    return BaseVerdict.UNREPEATABLE if bits[1:] and bits[-1] != bits[-2] else BaseVerdict.MOVED
-
-
-def is_settled(verdict: BaseVerdict, runs: Sequence[BaseValue]) -> bool:
-    """The code is to blame only once the base has repeated itself."""
-    if len(runs) >= MOST_RUNS:
-        return True
-    if verdict is BaseVerdict.MOVED:
-        return len(runs) > 1 and runs[-1].digests in (None, runs[-2].digests)
-    if verdict is BaseVerdict.CANT_RUN:
-        return len(runs) > 1
-    return verdict is not BaseVerdict.UNREPEATABLE
+    if not (is_computed or is_expected):
+        return BaseVerdict.NEW
+    return None
 
 
 def with_same_bits(check: Check, against: Against) -> Check:
@@ -70,13 +61,12 @@ def with_other_bits(
     check: Check,
     against: Against,
     capture: StagedCapture,
+    own: Golden,
     base: BaseValue,
-    arrays: tuple[Golden, Golden],
     settings: Settings,
 ) -> Check:
-    """`arrays` are the value's and the base's. For a report's, the stored golden stands in."""
-    own, other = arrays
-    same = {x for x, digest in capture.digests.items() if digest == (base.digests or {}).get(x)}
+    """Return the check of a value that has other bits than the base's. `own` has its arrays."""
+    same = {x for x, digest in capture.digests.items() if digest == base.digests.get(x)}
     is_report = isinstance(settings.against, Path)
     comparison = Comparison(
         rules=capture.rules,
@@ -86,7 +76,7 @@ def with_other_bits(
         advises=False,
         traced=check.traced,
     )
-    differences = comparison.run(own.sources, other.references, same=same)
+    differences = comparison.run(own.sources, base.arrays.references, same=same)
     # Rounding mustn't take the blame for a failure beyond tolerance.
     if not all(x.tolerated for x in check.differences) and all(x.tolerated for x in differences):
         return replace(check, against=against)
@@ -101,12 +91,4 @@ def with_other_bits(
         reference_is_own=not is_report,
         known_bits=False,
         points=[x.path for x in own.entry.arrays] if check.traced and settings.report else [],
-    )
-
-
-def other_environment_text(label: str, changes: Drift) -> str:
-    fields = ", ".join(f"{name} {old or 'unset'} -> {new or 'unset'}" for name, old, new in changes)
-    return (
-        f"{label} was made in another environment ({fields}), so its bits say nothing about the "
-        "code. Make it again on this machine, with the same libraries and widths."
     )

@@ -200,8 +200,8 @@ def require_test(caller: str) -> RunningTest:
 
 
 def agreement_names(number: int) -> tuple[str, str]:
-    """Of the expected and the actual value. No golden's name has a tab."""
-    return f"{number}\texpected", f"{number}\tactual"
+    """Return the names of the expected and the actual value of one call of `assert_agrees`."""
+    return f"assert_agrees #{number}, expected", f"assert_agrees #{number}, actual"
 
 
 def current_defaults() -> Defaults:

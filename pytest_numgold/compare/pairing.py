@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +12,9 @@ from pytest_numgold.compare.differences import GONE, NEW, UNPAIRED, Difference
 from pytest_numgold.compare.rounding import looks_like_rounding
 from pytest_numgold.values.dtypes import Array, is_number
 from pytest_numgold.values.keys import key_of
-from pytest_numgold.values.leaf import Source, whole_shape
+from pytest_numgold.values.leaf import Leaf, Leaves, Source, whole_shape
+
+_Point = TypeVar("_Point", bound=Source)
 
 # Each point is compared with every point of the other trace, so only by this many numbers.
 _SAMPLED = 64
@@ -55,6 +59,32 @@ def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) 
 
 def _endings(paths: list[str]) -> Array:
     return np.array([key_of(path).rpartition(".")[2] for path in paths])
+
+
+def as_paired(actual: Leaves, expected: Leaves) -> tuple[Leaves, Leaves]:
+    """Return two traces as plain values, with each pair of points under the expected one's name.
+
+    A point without a partner shows in the points after it, so only a last one is kept.
+    """
+    ours, theirs = ({x: y for x, y in side.items() if y.is_point} for side in (actual, expected))
+    partners = paired_points(ours, theirs)
+    left = {path: leaf for path, leaf in actual.items() if path not in ours}
+    right = {path: leaf for path, leaf in expected.items() if path not in theirs}
+    for path, partner in partners.items():
+        left[partner] = replace(shaped_like(ours[path], theirs[partner]), is_point=False)
+        right[partner] = replace(theirs[partner], is_point=False)
+    for side, points, paired in ((left, ours, partners), (right, theirs, partners.values())):
+        if (last := next(reversed(points))) not in paired:
+            side[f"{last}, unpaired"] = replace(points[last], is_point=False)
+    return left, right
+
+
+def shaped_like(source: _Point, other: Source) -> _Point:
+    """Reshape a point like its partner, since one model may drop an axis of length 1."""
+    sides = [[side for side in x.shape if side != 1] for x in (source, other)]
+    if isinstance(source, Leaf) and not source.sketch_of and sides[0] == sides[1]:
+        return replace(source, array=source.array.reshape(other.shape))
+    return source
 
 
 def blame_unpaired(

@@ -1,6 +1,5 @@
 """Compares all the arrays of two values, and explains those that fail."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -23,7 +22,12 @@ from pytest_numgold.compare.differences import (
     worst_first,
 )
 from pytest_numgold.compare.equivalences import Offset, Order, name_of
-from pytest_numgold.compare.pairing import blame_unpaired, paired_points, point_to_blame
+from pytest_numgold.compare.pairing import (
+    blame_unpaired,
+    paired_points,
+    point_to_blame,
+    shaped_like,
+)
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.sketch import has_sizes, lone_error
 from pytest_numgold.compare.statistics import summarize, typical_size
@@ -157,7 +161,7 @@ class Comparison(NamedTuple):
             else:
                 renamed[path] = reference
         shaped = {
-            path: _shaped_like(source, renamed[path].source) if path in partners else source
+            path: shaped_like(source, renamed[path].source) if path in partners else source
             for path, source in actual.items()
         }
         unmoved = None if same is None else {x for x in same if partners.get(x) == x}
@@ -333,14 +337,6 @@ def _lone_error(pair: Pair, found: Difference) -> float | None:
 
 def _are_times(first: str, second: str) -> bool:
     return any(first.startswith(x) and second.startswith(x) for x in ("datetime64", "timedelta64"))
-
-
-def _shaped_like(source: Source, other: Source) -> Source:
-    """Reshape a point like its partner, since one model may drop an axis of length 1."""
-    sides = [[side for side in x.shape if side != 1] for x in (source, other)]
-    if isinstance(source, Leaf) and not source.sketch_of and sides[0] == sides[1]:
-        return dataclasses.replace(source, array=source.array.reshape(other.shape))
-    return source
 
 
 def _with_missing(

@@ -7,7 +7,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from pytest_numgold.divergence.lines import Chain, chain_of, head_of, statement_nodes
-from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.runtime.imports import Author, author_of_module
 
 
 def libraries_called(frame: FrameType, line: int) -> list[str]:
@@ -62,6 +62,4 @@ def _is_library(name: str) -> bool:
     # pytest may have imported a test module without entering it in `sys.modules`.
     if module is None or name == "builtins":
         return False
-    folders = vars(module).get("__path__", ())  # A namespace package has no file.
-    location = vars(module).get("__file__") or next(iter(folders), "<built-in>")
-    return author_of(location) is not Author.PROJECT
+    return author_of_module(module) is not Author.PROJECT

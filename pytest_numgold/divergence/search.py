@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.divergence.instruments import Instrument, InstrumentResult, Replaying, Spooling
 from pytest_numgold.divergence.steps import first_differences
+from pytest_numgold.runtime.imports import installed_path
 
 # A function of this type makes one run under an instrument at a width. Runs with one number may
 # share a process.
@@ -98,6 +99,8 @@ def _shortened(line: Line | None) -> Line | None:
     if line is None:
         return None
     path = Path(line.file)
-    folders = [x for x in path.parents if x.name in ("site-packages", "dist-packages")]
-    start = next((x for x in (*folders, Path.cwd()) if path.is_relative_to(x)), None)
-    return Line((path.relative_to(start) if start else path).as_posix(), line.number)
+    if installed := installed_path(path):
+        path = installed
+    elif path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return Line(path.as_posix(), line.number)

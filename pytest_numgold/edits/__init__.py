@@ -1,1 +1,1 @@
-"""Which edit moved a value, and whether it is only rounding. Nothing here runs a test."""
+"""This package turns a diff into edits, and chooses which mixes of them to try."""

@@ -102,6 +102,15 @@ class Diff:
         users = (x for x in self.edits if removal.names & x.old_words and x not in applied)
         return any(not all(hunk in applied for hunk in user.hunks) for user in users)
 
+    def without_uncalled(self, functions: Iterable[tuple[str, int]]) -> list[Edit]:
+        """Return the edits without the functions that aren't among these files and first lines."""
+        called = {(Path(file).resolve(), line) for file, line in functions}
+        return [
+            edit
+            for edit in self.edits
+            if not (edit.is_function and edit.new) or (self.top / edit.file, edit.line) in called
+        ]
+
     def unexecuted(self, edits: Iterable[Edit], functions: Iterable[tuple[str, int]]) -> list[Edit]:
         """The edits to Python that didn't run, given the files and first lines that did."""
         lines: dict[Path, set[int]] = {}

@@ -1,4 +1,4 @@
-"""Two versions of a Python file as one list of fixed text and edits, from which any mix is made."""
+"""Two versions of a Python file become one list of fixed text and edits, which makes any mix."""
 
 import ast
 import re
@@ -18,7 +18,7 @@ _ASSIGNMENTS = (ast.Assign, ast.AnnAssign)
 
 @dataclass(eq=False, kw_only=True)
 class Edit:
-    """A changed definition or statement, a hunk of one, or a whole file."""
+    """An edit is a changed definition or statement, a hunk of one, or a whole file."""
 
     file: str
     definition: str | None  # None for a whole file
@@ -41,17 +41,20 @@ class Edit:
 
     @property
     def hunks(self) -> list["Edit"]:
-        """Itself, if it can't be divided."""
+        """Return its hunks, or itself if it can't be divided."""
         return [piece for piece in self._pieces if isinstance(piece, Edit)] or [self]
 
     def lines(self, applied: Container["Edit"]) -> Sequence[str]:
-        if self in applied or not self._pieces:
-            return (self.new if self in applied else self.old) or ()
+        if self in applied:
+            return self.new or ()
+        if not self._pieces:
+            return self.old or ()
         return mixed(self._pieces, applied)
 
     @cached_property
     def _pieces(self) -> list["str | Edit"]:
-        old, new, pieces = self.old, self.new, list["str | Edit"]()
+        old, new = self.old, self.new
+        pieces: list[str | Edit] = []
         if old is None or new is None or self.whole or self.definition is None:
             return []
         for kind, start, end, first, last in SequenceMatcher(None, old, new, False).get_opcodes():
@@ -93,14 +96,14 @@ def parse(text: str) -> ast.Module:
 
 
 def pieces_of(file: str, old: str, new: str) -> Pieces:
-    """Raises SyntaxError or ValueError if either isn't Python."""
+    """Merge two versions of a file. Raise SyntaxError or ValueError if either isn't Python."""
     sides = [_units(parse(text).body, text.split("\n")) for text in (old, new)]
     shebang = new.split("\n")[:1] if new.startswith("#!") else []
     return [*shebang, *_merged(file, "", 1, *sides)]
 
 
 class _Unit(NamedTuple):
-    """A statement, those that share a line, or one name of an import."""
+    """A unit is a statement, those that share a line, or one name of an import."""
 
     node: ast.stmt
     code: str  # equal where only comments, docstrings or layout differ
@@ -168,7 +171,7 @@ def _name(node: ast.stmt) -> str | None:
 
 
 def _pairs(old: list[_Unit], new: list[_Unit]) -> list[tuple[_Unit | None, _Unit | None]]:
-    """In the new order. A definition may have moved, but the order of statements matters."""
+    """Pair the units, in the new order. A definition may have moved, but a statement may not."""
     counts = Counter(x.name for x in old) | Counter(x.name for x in new)
     keys = [[x.key if counts[x.name] == 1 else x.code for x in side] for side in (old, new)]
     blocks = SequenceMatcher(None, keys[0], keys[1], False).get_opcodes()
@@ -203,7 +206,8 @@ def _merged(file: str, scope: str, line: int, old: list[_Unit], new: list[_Unit]
     for before, after in _pairs(old, new):
         unit = after or before
         assert unit is not None
-        line = after.line if after else line
+        if after:
+            line = after.line
         if before and after and before.code == after.code:
             pieces += after.lines
         elif before and after and (indent := _shared_indent(before, after)):
@@ -223,12 +227,13 @@ def _merged(file: str, scope: str, line: int, old: list[_Unit], new: list[_Unit]
                 is_import=isinstance(unit.node, _IMPORTS),
             )
             pieces.append(edit)
-        line += len(after.lines) if after else 0
+        if after:
+            line += len(after.lines)
     return pieces
 
 
 def _shared_indent(*units: _Unit) -> str | None:
-    """That of their bodies, if both are classes whose statements can be mixed."""
+    """Return the indent of their bodies, if both are classes whose statements can be mixed."""
     indents = set()
     for unit in units:
         if not isinstance(unit.node, ast.ClassDef):

@@ -10,7 +10,7 @@ from pytest_numgold.environment.fields import (
     Environment,
 )
 from pytest_numgold.environment.matching import Drift, prominence, tf32_switches
-from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.runtime.imports import Author, author_of_module
 from pytest_numgold.runtime.start import process_start
 
 _CARD = ("device", "gpu", "jax.device")
@@ -49,7 +49,7 @@ def _uses(module_count: int) -> Counter[str]:
     """Count the project's modules that import each library. `module_count` is the cache's key."""
     uses = Counter[str]()
     for module in [x for x in list(sys.modules.values()) if type(x) is ModuleType]:
-        if author_of(vars(module).get("__file__") or "<") is Author.PROJECT:
+        if author_of_module(module) is Author.PROJECT:
             names = (
                 x.__name__ if type(x) is ModuleType else x.__module__
                 for x in list(vars(module).values())

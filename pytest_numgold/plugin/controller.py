@@ -1,4 +1,4 @@
-"""The process that hears of every test, and alone changes the goldens folder."""
+"""The controller is the process that hears of every test, and alone changes the goldens folder."""
 
 from __future__ import annotations
 
@@ -19,16 +19,17 @@ from pytest_numgold.plugin import internals, standby, xdist
 from pytest_numgold.plugin.options import as_usage_errors
 from pytest_numgold.plugin.runtest import ATTRIBUTE, error_of
 from pytest_numgold.plugin.session import Session, watchdog_of
-from pytest_numgold.results import Causes, Check, Review, TestRun
+from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.layout import path_from
 
 if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
+    from pytest_numgold.moved import MovedValues
+    from pytest_numgold.moves.against import BaseCheck
+    from pytest_numgold.moves.review import Reviewer
     from pytest_numgold.record.commit import Commit
-    from pytest_numgold.rerun.base import Base
-    from pytest_numgold.rerun.review import Reviewer
     from pytest_numgold.store.writer import Writer
     from pytest_numgold.versions.interpreter import Interpreter
 
@@ -48,6 +49,8 @@ _NARROWING = {
 
 
 class Controller(Session):
+    """This plugin takes the steps after the tests: the base, the causes, the commit, the report."""
+
     @as_usage_errors()
     def __init__(self, config: pytest.Config, context: Context) -> None:
         settings = context.settings
@@ -58,11 +61,10 @@ class Controller(Session):
             context = replace(context, staging=Staging(watchdog_of(config).folder))
         super().__init__(config, context)
         self.writer: Writer | None = None
-        self.base: Base | None = None
+        self.base: BaseCheck | None = None
         self.commit: Commit | None = None
         self.explained: dict[str, Explanation] = {}
-        self.causes: Causes | None = None
-        self.review: Review | None = None
+        self.moved: MovedValues | None = None
         self._reviewer: Reviewer | None = None
         self._logged: dict[tuple[str, str], internals.Logged] = {}
         self._collection_errors: dict[str, str] = {}
@@ -70,12 +72,12 @@ class Controller(Session):
 
     @as_usage_errors()
     def begin(self) -> None:
-        """No sooner, since this loads NumPy, whose variables any conftest or module may set."""
+        """Prepare the later steps. This loads NumPy, so it waits for the conftests' variables."""
         settings = self.settings
         self.base = self._find_base()
         if settings.review:
+            from pytest_numgold.moves.review import Reviewer
             from pytest_numgold.plugin.watching import files_of_tests
-            from pytest_numgold.rerun.review import Reviewer
 
             files = files_of_tests(self.config, self.context.root)
             self._reviewer = Reviewer(self.context, files, self._python(settings.review))
@@ -89,16 +91,13 @@ class Controller(Session):
             except OSError as error:
                 raise UsageError(f"can't write to {self.writer.root}: {error}") from None
 
-    def _find_base(self) -> Base | None:
+    def _find_base(self) -> BaseCheck | None:
         if not (against := self.settings.against):
             return None
-        from pytest_numgold.rerun.base import FromPython, FromReport, FromRevision
+        from pytest_numgold.moves.against import BaseCheck
 
-        if isinstance(against, Path):
-            return FromReport(self.context, against)
-        if python := self._python(against):
-            return FromPython(self.context, python, self.reruns)
-        return FromRevision(self.context, against, self.reruns)
+        python = self._python(against) if isinstance(against, str) else None
+        return BaseCheck(self.context, python or against, self.reruns)
 
     def _python(self, base: str) -> Interpreter | None:
         from pytest_numgold.versions.interpreter import Interpreter, is_python
@@ -143,8 +142,7 @@ class Controller(Session):
         super().finish(session)
         self._fail_late_threads()
         self._compare_with_base()
-        self._explain()
-        self._review(session)
+        self._find_causes(session)
         self._commit()
         self._handle_unused(session)
 
@@ -163,7 +161,7 @@ class Controller(Session):
         from pytest_numgold.report.notices import strict_failure_text
 
         runs = self.ledger.in_order()
-        mismatches = {id(run): found for run, found in self.base.compare(runs)}
+        mismatches = {id(run): found for run, found in self.base.compare()}
         for run in runs:
             errors = [
                 (x.text, self._shown(x.line), x.replaces) for x in mismatches.get(id(run), ())
@@ -182,23 +180,26 @@ class Controller(Session):
             return None
         return path_from(Path.cwd(), Path(line.file)), line.number
 
-    def _explain(self) -> None:
+    def _find_causes(self, session: pytest.Session) -> None:
+        """Explain the failures and review the branch, as far as either was asked for."""
+        reviewer = self._reviewer if session.testscollected else None
+        if self.config.option.collectonly or not (self.settings.explain or reviewer):
+            return
+        from pytest_numgold.moves.collect import Collector
+        from pytest_numgold.moves.explain import Explainer
+
+        collector = Collector(self.ledger.in_order())
         if self.settings.explain:
-            from pytest_numgold.rerun.explanations import Explainer
-
-            explainer = Explainer(self.reruns(), self.base)
-            explainer.run()
-            self.explained, self.causes = explainer.explanations, explainer.causes
-
-    def _review(self, session: pytest.Session) -> None:
-        if self._reviewer and session.testscollected and not self.config.option.collectonly:
-            self.review = self._reviewer.run(self.reruns())
-            session.testsfailed += self.review.has_failed(strict=self.settings.strict)
+            self.explained = Explainer(self.reruns(), self.base, collector).run()
+        review = reviewer.run(self.reruns(), collector) if reviewer else None
+        self.moved = collector.result(review)
+        if review:
+            session.testsfailed += review.has_failed(strict=self.settings.strict)
 
     def _commit(self) -> None:
         if not (self.writer and self.settings.commits):
             return
-        from pytest_numgold.calibration.probes import Probed
+        from pytest_numgold.calibration.probed import Probed
         from pytest_numgold.record.commit import Commit
 
         probed = Probed()
@@ -242,7 +243,7 @@ class Controller(Session):
         return None
 
     def _log_error(self, key: str, nodeid: str, text: str) -> None:
-        """For a test that has ended, so that the counts, the exit code and JUnit XML show it."""
+        """Fail a test that has ended, so that the counts, the exit code and JUnit XML show it."""
         file, _, name = key.partition("::")
         report = pytest.TestReport(nodeid, (file, None, name), {}, "failed", text, "teardown")
         self.config.hook.pytest_runtest_logreport(report=report)
@@ -269,14 +270,14 @@ class Controller(Session):
         from pytest_numgold.report.model import Report, RunEnding
 
         commit, results = self.commit, self._results()
+        review = self.moved.review if self.moved else None
         report = Report(
-            title="Golden " + ("recording" if commit else "review" if self.review else "check"),
-            subtitle=subtitle(self.context.root, results, self.review),
+            title="Golden " + ("recording" if commit else "review" if review else "check"),
+            subtitle=subtitle(self.context.root, results, review),
             results=results,
             changes=commit.changes if commit else [],
             refusals={run.golden: text for run, text in commit.refusals} if commit else {},
-            causes=self.causes,
-            review=self.review,
+            moved=self.moved,
             is_strict=self.settings.strict,
             outcome=RunEnding(
                 tests=len({run.nodeid for run in (*self.ledger.in_order(), *results)}),
@@ -299,13 +300,17 @@ class Controller(Session):
             terminalreporter.section("goldens")
             for line in lines:
                 terminalreporter.line(line)
-        if self.review:
-            from pytest_numgold.report.review import review_lines
-
-            has_failed = self.review.has_failed(strict=self.settings.strict)
+        if self.moved and self.moved.review:
+            has_failed = self.moved.review.has_failed(strict=self.settings.strict)
             terminalreporter.section("review", red=has_failed, bold=has_failed)
-            for line in review_lines(self.review, strict=self.settings.strict):
+            for line in self._move_lines():
                 terminalreporter.line(line)
+
+    def _move_lines(self) -> Iterator[str]:
+        from pytest_numgold.report.moves import move_lines
+
+        assert self.moved is not None
+        return move_lines(self.moved, strict=self.settings.strict)
 
     def _summary_lines(self) -> Iterator[str]:
         runs = self.ledger.in_order()
@@ -313,10 +318,8 @@ class Controller(Session):
             from pytest_numgold.report.summary import summary_lines
 
             yield from summary_lines(self._results(), self.explained, strict=self.settings.strict)
-        if self.causes:
-            from pytest_numgold.report.causes import cause_lines
-
-            yield from cause_lines(self.causes)
+        if self.moved and not self.moved.review:
+            yield from self._move_lines()
         if self.commit:
             yield from self.commit.summary_lines(verbose=self.config.option.verbose > 0)
         for width, pools in sorted(

@@ -1,4 +1,4 @@
-"""The hooks inside a child: collect as the parent did, then run each test that it asks for."""
+"""These hooks run in a child. It collects as its parent did, and runs each test that it is sent."""
 
 import atexit
 import os
@@ -72,7 +72,7 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
 
 
 def _enter_checkout(folder: Path, variables: dict[str, str]) -> None:
-    """In a fork. The widths that its libraries have read stay as they are."""
+    """Move a fork into its checkout. The widths that its libraries have read stay as they are."""
     os.chdir(folder)
     widths = variables_for_new_process(1).keys()
     os.environ.update({name: value for name, value in variables.items() if name not in widths})
@@ -80,7 +80,7 @@ def _enter_checkout(folder: Path, variables: dict[str, str]) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    """At once, before other plugins write their reports, and whatever threads are left."""
+    """Exit at once, before other plugins write their reports, and whatever threads are left."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
@@ -106,7 +106,7 @@ class Server:
         return self._ask(FileRequest(request))
 
     def _ask(self, message: object) -> Any:
-        """None if the parent is gone."""
+        """Send a message, and return the answer, or None if the parent is gone."""
         with suppress(OSError, EOFError):
             self._send(message)
             return pickle.load(self._incoming)
@@ -265,7 +265,7 @@ class Server:
 
 
 def _end_session(session: pytest.Session) -> None:
-    """Only the project's own plugins hear that it has finished: others would publish results."""
+    """End the session for the project's own plugins alone, since others would publish results."""
     plugins = session.config.pluginmanager
     others = [x for x in plugins.get_plugins() if not _is_the_projects(x)]
     try:

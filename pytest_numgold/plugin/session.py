@@ -23,8 +23,7 @@ from pytest_numgold.store.files import Files
 from pytest_numgold.store.owners import Owner, launcher_rank
 
 if TYPE_CHECKING:
-    from pytest_numgold.calibration.probes import Probed
-    from pytest_numgold.rerun.probes import Probing
+    from pytest_numgold.calibration.probed import Probed
     from pytest_numgold.rerun.reruns import Invocation, Reruns
     from pytest_numgold.rerun.watchdog import Watchdog
 
@@ -55,10 +54,12 @@ def register_plugins(config: pytest.Config) -> Runner:
             "widths": Widths(config, context.settings, session.on_widths),
             "session": session,
         }
-    if context.settings.review:
+    if context.settings.review or (context.settings.explain and context.role is Role.CHILD):
         from pytest_numgold.plugin.watching import Watching
 
-        if standby.GENERATORS not in config.stash:  # a conftest has loaded this plugin
+        if (
+            context.settings.review and standby.GENERATORS not in config.stash
+        ):  # a conftest has loaded this plugin
             standby.seed_generators(config)
         plugins["watching"] = Watching(config, runner.context)
     for name, plugin in ({"runner": runner, "collection": runner.collection} | plugins).items():
@@ -127,7 +128,7 @@ class Session:
         self.stopped_early = False
         self._runs_tests = False
         self._reruns: Reruns | None = None
-        self._probing: Probing | None = None
+        self._probes = False
 
     def on_widths(self) -> None:
         """Get ready for tests at a width that a pool of this process can't follow."""
@@ -149,18 +150,20 @@ class Session:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._runs_tests = True  # unlike xdist's controller
         if self.settings.probes and self.context.staging and session.items:
-            from pytest_numgold.rerun.probes import Probing
+            from pytest_numgold.rerun.probes import prepare_probes
 
-            self._probing = Probing(self.reruns())
-            self._probing.prepare()
+            self._probes = True
+            prepare_probes(self.reruns())
         if (self.settings.explain or self.settings.review) and self.context.role is Role.CONTROLLER:
             self.reruns().prepare_forks({})
 
     def add(self, run: TestRun) -> None:
         """Note a test that has ended."""
         self.ledger.add(run)
-        if self._probing:
-            self._probing.prepare(run)
+        if self._probes:
+            from pytest_numgold.rerun.probes import prepare_probes
+
+            prepare_probes(self.reruns(), run)
 
     # Outside other wrappers, so that the terminal has ended its line of progress.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -203,8 +206,10 @@ class Session:
 
             if self._runs_tests and (own := own_code(self.context.root)):
                 self.ledger.staleness = own.staleness()
-        if self._probing:
-            self.probed.append(self._probing.run())
+        if self._probes:
+            from pytest_numgold.rerun.probes import run_probes
+
+            self.probed.append(run_probes(self.reruns()))
 
 
 def _drop_frames_without_line(error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""The hooks of `--golden-review`, in whichever process runs the tests."""
+"""These hooks watch the tests for a review, in whichever process runs them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.standby import GENERATORS
 from pytest_numgold.rerun.protocol import Replay
 from pytest_numgold.results import Watched
-from pytest_numgold.runtime.generators import generator_states
+from pytest_numgold.runtime.generators import Generators, generator_states
 from pytest_numgold.store.layout import path_from
 from pytest_numgold.versions.project import own_code
 from pytest_numgold.versions.site import sitecustomize
@@ -44,10 +44,15 @@ def files_of_tests(config: pytest.Config, root: Path) -> TestFiles:
 
 
 class Watching:
+    """This plugin runs each test, and each fixture that tests share, under a `Watcher`."""
+
     def __init__(self, config: pytest.Config, context: Context) -> None:
         assert context.staging is not None
-        self._context, self._listings = context, Listings(context.staging)
-        self._is_child, self._generators = context.role is Role.CHILD, config.stash[GENERATORS]
+        self._context = context
+        self._listings = Listings(context.staging)
+        self._is_child = context.role is Role.CHILD
+        # Only a review starts the generators alike. An explanation just asks what a test calls.
+        self._generators = config.stash.get(GENERATORS, None) or Generators()
         self._files = files_of_tests(config, context.root)
         self._is_base = sitecustomize.CHECKOUT in os.environ
         own = None if self._is_base else own_code(context.root)
@@ -63,7 +68,7 @@ class Watching:
         self._module_count = 0
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """A child imports fewer modules, and each must draw what it drew in the parent."""
+        """Let each module draw what it drew in the parent, although a child imports fewer."""
         if isinstance(collector, pytest.File):
             name = f"generators of {path_from(self._context.root, collector.path)}"
             if not self._is_child:
@@ -75,7 +80,7 @@ class Watching:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        """Only as a second try, since a module may catch the error of an import itself."""
+        """Forgive a missing name, but only at a second try, since a module may catch the error."""
         report = yield
         if self._is_base and report.failed and "cannot import name" in report.longreprtext:
             with forgiving_imports(lambda file: self._side_of(file) is Side.TESTS):
@@ -134,7 +139,7 @@ class Watching:
             self._item = self._watcher = None
 
     def _own_watcher(self) -> Watcher:
-        """It begins after the shared fixtures, which only the first of their tests sets up."""
+        """Return the test's watcher, which begins after the fixtures that tests share."""
         if self._watcher is None:
             self._watcher = self._begin(_OWN)
             if current.running:
@@ -188,5 +193,5 @@ class Watching:
 
 
 def _is_in_docstring(item: pytest.Item) -> bool:
-    """The rest of its file is the project's code."""
+    """Tell a doctest in a module, the rest of which is the project's code."""
     return isinstance(item, pytest.DoctestItem) and item.path.suffix == ".py"

@@ -13,7 +13,7 @@ from pytest_numgold.plugin.runtest import ATTRIBUTE
 from pytest_numgold.plugin.session import Session
 
 if TYPE_CHECKING:
-    from pytest_numgold.calibration.probes import Probed
+    from pytest_numgold.calibration.probed import Probed
 
 
 class WorkerOutput(NamedTuple):

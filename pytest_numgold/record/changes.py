@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from pytest_numgold.calibration import noise, spread
+from pytest_numgold.calibration import spread
 from pytest_numgold.compare.differences import NEW, Difference
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import allowed_at, resolve, widest
 from pytest_numgold.compare.values import Comparison
+from pytest_numgold.noise import tolerance
 from pytest_numgold.report import words
 from pytest_numgold.report.listing import record_labels
 from pytest_numgold.report.model import natural
@@ -161,7 +162,7 @@ def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]
     now = {array.path: array.tolerance for array in new.arrays}
     rules = new.rules
     before = {array.path: array.tolerance for array in old.arrays} if old else {}
-    cure = {noise.SOURCE: "; --calibrate-goldens measures it again"}
+    cure = {tolerance.SOURCE: "; --calibrate-goldens measures it again"}
     for source in sorted({x.source for path, x in before.items() if x and not now.get(path)}):
         yield Note(f"dropped the tolerance from {source}{cure.get(source, '')}")
     # A new golden's calibration speaks for itself.

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
-from pytest_numgold.calibration.probes import Probed
+from pytest_numgold.calibration.probed import Probed
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.decide import Update
 from pytest_numgold.compare.values import Comparison
@@ -146,7 +146,6 @@ class Commit:
                 case = CaseRuns(
                     runs=captures,
                     probes=probes.get(name, []),
-                    programs=self.probed.programs.get(runs[0].test, ()),
                     width_count=len(runs),
                     left_out=_left_out_widths(runs[0]),
                     is_first=runs[0].position == 0,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pytest_numgold.calibration import noise, spread
-from pytest_numgold.calibration.probes import Probe, ProbeRun
-from pytest_numgold.calibration.tolerances import Calibration
+from pytest_numgold.calibration import spread
+from pytest_numgold.calibration.probed import ProbeRun
+from pytest_numgold.calibration.tolerances import calibrate
 from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Decision, Records, Update, decide, records_for, update_for
 from pytest_numgold.compare.differences import Allowance
@@ -16,6 +16,8 @@ from pytest_numgold.compare.tolerance import loosest
 from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.environment.matching import is_upgrade, matches, usual_width, width_of
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.noise import tolerance
+from pytest_numgold.noise.probes import Probe
 from pytest_numgold.record import guards
 from pytest_numgold.report.refusals import left_out_text
 from pytest_numgold.results import Note
@@ -39,7 +41,6 @@ class CaseRuns:
 
     runs: list[StagedCapture]  # of each width that reached it, the reference's first
     probes: Sequence[ProbeRun] = ()
-    programs: Sequence[str] = ()  # that the test starts, and that no probe reaches
     width_count: int = 1
     # The widths that were asked for but deselected; None where only a pasted id or --lf named any.
     left_out: Sequence[int] | None = ()
@@ -87,7 +88,7 @@ class Planner:
         Raises GoldenError if the entry can't be recorded.
         """
         for case in cases:
-            repeats = [run for probe, run in case.probes if probe is Probe.REPEAT]
+            repeats = [run.capture for run in case.probes if run.probe is Probe.REPEAT]
             spread.refuse_unrepeatable([*case.runs, *repeats])
         reference = self._reference_case(whole, cases)
         # A later case may ignore parts that the others still check.
@@ -209,7 +210,7 @@ class Planner:
         entry = old.copy()
         first = case.runs[0]
         if self.settings.calibrate:
-            _forget_tolerances(entry, noise.SOURCE)
+            _forget_tolerances(entry, tolerance.SOURCE)
         if self._measures_spread(case):
             _forget_tolerances(entry, spread.SOURCE)
         staged = self.golden(first.entry)
@@ -262,9 +263,7 @@ class Planner:
             entry.cases[case.case] = entry.dtypes
         again = self._measures_spread(case) and _forget_tolerances(entry, spread.SOURCE)
         if settings.calibrate or (case.probes and update is Update.REPLACE):
-            yield from Calibration(golden, settings.defaults).apply(
-                runs, case.probes, case.programs
-            )
+            yield from calibrate(golden, runs, case.probes, settings.defaults)
         unvetted = self._unvetted(entry, runs, again=again)
         if settings.regenerates or update is Update.REPLACE:
             yield from guards.cover_spread(golden, unvetted, settings)
@@ -293,9 +292,7 @@ class Planner:
             entry.records = [record for record in entry.records if record.case != name]
         if settings.calibrate or (case.probes and (moved or name not in entry.cases)):
             own = runs[0].entry.copy()
-            measured = Calibration(self.golden(own), settings.defaults).apply(
-                runs, case.probes, case.programs
-            )
+            measured = calibrate(self.golden(own), runs, case.probes, settings.defaults)
             notes += [note._replace(text=f"for {name}, {note.text}") for note in measured]
             _set_case_tolerances(entry, name, own, lambda array: array.tolerance)
         elif old and name not in entry.cases and self._decide(old, runs[0]) in _UNCHANGED:

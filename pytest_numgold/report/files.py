@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from pytest_numgold.git import revision_label
+from pytest_numgold.moved import Review
 from pytest_numgold.report.json import json_report
 from pytest_numgold.report.markdown import markdown_report
 from pytest_numgold.report.model import Report
-from pytest_numgold.results import Review, TestRun
+from pytest_numgold.results import TestRun
 
 
 def write_report(path: Path, report: Report) -> None:

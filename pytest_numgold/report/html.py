@@ -8,13 +8,12 @@ import jinja2
 from pytest_numgold.compare.differences import worst_first
 from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report import (
-    causes,
     changes,
     charts,
     explanations,
     failure,
     model,
-    review,
+    moves,
     summary,
     words,
 )
@@ -56,14 +55,13 @@ def html_report(report: Report) -> bytes:
     )
     templates.globals.update(
         array_lines=array_lines,
-        why=causes,
+        moves=moves,
         changes=changes,
         charts=charts,
         failure=failure,
         explanations=explanations,
         most_charted=_MOST_CHARTED,
         point_name=point_name,
-        reviews=review,
         words=words,
         divergence=point_to_blame,
         worst_first=worst_first,

@@ -1,4 +1,7 @@
-"""A run as JSON. docs/reports.md describes the form; additions keep its version."""
+"""This writes a run as JSON, and reads it back as a base.
+
+docs/reports.md describes the form. Additions keep its version.
+"""
 
 import json
 from typing import Any, Literal
@@ -31,17 +34,18 @@ def json_report(content: Report) -> bytes:
     }
     if content.outcome:
         report["outcome"] = content.outcome._asdict()
-    if causes := content.causes:
-        report |= {"moves": causes.moves, "edits": causes.edits, "explanation_notes": causes.notes}
-    if review := content.review:
-        totals = msgspec.structs.asdict(review)
-        report["moves"] = [*totals.pop("moves"), *(causes.moves if causes else ())]
-        report["edits"] = [*totals.pop("edits"), *(causes.edits if causes else ())]
-        report["review"] = totals | {"passed": not review.has_failed(strict=content.is_strict)}
+    if moved := content.moved:
+        report |= {"moves": moved.moves, "edits": moved.edits, "explanation_notes": moved.notes}
+        if review := moved.review:
+            has_passed = not review.has_failed(strict=content.is_strict)
+            counts = msgspec.structs.asdict(review)
+            report["review"] = counts | {"notes": moved.notes, "passed": has_passed}
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
 
 
 class ReportedCheck(msgspec.Struct):
+    """This is what a base needs of one check in a report."""
+
     name: str
     environment: Any  # an id in the file, and its fields once it is read
     digests: dict[str, str]
@@ -49,6 +53,8 @@ class ReportedCheck(msgspec.Struct):
 
 
 class ReportedTest(msgspec.Struct):
+    """This is one test at one width in a report."""
+
     test: str
     width: int | None
     passed: bool
@@ -56,13 +62,15 @@ class ReportedTest(msgspec.Struct):
 
 
 class _Report(msgspec.Struct):
+    """This is the part of a report that is read back."""
+
     report_version: Literal[1]
     tests: list[ReportedTest]
     environments: dict[str, Environment]
 
 
 def read_report(content: bytes) -> dict[str, dict[int | None, ReportedTest]]:
-    """By test and width. Raises ValueError for anything but a report."""
+    """Return a report's tests by key and width. Raise ValueError for anything but a report."""
     report = msgspec.convert(json.loads(content), _Report)
     tests: dict[str, dict[int | None, ReportedTest]] = {}
     for test in report.tests:

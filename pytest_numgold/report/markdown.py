@@ -3,16 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_numgold.report import review as reviews
-from pytest_numgold.report import words
-from pytest_numgold.report.causes import (
-    advice_lines,
-    edit_groups,
-    group_heading,
-    group_lines,
-    move_label,
-    move_text,
-)
+from pytest_numgold.moved import MovedValues
+from pytest_numgold.report import moves, words
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
 from pytest_numgold.report.model import (
     Report,
@@ -23,7 +15,7 @@ from pytest_numgold.report.model import (
 )
 from pytest_numgold.report.notices import notices_by_test
 from pytest_numgold.report.summary import reason_lines, total_lines
-from pytest_numgold.results import Causes, Change, NamedEdit, Review
+from pytest_numgold.results import Change
 
 # GitHub takes 65,536 characters in a comment.
 _MOST_CHARACTERS = 60_000
@@ -53,8 +45,8 @@ def _blocks(report: Report) -> Iterator[str]:
     else:
         yield f"**{report.title}.** {_text(report.subtitle)}"
     yield from (f"**{_text(line)}**" for line in list(outcome_lines(report))[:_MOST_ROWS])
-    if report.review:
-        yield from _review_blocks(report.review, strict=report.is_strict)
+    if report.moved and report.review:
+        yield from _move_blocks(report.moved, strict=report.is_strict)
     yield _table(
         ["Changed since the recording", "Recorded", "Now"],
         ([_text(x or "unset") for x in change[:3]] for change in environment_changes(checks)),
@@ -71,8 +63,8 @@ def _blocks(report: Report) -> Iterator[str]:
             failures.append([_text(failure.test), "", _text(failure.cause)])
     failures += [[_text(test), "not recorded", _text(x)] for test, x in report.refusals.items()]
     yield _table(["Failed", "Golden", "Cause"], failures)
-    if report.causes:
-        yield from _cause_blocks(report.causes)
+    if report.moved and not report.review:
+        yield from _move_blocks(report.moved, strict=report.is_strict)
     notices = notices_by_test(report.results)
     yield _table(["Test", "Notice"], ([_text(test), _text(x.text)] for test, x in notices))
     yield _table(
@@ -93,29 +85,23 @@ def _blocks(report: Report) -> Iterator[str]:
         yield _table(["Test", "Golden", "Change", "Size", "Details"], rows, len(group.changes))
 
 
-def _review_blocks(review: Review, *, strict: bool) -> Iterator[str]:
-    """Yield the blocks of a review. The edits come last, since they may not all fit."""
-    yield _text(reviews.headline(review))
-    yield from (f"**{line}**" for line in reviews.conclusion(review, strict=strict))
+def _move_blocks(found: MovedValues, *, strict: bool) -> Iterator[str]:
+    """Yield what moved. The edits come last, since they may not all fit."""
+    if found.review:
+        yield _text(moves.headline(found.review))
+    yield from (f"**{_text(line)}**" for line in moves.conclusion(found, strict=strict))
     yield "\n".join(
-        f"{'  ' * line.startswith(' ')}- {_text(line.strip())}" for line in reviews.remarks(review)
+        f"{'  ' * line.startswith(' ')}- {_text(line.strip())}" for line in moves.remarks(found)
     )
-    rows = ([_text(reviews.move_line(move))] for move in reviews.unnamed_moves(review))
+    rows = ([_text(moves.move_line(move))] for move in moves.unnamed_moves(found))
     yield _table(["Moved, and no cause was found"], rows)
-    yield from (_edit_block(reviews.edit_heading(x), x) for x in edit_groups(review))
-
-
-def _edit_block(heading: str, group: list[NamedEdit]) -> str:
-    lines = "\n".join(group_lines(group))
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", lines)))
-    return f"**Edit** {_text(heading)}\n\n{fence}diff\n{lines}\n{fence}"
-
-
-def _cause_blocks(causes: Causes) -> Iterator[str]:
-    yield from (_edit_block(group_heading(group), group) for group in edit_groups(causes))
-    rows = ([_text(move_label(move)), _text(move_text(move))] for move in causes.moves)
+    explained = moves.explained_moves(found)
+    rows = ([_text(moves.move_label(x)), _text(moves.move_text(x))] for x in explained)
     yield _table(["Value", "Why it failed"], rows)
-    yield "\n".join(f"- {_text(line)}" for line in (*causes.notes, *advice_lines(causes)))
+    for group in moves.edit_groups(found):
+        lines = "\n".join(moves.group_lines(group))
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", lines)))
+        yield f"**Edit** {_text(moves.edit_heading(group))}\n\n{fence}diff\n{lines}\n{fence}"
 
 
 def _change_row(change: Change) -> list[str]:

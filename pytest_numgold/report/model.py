@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from pytest_numgold.compare.differences import Difference, Pattern, worst_first
 from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
+from pytest_numgold.moved import MovedValues, Review
 from pytest_numgold.report import words
-from pytest_numgold.results import Causes, Change, Check, Notice, Review, TestRun
+from pytest_numgold.results import Change, Check, Notice, TestRun
 
 # A group of failures gets these words for its pattern, or else the pattern's own value.
 _CAUSES = {
@@ -44,10 +45,13 @@ class Report(NamedTuple):
     results: Sequence[TestRun] = ()
     changes: Sequence[Change] = ()
     refusals: Mapping[str, str] = {}
-    causes: Causes | None = None  # of an explanation
-    review: Review | None = None
+    moved: MovedValues | None = None  # of an explanation, a review or both
     is_strict: bool = False
     outcome: RunEnding | None = None
+
+    @property
+    def review(self) -> Review | None:
+        return self.moved.review if self.moved else None
 
     @property
     def checks(self) -> list[Check]:

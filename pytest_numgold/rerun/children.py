@@ -1,14 +1,19 @@
-"""Carrying an instrument into the processes that a test starts, and seeing where it can't go."""
+"""These instruments carry a probe into the processes that a test starts, and see where it stops."""
 
 import os
 import pickle
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_numgold.runtime.variables import variables_set
+from pytest_numgold.moved import Unreached
+from pytest_numgold.results import TestRun
+from pytest_numgold.runtime.float64 import Widening, widening_of_test
+from pytest_numgold.runtime.variables import started_xla_backends, variables_set
 from pytest_numgold.versions.site import sitecustomize
 
 # They ask the system about itself, as libraries do while they are imported.
@@ -23,7 +28,7 @@ _WITHOUT_SITE = re.compile(r"\S*( -[BOPbqsuv]+)* -[BOPbqsuv]*[EIS]")
 
 
 class Inherited:
-    """An instrument that the Python processes which a test starts run under too."""
+    """This applies an instrument to the Python processes that a test starts as well."""
 
     def __init__(self, instrument: AbstractContextManager[Any]) -> None:
         self.instrument = instrument
@@ -48,31 +53,70 @@ class Inherited:
         self._stack.close()
 
 
-class NotingPrograms:
-    """An instrument that gives the names of the programs which another one doesn't reach."""
+class Together:
+    """This enters several instruments as one."""
+
+    def __init__(self, instruments: Sequence[AbstractContextManager[Any]]) -> None:
+        self.instruments = instruments
+
+    def __enter__(self) -> None:
+        self._stack = ExitStack()
+        for instrument in self.instruments:
+            self._stack.enter_context(instrument)
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+
+@dataclass
+class Reach:
+    """This says what one test did that a probe may not reach."""
+
+    programs: set[str] = field(default_factory=set)  # that it started without the probe
+    has_xla: bool = False
+    widening: Widening = field(default_factory=Widening)
+
+    def uses(self, run: TestRun) -> set[Unreached]:
+        used = {
+            Unreached.IMPORTS: True,
+            Unreached.PROGRAMS: bool(self.programs),
+            Unreached.XLA: self.has_xla,
+            Unreached.GPU: run.has_gpu,
+        }
+        return {place for place, is_used in used.items() if is_used}
+
+
+class Probing:
+    """This runs one test under an instrument, and gives its `Reach`."""
 
     def __init__(self, instrument: AbstractContextManager[Any]) -> None:
         self.instrument = instrument
 
-    def __enter__(self) -> set[str]:
-        if not _unreached:
+    def __enter__(self) -> Reach:
+        self._stack = ExitStack()
+        self._reach = Reach(widening=self._stack.enter_context(widening_of_test()))
+        if not _programs:
             sys.addaudithook(_audit)
-        _unreached.append(set())
-        self.instrument.__enter__()
-        return _unreached[-1]
+        _programs[:] = [self._reach.programs]
+        self._stack.enter_context(self.instrument)
+        return self._reach
 
-    def __exit__(self, *error: Any) -> None:
-        self.instrument.__exit__(*error)
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+        self._reach.has_xla = bool(started_xla_backends())
 
 
-_unreached: list[set[str]] = []  # of each test so far
+_programs: list[set[str]] = []  # those of the latest test
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Note each program that starts without the probe."""
     if event == "subprocess.Popen":
-        command, variables = arguments[1], os.environ if arguments[3] is None else arguments[3]
+        command = arguments[1]
+        variables = os.environ if arguments[3] is None else arguments[3]
     elif event == "os.system":
-        command, variables = arguments[0], os.environ
+        command = arguments[0]
+        variables = os.environ
     else:
         return
     words = [command] if isinstance(command, str | bytes | os.PathLike) else command
@@ -89,4 +133,4 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
     )
     if not is_reached and set(callers).isdisjoint(_INQUIRERS):
-        _unreached[-1].add(name)
+        _programs[0].add(name)

@@ -161,7 +161,7 @@ def _import_for_forks(incoming: BinaryIO) -> bool:
 
 
 def _do_what_each_fork_would() -> None:
-    for name in ("assertion", "rerun.variants"):
+    for name in ("assertion", "rerun.children", "noise.probes", "capture.watcher"):
         import_module(f"pytest_numgold.{name}")
     for distribution in installed_on(sys.path).values():
         _ = distribution.modules, distribution.is_pytest_plugin, distribution.is_editable

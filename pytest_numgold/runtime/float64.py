@@ -1,39 +1,75 @@
-"""Running torch code in float64, with the random numbers that it draws in its own types."""
+"""This probe runs torch code in float64, with the random numbers that its own types draw."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from pytest_numgold.runtime.imports import on_import
+from pytest_numgold.runtime.lineage import fingerprint
 from pytest_numgold.runtime.operators import (
     Call,
     intercepted,
     is_inexact,
     is_plain,
+    is_repeatable,
     tensors_in,
     uncompiled,
 )
 
-# Attributes of a storage: the type that its tensor was asked to have, and that it was digested.
-_ASKED, _DIGESTED = "_numgold_asked", "_numgold_digested"
+# These attributes of a storage give the type that its tensor was asked to have, the digest of its
+# numbers, and the type that it has in a plain run if it is one of the shared inputs.
+_ASKED = "_numgold_asked"
+_DIGEST = "_numgold_digest"
+_SHARED = "_numgold_shared"
+
+
+@dataclass
+class Widening:
+    """These facts say how far a test's run in float64 can be trusted."""
+
+    # These digests are of the narrow numbers that came from outside torch. Where two versions got
+    # other such numbers, the rounding in those can part them in float64 too.
+    outside: set[str] = field(default_factory=set)
+    # A draw in float64 may be meant so, or may only follow the dtype of a tensor that was widened.
+    has_wide_draws: bool = False
+
+
+_widening = Widening()  # of the test that is running, or else of the imports
+
+
+@contextmanager
+def widening_of_test() -> Iterator[Widening]:
+    """Collect the facts of one test, which begin with those of the imports."""
+    global _widening
+    of_imports = _widening
+    _widening = Widening(set(of_imports.outside), of_imports.has_wide_draws)
+    try:
+        yield _widening
+    finally:
+        _widening = of_imports
 
 
 class Float64:
-    """A context manager. It gives the digests of the narrow numbers that came from outside torch.
+    """This context manager computes every torch operator in float64."""
 
-    Where two versions got other such numbers, rounding in those can part them in float64 too.
-    """
+    def __init__(self, *, keeps_wide_draws: bool = False, shared: Collection[str] = ()) -> None:
+        """Draws that ask for float64 get the default dtype, unless `keeps_wide_draws`.
 
-    def __enter__(self) -> set[str]:
-        self._stack, self._digests = ExitStack(), set[str]()
+        Tensors whose `fingerprint` is among `shared` are rounded as they are in a plain run.
+        """
+        self.keeps_wide_draws = keeps_wide_draws
+        self.shared = shared
+
+    def __enter__(self) -> None:
+        self._stack = ExitStack()
         if "torch" in sys.modules:
             self._start()
         else:
             self._stack.enter_context(on_import(["torch"], self._start))
-        return self._digests
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
@@ -45,54 +81,123 @@ class Float64:
             def __torch_function__(
                 self, function: Any, types: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
-                return _call_function(function, args, kwargs or {})
+                return _call_function(function, args, kwargs or {}, shared)
 
+        shared = self.shared
         for mode in (uncompiled(), Mode(), intercepted(self._run)):
             self._stack.enter_context(mode)
 
     def _run(self, call: Call) -> Any:
-        """Autocast needs nothing, since it passes over float64."""
+        """Run one operator. Autocast needs nothing, since it passes over float64."""
         if call.name == "lift_fresh":  # as from NumPy
-            return self._widened(call.args[0])
+            return _marked(_widened(call.args[0]), call.args[0].dtype)
         operator = call.operator
         if operator.namespace != "aten" or operator.is_view or _is_loading(call):
             return call.run()
         if _is_draw(call):
-            return _draw(call)
-        written = {id(x): (x, self._widened(x)) for x in call.written if _is_narrow(x)}
-        wide = call.mapped(lambda x: written[id(x)][1] if id(x) in written else self._widened(x))
-        # Integers, or no tensor at all, give a result of the default type.
-        with nullcontext() if any(map(is_inexact, wide.inputs)) else _default_float64():
-            result = wide.run()
-        for narrow, copy in written.values():
-            narrow.copy_(copy)
-            result = narrow if result is copy else result
-        if (
-            (asked := call.kwargs.get("dtype"))
-            and hasattr(result, "untyped_storage")
-            and is_plain(result)
-        ):
-            setattr(result.untyped_storage(), _ASKED, asked)
+            return self._draw(call)
+        as_shared = self._as_shared(call) if self.shared else None
+        result = _run_wide(call)
+        for tensor in filter(is_plain, call.results(result)):
+            _marked(tensor, None)
+        if as_shared:
+            for tensor, rounded in zip(call.results(result), as_shared, strict=True):
+                _marked(tensor.copy_(rounded), rounded.dtype)
         return result
 
-    def _widened(self, item: Any) -> Any:
+    def _as_shared(self, call: Call) -> list[Any] | None:
+        """Return the results that an operator has in a plain run, if they are shared inputs."""
+        if not all(is_plain(x) and _plain_type(x) for x in call.inputs) or not is_repeatable(call):
+            return None
+
+        def narrowed(item: Any) -> Any:
+            return item.to(_plain_type(item), copy=True) if tensors_in([item]) else item
+
+        plain = call.mapped(narrowed)
+        with suppress(RuntimeError):
+            results = plain.results(plain.run())
+            if any(fingerprint(x) in self.shared for x in results):
+                return results
+        return None
+
+    def _draw(self, call: Call) -> Any:
+        """Draw in the type of a plain run, since each type draws other numbers, and widen that."""
         import torch
 
-        if isinstance(item, torch.dtype):
-            return _wide_type(item)
-        if not (isinstance(item, torch.Tensor) and _is_narrow(item)):
+        def drawn_type(asked: Any) -> Any:
+            if asked != torch.double:
+                return asked
+            _widening.has_wide_draws = True
+            return asked if self.keeps_wide_draws else torch.get_default_dtype()
+
+        def as_asked(item: Any) -> Any:
+            if isinstance(item, torch.dtype):
+                return drawn_type(item)
+            if isinstance(item, torch.Tensor) and item.dtype == torch.double and is_plain(item):
+                asked = getattr(item.untyped_storage(), _ASKED, torch.get_default_dtype())
+                return item.new_empty_strided(item.shape, item.stride(), dtype=drawn_type(asked))
             return item
-        storage = item.untyped_storage()
-        # Numbers such as 0 and 0.5 have not been rounded.
-        if not hasattr(storage, _DIGESTED) and not item.real.bfloat16().eq(item.real).all():
-            setattr(storage, _DIGESTED, True)
-            content = torch.empty(0, dtype=torch.uint8, device=item.device).set_(storage)
-            self._digests.add(xxhash.xxh3_64_hexdigest(content.cpu().numpy()))
-        return item.to(_wide_type(item.dtype))
+
+        drawn = call.mapped(as_asked).run()
+        if call.written:
+            return _marked(call.written[0].copy_(drawn), drawn.dtype)
+        wide = drawn.to(_wide_type(drawn.dtype))
+        if is_plain(wide):
+            setattr(wide.untyped_storage(), _ASKED, drawn.dtype)
+        return _marked(wide, drawn.dtype)
 
 
-def _call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Above autograd, which notes the type of a leaf."""
+def _run_wide(call: Call) -> Any:
+    written = {id(x): (x, _widened(x)) for x in call.written if _is_narrow(x)}
+    wide = call.mapped(lambda x: written[id(x)][1] if id(x) in written else _widened(x))
+    # Integers, or no tensor at all, give a result of the default type.
+    with nullcontext() if any(map(is_inexact, wide.inputs)) else _default_float64():
+        result = wide.run()
+    for narrow, copy in written.values():
+        narrow.copy_(copy)
+        if result is copy:
+            result = narrow
+    asked = call.kwargs.get("dtype")
+    if asked and hasattr(result, "untyped_storage") and is_plain(result):
+        setattr(result.untyped_storage(), _ASKED, asked)
+    return result
+
+
+def _widened(item: Any) -> Any:
+    import torch
+
+    if isinstance(item, torch.dtype):
+        return _wide_type(item)
+    if not (isinstance(item, torch.Tensor) and _is_narrow(item)):
+        return item
+    storage = item.untyped_storage()
+    # Numbers such as 0 and 0.5 have not been rounded.
+    if not hasattr(storage, _DIGEST) and not item.real.bfloat16().eq(item.real).all():
+        content = torch.empty(0, dtype=torch.uint8, device=item.device).set_(storage)
+        setattr(storage, _DIGEST, xxhash.xxh3_64_hexdigest(content.cpu().numpy()))
+    if hasattr(storage, _DIGEST):
+        _widening.outside.add(getattr(storage, _DIGEST))
+    return item.to(_wide_type(item.dtype))
+
+
+def _marked(tensor: Any, plain_type: Any) -> Any:
+    """Note that a tensor holds the numbers that it has in a plain run, or with None that not."""
+    if is_plain(tensor):
+        setattr(tensor.untyped_storage(), _SHARED, plain_type)
+    return tensor
+
+
+def _plain_type(tensor: Any) -> Any:
+    """Return a tensor's dtype in a plain run, or None if it has other numbers there."""
+    if not is_inexact(tensor):
+        return tensor.dtype
+    return getattr(tensor.untyped_storage(), _SHARED, tensor.dtype)
+
+
+def _call_function(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shared: Collection[str]
+) -> Any:
+    """Widen parameters and literals above autograd, which notes the type of a leaf."""
     import torch
 
     for tensor in tensors_in((args, kwargs)):
@@ -100,9 +205,11 @@ def _call_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             tensor.data = tensor.data.to(_wide_type(tensor.dtype))
     result = function(*args, **kwargs)
     is_literal = bool(args) and isinstance(args[0], float | list | tuple)
-    if function in (torch.tensor, torch.as_tensor) and is_literal and is_inexact(result):
-        return function(*args[:1], **kwargs | {"dtype": _wide_type(result.dtype)})
-    return result
+    if not (function in (torch.tensor, torch.as_tensor) and is_literal and is_inexact(result)):
+        return result
+    if shared and fingerprint(result) in shared:
+        return result
+    return function(*args[:1], **kwargs | {"dtype": _wide_type(result.dtype)})
 
 
 def _wide_type(dtype: Any) -> Any:
@@ -116,36 +223,18 @@ def _is_narrow(tensor: Any) -> bool:
 
 
 def _is_loading(call: Call) -> bool:
-    """torch.load points an empty tensor at bytes, which its type must fit."""
+    """Tell the steps by which `torch.load` points an empty tensor at bytes of its own type."""
     return call.name == "set_" or (call.name == "empty" and list(call.args[0]) == [0])
 
 
 def _is_draw(call: Call) -> bool:
-    """Whether it gives random numbers that depend on no tensor's values."""
+    """Tell whether an operator gives random numbers that depend on no tensor's values."""
     import torch
 
     if torch.Tag.nondeterministic_seeded not in call.operator.tags:
         return False
     inputs = call.inputs
     return not inputs or (len(inputs) == 1 and (call.name.endswith("_like") or bool(call.written)))
-
-
-def _draw(call: Call) -> Any:
-    import torch
-
-    def as_asked(item: Any) -> Any:
-        if not (isinstance(item, torch.Tensor) and item.dtype == torch.double and is_plain(item)):
-            return item
-        dtype = getattr(item.untyped_storage(), _ASKED, torch.get_default_dtype())
-        return item.new_empty_strided(item.shape, item.stride(), dtype=dtype)
-
-    drawn = call.mapped(as_asked).run()
-    if written := call.written:
-        return written[0].copy_(drawn)
-    wide = drawn.to(_wide_type(drawn.dtype))
-    if is_plain(wide):
-        setattr(wide.untyped_storage(), _ASKED, drawn.dtype)
-    return wide
 
 
 @contextmanager

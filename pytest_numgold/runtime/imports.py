@@ -1,15 +1,18 @@
-"""Telling libraries by their place, and acting on one that is imported in the middle of a block."""
+"""Tells whose code a file is, and acts on a library that is imported within a block."""
 
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _FRAMEWORK = ("torch", "_pytest", "pluggy", "pytest_numgold")
 
 _waiting: list[tuple[Sequence[str], Callable[[], None]]] = []
@@ -17,10 +20,21 @@ _hooked: set[str] = set()
 
 
 def is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    """Tell whether a path lies among installed packages."""
+    return not _PACKAGE_FOLDERS.isdisjoint(path.parts)
+
+
+def installed_path(path: Path) -> Path | None:
+    """Return a file's path from the folder of installed packages that it lies in, if any."""
+    for folder in path.parents:
+        if folder.name in _PACKAGE_FOLDERS:
+            return path.relative_to(folder)
+    return None
 
 
 class Author(Enum):
+    """Says whose code a file is."""
+
     PROJECT = auto()
     LIBRARY = auto()
     FRAMEWORK = auto()  # torch, the standard library, pytest and this package
@@ -28,6 +42,7 @@ class Author(Enum):
 
 @cache
 def author_of(file: str) -> Author:
+    """Tell whose code a file is, by its place. Code with no file counts as the framework's."""
     path = Path(file)
     packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORK)
     folders = tuple(f"{folder}{os.sep}" for package in packages for folder in package)
@@ -36,6 +51,26 @@ def author_of(file: str) -> Author:
     if is_installed(path):
         return Author.LIBRARY
     return Author.FRAMEWORK if path.is_relative_to(_STANDARD_LIBRARY) else Author.PROJECT
+
+
+def is_own(file: str, packages: Collection[str]) -> bool:
+    """Tell whether a file is the project's, even if it is installed as one of its `packages`."""
+    author = author_of(file)
+    if author is Author.LIBRARY:
+        return _installed_package(file) in packages
+    return author is Author.PROJECT
+
+
+@cache
+def _installed_package(file: str) -> str:
+    return re.split(r"-packages[/\\](\w*)", file)[-2]
+
+
+def author_of_module(module: ModuleType) -> Author:
+    """Tell whose code a module is, without making a lazy one load."""
+    names = vars(module)
+    # A namespace package has folders but no file, and a built-in module has neither.
+    return author_of(names.get("__file__") or next(iter(names.get("__path__", ())), "<built-in>"))
 
 
 @contextmanager
@@ -47,7 +82,8 @@ def on_import(modules: Sequence[str], callback: Callable[[], None]) -> Iterator[
 
             _hooked.add(name)
             wrapt.register_post_import_hook(partial(_imported, name), name)
-    _waiting.append(entry := (modules, callback))
+    entry = modules, callback
+    _waiting.append(entry)
     try:
         yield
     finally:

@@ -1,4 +1,7 @@
-"""Seeing each operator that torch runs, forward and backward. Imports torch only when used."""
+"""This module intercepts each operator that torch runs, forward and backward.
+
+It imports torch only when it is used.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +27,8 @@ CASTS = frozenset({"_to_copy", "copy_", "to"})
 
 
 class Call(NamedTuple):
+    """This is one call of a torch operator, which can be changed before it runs."""
+
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -41,7 +46,7 @@ class Call(NamedTuple):
 
     @property
     def written(self) -> list[Any]:
-        """The tensors among its arguments that it changes."""
+        """Return the tensors among its arguments that it changes."""
         return tensors_in(
             [
                 self.args[position] if position < len(self.args) else self.kwargs.get(name)
@@ -85,7 +90,7 @@ def tensors_in(nest: Any) -> list[Any]:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether it is a dense array of numbers that can be read."""
+    """Tell whether a tensor is a dense array of numbers that can be read."""
     import torch
 
     unusual = tensor.is_meta or tensor.is_quantized or tensor.is_nested
@@ -98,7 +103,7 @@ def is_inexact(tensor: Any) -> bool:
 
 
 def in_wider_type(call: Call, bits: int) -> list[Any] | None:
-    """Its results on copies of its arguments, in floats of that size; None with no such kernel."""
+    """Run a call on copies in floats of `bits`. Return None if torch has no such kernel."""
     import torch
 
     real, pair = getattr(torch, f"float{bits}"), getattr(torch, f"complex{2 * bits}")
@@ -121,7 +126,7 @@ def in_wider_type(call: Call, bits: int) -> list[Any] | None:
 
 @cache
 def gives_numbers(operator: Any) -> bool:
-    """False for views, allocations and the like."""
+    """Tell an operator that computes from views, allocations and the like."""
     import torch
 
     if not hasattr(operator, "_schema") or torch.Tag.inplace_view in operator.tags:
@@ -130,7 +135,7 @@ def gives_numbers(operator: Any) -> bool:
 
 
 def is_repeatable(call: Call) -> bool:
-    """Whether running it again draws from no generator, and talks to no other process."""
+    """Tell whether running a call again draws from no generator, and talks to no other process."""
     import torch
 
     if "c10d" in call.operator.namespace or call.operator.namespace == "profiler":
@@ -145,7 +150,7 @@ def is_repeatable(call: Call) -> bool:
 
 @contextmanager
 def intercepted(handle: Callable[[Call], Any]) -> Iterator[None]:
-    """`handle` runs each operator of the calling thread and its backward passes."""
+    """Let `handle` run each operator of the calling thread and its backward passes."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -179,7 +184,7 @@ def uncompiled() -> Iterator[None]:
 
 
 def can_run_uncompiled() -> bool:
-    """From torch 2.6."""
+    """Tell whether torch can set its compiler aside, as it can from 2.6."""
     return hasattr(sys.modules["torch"].compiler, "set_stance")
 
 

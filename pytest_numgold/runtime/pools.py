@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.runtime import fixed
-from pytest_numgold.runtime.imports import on_import
+from pytest_numgold.runtime.imports import installed_path, on_import
 from pytest_numgold.runtime.subprocesses import fork_server_for
 from pytest_numgold.runtime.variables import (
     POOL_VARIABLES,
@@ -90,9 +90,8 @@ def _native(library: Any) -> Pool:
 
     It is named after the wheel that ships it, since NumPy and SciPy each bring an OpenBLAS.
     """
-    parts = Path(library.filepath).parts
-    inside = [i for i, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
-    owner = parts[inside[-1] + 1].partition(".")[0] if inside else "system"
+    installed = installed_path(Path(library.filepath))
+    owner = installed.parts[0].partition(".")[0] if installed else "system"
     kind = library.prefix if library.user_api == "openmp" else library.user_api
 
     def read() -> int:

@@ -28,6 +28,11 @@ class FloatFormat(NamedTuple):
     tiny: float
     largest: float
 
+    @property
+    def is_narrow(self) -> bool:
+        """Tell a type of 16 bits or fewer, whose eps is about 1e-3 or more, from float32."""
+        return self.eps > 1e-4
+
 
 @cache
 def dtype_name(dtype: np.dtype[Any]) -> str:

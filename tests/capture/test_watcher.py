@@ -14,10 +14,10 @@ from scipy.optimize import brentq
 
 from pytest_numgold.capture import sources, watcher
 from pytest_numgold.capture.listings import Listings
-from pytest_numgold.capture.parts import named_like, new_attributes, unpaired, unsteady_parts
+from pytest_numgold.capture.parts import named_like, new_attributes, unpaired
 from pytest_numgold.capture.passive import MOST_PARTS, read_passively
 from pytest_numgold.capture.sources import Side
-from pytest_numgold.edits.verdict import by_names
+from pytest_numgold.noise.verdict import by_names
 from pytest_numgold.store.files import Staging
 
 PROJECT = """
@@ -138,8 +138,6 @@ def test_a_call_under_another_name_is_paired_by_its_place(own, original, paired)
 
 
 def test_the_parts_that_are_left_out():
-    assert unsteady_parts([{"a": "1", "b": "1"}, {"a": "1", "b": "2"}]) == {"b"}
-    assert unsteady_parts([{"a": "1"}, None]) == {"a"}
     assert new_attributes({".a": "1"}, {".a": "1", ".b[0]": "2"}) == {".b[0]"}
     assert not new_attributes({".a[0]": "1"}, {".a[0]": "1", ".a[1]": "2", "['k']": "3"})
 

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from pytest_numgold.edits.diff import Diff, changed_lines, diff_lines
-from pytest_numgold.edits.search import Outcome, Search
+from pytest_numgold.edits.search import MixOutcome, MixSearch
 
 
 class Program:
@@ -33,12 +33,12 @@ class Program:
     def compare(self, before, mixes):
         results = [(self.result(before), self.result(mix)) for mix in mixes]
         return [
-            Outcome.BROKEN if None in (a, b) else Outcome.SAME if a == b else Outcome.MOVED
+            MixOutcome.BROKEN if None in (a, b) else MixOutcome.SAME if a == b else MixOutcome.MOVED
             for a, b in results
         ]
 
     def culprits(self, edits=None):
-        return Search(self.diff, self.compare).run(edits or self.diff.edits)
+        return MixSearch(self.diff, self.compare).run(edits or self.diff.edits)
 
 
 @pytest.fixture

@@ -2,12 +2,10 @@ import os
 import signal
 import socket
 import sys
-from functools import partial
 from xml.etree import ElementTree
 
 import pytest
 
-from pytest_numgold.rerun.reruns import Conditions
 from support import FINDER, MACHINE_HOOK, is_running, started, wait_for
 
 pytestmark = pytest.mark.slow
@@ -49,9 +47,10 @@ def branch(project, log, monkeypatch):
 def test_bits_below_the_tolerance_fail_on_an_unrecorded_machine(branch, log):
     project = branch(TEST, "model.py", "--widths=1,2")
     label = f"main ({project.git('rev-parse', 'main').stdout[:8]})"
-    project.run(*AGAINST, "--widths=1,2").expect(f"2 bitwise against {label}", passed=2)
-    project.run(*AGAINST, "--widths=1,2").expect("2 checks: 2 bitwise", passed=2)
-    assert log.read_text() == "x" * 6  # the base ran once at each width
+    project.run(*AGAINST, "--widths=1,2").expect(
+        f"2 bitwise against {label}", "2 checks: 2 bitwise", passed=2
+    )
+    assert log.read_text() == "x" * 4  # the base ran once at each width
 
     project.file("model.py", MOVED).git("add", "model.py")
     before = project.stored(), project.git("status", "--porcelain").stdout
@@ -270,44 +269,16 @@ def test_the_base_shares_no_port_lock_mock_or_timeout_with_the_tests(branch, tmp
     project.run(*AGAINST, *flags).expect("1 bitwise against", passed=2)
 
 
-def test_the_cache_never_changes_a_verdict(branch, log, tmp_path_factory):
-    """Each run tries a switch, and the next has made it the default."""
-    (data := tmp_path_factory.mktemp("data") / "k").write_text("0")
-    model = f"import os\n{MODEL[:-1]} + 2**-50 * (SWITCH)\n"
-    old = f"int(open({str(data)!r}).read()) or os.environ['MACHINE'] == 'c' or 'FAST' in os.environ"
-    project = branch().file("model.py", model.replace("SWITCH", old)).commit()
-    project.git("branch", "-f", "main")
+def test_each_run_asks_the_base_anew(branch, tmp_path_factory):
+    """The base reads a switch from outside, which the branch has made the default."""
+    (data := tmp_path_factory.mktemp("data") / "k").write_text("1")
+    model = f"{MODEL[:-1]} + 2**-50 * SWITCH\n"
+    project = branch().file("model.py", model.replace("SWITCH", f"int(open({str(data)!r}).read())"))
+    project.commit().git("branch", "-f", "main")
     project.file("model.py", model.replace("SWITCH", "1"))
-    for variables in ({"FAST": 1}, {"MACHINE": "c"}):
-        project.run(*AGAINST, **variables).expect("1 bitwise against", passed=1)
-    project.run(*AGAINST).expect("code moved", failed=1)
-    data.write_text("1")
     project.run(*AGAINST).expect("1 bitwise against", passed=1)
     data.write_text("0")
     project.run(*AGAINST).expect("code moved", failed=1)
-
-
-def test_the_cache_goes_by_the_environment_and_keeps_no_failed_run(branch, log, tmp_path_factory):
-    (switch := tmp_path_factory.mktemp("switch")).joinpath("broken").touch()
-    project = branch()
-    project.file(
-        "conftest.py",
-        f"""
-import os
-def pytest_numgold_environment(config):
-    return {{"machine": os.path.exists({str(switch / "other")!r})}}
-assert not (os.path.exists({str(switch / "broken")!r}) and "NUMGOLD_CHECKOUT" in os.environ)
-""",
-    ).commit().git("branch", "-f", "main")
-    project.run(*AGAINST).expect("the test can't run there", passed=1)
-    cached = partial(project.root.glob, ".pytest_cache/d/*/*.json")
-    assert not list(cached())
-    (switch / "broken").unlink()
-    for has_cache in (False, True):
-        run = project.run(*AGAINST).expect("1 bitwise against", passed=1)
-        assert ("running 1 test at main" in run) != has_cache and list(cached())
-    (switch / "other").touch()
-    project.run(*AGAINST).expect("running 1 test at main", passed=1)
 
 
 def test_a_crashed_worker_costs_only_its_own_test(branch):
@@ -355,9 +326,8 @@ def test_strict_takes_the_bits_of_the_base_for_a_check_that_would_be_empty(branc
 
 
 def test_a_base_that_hangs_is_stopped_and_torn_down(branch, log, monkeypatch):
-    monkeypatch.setattr(
-        "pytest_numgold.rerun.base.Conditions", partial(Conditions, grace=0.3, slowdown=1)
-    )
+    for name in ("_GRACE_SECONDS", "_BASE_GRACE_SECONDS", "_SLOWDOWN", "_BASE_SLOWDOWN"):
+        monkeypatch.setattr(f"pytest_numgold.rerun.runs.{name}", 0.3)
     project = branch("""
         import time
         @pytest.fixture(scope="session")

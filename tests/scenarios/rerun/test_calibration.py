@@ -111,7 +111,8 @@ def test_chaos():
 
 def test_bad_probes_are_discarded_and_harm_nothing(project):
     project.file(
-        "conftest.py", "from pytest_numgold.rerun import probes; probes._GRACE_SECONDS = 4"
+        "conftest.py",
+        "from pytest_numgold.rerun import runs; runs._GRACE_SECONDS, runs._PROBE_SLOWDOWN = 3, 1",
     )
     project.write(
         ARITHMETIC
@@ -369,7 +370,7 @@ def pytest_sessionfinish(session): shutil.rmtree(session.work)
 
 
 def test_a_platform_without_the_call(project):
-    lacking = "from pytest_numgold.calibration import probes; probes.can_direct_rounding = bool"
+    lacking = "from pytest_numgold.noise import probes; probes.can_direct_rounding = bool"
     project.file("conftest.py", lacking)
     project.write(ARRAY_TEST).record(*CALIBRATE, "-p", "no:cacheprovider").expect("not calibrated")
     assert project.tolerance() is None

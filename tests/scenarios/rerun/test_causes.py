@@ -144,10 +144,9 @@ def test_without_git_or_a_recording_commit_it_says_what_is_missing(project):
 
 
 IMPATIENT = """
-from dataclasses import replace
-from pytest_numgold.rerun import versions
+from pytest_numgold.rerun import runs
 
-versions.FORKED = replace(versions.FORKED, grace=4)
+runs._GRACE_SECONDS = 3
 """
 
 
@@ -161,19 +160,20 @@ def test_a_mix_that_hangs_is_left_out(project):
 
 
 OUT_OF_TIME = """
-from pytest_numgold.rerun import variants, versions
+from pytest_numgold.moves import edits
+from pytest_numgold.rerun import runs
 
 def out_of_time(*arguments):
-    raise versions.OutOfTimeError
+    raise runs.OutOfTimeError
 
-variants.EditSearch._judge_all, versions._QUIET_SECONDS = out_of_time, 0
+edits.EditSearch._judge, runs._QUIET_SECONDS = out_of_time, 0
 """
 
 
 def test_out_of_time_it_gives_what_it_knows(recorded):
     recorded.file("conftest.py", MACHINE_HOOK + OUT_OF_TIME).commit()
     run = recorded.file("gain.txt", "2").run("--golden-explain", "--golden-report=.git/r.md")
-    run.expect("undecided: gain.txt:1", "The search stopped at its", "2 runs so far", failed=1)
+    run.expect("undecided: gain.txt:1", "The search stopped at its", "3 runs so far", failed=1)
     assert "```diff\nnot committed\n- 1.5\n+ 2\n" in (recorded.root / ".git/r.md").read_text()
 
 
@@ -228,7 +228,7 @@ def test_torch_code_and_live_values_are_judged_in_float64(project):
     }
     assert all("in float64" in text for text in said.values())
     assert [name for name, text in said.items() if "passes with tol=" not in text] == [
-        "bug",
         "golden",
+        "bug",
     ]
     assert "GELU(&#39;tanh&#39;)" in (project.root / ".git/r.html").read_text()

@@ -1,0 +1,221 @@
+"""`find_moves` is the one way to compare the session's values with those of a base.
+
+1. A first look runs all the tests on the base. Most have the same bits, and need nothing more.
+2. The other tests run again on both versions, until what moved is told from what only varies.
+3. Probes give each moved value its verdict.
+4. Mixes of the two versions name the edits that moved it.
+"""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+
+from pytest_numgold.capture.value import ValueId
+from pytest_numgold.moved import Verdict
+from pytest_numgold.moves.blame import Findings
+from pytest_numgold.moves.edits import EditSearch
+from pytest_numgold.moves.history import History, Kind, Move
+from pytest_numgold.moves.lines import blame_lines
+from pytest_numgold.moves.verdicts import UNJUDGED, judge_all, question_on
+from pytest_numgold.noise.probes import Probe, Trial
+from pytest_numgold.noise.verdict import worst
+from pytest_numgold.report import words
+from pytest_numgold.rerun.runs import OutOfTimeError, Request, Run, Runs
+from pytest_numgold.rerun.versions import WORKING_TREE, Base, Commit
+from pytest_numgold.versions.interpreter import Interpreter
+
+# A value that is drawn at random may repeat by chance. A coin then passes for a move only if so
+# many runs of each version agree, which happens once in 30,000 tests.
+_CONFIRMED_RUNS = 8
+
+
+class Depth(IntEnum):
+    """This says how far a comparison goes."""
+
+    BITS = auto()  # which values moved. Only the base runs again
+    VERDICTS = auto()  # and whether that is rounding
+    CAUSES = auto()  # and which edits or lines did it
+
+
+@dataclass
+class Moves:
+    """This is what a comparison found. A value that isn't among `moves` has the same bits."""
+
+    compared: list[int] = field(default_factory=list)  # all the tests, unless time ran out
+    moves: list[Move] = field(default_factory=list)
+    histories: dict[int, History] = field(default_factory=dict)  # of the tests that differed
+    findings: Findings = field(default_factory=Findings)
+    is_complete: bool = True  # it didn't run out of time
+
+
+def find_moves(
+    runs: Runs,
+    base: Base,
+    tests: Sequence[int],
+    depth: Depth,
+    only: Container[ValueId] | None = None,
+) -> Moves:
+    """Compare the values of some tests, or `only` some of those, with a base's."""
+    search = _Comparison(runs, base, depth, only)
+    try:
+        search.run(tests)
+    except OutOfTimeError:
+        search.found.is_complete = False
+    search.conclude()
+    return search.found
+
+
+class _Comparison:
+    """This holds one call's state, so that what is known outlasts the deadline."""
+
+    def __init__(
+        self, runs: Runs, base: Base, depth: Depth, only: Container[ValueId] | None
+    ) -> None:
+        self.runs = runs
+        self.base = base
+        self.depth = depth
+        self.only = only
+        self.found = Moves()
+        self._moves: dict[int, list[Move]] = {}  # by test
+
+    def run(self, tests: Sequence[int]) -> None:
+        first_looks = self.runs.first_look(self.base, tests)
+        differing = [test for test in tests if self._differs(test, first_looks[test])]
+        self.found.compared = sorted(set(tests) - set(differing))
+        if differing and self.runs.watches:
+            self.runs.say(f"comparing {words.count(len(differing), 'test')} again")
+        if self.depth is Depth.BITS:
+            # With no rerun of the working tree, nothing would show that a process is unfit.
+            self.runs.escalate_fully(differing)
+        while differing:
+            differing = self._look_closer(
+                [History(x, self.runs.session(x), first_looks[x]) for x in differing]
+            )
+        if self.depth is Depth.BITS:
+            return
+        self._confirm(self._beside_variation())
+        self._judge()
+        # A probe that gives a third result may only have drawn other random numbers.
+        self._confirm(
+            x for x in self._moved() if x.judgement and x.judgement.verdict is Verdict.UNDECIDED
+        )
+        self._judge()
+        if self.depth is Depth.CAUSES and self._moved():
+            self._find_causes()
+
+    def conclude(self) -> None:
+        """Give each move the worst of its verdicts, and forget those that proved to be chance."""
+        moved = {move.id for move in self._moved()}
+        findings = self.found.findings
+        findings.keep_only(moved)
+        for move in (move for test in sorted(self._moves) for move in self._moves[test]):
+            if move.kind is Kind.MOVED and self.depth > Depth.BITS:
+                judgements = [
+                    x.judgements[move.id] for x in findings.blames if move.id in x.judgements
+                ]
+                whole = move.judgement or UNJUDGED
+                # Each edit alone may be clear, although together their noise is too much.
+                is_clearer = judgements and move.id not in findings.unexplained
+                if not (is_clearer and whole.verdict is Verdict.UNDECIDED):
+                    judgements.append(whole)
+                move = replace(move, judgement=worst(judgements))
+            self.found.moves.append(move)
+
+    def _differs(self, test: int, first_look: Run) -> bool:
+        session = self.runs.session(test)
+        if self.only is None:
+            return session.signature != first_look.signature or first_look.has_stopped(session)
+        wanted = {x: y for x, y in session.values.items() if ValueId(test, x) in self.only}
+        theirs = first_look.values
+        return any(x not in theirs or y.differing_parts(theirs[x]) for x, y in wanted.items())
+
+    def _look_closer(self, histories: list[History]) -> list[int]:
+        """Find the moves of these tests, and return those that need a more faithful process."""
+        self._repeat(histories)
+        again = [history for history in histories if not history.has_repeated]
+        if self.depth is Depth.BITS:
+            again = [history for history in again if self._moves_in(history)]
+        self._repeat(again)
+        unfit = [history for history in histories if history.needs_other_process]
+        # The other tests of such a file may have repeated by chance.
+        files = {self.runs.tests[history.test].file for history in unfit}
+        escalated = self.runs.escalate(
+            x.test for x in histories if self.runs.tests[x.test].file in files
+        )
+        for history in unfit:
+            history.trusts_session = not self.runs.watches
+        for history in histories:
+            if history.test not in escalated:
+                self.found.compared.append(history.test)
+                self.found.histories[history.test] = history
+                self._moves[history.test] = self._moves_in(history)
+        return escalated
+
+    def _repeat(self, histories: Sequence[History]) -> None:
+        """Add a run of each version to the histories."""
+        wanted = []
+        for history in histories:
+            count = len(history.olds)
+            trial = Trial(Probe.REPEAT, count) if count else Trial()
+            wanted.append((history.olds, Request(self.base, history.test, trial)))
+            if self.depth > Depth.BITS:
+                wanted.append((history.news, Request(WORKING_TREE, history.test, trial)))
+            elif not history.news:
+                history.news.append(history.session)
+        results = self.runs.run(request for _, request in wanted)
+        for runs, request in wanted:
+            runs.append(results[request])
+
+    def _moves_in(self, history: History) -> list[Move]:
+        return [move for move in history.moves() if self.only is None or move.id in self.only]
+
+    def _moved(self) -> list[Move]:
+        return [x for moves in self._moves.values() for x in moves if x.kind is Kind.MOVED]
+
+    def _seeming(self) -> list[Move]:
+        """Return the moves that would count against the code, unless more runs refute them."""
+        kinds = (Kind.MOVED, Kind.STOPPED_REPEATING)
+        return [x for moves in self._moves.values() for x in moves if x.kind in kinds]
+
+    def _beside_variation(self) -> list[Move]:
+        """Return the moves of tests that vary, or of a call that varies in another test."""
+        moves = [move for own in self._moves.values() for move in own]
+        names = {move.id.name for move in moves if move.is_unsteady}
+        tests = {test for test, history in self.found.histories.items() if history.has_varied}
+        return [x for x in self._seeming() if x.id.name in names or x.id.test in tests]
+
+    def _confirm(self, doubtful: Iterable[Move]) -> None:
+        """Run both versions again, for as long as these values seem to have moved."""
+        ids = {move.id for move in doubtful}
+        while True:
+            tests = sorted({move.id.test for move in self._seeming() if move.id in ids})
+            histories = [self.found.histories[test] for test in tests]
+            histories = [history for history in histories if len(history.olds) < _CONFIRMED_RUNS]
+            if not histories:
+                return
+            self._repeat(histories)
+            for history in histories:
+                # A verdict stands as long as the same parts are compared.
+                known = {(x.id, x.kind, x.left_out): x for x in self._moves[history.test]}
+                moves = self._moves_in(history)
+                self._moves[history.test] = [
+                    known.get((x.id, x.kind, x.left_out), x) for x in moves
+                ]
+
+    def _judge(self) -> None:
+        open_moves = [move for move in self._moved() if move.judgement is None]
+        if not open_moves:
+            return
+        self.runs.say(f"judging {words.count(len(open_moves), 'value')}")
+        found = judge_all(self.runs, [question_on(x, self.base, WORKING_TREE) for x in open_moves])
+        judged = {x.id: replace(x, judgement=y) for x, y in zip(open_moves, found, strict=True)}
+        for test, moves in self._moves.items():
+            self._moves[test] = [judged.get(move.id, move) for move in moves]
+
+    def _find_causes(self) -> None:
+        moved, findings = self._moved(), self.found.findings
+        if isinstance(self.base, Interpreter):
+            blame_lines(self.runs, self.base, moved, findings)
+        elif isinstance(self.base, Commit):
+            doubtful = EditSearch(self.runs, self.base, moved, findings).run()
+            self._confirm(doubtful)

@@ -1,0 +1,434 @@
+"""These functions say whether two versions of a value differ only by rounding.
+
+`by_form` needs no rerun. `by_float64` and `by_probes` hold the move against each version's `Noise`.
+Every figure in a `Judgement` is a root mean square, relative to the size of its array.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from pytest_numgold.compare.diagnosis.causes import coarsest_fit
+from pytest_numgold.compare.rounding import looks_like_rounding
+from pytest_numgold.moved import Ground, Judgement, Unreached, Verdict
+from pytest_numgold.noise.measure import Method, Noise, Scale, measure, norm
+from pytest_numgold.noise.probes import Probe
+from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name, float_format
+from pytest_numgold.values.leaf import Leaf
+
+# These are the arrays of one value in one run, by their paths.
+Arrays = Mapping[str, Array]
+
+_EPS32 = 2.0**-23
+# float64 keeps 29 more bits than float32. With a margin of 1,000 for chance and for functions that
+# are less exact there, two versions of the same mathematics differ by this share of their error.
+_FLOAT64_SHARE = 1000 * 2.0**-29
+# What is left of a move in float64 must be below this share of it, or rounding didn't cause it.
+_LEFT_IN_FLOAT64 = 1e-3
+# An error that grows by this factor has lost a digit. 16 bits have only two or three to lose.
+_WORSE = 10
+_WORSE_IN_16_BITS = 3
+# The error of fewer elements is often small by chance, so it has to grow ten times more.
+_FEW_ELEMENTS = 16
+_WORSE_FOR_FEW = 10
+# A move this many times beyond what noise explains is a change. Between the two it is undecided.
+# Real commits that only round stay within the first bound, and real changes lie far beyond this.
+_CLEAR = 8
+# A move stays within this many times the farthest that directed rounding moves either version.
+_MOST_LEANS = 3
+# Any move of up to so many eps is rounding, since compiled functions that no probe moves err so.
+_LEAST_NOISE = 4
+# A move is small if it leaves half of the digits but for one.
+_SMALL = 10
+# An amplified rounding error is anywhere between nothing and its jump, and rarely below 1% of it.
+_LIKE_A_JUMP = 100
+# From this share of a value, its noise says that nothing is left of it.
+_SATURATED = 0.1
+# Elements within a factor of about 1,000 are judged together, as one range of sizes.
+_BINADES = 10
+
+
+class Side(NamedTuple):
+    """This is one version of a value, with its runs under the probes."""
+
+    arrays: Arrays
+    probed: Mapping[Probe, Sequence[Arrays]] = {}
+    unreached: frozenset[Unreached] = frozenset()
+
+    def noise(self, path: str, scale: Scale) -> Noise:
+        """Measure one array, from the runs that gave it the same shape."""
+        plain = self.arrays[path]
+        probed = {}
+        for probe, runs in self.probed.items():
+            arrays = (run[path] for run in runs if _has_form_of(run.get(path), plain))
+            probed[probe] = [_leaf(_finite_like(array, plain, scale)) for array in arrays]
+        return measure(_leaf(plain), probed, scale, unreached=self.unreached, by_element=True)
+
+    @property
+    def has_unsteady_form(self) -> bool:
+        """Tell whether a probe changed its keys, shapes or text, as with adaptive steps."""
+        return any(_other_form(self.arrays, run) for runs in self.probed.values() for run in runs)
+
+
+def worst(judgements: Iterable[Judgement]) -> Judgement:
+    return min(judgements, key=lambda each: each.urgency)
+
+
+def by_form(old: Arrays, new: Arrays, *, may_differ_in_dtype: bool = False) -> Judgement | None:
+    """Return the verdict that no noise could alter, or None if it takes probes."""
+    for path in sorted(old.keys() & new.keys()):
+        first, second = old[path], new[path]
+        if not _has_form_of(first, second):
+            continue
+        formats = _format(first), _format(second)
+        if all(formats) and formats[0] != formats[1] and not may_differ_in_dtype:
+            dtypes = dtype_name(first.dtype), dtype_name(second.dtype)
+            return Judgement(Verdict.CHANGED, Ground.DTYPE, path, math.inf, dtypes=dtypes)
+        if np.isinf(_gaps(*_numbers(first, second))).any():
+            return Judgement(Verdict.CHANGED, Ground.NOT_FINITE, path, math.inf)
+    if not (_other_form(old, new) or moved_paths(old, new)):
+        return Judgement(Verdict.ROUNDING, Ground.SAME_NUMBERS)
+    return None
+
+
+def by_float64(old: Side, new: Side, *, has_wide_draws: bool = False) -> Judgement | None:
+    """Judge by each version's run in float64. Return None if those runs are no evidence."""
+    wide = [next(iter(side.probed.get(Probe.FLOAT64, ())), None) for side in (old, new)]
+    old64, new64 = wide
+    if old64 is None or new64 is None:
+        return None
+    if problem := _other_form(old.arrays, new.arrays):
+        return problem if _other_form(old64, new64) else None
+    paths = moved_paths(old.arrays, new.arrays)
+    if not _were_widened(paths, (old.arrays, old64), (new.arrays, new64)):
+        return None
+    judgements = []
+    for path in paths:
+        scale = scale_of(old.arrays[path], new.arrays[path])
+        first, second = _numbers(old.arrays[path], new.arrays[path])
+        found = _against_float64(first, second, old.noise(path, scale), new.noise(path, scale))
+        # A draw in another type gives other numbers, and so an error that no rounding has.
+        if has_wide_draws and min(found.before, found.after) > math.sqrt(
+            max(scale.limits.eps, _EPS32)
+        ):
+            return None
+        judgements.append(replace(found, path=path))
+    return worst(judgements)
+
+
+def _were_widened(paths: list[str], *sides: tuple[Arrays, Arrays]) -> bool:
+    """Tell whether torch computed the moved arrays, and not NumPy or another program."""
+    for plain, wide in sides:
+        if not all(_has_form_of(wide.get(path), plain[path]) for path in paths):
+            return False
+        if any(_eps(wide[path]) >= _EPS32 for path in paths):
+            return False
+        is_narrow_result = any(_eps(plain[path]) >= _EPS32 for path in paths)
+        if is_narrow_result and not moved_paths(plain, wide):
+            return False  # it was only cast
+    return any(moved_paths(plain, wide) for plain, wide in sides)
+
+
+@np.errstate(all="ignore")
+def _against_float64(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
+    assert old_noise.exact is not None and new_noise.exact is not None
+    size = _size(old, new, old_noise.exact, new_noise.exact)
+    move = _rms(_gaps(new, old)) / size
+    apart = _rms(_gaps(new_noise.exact, old_noise.exact)) / size
+    before, after = old_noise.rms / size, new_noise.rms / size
+    found = Judgement(Verdict.CHANGED, Ground.FLOAT64, "", move, before, after, apart)
+    if not apart <= min(_FLOAT64_SHARE * max(before, after, _EPS32), _LEFT_IN_FLOAT64 * move):
+        if min(before, after) > _SATURATED and apart < _CLEAR * _WORSE * max(before, after):
+            return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.SATURATED)
+        return found
+    whole, *ranges = (
+        _accuracy(old[part], new[part], old_noise.within(part), new_noise.within(part))
+        for part in _ranges(old, new)
+    )
+    losses = [each for each in ranges if each.verdict is Verdict.LESS_ACCURATE]
+    return replace(_whole_unless_worse(whole, losses), apart=apart)
+
+
+def _whole_unless_worse(whole: Judgement, ranges: Iterable[Judgement]) -> Judgement:
+    return worst([whole, *(each for each in ranges if each.verdict.rank < whole.verdict.rank)])
+
+
+def _accuracy(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
+    """Compare the errors against float64, in the precision that the result has."""
+    limits = old_noise.scale.limits
+    size = _size(old, new)
+    before, after = old_noise.rms / size, new_noise.rms / size
+    found = Judgement(
+        Verdict.ROUNDING, Ground.FLOAT64, "", _rms(_gaps(new, old)) / size, before, after
+    )
+    # A result that is rounded just once has an error of a quarter of eps, or at most a half.
+    growth = after / max(before, limits.eps / (4 if old.size >= _FEW_ELEMENTS else 2))
+    if growth > _worse(limits) * (1 if old.size >= _FEW_ELEMENTS else _WORSE_FOR_FEW):
+        return replace(found, verdict=Verdict.LESS_ACCURATE)
+    if growth > _WORSE:
+        return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.FEW_ELEMENTS)
+    return found
+
+
+def by_probes(old: Side, new: Side) -> Judgement:
+    """Judge by the noise that the probes show in each version."""
+    if problem := _other_form(old.arrays, new.arrays):
+        if old.has_unsteady_form or new.has_unsteady_form:
+            return replace(problem, verdict=Verdict.UNDECIDED, ground=Ground.UNSTEADY_FORM)
+        return problem
+    judgements = []
+    for path in moved_paths(old.arrays, new.arrays):
+        first, second = old.arrays[path], new.arrays[path]
+        scale = scale_of(first, second)
+        rule = judge if _format(first) or _format(second) else _of_integers
+        first, second = _numbers(first, second)
+        found = rule(first, second, old.noise(path, scale), new.noise(path, scale))
+        judgements.append(replace(found, path=path))
+    return worst(judgements)
+
+
+def _of_integers(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
+    """Judge counts and labels. They aren't rounded, but rounding may have chosen them."""
+    gaps = _gaps(new, old)
+    found = Judgement(Verdict.CHANGED, Ground.INTEGERS, "", _rms(gaps) / _size(old, new))
+    if not (old_noise.elements and new_noise.elements):
+        return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.NO_PROBE)
+    farthest = max(old_noise.elements.farthest.max(), new_noise.elements.farthest.max())
+    if gaps.max() <= _MOST_LEANS * farthest:
+        return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.FLIPPED)
+    return found
+
+
+@np.errstate(all="ignore")
+def judge(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
+    """Judge the move of one flat array by the noise of its two versions.
+
+    Each range of sizes is judged on its own too, so that large elements hide no others.
+    """
+    if Method.NONE in (old_noise.method, new_noise.method):
+        move = _rms(_gaps(new, old)) / _size(old, new)
+        return Judgement(Verdict.UNDECIDED, Ground.NO_PROBE, move=move)
+    old_noise, new_noise = (_with_jumps_taken(x, _gaps(new, old)) for x in (old_noise, new_noise))
+    judgements = []
+    for part in _ranges(old, new)[1:]:
+        own = _against_noise(old[part], new[part], old_noise.within(part), new_noise.within(part))
+        # An exact zero had no digits to lose. And where the probes don't reach, a small element
+        # may be the residue of a large one.
+        has_lost_digits = own.verdict is Verdict.LESS_ACCURATE and old[part].all()
+        is_residue = own.move * _size(old[part], new[part]) <= _residue_of(old_noise, new_noise)
+        if has_lost_digits or (own.verdict is Verdict.CHANGED and not is_residue):
+            judgements.append(own)
+    return _whole_unless_worse(_against_noise(old, new, old_noise, new_noise), judgements)
+
+
+def _with_jumps_taken(noise: Noise, gaps: Array) -> Noise:
+    """Count a probe's jump as noise where the move is one like it. It explains no smaller move."""
+    assert noise.elements is not None
+    return noise.with_jumps(gaps * _LIKE_A_JUMP >= noise.elements.farthest)
+
+
+def _residue_of(old_noise: Noise, new_noise: Noise) -> float:
+    """Return the move that code out of the probes' reach may make in any element."""
+    if not (old_noise.unreached or new_noise.unreached):
+        return 0.0
+    return old_noise.scale.tol * old_noise.scale.magnitude
+
+
+def _against_noise(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
+    limits = old_noise.scale.limits
+    size = _size(old, new)
+    move = _rms(_gaps(new, old)) / size
+    before, after = _typical(old_noise, size), _typical(new_noise, size)
+    found = Judgement(Verdict.UNDECIDED, Ground.NOISE, "", move, before, after)
+    noisier = new_noise if after > before else old_noise
+    bound = _MOST_LEANS * max(old_noise.lean_rms, new_noise.lean_rms) / size
+    explained = max(min(noisier.margin * max(before, after), bound), _LEAST_NOISE * limits.eps)
+    # A larger move could be a bug of ordinary size, whatever the noise.
+    is_small = move <= _SMALL * math.sqrt(limits.eps)
+    if move > explained:
+        unreached = old_noise.unreached | new_noise.unreached
+        if unreached and is_small:
+            return replace(found, ground=Ground.UNREACHED, unreached=sorted(unreached, key=str))
+        # One pair of probes may show far too little of a single error, but their lean bounds it.
+        if move > _CLEAR * explained and (noisier.samples > 1 or move > bound):
+            return replace(found, verdict=Verdict.CHANGED)
+        return replace(found, ground=Ground.TOO_NEAR)
+    if old_noise.samples < _FEW_ELEMENTS:  # whose noise may be small by chance
+        before = max(before, old_noise.lean_rms / size)
+    # The move itself must show the loss, since a probe also rounds what is exact in a plain run.
+    has_grown = min(move, after) > _worse(limits) * max(before, limits.eps)
+    may_be_zero = old_noise.scale.may_be_zero
+    if has_grown and (old.any() or not may_be_zero):
+        return replace(found, verdict=Verdict.LESS_ACCURATE)
+    if is_small or (may_be_zero and max(before, after) > _SATURATED):
+        return replace(found, verdict=Verdict.ROUNDING)
+    worst_element = _gaps(new, old).argmax()
+    has_jumped = any(x.elements and x.elements.jumps[worst_element] for x in (old_noise, new_noise))
+    return replace(found, ground=Ground.FLIPPED if has_jumped else Ground.SATURATED)
+
+
+def _worse(limits: FloatFormat) -> int:
+    return _WORSE_IN_16_BITS if limits.is_narrow else _WORSE
+
+
+def _typical(noise: Noise, size: float) -> float:
+    """Return the error that rounding to nearest makes, relative to `size`."""
+    lean = noise.lean_rms / size
+    if noise.has_cancelled:
+        return lean
+    # The lean of n roundings is about n eps, and their real error about the root of n times eps.
+    return max(noise.rms / size, min(lean, math.sqrt(lean * noise.scale.limits.eps)))
+
+
+@np.errstate(all="ignore")
+def _ranges(old: Array, new: Array) -> list[Array]:
+    """Return masks: one of all elements, and one for each range of sizes in which some moved."""
+    ranges = np.log2(np.fmax(np.abs(old), np.abs(new))) // _BINADES
+    moved = np.unique(ranges[np.isfinite(ranges) & (_gaps(new, old) > 0)])
+    masks = [ranges == each for each in moved]
+    return [np.ones(old.size, bool), *(mask for mask in masks if not mask.all())]
+
+
+def by_names(old: Arrays, new: Arrays) -> Judgement | None:
+    """Return a verdict if the two differ only in text, in their containers or in their keys."""
+    before, after = (
+        {path: (x.shape, x.tobytes()) for path, x in side.items() if x.dtype.kind != "O"}
+        for side in (old, new)
+    )
+    fewer, more = sorted((set(before.values()), set(after.values())), key=len)
+    if not fewer or any(before[x] != after[x] for x in before.keys() & after.keys()):
+        return None
+    # A list of another length is another result.
+    has_items = any(re.search(r"\[\d+\]", path) for path in before.keys() ^ after.keys())
+    if (has_items or not fewer <= more) and _sorted(old, before) != _sorted(new, after):
+        return None
+    return Judgement(Verdict.UNDECIDED, Ground.NAMES)
+
+
+def _sorted(arrays: Arrays, paths: Iterable[str]) -> bytes:
+    numbers = _numbers(*(arrays[path] for path in paths))
+    return np.sort(np.concatenate(numbers)).tobytes()
+
+
+def moved_paths(old: Arrays, new: Arrays) -> list[str]:
+    """Return the paths of the numeric arrays that have one shape in both, but other numbers."""
+    paths = [path for path in old if _has_form_of(new.get(path), old[path])]
+    return [path for path in paths if _gaps(*_numbers(old[path], new[path])).any()]
+
+
+def are_near(old: Arrays, new: Arrays) -> bool:
+    """Tell with no probe whether each old array has a new one that looks like its rounding."""
+    for path, array in old.items():
+        if not _has_form_of(new.get(path), array):
+            return False
+        magnitude = scale_of(array, new[path]).magnitude
+        if not looks_like_rounding(
+            largest_gap(array, new[path]), magnitude, dtype_name(array.dtype)
+        ):
+            return False
+    return True
+
+
+def largest_gap(first: Array, second: Array) -> float:
+    return float(_gaps(*_numbers(first, second)).max(initial=0))
+
+
+def scale_of(old: Array, new: Array) -> Scale:
+    """Return the scale of two versions of an array, in the precision that both were computed in.
+
+    That may be less than their dtype's, as when a float32 loss is returned as a Python float.
+    """
+    formats = [limits for limits in map(_format, (old, new)) if limits]
+    limits = max(formats, key=lambda x: x.eps, default=_limits("float64"))
+    numbers = _numbers(old, new)
+    finite = [x[np.isfinite(x)] for x in numbers]
+    magnitude = max(float(np.abs(x).max(initial=0)) for x in finite)
+    if formats and (fit := coarsest_fit(finite, "float64")):
+        limits = max(limits, _limits(fit), key=lambda x: x.eps)
+    return Scale.of(limits._replace(largest=math.inf), magnitude)
+
+
+def _other_form(old: Arrays, new: Arrays) -> Judgement | None:
+    """Return a verdict for a difference that isn't one of numbers."""
+    for path in sorted(old.keys() | new.keys()):
+        first, second = old.get(path), new.get(path)
+        if first is None or second is None or first.shape != second.shape:
+            return Judgement(Verdict.CHANGED, Ground.SHAPE, path, math.inf)
+        if not _has_form_of(first, second) and not _have_same_contents(first, second):
+            return Judgement(Verdict.CHANGED, Ground.CONTENTS, path, math.inf)
+    return None
+
+
+def _have_same_contents(first: Array, second: Array) -> bool:
+    if first.dtype.kind in "mM" and first.dtype == second.dtype:
+        return first.tobytes() == second.tobytes()
+    return bool(first.tolist() == second.tolist())
+
+
+def _has_form_of(array: Array | None, other: Array) -> bool:
+    """Tell whether two arrays can be subtracted element by element."""
+    if array is None or array.shape != other.shape:
+        return False
+    return _is_numeric(array) and _is_numeric(other)
+
+
+def _is_numeric(array: Array) -> bool:
+    """Tell numbers from contents, such as text, times and the integers that no float holds."""
+    if array.dtype.kind in "iu":
+        return max(int(array.max(initial=0)), -int(array.min(initial=0))) <= 2**53
+    return array.dtype.kind not in "OmM"
+
+
+def _format(array: Array) -> FloatFormat | None:
+    return float_format(dtype_name(array.dtype)) if _is_numeric(array) else None
+
+
+def _limits(dtype: str) -> FloatFormat:
+    limits = float_format(dtype)
+    assert limits is not None
+    return limits
+
+
+def _eps(array: Array) -> float:
+    limits = _format(array)
+    return limits.eps if limits else 0.0
+
+
+def _leaf(array: Array) -> Leaf:
+    [numbers] = _numbers(array)
+    return Leaf(numbers, dtype_name(numbers.dtype))
+
+
+def _finite_like(probed: Array, plain: Array, scale: Scale) -> Array:
+    """Replace what a probe made NaN or infinite by a far move, which counts as a flipped branch."""
+    numbers, start = _numbers(probed, plain)
+    return np.where(np.isfinite(numbers), numbers, start + (scale.magnitude or 1))
+
+
+def _numbers(*arrays: Array) -> list[Array]:
+    is_complex = any(array.dtype.kind == "c" for array in arrays)
+    dtype = np.result_type(complex if is_complex else float, *_extended(arrays))
+    return [array.astype(dtype).ravel() for array in arrays]
+
+
+def _extended(arrays: Iterable[Array]) -> list[np.dtype[np.generic]]:
+    return [array.dtype for array in arrays if array.dtype.char in "gG"]
+
+
+@np.errstate(all="ignore")
+def _gaps(first: Array, second: Array) -> Array:
+    """Return how far each pair of elements is apart. That is infinite if only one is finite."""
+    are_same = (first == second) | (np.isnan(first) & np.isnan(second))
+    return np.where(are_same, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf))
+
+
+def _rms(sizes: Array) -> float:
+    return norm(sizes) / math.sqrt(sizes.size or 1)
+
+
+def _size(*arrays: Array) -> float:
+    return max(_rms(np.abs(array[np.isfinite(array)])) for array in arrays) or 1.0
