@@ -129,14 +129,15 @@ def _capture(
     entry = None if test.context.settings.regenerates else _readable_entry(test, name)
     older = flatten_for(entry, value, layers)
     fresh: Flattened | None = None
-    try:
-        fresh = flatten_ignoring(value, ignored_keys(layers))
-    except (TypeError, ValueError):
-        if older is None:
-            raise
-    flat = older or fresh
-    assert flat is not None
-    paths = [*flat.paths, *fresh.paths] if older and fresh else flat.paths
+    if older is None:
+        flat = fresh = flatten_ignoring(value, ignored_keys(layers))
+    elif older.is_whole:
+        flat = fresh = older
+    else:
+        flat = older
+        with suppress(TypeError, ValueError):
+            fresh = flatten_ignoring(value, ignored_keys(layers))
+    paths = [*flat.paths, *fresh.paths] if fresh and fresh is not flat else flat.paths
     options.require_matches(paths)
     test.paths.update(paths)
     environment = test.environment({leaf.device for leaf in flat.leaves.values()})

@@ -1,5 +1,6 @@
 """These walks turn a value into the arrays that formats 1 to 3 stored of it."""
 
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, timedelta
@@ -13,7 +14,7 @@ import numpy as np
 from pytest_numgold.legacy import converters, files
 from pytest_numgold.legacy.text import LINES, WORDS, Text
 from pytest_numgold.values import keys, libraries
-from pytest_numgold.values.converters import times
+from pytest_numgold.values.converters import PLAIN_TYPES, times
 from pytest_numgold.values.converters.tensors import bare_numbers
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.leaf import Leaf, Leaves, Points
@@ -40,6 +41,11 @@ class Walk3(NestWalk):
     ) -> None:
         super().__init__(modules=modules, ignore=ignore)
         self.tolerant = tolerant
+        # While it meets only arrays, numbers and dicts, the value needs no second walk.
+        self.is_whole = self.format == 3
+
+    def run(self, value: object) -> Flattened:
+        return super().run(value)._replace(is_whole=self.is_whole)
 
     def _dispatch(self, value: Any, path: str, device: str) -> None:
         if type(value) is Text:
@@ -51,6 +57,7 @@ class Walk3(NestWalk):
 
     def _instance(self, value: Any, path: str, device: str) -> None:
         """Add a value by its converter, its contents, its numbers or else its attributes."""
+        self.is_whole = self.is_whole and _is_plain(value)
         if row := self.packer.find(value.__class__):
             nest = row.convert(value)
         elif self._contents(value, path, device) or (
@@ -61,6 +68,11 @@ class Walk3(NestWalk):
             self.visit(nest, path, libraries.device_of(value))
         elif not self.in_object:
             raise unsupported(value, path)
+
+    def _as_arrays(self, items: Sequence[Any], path: str, device: str) -> bool:
+        if self.is_whole and not set(map(type, items)) <= PLAIN_TYPES:
+            self.is_whole = all(type(x) in PLAIN_TYPES or _is_plain(x) for x in items)
+        return super()._as_arrays(items, path, device)
 
     def _by_attributes(self, value: Any, path: str) -> bool:
         """Add the public attributes of an object, and tell whether it was read by them."""
@@ -91,6 +103,8 @@ class Walk3(NestWalk):
         return trace.twins.get(self.format, trace).points
 
     def _file(self, file: Path, path: str) -> None:
+        self.is_whole = False
+
         def is_ignored(steps: str, name: str) -> bool:
             if "." in name:
                 self.ignoring.files.add(path + steps)
@@ -100,7 +114,10 @@ class Walk3(NestWalk):
             self.visit(contents, path, "cpu")
 
     def _string(self, value: str, path: str) -> None:
-        if self._is_text(value, path):
+        is_text = self._is_text(value, path)
+        if is_text or "\n" in value:
+            self.is_whole = False
+        if is_text:
             self._text(Text(value), path)
         else:
             self._exact_string(value, path)
@@ -136,6 +153,13 @@ class Walk3(NestWalk):
             else:
                 leaf.axes = leaf.axes and leaf.axes._replace(table=path + leaf.axes.table)
                 self.add(path + inner, leaf)
+
+
+def _is_plain(value: object) -> bool:
+    """Tell whether every later format reads this part as format 3 did, apart from its items."""
+    if libraries.is_tensor(value):
+        return not vars(value)
+    return type(value) is OrderedDict or isinstance(value, np.generic)
 
 
 def _public_attributes(value: object) -> dict[str, Any]:

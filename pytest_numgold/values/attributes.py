@@ -142,9 +142,9 @@ def may_have_attributes(container: object) -> bool:
 
 def would_be_lost(scalar: object) -> bool:
     """Tell whether a scalar has attributes, which it would lose in an array."""
-    if converters.find(class_of(scalar)) and not is_tensor(scalar):
-        return False
-    return bool(stored_attributes(scalar))
+    if is_tensor(scalar):
+        return bool(vars(scalar))
+    return not converters.find(class_of(scalar)) and bool(stored_attributes(scalar))
 
 
 def beside(value: object, fields: Mapping[Any, Any], place: Place) -> dict[str, Any]:

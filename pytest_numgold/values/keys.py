@@ -200,6 +200,8 @@ def shared_depth(path: str, other: str) -> int:
 
 def step_order(step: str) -> tuple[str, float]:
     """Return a sort key under which the keys 9 and 10 keep that order."""
+    if step.startswith("['"):  # most keys are strings, and an exception for each takes time
+        return step, 0
     try:
         return "[0", float(step[1:-1]) if step[1:-1] != "nan" else 0
     except ValueError:

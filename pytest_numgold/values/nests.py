@@ -32,6 +32,7 @@ class Flattened(NamedTuple):
     ignore: tuple[keys.Key, ...] = ()  # as they were meant
     added: frozenset[str] = frozenset()  # the paths of the names that converters chose
     remarks: Sequence[str] = ()  # on what isn't checked, for a recording
+    is_whole: bool = True  # false if it was read by earlier rules that may have left parts out
 
     @property
     def paths(self) -> list[str]:

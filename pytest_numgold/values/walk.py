@@ -122,7 +122,7 @@ class Walk(NestWalk):
             self._other_attributes(value, path, nest)
         else:
             self.visit(nest, path, device)
-            if type(nest) is np.ndarray and libraries.is_tensor(value):
+            if type(nest) is np.ndarray and libraries.is_tensor(value) and vars(value):
                 self._other_attributes(value, path, {})
 
     def _container(self, value: Any, path: str, device: str) -> bool:

@@ -20,6 +20,7 @@ import torch
 
 from pytest_numgold import register_type
 from pytest_numgold.capture.passive import read_passively
+from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.values import converters
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.walk import flatten, flatten_ignoring
@@ -257,3 +258,12 @@ def test_a_review_runs_no_code_of_a_subclass(base):
     reading = read_passively([value])
     assert not calls and not reading.unreadable
     assert "[0].extra" in reading.leaves and len(reading.leaves) > (base is not object)
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_format_3_claims_to_be_whole_only_where_it_is(kind):
+    plain = collections.OrderedDict(a=[X, "text", np.float32(1)], b=torch.ones(2))
+    assert flatten_as(3, plain).is_whole
+    holder = having(HOLDERS[kind](), "_extra", 3 * X)
+    for value in (holder, [holder, holder], "two\nlines"):
+        assert not flatten_as(3, {"plain": plain, "other": value}).is_whole

@@ -90,7 +90,7 @@ def find(cls: type) -> Converter | None:
 
 def registered(cls: type) -> Converter | None:
     """Return the converter that the user has registered for a class or for its nearest base."""
-    if cls in PLAIN_TYPES:
+    if not _registered or cls in PLAIN_TYPES:
         return None
     # An abstract class may claim a class without being among its bases.
     for base in (*cls.__mro__, *_registered):
