@@ -57,7 +57,7 @@ class Notice(Struct, frozen=True):
 
     @property
     def is_gap(self) -> bool:
-        """Tell a check that didn't happen, which `--golden-strict` makes a failure."""
+        """Tell a check that didn't happen, which fails its test unless `golden_strict` is false."""
         return self.topic not in (Topic.RECORD, Topic.OLD_FORMAT)
 
 

@@ -158,11 +158,15 @@ SETTINGS: dict[str, tuple[str, Callable[[str], Any], Any]] = {
         _folder,
         "goldens",
     ),
-    "golden_strict": ("true to run as with --golden-strict", _switch, False),
-    "golden_calibrate": (
-        "true to calibrate each golden that a recording adds or replaces",
+    "golden_strict": (
+        "false to let a test pass that wasn't checked in full (default: true)",
         _switch,
-        False,
+        True,
+    ),
+    "golden_calibrate": (
+        "false to record goldens without measuring their noise (default: true)",
+        _switch,
+        True,
     ),
     "golden_widths": (
         "thread widths to run at when --widths isn't given, such as 1,8",

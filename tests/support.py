@@ -106,8 +106,16 @@ class Project:
         self.root, self.goldens = pytester.path, pytester.path / "goldens"
         self.ini("")
 
-    def ini(self, settings):
-        return self.file("pytest.ini", f"[pytest]\n{settings}\n")
+    def ini(self, settings, folder="."):
+        """Write the settings. Probes take most of a recording's time, so a test asks for them."""
+        if "golden_calibrate" not in settings:
+            settings = f"golden_calibrate = false\n{settings}"
+        return self.file(f"{folder}/pytest.ini", f"[pytest]\n{settings}\n")
+
+    def without_settings(self):
+        """Delete the ini file, so that every default applies."""
+        (self.root / "pytest.ini").unlink()
+        return self
 
     def file(self, name, text):
         path = self.root / name

@@ -84,7 +84,7 @@ def write_files(project, page):
 def test_the_commands_of_a_page_print_what_it_shows(project, shell, page):
     write_files(project, page)
     if page == "README.md":
-        project.record(fresh=True)
+        project.without_settings().record("--widths", "1,8", fresh=True)
         project.commit()
         shutil.rmtree(project.goldens)
     steps = re.findall(r"^\$ (.*)\n((?:[^$\n].*\n)*)", "\n".join(blocks(page, "console")), re.M)

@@ -332,11 +332,10 @@ class Controller(Session):
 
 
 def _refuse_ranks(context: Context) -> None:
-    if context.owner.rank is not None and context.settings.probes:
+    if context.owner.rank is not None and context.settings.calibrate:
         raise UsageError(
             "calibration reruns tests in other processes, which can't take a rank's place. "
-            "Calibrate without the launcher, and here leave out --calibrate-goldens or pass "
-            "-o golden_calibrate=false."
+            "Calibrate without the launcher, and here leave out --calibrate-goldens."
         )
     if context.owner.rank is not None and context.settings.explain:
         raise UsageError(

@@ -14,6 +14,7 @@ from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin.internals import ini_value
 from pytest_numgold.settings import SETTINGS, defaults_of, parse_widths, parsed, setting
 from pytest_numgold.store.layout import GoldensFolder, goldens_around
+from pytest_numgold.store.owners import launcher_rank
 
 if TYPE_CHECKING:
     from pytest_numgold.check.context import Settings
@@ -28,11 +29,13 @@ _SWITCHES = {
     "--add-goldens": "record missing goldens and this environment's bits; changes no value",
     "--accept-goldens": "accept new bits that are within tolerance, and keep the reference",
     "--prune-goldens": "delete the goldens of test files and functions that are gone",
-    "--golden-strict": "fail a test whose golden check was skipped, swallowed or empty",
+    "--golden-strict": "fail a test that wasn't checked in full, even with golden_strict = false",
     "--calibrate-goldens": "measure each passing test's rounding noise, and store a tolerance",
     "--golden-explain": "name the edit, operator or line that moved a value, and judge each edit",
     "--golden-deterministic": "run every test as if it had the deterministic marker",
 }
+# These do nothing in a run that has no golden and no flag.
+_PASSIVE_SETTINGS = {"golden_strict", "golden_calibrate"}
 _MARKERS = {
     "golden": "(across=, tol=, ...): defaults of assert_golden, and parameters that share a golden",
     "widths": "(*widths): run the test at each of these thread widths, whatever --widths says",
@@ -130,7 +133,8 @@ def read_settings(config: pytest.Config) -> Settings:
         widths=read_widths(config, option.widths),
         repeat=option.golden_repeat,
         calibrate=option.calibrate_goldens,
-        calibrate_new=setting(ini, "golden_calibrate"),
+        # A probe can't take a rank's place.
+        calibrate_new=setting(ini, "golden_calibrate") and launcher_rank() is None,
         prune=option.prune_goldens,
         strict=setting(ini, "golden_strict") or option.golden_strict,
         explain=option.golden_explain,
@@ -180,7 +184,7 @@ def is_any_given(config: pytest.Config) -> bool:
         any(map(config.getoption, _SWITCHES))
         or any(value is not None for value in values)
         or (option.golden_mode, option.golden_repeat) != ("auto", 1)
-        or any(ini_value(config, name) != "" for name in SETTINGS)
+        or any(ini_value(config, name) != "" for name in SETTINGS.keys() - _PASSIVE_SETTINGS)
     )
 
 

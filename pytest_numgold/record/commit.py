@@ -18,6 +18,7 @@ from pytest_numgold.git import git
 from pytest_numgold.record.changes import describe_change
 from pytest_numgold.record.plan import CaseRuns, Planner
 from pytest_numgold.report import words
+from pytest_numgold.report.calibration import UNDER_LAUNCHER
 from pytest_numgold.report.changes import change_lines
 from pytest_numgold.results import Change, Note, TestRun
 from pytest_numgold.store.arrays import nbytes
@@ -81,6 +82,8 @@ class Commit:
             totals, *details = change_lines(self.changes, all_of_them=verbose)
             yield f"in {', '.join(self._folders)}: {totals}"
             yield from details
+        if self.context.owner.rank is not None and any(map(_is_rewritten, self.changes)):
+            yield UNDER_LAUNCHER
         yield from self.probed.notes
         for run, _ in self.refusals:
             yield f"not recorded, for the error above: {run.golden}"
@@ -178,7 +181,7 @@ class _Recording:
             for change in changes:
                 change.action = "repaired"
                 change.add_notes([_LOST_WITH_MANIFEST])
-        if rewritten := [x for x in changes if x.action == "added" or x.differences]:
+        if rewritten := [*filter(_is_rewritten, changes)]:
             rewritten[0].add_notes([*self._size_notes(), *_unstable_id_notes(self.manifest.test)])
         return changes
 
@@ -237,6 +240,10 @@ class _Recording:
                 'store="sketch" to store under 1% of that, or track the arrays with Git LFS.',
                 is_warning=True,
             )
+
+
+def _is_rewritten(change: Change) -> bool:
+    return change.action == "added" or bool(change.differences)
 
 
 def _captures(runs: list[TestRun]) -> list[StagedCapture]:

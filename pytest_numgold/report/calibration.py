@@ -31,6 +31,10 @@ class Remark(NamedTuple):
     is_warning: bool = False
 
 
+UNDER_LAUNCHER = (
+    "not calibrated, since a probe can't take a rank's place: the new goldens have the default "
+    "tolerance. Check them with another run."
+)
 TOO_FEW_PROBES = Remark("few", "not calibrated: too few probes ran")
 ONE_DIRECTION = Remark("one", "measured with one direction of rounding, which overstates the noise")
 

@@ -204,7 +204,7 @@ def conclusion(found: MovedValues, *, strict: bool) -> Iterator[str]:
         return
     if review.staleness:
         yield stale_text(review.staleness) + (
-            "" if strict else " With --golden-strict, this fails the run."
+            "" if strict else " Only golden_strict = false lets this pass."
         )
     if not review.has_compared:
         yield "The review failed, because it compared nothing."
@@ -213,7 +213,7 @@ def conclusion(found: MovedValues, *, strict: bool) -> Iterator[str]:
     elif review.has_failed(strict=strict) and review.verdicts:
         yield "The review failed. Look at what it lists first, and check that the move is meant."
     elif Verdict.UNDECIDED in review.verdicts:
-        yield "Look at what is undecided. With --golden-strict, it fails the run."
+        yield "Look at what is undecided. Only golden_strict = false lets it pass."
 
 
 def _advice(found: MovedValues) -> Iterator[str]:
@@ -231,7 +231,7 @@ def _advice(found: MovedValues) -> Iterator[str]:
     elif by_code:
         yield (
             "Next: the edits only change the rounding, but by more than the tolerance allows. "
-            "Record the result with --regen-goldens --calibrate-goldens."
+            "Record the result with --regen-goldens."
         )
     for cause, advice in _ADVICE.items():
         if any(move.cause is cause for move in explained):

@@ -37,7 +37,7 @@ def notice_lines(results: Sequence[TestRun], *, strict: bool) -> Iterator[str]:
     notices = notices_by_test(results)
     if gaps := [(test, notice) for test, notice in notices if notice.is_gap]:
         tests = words.count(len(dict(gaps)), "test")
-        advice = "" if strict else " (--golden-strict makes this a failure)"
+        advice = "" if strict else " (golden_strict = false lets this pass)"
         yield f"not checked in full, in {tests}{advice}:"
         for test, notice in gaps:
             yield from _lines(f"  {test}: ", notice)

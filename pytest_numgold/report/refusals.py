@@ -8,8 +8,8 @@ from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.store.staged import StagedCapture
 
 CALIBRATION_ADVICE = (
-    "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens or "
-    "golden_calibrate = true. If the difference is expected, pass tol= or floor= to cover it."
+    "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens. "
+    "If the difference is expected, pass tol= or floor= to cover it."
 )
 
 

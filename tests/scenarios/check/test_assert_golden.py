@@ -258,8 +258,8 @@ def test_a_run_with_no_golden_is_silent_and_light(project):
 @pytest.mark.parametrize("has_ini", [True, False])
 def test_the_key_is_the_same_from_any_folder_and_at_any_width(project, has_ini, monkeypatch):
     if not has_ini:
-        (project.root / "pytest.ini").unlink()
-    project.write(ARRAY_TEST, "tests/test_it.py").record("--widths", "1")
+        project.without_settings()
+    project.write(ARRAY_TEST, "tests/test_it.py").record("--widths", "1", fresh=not has_ini)
     monkeypatch.chdir("tests")
     project.run().expect("1 check", passed=1)
     assert "tests/test_it/test_array.json" in project.stored()

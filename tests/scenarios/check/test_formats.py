@@ -61,7 +61,7 @@ def libraries(version):
 @pytest.fixture
 def frozen(libraries, project, version):
     shutil.copytree(FORMATS / version, project.root, dirs_exist_ok=True)
-    return project
+    return project.ini("")
 
 
 @pytest.mark.parametrize("mode", ["auto", "bitwise", "tolerance"])

@@ -1,10 +1,11 @@
-"""Checks that didn't happen are said aloud, and fail under --golden-strict."""
+"""Checks that didn't happen fail their tests, and are said aloud even if they may pass."""
 
 import sys
 
 import pytest
 
 FORK = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+LENIENT = ("-o", "golden_strict=false")
 IMPORTS = """
 import contextlib, multiprocessing, threading
 from concurrent.futures import ThreadPoolExecutor
@@ -54,15 +55,15 @@ def summary_of(run):
 
 
 @pytest.mark.parametrize(("body", "words"), GAPS.values(), ids=GAPS)
-def test_each_gap_is_named_and_fails_only_under_strict(project, body, words):
+def test_each_gap_fails_and_is_named_even_if_it_may_pass(project, body, words):
     project.write(f"{IMPORTS}\ndef test_gap():\n    {body}").record("-W", "ignore")
-    assert "not checked" not in project.run("--golden-strict").expect("passed")
-    run = project.run("-q", "-W", "ignore", GAP=1)
+    assert "not checked" not in project.run().expect("passed")
+    run = project.run("-q", "-W", "ignore", *LENIENT, GAP=1)
     assert run.code == 0, run
     assert "not checked in full, in 1 test" in run
     assert "test_it.py::test_gap: " in summary_of(run)
     assert words in summary_of(run)
-    strict = project.run("--golden-strict", "-rfE", "-W", "ignore", GAP=1)
+    strict = project.run("-rfE", "-W", "ignore", GAP=1)
     assert strict.code == 1
     assert "golden_strict: this test wasn't checked in full" in strict
     assert "FAILED test_it.py::test_gap" in strict or "ERROR test_it.py::test_gap" in strict
@@ -75,19 +76,21 @@ def test_each_gap_is_named_and_fails_only_under_strict(project, body, words):
 )
 def test_under_any_selection(project, arguments):
     project.write(f"{IMPORTS}\ndef test_gap(): GAP or assert_golden(1)").record()
-    run = project.run("-q", *arguments, GAP=1)
+    run = project.run("-q", *LENIENT, *arguments, GAP=1)
     assert (run.code, run.text.count("test_gap: the test passed without reaching")) == (0, 1)
 
 
-def test_a_late_thread_under_xdist_and_the_setting(project):
-    project.ini("golden_strict = True  # always")
+def test_a_late_thread_under_xdist_and_the_flag(project):
+    project.ini("golden_strict = False  # unless the flag is given")
     project.write(f"{IMPORTS}\ndef test_gap(): {GAPS['late thread'][0]}").record()
-    project.run("-p", "xdist", "-n1", GAP=1).expect("outlived the test", passed=3, errors=1)
+    run = project.run("-p", "xdist", "-n1", "--golden-strict", GAP=1)
+    run.expect("outlived the test", passed=3, errors=1)
 
 
 def test_a_thread_that_is_still_waiting_at_the_end_is_named(project):
     project.write(f"{IMPORTS}\ndef test_gap(): threading.Thread(target=late, daemon=True).start()")
-    project.record().expect("test_gap: a thread that calls assert_golden outlived")
+    run = project.run("--regen-goldens")
+    run.expect("test_gap: a thread that calls assert_golden outlived", passed=2, errors=1)
 
 
 def test_a_pool_that_serves_many_tests_is_no_gap(project):
@@ -96,8 +99,8 @@ pool = ThreadPoolExecutor(1)
 
 @pytest.mark.parametrize("n", range(3))
 def test_pooled(n): pool.submit(lambda: assert_golden(n, "a")).result()
-""").record("--golden-strict")
-    project.run("--golden-strict").expect("4 bitwise", passed=4)
+""").record()
+    project.run().expect("4 bitwise", passed=4)
 
 
 @pytest.mark.parametrize(
@@ -111,35 +114,35 @@ def test_pooled(n): pool.submit(lambda: assert_golden(n, "a")).result()
 )
 def test_what_pytest_already_shows_is_no_gap(project, source):
     project.write(IMPORTS + source).record()
-    run = project.run("--golden-strict", GAP=1)
+    run = project.run(GAP=1)
     assert (run.code, "not checked" in run) == (0, False)
 
 
 def test_an_entry_of_another_width_is_missed_only_at_that_width(project):
     project.write("def test_a(): assert_golden(1); width() > 1 + knob('GAP') and assert_golden(2)")
     project.record("--widths", "1,2")
-    project.run("--golden-strict", "--widths", "1,2").expect(passed=2)
-    project.run("--golden-strict", "--widths", "1,2", GAP=1).expect("'#2'", passed=2, errors=1)
+    project.run("--widths", "1,2").expect(passed=2)
+    project.run("--widths", "1,2", GAP=1).expect("'#2'", passed=2, errors=1)
 
 
 def test_an_entry_of_another_device_is_not_missed(project):
     project.write("def test_array(): knob('GAP') or assert_golden(1)").record()
-    project.run("--golden-strict", GAP=1).expect(passed=1, errors=1)
+    project.run(GAP=1).expect(passed=1, errors=1)
     project.edit(lambda data: data["entries"]["#1"]["records"][0].update(device="cuda"))
-    project.run("--golden-strict", GAP=1).expect(passed=1)
+    project.run(GAP=1).expect(passed=1)
 
 
-def test_a_strict_recording_does_not_write_a_test_with_a_gap(project):
+def test_a_recording_does_not_write_a_test_with_a_gap(project):
     project.write(f"""{IMPORTS}
 def test_gap():
     assert_golden(1)
     with contextlib.suppress(Exception): assert_golden(object())
-""").run("--regen-goldens", "--golden-strict").expect(passed=1, failed=1)
+""").run("--regen-goldens").expect(passed=1, failed=1)
     assert list(project.stored_values()) == ["test_it/test_fine.json"]
 
 
 def test_add_never_turns_an_empty_check_into_a_record(project):
-    project.write("""
+    project.ini("golden_strict = false").write("""
         def test_array(): assert_golden(np.array([1.0, 2.0]) * (not knob("BUG")), atol=5)
         def test_hidden(): assert_golden(np.r_[np.pi * 1e14, np.ones(99) * (not knob("BUG"))])
     """).record("--widths", "1").expect("zeros or unrelated values", "hide the rest")

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def monorepo(project):
     for package, folder in (("a", "goldens"), ("b", "data")):
-        project.file(f"{package}/pytest.ini", f"[pytest]\ngolden_dir = {folder}\n")
+        project.ini(f"golden_dir = {folder}", package)
         project.write(ARRAY_TEST, f"{package}/tests/test_{package}.py")
     return project
 

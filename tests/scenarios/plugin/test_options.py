@@ -55,8 +55,8 @@ def test_widths_as_people_type_them(project, widths):
     ids=["ini", "ini in TOML", "native TOML"],
 )
 def test_settings_as_people_write_them(project, name, text):
-    (project.root / "pytest.ini").unlink()
-    project.file(name, text).write(ARRAY_TEST).record().expect(passed=2)
+    project.without_settings().file(name, text).write(ARRAY_TEST)
+    project.record("-o", "golden_calibrate=false").expect(passed=2)
     project.run("--widths", "2", SHIFT=1e-4).expect(passed=1)
     assert (project.root / "my data/g/test_it/test_array.json").exists()
     assert project.numgold("verify") == (0, "1 manifest, 1 array: all sound\n")

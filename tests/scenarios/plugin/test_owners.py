@@ -13,7 +13,7 @@ from pytest_numgold import load_golden
 @pytest.fixture
 def two_projects(project):
     for name in "ab":
-        project.file(f"{name}/pytest.ini", "[pytest]\ngolden_dir = ../goldens")
+        project.ini("golden_dir = ../goldens", name)
         project.write(f"def test_array(): assert_golden({name!r})", f"{name}/test_it.py")
         project.record(name)
     return project
@@ -33,9 +33,11 @@ def test_a_project_prunes_only_its_own(two_projects):
 
 @pytest.mark.parametrize("variable", ["RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"])
 def test_each_rank_has_its_own_entry(project, variable):
+    project.without_settings()
     project.write(f"def test_array(): assert_golden(knob({variable!r}) + knob('SHIFT'))")
     for rank in (1, 0, 2):
-        project.record("--prune-goldens", **{variable: rank})
+        run = project.record("--prune-goldens", **{variable: rank})
+        run.expect("not calibrated, since a probe can't take a rank's place")
     for rank in range(3):
         project.run("--golden-strict", **{variable: rank}).expect("1 bitwise", passed=1)
     project.run(SHIFT=-1, **{variable: 1}).expect(failed=1)

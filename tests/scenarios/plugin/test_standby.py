@@ -29,16 +29,16 @@ def test_fixture(assert_golden):
         pass
 """
     project.file("test_it.py", "def test_plain(): pass\n" + swallowing + LATE)
-    run = project.run(fresh=True)
-    run.expect("there is no golden '#1'", "test_fixture: the assertion #1", passed=2, failed=1)
+    run = project.run(fresh=True).expect("there is no golden '#1'")
+    run.expect("test_fixture: the assertion #1", passed=2, failed=1, errors=1)
 
 
 def test_goldens_of_an_inner_package_are_seen_even_if_no_test_asserts(project):
-    project.file("inner/pytest.ini", "[pytest]").file("inner/test_it.py", LATE).record("inner")
+    project.ini("", "inner").file("inner/test_it.py", LATE).record("inner")
     project.file("a_test.py", "def test_plain(): pass")
     project.run(fresh=True).expect("1 check", passed=2)
     project.file("inner/test_it.py", "def test_late(): pass")
-    project.run(fresh=True).expect("without reaching its recorded", passed=2)
+    project.run(fresh=True).expect("without reaching its recorded", passed=2, errors=1)
 
 
 def test_markers_work_without_any_golden(project):

@@ -165,7 +165,7 @@ def test_a_refused_recording_prunes_nothing_of_its_test(project):
 
 def test_a_folder_outside_the_root_may_hold_another_projects_goldens(project):
     for name in "ab":
-        project.file(f"{name}/pytest.ini", "[pytest]\ngolden_dir = ../goldens")
+        project.ini("golden_dir = ../goldens", name)
         project.write(KEPT, f"{name}/test_{name}.py").record(name)
     assert_keeps(project, "a")
 

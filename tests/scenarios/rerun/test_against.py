@@ -115,7 +115,8 @@ def test_what_the_base_cant_answer_is_counted(branch):
         "the test can't run there",
         "test_it.py::test_code: FileNotFoundError",
         "): bitwise=False",
-        passed=5,
+        passed=4,
+        failed=1,
     )
 
 
@@ -123,9 +124,8 @@ def test_a_base_that_cant_start_shows_why(branch):
     project = branch().file("conftest.py", "import gone_library").commit()
     project.git("branch", "-f", "main")
     project.file("conftest.py", MACHINE_HOOK).run(*AGAINST).expect(
-        "0 bitwise against", "No module named 'gone_library'", passed=1
+        "0 bitwise against", "it wasn't compared with main", "named 'gone_library'", failed=1
     )
-    project.run(*AGAINST, "--golden-strict").expect("it wasn't compared with main", failed=1)
 
 
 def test_a_value_that_doesnt_repeat_isnt_blamed_on_the_code(branch):
@@ -168,7 +168,7 @@ def test_subprocess():
 
 
 def test_a_project_in_a_subfolder_with_a_generated_version(project, log, monkeypatch):
-    project.file("a/pytest.ini", "").file("a/model.py", "import _version\n" + MODEL)
+    project.ini("", "a").file("a/model.py", "import _version\n" + MODEL)
     project.file(".gitignore", "_version.py").file("a/_version.py", "").write(TEST, "a/test_it.py")
     monkeypatch.chdir(project.root / "a")
     project.record()
@@ -183,9 +183,8 @@ def test_an_installed_copy_gives_way_to_the_base_and_must_be_up_to_date(
     monkeypatch.setenv("PYTHONPATH", str(site), os.pathsep)
     branch(TEST, "src/model.py", fresh=True)
     project.file("src/model.py", MOVED)
-    run = project.run(*AGAINST, fresh=True).expect("installed copy of src/model.py", passed=1)
+    run = project.run(*AGAINST, fresh=True).expect("installed copy of src/model.py", failed=1)
     assert "1 bitwise against" not in run
-    project.run(*AGAINST, "--golden-strict", fresh=True).expect(failed=1)
     (site / "model.py").write_text(MOVED)
     project.run(*AGAINST, "--golden-mode=tolerance", fresh=True).expect("code moved", failed=1)
 
@@ -265,7 +264,7 @@ def test_the_base_shares_no_port_lock_mock_or_timeout_with_the_tests(branch, tmp
     """)
     slow = "\nimport time\ntime.sleep(0.6 * ('NUMGOLD_CHECKOUT' in os.environ))"
     project.file("conftest.py", MACHINE_HOOK + slow).commit().git("branch", "-f", "main")
-    flags = ("--golden-strict", "-p", "timeout", "--timeout=0.5")
+    flags = ("-p", "timeout", "--timeout=0.5")
     project.run(*AGAINST, *flags).expect("1 bitwise against", passed=2)
 
 
@@ -317,12 +316,12 @@ def test_a_failure_beyond_tolerance_is_blamed_on_the_code_and_not_the_machine(br
     assert "isn't recorded" not in run
 
 
-def test_strict_takes_the_bits_of_the_base_for_a_check_that_would_be_empty(branch):
+def test_the_bits_of_the_base_stand_in_for_a_check_that_would_be_empty(branch):
     project = branch("def test_array(): assert_golden([1.0, 2.0], tol=2)")
-    project.run("--golden-strict").expect("zeros or unrelated values", failed=1)
-    assert "zeros" not in project.run(*AGAINST, "--golden-strict").expect(passed=1)
-    project.run("--accept-goldens").expect(passed=1)
-    project.run(*AGAINST, "--golden-strict", MACHINE="c").expect("zeros or unrelated", failed=1)
+    project.run().expect("zeros or unrelated values", failed=1)
+    assert "zeros" not in project.run(*AGAINST).expect(passed=1)
+    project.run("--accept-goldens", "-o", "golden_strict=false").expect(passed=1)
+    project.run(*AGAINST, MACHINE="c").expect("zeros or unrelated", failed=1)
 
 
 def test_a_base_that_hangs_is_stopped_and_torn_down(branch, log, monkeypatch):
@@ -340,7 +339,7 @@ def test_a_base_that_hangs_is_stopped_and_torn_down(branch, log, monkeypatch):
             time.sleep(100 * ("NUMGOLD_CHECKOUT" in os.environ))
             assert_golden(1.0)
     """)
-    project.run(*AGAINST, "--golden-strict").expect("it ran for more than", failed=1)
+    project.run(*AGAINST).expect("it ran for more than", failed=1)
     assert log.read_text() == "xxx"
 
 
