@@ -69,7 +69,7 @@ def values(folder):
 
 
 def main(folder):
-    (folder / "pytest.ini").write_text("[pytest]\n")
+    (folder / "pytest.ini").write_text("[pytest]\ngolden_calibrate = false\n")
     (folder / "test_kills.py").write_text(SOURCE)
     record(folder, 1)
     whole, end = record(folder, 0)

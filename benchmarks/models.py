@@ -63,7 +63,7 @@ def calibration(folder):
         assert "discarded" not in output, output
         return seconds
 
-    runs = {"plain": record, "calibrated": lambda: record("-o", "golden_calibrate=true")}
+    runs = {"not calibrated": lambda: record("-ogolden_calibrate=false"), "default": record}
     race("recording two tests at widths 1 and 8", runs)
 
 

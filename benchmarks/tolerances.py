@@ -38,8 +38,8 @@ def run(folder, variables, *flags, bug=-1):
 def check(folder, variables, widths, bug=-1):
     passed = run(folder, variables, f"--widths={widths}", bug=bug)
     if "TORCH_ONLY" not in variables:
-        against = [f"--widths={widths}", "--golden-against=HEAD", "-k", "calibrated"]
-        passed["against"] = run(folder, variables, *against, bug=bug)["calibrated"]
+        against = [f"--widths={widths}", "--golden-against=HEAD", "-k", "default"]
+        passed["against"] = run(folder, variables, *against, bug=bug)["default"]
     return passed
 
 
@@ -56,10 +56,18 @@ def main(folder, device):
     (folder / "pytest.ini").write_text("[pytest]\n")
     here = {"TORCH_ONLY": "1"} if device else {}
     there = here | {"DEVICE": device} if device else UNSEEN
-    by_hand = ["-k", "not default and not calib", *([] if device else ["--regen-all"])]
+    by_hand = ["-k", "not default and not unmeasured", *([] if device else ["--regen-all"])]
     run(folder, here | {"RECORDING": "1"}, "--widths=1", *by_hand)
+    run(
+        folder,
+        here,
+        "--widths=1,8",
+        "--regen-goldens",
+        "-ogolden_calibrate=false",
+        "-k",
+        "unmeasured",
+    )
     run(folder, here, "--widths=1,8", "--regen-goldens", "-k", "default")
-    run(folder, here, "--widths=1,8", "--regen-goldens", "--calibrate-goldens", "-k", "calibrated")
     if not device:
         scoring.commit(folder)
     places = [(there, "1")] if device else [(here, "1,2,3,8"), (OLDEST, "1,2"), (there, "1,3")]
@@ -76,7 +84,7 @@ def main(folder, device):
     alarms = {x: [name for name in names if not all(r[x][name] for r in clean)] for x in recorded}
     for rule in recorded:
         print(f"| {rule} | {len(alarms[rule])} | {len(recorded[rule])} | {len(other[rule])} |")
-    for rule in recorded.keys() & {"default", "calibrated", "against"}:
+    for rule in recorded.keys() & {"default", "unmeasured", "against"}:
         print(f"\n{rule}\n  false alarms: {alarms[rule]}\n  missed: {recorded[rule] + other[rule]}")
 
 

@@ -31,7 +31,8 @@ BY_HAND = {
     "numpy.assert_allclose": lambda a, b: np.testing.assert_allclose(widened(a), widened(b)),
     "torch.testing": torch.testing.assert_close,
 }
-RULES = ["default", "calibrated", *([] if TORCH_ONLY else ["regressions"]), *BY_HAND]
+# "unmeasured" is recorded with golden_calibrate = false.
+RULES = ["default", "unmeasured", *([] if TORCH_ONLY else ["regressions"]), *BY_HAND]
 
 
 def on_device(function, bug):
@@ -60,7 +61,7 @@ def value(request):
 @pytest.mark.parametrize("rule", RULES)
 def test(value, rule, request):
     file = Path(f"{request.node.name}.pt")
-    if rule in ("default", "calibrated"):
+    if rule in ("default", "unmeasured"):
         assert_golden(value)
     elif rule == "regressions":
         arrays = {name: widened(tensor) for name, tensor in value.items()}

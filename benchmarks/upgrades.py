@@ -17,11 +17,19 @@ PEER = "numpy.assert_allclose"
 
 def score(folder, pythons, names):
     shutil.copy(HERE / "upgrades_project.py", folder / "test_rules.py")
-    (folder / "pytest.ini").write_text("[pytest]\ngolden_widths = 1,8\ngolden_strict = true\n")
+    (folder / "pytest.ini").write_text("[pytest]\n")
     chosen = {"WORKLOADS": " ".join(names)}
-    run(folder, chosen | {"RECORDING": "1"}, "--widths=1", "-k", "not default and not calibrated")
-    run(folder, chosen, "--regen-goldens", "-k", "default")
-    run(folder, chosen, "--regen-goldens", "-o", "golden_calibrate=true", "-k", "calibrated")
+    run(folder, chosen | {"RECORDING": "1"}, "--widths=1", "-k", "not default and not unmeasured")
+    run(folder, chosen, "--widths=1,8", "--regen-goldens", "-k", "default")
+    run(
+        folder,
+        chosen,
+        "--widths=1,8",
+        "--regen-goldens",
+        "-ogolden_calibrate=false",
+        "-k",
+        "unmeasured",
+    )
     return [
         [run(folder, chosen | bug, "--widths=2", python=python) for bug in ({}, {"BUG": "1"})]
         for python in pythons
@@ -40,8 +48,8 @@ def report(title, results, names):
         print(f"| {rule} | {len(alarms)} | {len(missed)} | {len(fair)} |")
         lists[rule] = alarms, missed
     print(
-        "\ncalibrated, by Python and workload\n  false alarms: {}\n  missed: {}".format(
-            *lists["calibrated"]
+        "\ndefault, by Python and workload\n  false alarms: {}\n  missed: {}".format(
+            *lists["default"]
         )
     )
 

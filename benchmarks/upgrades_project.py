@@ -24,7 +24,7 @@ def result(request):
     return function("BUG" in os.environ), options
 
 
-@pytest.mark.parametrize("rule", ["default", "calibrated", *PEERS])
+@pytest.mark.parametrize("rule", ["default", "unmeasured", *PEERS])
 def test(result, rule, request):
     value, options = result
     if rule not in PEERS:

@@ -55,6 +55,7 @@ def test_other_arguments_need_a_new_recording(project):
     project.write(source()).record()
     project.write(IMPORTS + "@golden_given(2, y=st.text())\ndef test_array(y): return y")
     project.run().expect("holds inputs for n, x", failed=1)
+    project.paste(project.run("--regen-goldens"))  # it deletes the examples that are left over
     project.record()
     project.run().expect(passed=1)
 

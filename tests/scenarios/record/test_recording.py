@@ -124,7 +124,12 @@ def test_setup_only_records_nothing(project):
 
 def test_recording_deletes_no_golden(project):
     project.write("def test_array(): assert_golden(1, 'a'); assert_golden(2, 'b')").record()
-    project.write("def test_array(): assert_golden(3, 'a')").record()
+    project.write("def test_array(): assert_golden(3, 'a')")
+    project.run("--regen-goldens").expect(
+        "numgold rm test_it.py::test_array --entry b", errors=1, passed=1
+    )
+    assert load_golden(project.path()) == {"a": 1, "b": 2}
+    project.record("-o", "golden_strict=false")
     assert load_golden(project.path()) == {"a": 3, "b": 2}
 
 
