@@ -1,4 +1,4 @@
-"""Assertions between live values. They need no golden, and work outside pytest too."""
+"""These assertions compare live values. They need no golden, and work outside pytest too."""
 
 import os
 import warnings
@@ -101,17 +101,20 @@ def assert_agrees(
 def _without_extra_points(
     failures: list[Difference], actual: Leaves, expected: Leaves
 ) -> list[Difference]:
-    """Two traces agree if their pairs of points do, and the points without a partner may be extra.
+    """Return the failures, or none if two traces differ only in extra points.
 
-    Those are the no-ops; or, of two implementations with other names, all but their last points.
+    Extra points are the no-ops; or, of two implementations with other names, all but their last
+    points.
     """
     if not (has_trace(actual) and has_trace(expected)) or any(
         x.problem not in UNPAIRED for x in failures
     ):
         return failures
-    is_renamed, unchecked = any(x.problem == RENAMED for x in failures), []
+    is_renamed = any(x.problem == RENAMED for x in failures)
+    unchecked = []
     for found in (x for x in failures if x.problem != RENAMED):
-        side, path = actual if found.problem == NEW else expected, found.path.rstrip()
+        side = actual if found.problem == NEW else expected
+        path = found.path.rstrip()
         points = [x for x, leaf in side.items() if leaf.is_point]
         if path not in points:
             return failures
@@ -131,7 +134,7 @@ def _without_extra_points(
 def _note_agreement(
     actual: Leaves, expected: Leaves, options: Options, environment: Environment, *, failed: bool
 ) -> None:
-    """For `--golden-explain`, whose reruns need both values."""
+    """Keep both values for `--golden-explain`, whose reruns need them."""
     test = current.running
     if not (test and test.context.settings.explain and test.context.staging):
         return
@@ -167,7 +170,10 @@ def assert_unchanged(value: object) -> Iterator[None]:
 
 
 def _remember(leaves: Leaves) -> tuple[Leaves, dict[str, tuple[str, tuple[int, ...], str]]]:
-    copies, identities, room = {}, {}, _MOST_COPIED_BYTES
+    """Return copies of as many arrays as there is room for, and the identities of the rest."""
+    copies = {}
+    identities = {}
+    room = _MOST_COPIED_BYTES
     for path, leaf in leaves.items():
         if leaf.array.nbytes <= room:
             copies[path] = leaf.copy()
@@ -225,7 +231,7 @@ def assert_reproducible(
 
 
 def _require_a_pool_to_follow() -> None:
-    """Accelerate keeps its width, and on macOS it may be the only pool that NumPy has."""
+    """Refuse to compare widths where only Accelerate, which keeps its own, has threads."""
     if "accelerate" not in fixed_widths():
         return
     text = "assert_reproducible can't change the width of Accelerate, which NumPy uses here"
@@ -239,7 +245,7 @@ def _require_a_pool_to_follow() -> None:
 
 
 def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Comparison) -> Leaves:
-    """The result that `fn` gave every time."""
+    """Return the result that `fn` gave every time, or fail."""
     result = fn()
     if result is None:
         raise TypeError("the function returned None: return the result that should repeat")
@@ -308,7 +314,8 @@ def assert_batch_invariant(fn: Callable[..., object], *inputs: Any) -> None:
         alone = flatten(run(slice(row, row + 1)))
         if failures := Comparison().run_live(alone, _row_of(batch, alone, row, size), bitwise=True):
             is_wrong = not all(found.tolerated for found in failures)
-            worst = (row, failures) if is_wrong or not worst else worst
+            if is_wrong or not worst:
+                worst = (row, failures)
             if is_wrong:
                 break
     if worst:
@@ -335,7 +342,7 @@ def _lengths(value: Any) -> Iterator[int]:
 
 
 def _rows(value: Any, rows: slice) -> Any:
-    """Copies, since the function may write to its inputs."""
+    """Return copies of some rows, since the function may write to its inputs."""
     if _is_batched(value):
         return value[rows].clone() if is_tensor(value) else value[rows].copy()
     if isinstance(value, Mapping):
@@ -346,8 +353,9 @@ def _rows(value: Any, rows: slice) -> Any:
 
 
 def _row_of(batch: Leaves, alone: Leaves, row: int, size: int) -> Leaves:
-    """A list of arrays has an item for each row, and any other array has rows of its own."""
-    rows, is_checked = {}, False
+    """Return one row of a batch: an item of a list of arrays, or a slice of any other array."""
+    rows = {}
+    is_checked = False
     for path, leaf in alone.items():
         whole = batch.get(path, leaf)
         head, bracket, tail = path.partition("[0]")
@@ -371,6 +379,7 @@ def _row_of(batch: Leaves, alone: Leaves, row: int, size: int) -> Leaves:
 
 
 def fail_explained(explain: Callable[[], Explanation], *lines: str) -> NoReturn:
+    """Raise an AssertionError of these lines, with what a search for the cause finds."""
     explanation = Explanation()
     try:
         if not Instrument.is_active:

@@ -14,11 +14,13 @@ from pytest_numgold.report.explanations import EXPLAIN_ADVICE
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.keys import keys_for
 
 SOURCE = "spread between widths"
 EXPECTED_ADVICE = "Next: if the difference is expected, pass tol= or floor= to cover it."
 # Other machines split a sum in yet other places, so they get this many times the widths' spread.
 _MARGIN = 4
+_MOST_KEYS = 10  # where more parts vary, it is the result itself that does
 _CONVENTIONS = (
     Pattern.FLIPPED_SIGNS,
     Pattern.PHASES,
@@ -30,6 +32,7 @@ _CONVENTIONS = (
 
 
 def refuse_unrepeatable(runs: Sequence[StagedCapture]) -> None:
+    """Refuse a value of which two runs in one environment gave other bits."""
     for first, second in combinations(runs, 2):
         repeats = not (first.digests and second.digests) or first.digests == second.digests
         if not repeats and matches(first.environment, second.environment):
@@ -37,9 +40,20 @@ def refuse_unrepeatable(runs: Sequence[StagedCapture]) -> None:
                 first.case,
                 f"{first.name!r} varies from run to run: two runs in one environment (width "
                 f"{width_of(first.environment)}) gave other bits.\n"
+                f"{_varying_parts(first, second)}"
                 f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as the marker "
                 "deterministic does. If only its last bits vary, pass bitwise=False.",
             )
+
+
+def _varying_parts(first: StagedCapture, second: StagedCapture) -> str:
+    """Return a line with the `ignore` to paste, where only a few parts of a value vary."""
+    paths = first.digests | second.digests
+    varying = [path for path in paths if first.digests.get(path) != second.digests.get(path)]
+    keys = keys_for(varying, paths)
+    if not 0 < len(keys) <= _MOST_KEYS:
+        return ""
+    return f"If what varies is no result, as a time or an address isn't, add ignore={keys!r}.\n"
 
 
 def is_rounding(found: Difference) -> bool:

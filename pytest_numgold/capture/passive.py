@@ -1,4 +1,4 @@
-"""The numbers of a value that no test has asked to store, read without any effect on it.
+"""This module reads the numbers of a value that no test has asked to store, without any effect.
 
 No iterator is consumed, no lazy value is computed, and no property or `__getitem__` is called.
 """
@@ -18,7 +18,7 @@ from pytest_numgold.values.leaf import Leaf, Leaves, Points
 from pytest_numgold.values.packing import LONGEST_RECORD
 from pytest_numgold.values.walk import MARKS, Walk
 
-MOST_PARTS = 2000
+MOST_PARTS = 2000  # of one value, so that a large graph of objects doesn't slow every call
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, type(None))
 _INERT = (*_SCALARS, np.ndarray, dict, list, tuple, Points, *MARKS)
@@ -26,12 +26,15 @@ _NO_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
 
 
 class Reading(NamedTuple):
+    """A reading holds what could be read of one value, and says what couldn't."""
+
     leaves: Leaves  # empty if it holds no number. An attribute's path has a dot, as in `[0].area`
     unreadable: set[str]  # the types that were passed over
     is_cut: bool
 
 
 def read_passively(value: object) -> Reading:
+    """Read the numbers of a value, and of its public attributes."""
     walk = _PassiveWalk()
     walk.visit(value, "", "cpu")
     has_numbers = any(leaf.dtype not in OBJECT_DTYPES for leaf in walk.leaves.values())
@@ -39,6 +42,8 @@ def read_passively(value: object) -> Reading:
 
 
 class _PassiveWalk(Walk):
+    """This walk passes over each part that it can't read without running its code."""
+
     def __init__(self, *, modules: bool = True) -> None:
         super().__init__(modules=modules)
         self.unreadable: set[str] = set()
@@ -86,7 +91,7 @@ class _PassiveWalk(Walk):
                 self.visit(item, f"{path}.{name}", "cpu")
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
-        """A short one stays apart, so that a time in (loss, seconds) doesn't hide the loss."""
+        """Keep a short one apart, so that a time in (loss, seconds) hides no loss."""
         is_series = self.in_structure or (len(items) > LONGEST_RECORD and _are_scalars(items))
         if not (is_series and self._as_arrays(items, path, device)):
             for index, item in enumerate(items[: self.room + 1]):
@@ -96,7 +101,7 @@ class _PassiveWalk(Walk):
         self._exact_string(value, path)
 
     def add(self, path: str, leaf: Leaf) -> None:
-        """Text counts only where it labels numbers."""
+        """Add an array. Text counts only where it labels numbers."""
         if leaf.dtype not in ("str", "bytes", "none") or self.in_structure:
             super().add(path, leaf)
 
@@ -110,6 +115,8 @@ def _as_plain(value: Any) -> Any:
         return dict(dict.items(value))
     if issubclass(cls, float):
         return float.__float__(value)
+    if issubclass(cls, int):
+        return int.__int__(value)
     if issubclass(cls, np.ndarray):
         base = next(x for x in cls.__mro__ if x.__module__.partition(".")[0] == "numpy")
         return np.ndarray.view(value, base)
@@ -128,14 +135,14 @@ def _is_module(cls: type) -> bool:
 
 
 def _are_scalars(items: Sequence[Any]) -> bool:
-    """Or rows of them."""
+    """Tell whether the items are scalars, or rows of them."""
     if set(map(type, items)) <= {list, tuple}:
         items = list(chain.from_iterable(items))
     return all(issubclass(cls, _SCALARS) for cls in set(map(type, items)))
 
 
 def _stored_attributes(value: object) -> dict[str, Any]:
-    """None of an object of Python's own, such as a mock, a logger or a generator."""
+    """Return the public attributes, except of a tool such as a mock or a logger."""
     cls = type(value)
     is_record = dataclasses.is_dataclass(cls)
     return libraries.public_attributes(value) if is_record or not libraries.is_standard(cls) else {}

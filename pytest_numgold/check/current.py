@@ -1,4 +1,4 @@
-"""The test that is running, as the plugin describes it to the assertions. Imports no NumPy."""
+"""The plugin describes the running test to the assertions here. This module imports no NumPy."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-_LONGEST_NAME = 200
+_LONGEST_NAME = 200  # a longer one is more likely a value in the wrong place
 
 
 class Repeat(NamedTuple):
-    """One of the runs of a test under `--golden-repeat`."""
+    """A repeat is one of the runs of a test under `--golden-repeat`."""
 
     values: dict[str, Leaves]  # of the first run; shared by all
     is_last: bool  # only the last is checked against the golden
 
 
 class Collected:
-    """The tests of this run that one goldens folder serves, selected or not."""
+    """These are the tests of this run that one goldens folder serves, selected or not."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -49,6 +49,8 @@ class Collected:
 
 
 class RunningTest:
+    """This holds one run of one test, and collects what its assertions find."""
+
     def __init__(
         self,
         collected: Collected,
@@ -59,10 +61,14 @@ class RunningTest:
         marked: Callable[[], list[Options]],
         repeat: Repeat | None,
     ) -> None:
-        """`key` is that of its golden, which the cases of `golden(across=...)` share."""
-        self.collected, self.context = collected, collected.context
-        self.key, self.case, self.width = key, case, width
-        self.marked, self.repeat = marked, repeat
+        """Start a test. `key` names its golden, which the cases of `across` share."""
+        self.collected = collected
+        self.context = collected.context
+        self.key = key
+        self.case = case
+        self.width = width
+        self.marked = marked
+        self.repeat = repeat
         self.spawning = Spawning(width)
         self.wide_fixtures: list[str] = []
         self.process = os.getpid()
@@ -90,21 +96,24 @@ class RunningTest:
 
     @property
     def manifest(self) -> Manifest | None:
-        """No `cached_property`, whose source would fill the report of a damaged golden."""
+        """Return the test's manifest, or None if it has none.
+
+        This is no `cached_property`, whose source would fill the report of a damaged golden.
+        """
         if not self._manifests:
             with real_files():
                 self._manifests.append(self.context.folder.manifest_of(self.key))
         return self._manifests[0]
 
     def may_have_unreached_entries(self) -> bool:
-        """Without reading a manifest, since most tests of a project may have none."""
+        """Tell that without reading a manifest, since most tests may have none."""
         if self._manifests:
             return bool(self.manifest and self.manifest.entries.keys() - self.names.keys())
         files = self.context.files
         return self.context.has_goldens and files.size(manifest_path(self.key)) is not None
 
     def entry(self, name: str) -> Entry | None:
-        """What the assertion of this name is checked against."""
+        """Return the entry that the assertion of this name is checked against."""
         return self.context.owner.find(name, self.manifest) if self.manifest else None
 
     def environment(self, devices: set[str]) -> Environment:
@@ -132,12 +141,13 @@ class RunningTest:
             self._thread_failure = error
 
     def raise_thread_failure(self) -> None:
-        failure, self._thread_failure = self._thread_failure, None
+        failure = self._thread_failure
+        self._thread_failure = None
         if failure:
             raise failure
 
     def claim(self, name: str | None) -> str:
-        """The entry that an assertion of this name uses."""
+        """Reserve and return the name of the entry that an assertion uses."""
         if self.wide_fixtures:
             raise GoldenError(
                 f"assert_golden was called in the fixture {self.wide_fixtures[-1]!r}, which "
@@ -174,16 +184,18 @@ running: RunningTest | None = None
 
 
 def require_test(caller: str) -> RunningTest:
+    """Return the running test, or raise if the caller doesn't belong to one."""
     if running is None and before_assertions:
         before_assertions[-1]()
-    test, watcher = running, threads.in_this_process()
-    if test.process != os.getpid() if test else not watcher:
+    test = running
+    watcher = threads.in_this_process()
+    is_in_child = test.process != os.getpid() if test else watcher is None
+    own_thread = test.thread if test else threading.main_thread()
+    if is_in_child:
         threads.tell_parent()
         if test:
             raise GoldenError(f"{caller} was called in a child process: return the value")
-    elif watcher and threading.current_thread() is not (
-        test.thread if test else threading.main_thread()
-    ):
+    elif watcher and threading.current_thread() is not own_thread:
         origin = watcher.origin_of_this_thread()
         if not test or origin:
             watcher.note_late(origin)
@@ -200,7 +212,7 @@ def require_test(caller: str) -> RunningTest:
 
 
 def agreement_names(number: int) -> tuple[str, str]:
-    """Return the names of the expected and the actual value of one call of `assert_agrees`."""
+    """Return the names of the expected and the actual value. No golden's has a tab."""
     return f"assert_agrees #{number}, expected", f"assert_agrees #{number}, actual"
 
 

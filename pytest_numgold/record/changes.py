@@ -62,9 +62,12 @@ def describe_change(
     if (was.whole, was.parts) != (now.whole, now.parts):
         comparison = comparison._replace(rules=was._replace(up_to=comparison.rules.up_to))
     absent = _absent(old, new) if may_lack_arrays else []
-    if moved is None:
+    is_converted = old.entry.format < new.entry.format
+    if is_converted and new.entry.converted_from == old.entry.reference:
+        absent, moved = [], []
+    elif moved is None:
         moved = absent or differences(new, old, comparison._replace(advises=False))
-    if old.entry.format < new.entry.format:
+    if is_converted:
         moved = [found for found in moved if found.problem != NEW]
     change.differences = moved
     if change.traced and change.differences:
@@ -76,7 +79,7 @@ def describe_change(
         *_listed("added", new, [x for key, x in after.items() if key not in before]),
         *_listed("dropped", old, [x for key, x in before.items() if key not in after]),
     ]
-    if not change.differences:
+    if not (change.differences or is_converted):
         change.notes += _listed("other bits at", new, rerecorded)
     change.add_notes(_asked_notes(name, old.entry, new.entry, comparison.defaults))
     change.add_notes(_tolerance_notes(name, old.entry, new.entry))

@@ -24,8 +24,8 @@ class GoldensFolder(NamedTuple):
     folder: Path
 
 
-class Place(NamedTuple):
-    """A place is a test file or a folder of them, as one goldens folder names it."""
+class Home(NamedTuple):
+    """A home is the goldens folder that serves a test file, and its name for that file."""
 
     goldens: GoldensFolder
     file: str  # as its keys name it
@@ -75,22 +75,22 @@ class Layout:
         self._goldens_at = cache(self._other_goldens_at)
         self._shipped_in = cache(lambda x: [y.parent for y in x.glob(f"*/{names.ENVIRONMENTS}")])
 
-    def _place_of(self, path: Path) -> Place:
+    def _place_of(self, path: Path) -> Home:
         """Return where a path has goldens already, or else the nearest project's place."""
-        own = Place(self.main, path_from(self.main.root, path))
+        own = Home(self.main, path_from(self.main.root, path))
         if self.is_only or own.has_goldens:
             return own
         roots = (path, *path.parents) if path.is_dir() else path.parents
         folders = filter(None, map(self._goldens_at, roots))
-        around = [Place(goldens, _relative(goldens.root, path)) for goldens in folders]
+        around = [Home(goldens, _relative(goldens.root, path)) for goldens in folders]
         # Its goldens may be named by the path through a link to the root.
-        linked = Place(self.main, _relative(self.main.root, path))
+        linked = Home(self.main, _relative(self.main.root, path))
         for place in chain([linked], around, self._shipped(path)):
             if place.has_goldens:
                 return place
         for place in around:
             inner = path_from(self.main.root, place.goldens.root)
-            if not inner.startswith("..") and not Place(self.main, inner).has_goldens:
+            if not inner.startswith("..") and not Home(self.main, inner).has_goldens:
                 return place
         return own
 
@@ -99,7 +99,7 @@ class Layout:
             return goldens_at(root) if path_from(self.main.root, root) else None
         return None
 
-    def _shipped(self, path: Path) -> Iterator[Place]:
+    def _shipped(self, path: Path) -> Iterator[Home]:
         """Yield the places inside packages. Their keys may start above one, as at `src`."""
         packages = [x for x in path.parents if (x / "__init__.py").is_file()]
         for folder in (x for package in packages for x in self._shipped_in(package)):
@@ -108,4 +108,4 @@ class Layout:
                 for above in ("", "*/", "*/*/"):
                     for found in folder.glob(above + names.file_folder(file)):
                         start = found.relative_to(folder).parts[: above.count("/")]
-                        yield Place(GoldensFolder(root, folder), "/".join([*start, file]))
+                        yield Home(GoldensFolder(root, folder), "/".join([*start, file]))

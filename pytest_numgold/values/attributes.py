@@ -59,7 +59,7 @@ _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _DIGEST_LENGTH = 32  # hexadecimal digits, as in the digest of an array
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """This says where in a value an object lies."""
 
     ancestors: Collection[int]  # the ids of the parts that hold it, whose numbers count already
@@ -110,7 +110,7 @@ def is_native(cls: type) -> bool:
     )
 
 
-def of_object(value: object, place: Place) -> dict[str, Any] | None:
+def of_object(value: object, position: Position) -> dict[str, Any] | None:
     """Return the attributes that count of a plain object, or None if it can't be read."""
     if isinstance(value, _IN_MEMORY):
         return {"value": value.getvalue()}
@@ -120,12 +120,12 @@ def of_object(value: object, place: Place) -> dict[str, Any] | None:
     shown = _read(value, [*names, *_native_fields(class_of(value))])
     if is_instance(value, "torch.nn", "Module"):
         shown |= _members_of_module(value)
-    counted = _counted(value, shown, shown.values(), place)
-    if is_native(class_of(value)) and not _Search(place).finds_numbers(counted):
+    counted = _counted(value, shown, shown.values(), position)
+    if is_native(class_of(value)) and not _Search(position).finds_numbers(counted):
         state = _pickled_state(value)
         if state is _UNREADABLE:
             return counted or None
-        if _Search(place).finds_numbers(state):
+        if _Search(position).finds_numbers(state):
             counted["_state"] = state
     return counted
 
@@ -147,14 +147,14 @@ def would_be_lost(scalar: object) -> bool:
     return not converters.find(class_of(scalar)) and bool(stored_attributes(scalar))
 
 
-def beside(value: object, fields: Mapping[Any, Any], place: Place) -> dict[str, Any]:
+def beside(value: object, fields: Mapping[Any, Any], position: Position) -> dict[str, Any]:
     """Return the attributes that count of an object that also has fields or items."""
     if not (stored := stored_attributes(value)):
         return {}
     shown = _read(value, _accessors(value, stored))
     is_masked = is_instance(value, "numpy.ma", "MaskedArray")
     others = {}
-    for name, item in _counted(value, shown, shown.values(), place).items():
+    for name, item in _counted(value, shown, shown.values(), position).items():
         if is_masked and hasattr(np.ma.MaskedArray, name.lstrip("_")):
             continue  # NumPy's own, such as the mask
         if name not in fields:
@@ -178,12 +178,12 @@ def _holds_items(attribute: object, container: Any) -> bool:
     return set(map(id, items)) == set(map(id, own))
 
 
-def beside_numbers(value: object, numbers: Array, place: Place) -> dict[str, Any]:
+def beside_numbers(value: object, numbers: Array, position: Position) -> dict[str, Any]:
     """Return the attributes that count of an object that gives its numbers as an array."""
     if not (stored := stored_attributes(value)):
         return {}
     shown = _read(value, _accessors(value, stored))
-    counted = _counted(value, shown, [numbers, *shown.values()], place)
+    counted = _counted(value, shown, [numbers, *shown.values()], position)
     return {
         name: item
         for name, item in counted.items()
@@ -192,7 +192,7 @@ def beside_numbers(value: object, numbers: Array, place: Place) -> dict[str, Any
 
 
 def _counted(
-    value: object, shown: dict[str, Any], known: Collection[Any], place: Place
+    value: object, shown: dict[str, Any], known: Collection[Any], position: Position
 ) -> dict[str, Any]:
     counted = {}
     # They are read after the properties, which may fill a cache, so that a second walk agrees.
@@ -200,8 +200,8 @@ def _counted(
         # Nothing is lost with None, since the attribute is a new part as soon as it is set.
         if item is None:
             continue
-        is_public = not (place.is_private or is_private(name))
-        if is_public or _Search(place, known).finds_numbers(item):
+        is_public = not (position.is_private or is_private(name))
+        if is_public or _Search(position, known).finds_numbers(item):
             counted[name] = item
     return counted
 
@@ -272,9 +272,9 @@ def _pickled_state(value: object) -> Any:
 class _Search:
     """A search looks through one attribute for an array or a float that isn't known yet."""
 
-    def __init__(self, place: Place, known: Collection[Any] = ()) -> None:
+    def __init__(self, position: Position, known: Collection[Any] = ()) -> None:
         self._known_arrays = [item for item in known if isinstance(item, np.ndarray)]
-        self._seen = {*place.ancestors, *map(id, known)}
+        self._seen = {*position.ancestors, *map(id, known)}
         self._alive: list[Any] = []  # so that no other object gets an id of `_seen`
 
     def finds_numbers(self, start: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Dtypes by the names that manifests use."""
+"""This module knows dtypes by the names that manifests use."""
 
 import math
 import warnings
@@ -21,7 +21,7 @@ X87_NAMES = (
 
 
 class FloatFormat(NamedTuple):
-    """The limits of a floating-point dtype, or of each part of a complex one."""
+    """These are the limits of a floating-point dtype, or of each part of a complex one."""
 
     name: str
     eps: float
@@ -42,7 +42,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The dtype that holds `name` in memory. Raises TypeError for a name unknown here."""
+    """Return the dtype that holds `name` in memory. An unknown name raises TypeError."""
     if name in OBJECT_DTYPES:
         return np.dtype(object)
     if name in X87_NAMES:
@@ -64,7 +64,7 @@ def is_extension(dtype: np.dtype[Any]) -> bool:
 
 @cache
 def float_format(name: str) -> FloatFormat | None:
-    """None for a dtype that is compared exactly."""
+    """Return the limits of a dtype, or None for one that is compared exactly."""
     if "float" not in name and "complex" not in name:
         return None
     dtype = numpy_dtype(name)
@@ -80,7 +80,7 @@ def float_format(name: str) -> FloatFormat | None:
 
 
 def largest_value(name: str) -> float:
-    """Of a floating-point dtype. Any other counts as unbounded."""
+    """Return the largest value of a floating-point dtype. Any other counts as unbounded."""
     limits = float_format(name)
     return limits.largest if limits else math.inf
 
@@ -95,7 +95,7 @@ def is_number(name: str) -> bool:
 
 @cache
 def arithmetic_dtype(name: str) -> np.dtype[Any]:
-    """A dtype that holds every value of `name`, and that NumPy computes in at full speed."""
+    """Return a dtype that holds every value of `name`, and that NumPy computes fast in."""
     dtype = numpy_dtype(name)
     if float_format(name):
         narrowest = np.dtype(np.complex64 if "complex" in name else np.float32)
@@ -104,5 +104,5 @@ def arithmetic_dtype(name: str) -> np.dtype[Any]:
 
 
 def real_parts(block: Array) -> Array:
-    """A flat contiguous block, with each complex number as two reals."""
+    """Return a flat contiguous block with each complex number as two reals."""
     return block.view(block.real.dtype) if block.dtype.kind == "c" else block

@@ -173,7 +173,7 @@ def key_of(path: str) -> str:
 
 def keys_for(unwanted: Collection[str], paths: Iterable[str]) -> list[str]:
     """Return few keys of `ignore` that leave out the `unwanted` paths and no others, if any do."""
-    kept = [path for path in paths if path not in unwanted]
+    kept = set(paths).difference(unwanted)
     chosen: list[str] = []
     for path in unwanted:
         if matches_any(chosen, path):

@@ -98,8 +98,8 @@ class Walk(NestWalk):
             self._object(value, path)
 
     @property
-    def _place(self) -> attributes.Place:
-        return attributes.Place(self.ancestors, self.in_private)
+    def _position(self) -> attributes.Position:
+        return attributes.Position(self.ancestors, self.in_private)
 
     def _inside_object(self, *, when: bool = True) -> AbstractContextManager[None]:
         if not when:
@@ -136,7 +136,7 @@ class Walk(NestWalk):
 
     def _other_attributes(self, value: Any, path: str, fields: Mapping[Any, Any]) -> None:
         """Add the attributes that an object has beside its fields, items or numbers."""
-        self._object_attributes(attributes.beside(value, fields, self._place), path)
+        self._object_attributes(attributes.beside(value, fields, self._position), path)
 
     def _object_attributes(self, counted: Mapping[str, Any], path: str) -> None:
         for name in sorted(counted):
@@ -148,7 +148,7 @@ class Walk(NestWalk):
         """Add an object that no converter knows, by its numbers if it has some, and attributes."""
         if (numbers := bare_numbers(value)) is not NotImplemented:
             self._array(numbers, path, libraries.device_of(value))
-            self._object_attributes(attributes.beside_numbers(value, numbers, self._place), path)
+            self._object_attributes(attributes.beside_numbers(value, numbers, self._position), path)
             if attributes.is_native(attributes.class_of(value)) and not isinstance(
                 value, np.generic
             ):
@@ -158,7 +158,7 @@ class Walk(NestWalk):
         elif id(value) in self.objects:
             # Walking it again would take exponential time in a mesh or a graph.
             self._label(f"the same as value{self.objects[id(value)][1]}", path)
-        elif (counted := attributes.of_object(value, self._place)) is None:
+        elif (counted := attributes.of_object(value, self._position)) is None:
             raise unsupported(value, path)
         elif counted:
             self.objects[id(value)] = (value, path)
@@ -173,7 +173,7 @@ class Walk(NestWalk):
             raise unsupported(value, path)
         leaf_count = len(self.leaves)
         ignored_count = len(self.ignored)
-        self._object_attributes(attributes.of_object(value, self._place) or {}, path)
+        self._object_attributes(attributes.of_object(value, self._position) or {}, path)
         has_numbers = any(
             is_number(leaf.dtype) and leaf.dtype != "bool"
             for leaf in self._last(leaf_count).values()

@@ -18,8 +18,12 @@ import pydantic
 import pytest
 import torch
 
+from one_golden import KEY, OneGolden
 from pytest_numgold import register_type
+from pytest_numgold.calibration.spread import refuse_unrepeatable
 from pytest_numgold.capture.passive import read_passively
+from pytest_numgold.check.capture import stage
+from pytest_numgold.errors import CaseError
 from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.values import converters
 from pytest_numgold.values.encoding import identity
@@ -246,13 +250,14 @@ def test_an_object_without_numbers_is_refused():
         flatten(Plain(name="a", _count=3))
 
 
-@pytest.mark.parametrize("base", [list, tuple, Pair, dict, set, np.ndarray, float, object])
+@pytest.mark.parametrize("base", [list, tuple, Pair, dict, set, np.ndarray, float, int, object])
 def test_a_review_runs_no_code_of_a_subclass(base):
     calls = []
-    methods = "__getitem__ __iter__ __len__ __contains__ __getattr__ items values keys __float__"
+    methods = "__getitem__ __iter__ __len__ __contains__ __getattr__ items values keys __ge__"
+    methods += " __float__ __index__"
     members = {x: lambda *_, name=x: calls.append(name) for x in methods.split()}
     cls = type("Loud", (base,), members | {"x": property(lambda _: calls.append("x"))})
-    arguments = {Pair: (1.5, 2.5), dict: ({"a": 1.5},), float: (1.5,), object: ()}
+    arguments = {Pair: (1.5, 2.5), dict: ({"a": 1.5},), float: (1.5,), int: (1,), object: ()}
     value = X.view(cls) if base is np.ndarray else cls(*arguments.get(base, ([1.5],)))
     value.extra, value._x = 2.5, X
     reading = read_passively([value])
@@ -267,3 +272,16 @@ def test_format_3_claims_to_be_whole_only_where_it_is(kind):
     holder = having(HOLDERS[kind](), "_extra", 3 * X)
     for value in (holder, [holder, holder], "two\nlines"):
         assert not flatten_as(3, {"plain": plain, "other": value}).is_whole
+
+
+def test_a_part_that_does_not_repeat_is_refused_with_the_ignore_that_works(tmp_path):
+    def refuse(**options):
+        golden = OneGolden(tmp_path)
+        fits = (Plain(x=X, _times=[n + 0.5] * 2, log=Plain(at=str(n), loss=1.5)) for n in (0, 1))
+        refuse_unrepeatable(
+            [stage(golden.capture(x, "a", **options), golden.staging, KEY) for x in fits]
+        )
+
+    with pytest.raises(CaseError, match=r"add ignore=\['_times', 'log.at'\]"):
+        refuse()
+    refuse(ignore=["_times", "log.at"])
