@@ -1,4 +1,7 @@
-"""`up_to.order` for a table, a labelled array or a sparse matrix, whose rows move whole."""
+"""This module applies `up_to.order` to tables, labelled arrays and sparse matrices.
+
+Their rows move whole, so all the arrays of one table get the same order.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -12,11 +15,16 @@ from pytest_numgold.values.leaf import Leaf, Leaves, Source, gather, whole_shape
 
 __tracebackhide__ = True
 
-_SHAPE, _INDICES, _DATA = "['shape']", "['indices']", "['data']"
+_SHAPE = "['shape']"
+_INDICES = "['indices']"
+_DATA = "['data']"
+
+# It gives the absolute allowance of the array at a path.
+Allowed = Callable[[str], float]
 
 
 def with_whole_rows(rules: Mapping[str, Equivalence], leaves: Leaves) -> dict[str, Equivalence]:
-    """Where all the data of a table has one `Order`, its arrays and labels get a common one."""
+    """Give all the arrays and labels of a table a common rule, if all its data has one `Order`."""
     tables: dict[str, Leaves] = {}
     for path, leaf in leaves.items():
         if leaf.axes:
@@ -28,7 +36,9 @@ def with_whole_rows(rules: Mapping[str, Equivalence], leaves: Leaves) -> dict[st
         if not (isinstance(rule, Order) and all(rules.get(path) == rule for path in data)):
             continue
         if together := _orders(rule, table, members, data):
-            result = {path: x for path, x in result.items() if path not in members} | together
+            for path in members:
+                result.pop(path, None)
+            result.update(together)
     return result
 
 
@@ -37,7 +47,10 @@ def _names(leaf: Leaf) -> tuple[str, ...] | None:
 
 
 def _orders(rule: Order, table: str, members: Leaves, data: list[str]) -> dict[str, Order]:
-    """Empty if each array is left to itself, as when all the elements of a grid may move."""
+    """Return the rule of each array that moves with the rows.
+
+    There are none if each array is left to itself, as when all the elements of a grid may move.
+    """
     if scattered := [path for path, leaf in members.items() if _names(leaf) is None]:
         raise ValueError(
             f"{rule!r} can't move the rows of value{table}, because value{scattered[0]} is in a "
@@ -45,20 +58,18 @@ def _orders(rule: Order, table: str, members: Leaves, data: list[str]) -> dict[s
         )
     axes = {path: _names(leaf) or () for path, leaf in members.items()}
     if axes[data[0]] == (SPARSE,):
-        rank = members[table + _SHAPE].array.size if table + _SHAPE in members else 0
-        if rule.axis is None or not -rank <= rule.axis < rank or table + _INDICES not in members:
-            return {}
-        return dict.fromkeys(
-            (table + _INDICES, table + _DATA), Order(rule.axis % rank, table, True)
-        )
+        return _sparse_orders(rule, table, members)
     if rule.axis is None and any(len(axes[path]) > 1 for path in data):
-        is_one_shape = len({x.shape for path, x in members.items() if axes[path]}) == 1
-        return {x: Order(None, table) for x in members if axes[x]} if is_one_shape else {}
+        with_axes = [path for path in members if axes[path]]
+        if len({members[path].shape for path in with_axes}) > 1:
+            return {}
+        return dict.fromkeys(with_axes, Order(None, table))
     axis = rule.axis or 0
     moving = {axes[x][axis] for x in data if -len(axes[x]) <= axis < len(axes[x])}
     orders = {}
     for path, names in axes.items():
-        if len(own := moving.intersection(names)) > 1:
+        own = moving.intersection(names)
+        if len(own) > 1:
             raise ValueError(
                 f"{rule!r} would move both {' and '.join(sorted(own))} of value{path}. Transpose "
                 "the variables, so that one dimension comes first in all."
@@ -68,62 +79,107 @@ def _orders(rule: Order, table: str, members: Leaves, data: list[str]) -> dict[s
     return orders
 
 
-def in_common_order(
+def _sparse_orders(rule: Order, table: str, members: Leaves) -> dict[str, Order]:
+    if rule.axis is None or not {table + _SHAPE, table + _INDICES} <= members.keys():
+        return {}
+    rank = members[table + _SHAPE].array.size
+    if not -rank <= rule.axis < rank:
+        return {}
+    return dict.fromkeys((table + _INDICES, table + _DATA), Order(rule.axis % rank, table, True))
+
+
+class OrderedTables:
+    """Puts the rows of each table of a value in the order of the reference, once for each."""
+
+    def __init__(self, rules: Mapping[str, Equivalence], reference: Mapping[str, Source]) -> None:
+        self.reference = reference
+        self._ordered: dict[str, Leaves] = {}
+        self._members: dict[str, dict[str, Order]] = {}
+        self._table_of: dict[str, str] = {}
+        for path, rule in rules.items():
+            if isinstance(rule, Order) and rule.rows is not None:
+                self._members.setdefault(rule.rows, {})[path] = rule
+                self._table_of[path] = rule.rows
+
+    def beside(self, path: str) -> Mapping[str, Order]:
+        """Return the rules of all the arrays whose rows move with those of this one."""
+        return self._members[self._table_of[path]] if path in self._table_of else {}
+
+    def ordered(self, actual: Mapping[str, Source], path: str, allowed: Allowed) -> Source:
+        """Return one array of a table, with its rows in the order of the reference."""
+        table = self._table_of[path]
+        if table not in self._ordered:
+            rules = self._members[table]
+            self._ordered[table] = _in_common_order(rules, actual, self.reference, allowed)
+        return self._ordered[table].get(path, actual[path])
+
+
+def _in_common_order(
     rules: Mapping[str, Order],
     actual: Mapping[str, Source],
     reference: Mapping[str, Source],
-    allowed: Callable[[str], float],
+    allowed: Allowed,
 ) -> Leaves:
-    """The arrays of one table. Empty where the two differ in form, for the comparison to report."""
+    """Return the arrays of one table, or none if their form differs, which is reported later."""
     for path in rules:
         if path not in actual or path not in reference or reference[path].sketch_of:
             return {}
         if whole_shape(actual[path]) != whole_shape(reference[path]) or 0 in actual[path].shape:
             return {}
-    now, was = (
-        {x: Leaf(gather(side[x]), side[x].dtype, exact=side[x].exact) for x in rules}
-        for side in (actual, reference)
-    )
-    if (first := next(iter(rules.values()))).is_sparse:
+    now = {path: _in_memory(actual[path]) for path in rules}
+    was = {path: _in_memory(reference[path]) for path in rules}
+    first = next(iter(rules.values()))
+    if first.is_sparse:
         return _sparse(first, now, was, allowed)
-
-    def slices(leaves: Leaves, path: str) -> Leaf:
-        array, axis = leaves[path].array, rules[path].axis
-        return Leaf(
-            array.ravel() if axis is None else np.moveaxis(array, axis, 0), leaves[path].dtype
-        )
-
-    order = common_order([(slices(now, x), slices(was, x), allowed(x)) for x in rules])
+    order = common_order(
+        [
+            (_rows_first(now[path], rule), _rows_first(was[path], rule), allowed(path))
+            for path, rule in rules.items()
+        ]
+    )
     for path, leaf in now.items():
         leaf.array = leaf.array.take(order, rules[path].axis).reshape(leaf.shape)
     return now
 
 
-def _sparse(rule: Order, now: Leaves, was: Leaves, allowed: Callable[[str], float]) -> Leaves:
-    """Only rows with entries are paired. The empty ones are all alike."""
-    indices, data, axis = f"{rule.rows}{_INDICES}", f"{rule.rows}{_DATA}", rule.axis or 0
-    (rows, *own), (targets, *theirs) = (_padded(x[indices], x[data], axis) for x in (now, was))
-    if own[0].shape != theirs[0].shape:
+def _in_memory(source: Source) -> Leaf:
+    return Leaf(gather(source), source.dtype, exact=source.exact)
+
+
+def _rows_first(leaf: Leaf, rule: Order) -> Leaf:
+    if rule.axis is None:
+        return Leaf(leaf.array.ravel(), leaf.dtype)
+    return Leaf(np.moveaxis(leaf.array, rule.axis, 0), leaf.dtype)
+
+
+def _sparse(rule: Order, now: Leaves, was: Leaves, allowed: Allowed) -> Leaves:
+    """Pair the rows of two sparse matrices. The rows without entries are all alike."""
+    indices = f"{rule.rows}{_INDICES}"
+    data = f"{rule.rows}{_DATA}"
+    axis = rule.axis or 0
+    rows, columns, values = _padded(now[indices], now[data], axis)
+    target_rows, target_columns, target_values = _padded(was[indices], was[data], axis)
+    if columns.shape != target_columns.shape:
         return {}
-    order = common_order([(own[0], theirs[0], 0.0), (own[1], theirs[1], allowed(data))])
-    renumbered, places = np.empty_like(targets), now[indices].array
-    renumbered[order] = targets
+    order = common_order([(columns, target_columns, 0.0), (values, target_values, allowed(data))])
+    renumbered = np.empty_like(target_rows)
+    renumbered[order] = target_rows
+    places = now[indices].array
     places[axis] = renumbered[rows.searchsorted(places[axis])]
     entries = np.lexsort(places[::-1])
-    now[indices].array, now[data].array = places[:, entries], now[data].array[entries]
+    now[indices].array = places[:, entries]
+    now[data].array = now[data].array[entries]
     return now
 
 
 def _padded(indices: Leaf, data: Leaf, axis: int) -> tuple[Array, Leaf, Leaf]:
-    """The numbers of the rows with entries, and the places and the values in each."""
+    """Return the numbers of the rows with entries, and the places and the values in each."""
     entries = np.argsort(indices.array[axis], kind="stable")
     places = indices.array[:, entries]
     rows, starts, row_of = np.unique(places[axis], return_index=True, return_inverse=True)
     slots = np.arange(len(entries)) - starts[row_of]
     columns = np.full((len(rows), slots.max() + 1, len(places) - 1), -1)
+    columns[row_of, slots] = np.delete(places, axis, 0).T
     values = np.zeros(columns.shape[:2] + data.shape[1:], data.array.dtype)
-    columns[row_of, slots], values[row_of, slots] = (
-        np.delete(places, axis, 0).T,
-        data.array[entries],
-    )
+    values[row_of, slots] = data.array[entries]
     return rows, Leaf(columns, "int64"), Leaf(values, data.dtype)

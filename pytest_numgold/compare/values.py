@@ -21,7 +21,7 @@ from pytest_numgold.compare.differences import (
     Difference,
     worst_first,
 )
-from pytest_numgold.compare.equivalences import Offset, Order, name_of
+from pytest_numgold.compare.equivalences import Offset, name_of
 from pytest_numgold.compare.pairing import (
     blame_unpaired,
     paired_points,
@@ -31,7 +31,7 @@ from pytest_numgold.compare.pairing import (
 from pytest_numgold.compare.rule import Defaults, Rule, Rules, is_elementwise
 from pytest_numgold.compare.sketch import has_sizes, lone_error
 from pytest_numgold.compare.statistics import summarize, typical_size
-from pytest_numgold.compare.tables import in_common_order
+from pytest_numgold.compare.tables import OrderedTables
 from pytest_numgold.compare.texts import with_lines
 from pytest_numgold.compare.tolerance import (
     EXACT,
@@ -52,6 +52,7 @@ from pytest_numgold.values.leaf import (
     has_trace,
     whole_shape,
 )
+from pytest_numgold.values.text import is_spelling
 
 # A message has room for this many arrays, so no more are diagnosed.
 MOST_EXPLAINED = 5
@@ -114,11 +115,11 @@ class Comparison(NamedTuple):
             return self._run_paired(actual, expected, same)
         differences = []
         pairs: dict[str, Pair] = {}  # of the arrays that failed
-        tables: dict[str, Leaves] = {}
         sources = {path: reference.source for path, reference in expected.items()}
+        tables = OrderedTables(self.rules.up_to, sources)
         for path, source in actual.items():
             # The rows of a table may have moved under labels that stayed.
-            if same and path in same and not self._moves_with(path, same):
+            if same and path in same and all(x in same for x in tables.beside(path)):
                 continue
             if path not in expected:
                 differences.append(Difference(path, source.dtype, whole_shape(source), NEW))
@@ -132,7 +133,7 @@ class Comparison(NamedTuple):
                 found = self._measure(path, pair, reference)
                 differences.append(found)
                 found.other_bits = same is not None and path not in same
-                if found.failed and not found.problem:
+                if found.failed and not found.problem and not is_spelling(path):
                     pairs[path] = pair
         self._explain_worst([x for x in differences if x.path in pairs], pairs, actual, sources)
         differences = with_lines(_with_missing(differences, actual, expected), actual, sources)
@@ -203,18 +204,12 @@ class Comparison(NamedTuple):
                 first = next(found for found in worst_first(differences) if found.cure)
                 first.diagnosis = f"{first.diagnosis}; to accept that, pass {advice.arguments}"
 
-    def _moves_with(self, path: str, same: Collection[str]) -> bool:
-        """Tell whether an array belongs to a table in which another array has changed."""
-        rows = getattr(self.rules.up_to.get(path), "rows", None)
-        others = (x for x, rule in self.rules.up_to.items() if getattr(rule, "rows", None) == rows)
-        return rows is not None and any(other not in same for other in others)
-
     def aligned(
         self,
         actual: Mapping[str, Source],
         expected: Mapping[str, Reference],
         path: str,
-        tables: dict[str, Leaves] | None = None,
+        tables: OrderedTables | None = None,
     ) -> tuple[Source, Reference]:
         """Move one array as close to its reference as its rule of `compare=` allows.
 
@@ -230,19 +225,12 @@ class Comparison(NamedTuple):
             allowance = expected[path].allowance(self.rules.of(path), self.defaults, dtype)
             return allowed_at(allowance, expected[path].magnitude)
 
-        sources = {path: each.source for path, each in expected.items()}
-        if isinstance(rule, Order) and rule.rows is not None:
-            if tables is None:
-                tables = {}
-            if rule.rows not in tables:
-                members = {
-                    x: y
-                    for x, y in self.rules.up_to.items()
-                    if getattr(y, "rows", None) == rule.rows
-                }
-                tables[rule.rows] = in_common_order(members, actual, sources, allowed)
-            return tables[rule.rows].get(path, actual[path]), reference
-        now, was = align(rule, actual, sources, path, allowed)
+        if tables is None:
+            sources = {path: each.source for path, each in expected.items()}
+            tables = OrderedTables(self.rules.up_to, sources)
+        if tables.beside(path):
+            return tables.ordered(actual, path, allowed), reference
+        now, was = align(rule, actual, tables.reference, path, allowed)
         if not isinstance(rule, Offset):
             return now, reference._replace(source=was)
         return now, _live_reference(was, now)._replace(measured=reference.measured)

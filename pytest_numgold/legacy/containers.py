@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pytest_numgold.values.converters.containers import require_open, require_size
 from pytest_numgold.values.converters.converter import Along, Converter, Parts, Table, subclass_of
+from pytest_numgold.values.converters.pillow import frames_of
 from pytest_numgold.values.leaf import Exact
 from pytest_numgold.values.libraries import is_instance
-
-MOST_BYTES = 4 << 30
 
 # They hold addresses inside the file.
 _HDF5_LINKS = ("DIMENSION_LIST", "REFERENCE_LIST")
@@ -29,18 +29,8 @@ def _group(members: dict[str, Any], attributes: Mapping[str, Any]) -> dict[str, 
 
 
 def _array(array: Any, read: Callable[[], Any], attributes: Mapping[str, Any]) -> Any:
-    """A small file may declare, or decompress to, a huge array."""
-    size = np.prod(array.shape or (), dtype=float) * getattr(array.dtype, "itemsize", 8)
-    if size > MOST_BYTES:
-        raise ValueError(
-            f"an array of the shape {array.shape} is larger than {MOST_BYTES >> 30} GiB"
-        )
+    require_size(array)
     return Parts(data=read(), attrs=dict(attributes)) if attributes else read()
-
-
-def _require_open(is_open: bool) -> None:
-    if not is_open:
-        raise ValueError("the value's file is closed. Assert it while it is open, or pass its Path")
 
 
 def _hdf5_attributes(owner: Any) -> dict[str, Any]:
@@ -48,7 +38,7 @@ def _hdf5_attributes(owner: Any) -> dict[str, Any]:
 
 
 def _hdf5_group(group: Any) -> dict[str, Any]:
-    _require_open(bool(group))
+    require_open(bool(group))
     members = {}
     for name in group:
         link = group.get(name, getlink=True)
@@ -59,7 +49,7 @@ def _hdf5_group(group: Any) -> dict[str, Any]:
 
 
 def _hdf5_dataset(dataset: Any) -> Any:
-    _require_open(bool(dataset))
+    require_open(bool(dataset))
     return _array(dataset, lambda: dataset[()], _hdf5_attributes(dataset))
 
 
@@ -68,7 +58,7 @@ def _netcdf_attributes(owner: Any) -> dict[str, Any]:
 
 
 def _netcdf_group(group: Any) -> dict[str, Any]:
-    _require_open(group.parent or group.isopen())
+    require_open(group.parent or group.isopen())
     return _group({**group.variables, **group.groups}, _netcdf_attributes(group))
 
 
@@ -139,20 +129,7 @@ def _frame(image: Any) -> dict[str, Any]:
     return parts
 
 
-def _image(image: Any) -> Any:
-    if getattr(image, "n_frames", 1) == 1:
-        return _frame(image)
-    frames, shown = [], image.tell()
-    try:
-        for number in range(image.n_frames):
-            image.seek(number)
-            frames.append(_frame(image))
-    finally:
-        image.seek(shown)
-    return Parts(frames=frames)
-
-
-IMAGE = Converter(subclass_of("PIL.Image", "Image"), _image)
+IMAGE = Converter(subclass_of("PIL.Image", "Image"), lambda image: frames_of(image, _frame))
 CONVERTERS = (
     Converter(subclass_of("h5py", "Group"), _hdf5_group),
     Converter(subclass_of("h5py", "Dataset"), _hdf5_dataset),

@@ -11,8 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_numgold.legacy.containers import MOST_BYTES
 from pytest_numgold.legacy.text import Text
+from pytest_numgold.values.converters.containers import MOST_BYTES
 
 __tracebackhide__ = True
 

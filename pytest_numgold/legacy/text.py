@@ -4,20 +4,18 @@ Lines with the same words form a table, so each column has its own magnitude. `[
 each table's line with `{}` for its numbers, and `['lines']` says which table each line is from.
 """
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from fnmatch import translate
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from pytest_numgold.values.dtypes import Array
-from pytest_numgold.values.leaf import Axes, Leaf, Leaves, Printed, object_leaf
+from pytest_numgold.values.leaf import Axes, Leaf, Leaves, object_leaf
+from pytest_numgold.values.text import printed_as
 
 WORDS, LINES = "['words']", "['lines']"
 MOST_COLUMNS = 20_000
@@ -44,7 +42,6 @@ _CHUNK = 1 << 15  # characters
 _SAMPLED_ROWS = 8  # of each chunk, for the way in which a column is printed
 _WIDEST_TABLE = 256  # a wider one is a matrix, with one magnitude
 _LONGEST_KEY = 60
-_FEWEST_DIGITS, _MOST_DIGITS = 4, 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,30 +207,3 @@ def _column(numbers: Array, sample: Sequence[str]) -> Leaf:
     if all(map(_is_integer, sample)) and (numbers == (whole := numbers.astype(np.int64))).all():
         return Leaf(whole, "int64", exact=True)
     return Leaf(numbers, "float64", printed=printed_as(sample, numbers))
-
-
-@np.errstate(all="ignore")
-def printed_as(sample: Sequence[str], numbers: Array) -> Printed | None:
-    """Return how finely a column was printed, unless it has too few or too many digits to round."""
-    spelled = [Decimal(_standard(x)).as_tuple() for x in set(sample)]
-    finite = [(len(x.digits), -x.exponent) for x in spelled if isinstance(x.exponent, int)]
-    sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
-    if not (finite and sizes.size):
-        return None
-    digits, decimals = map(max, zip(*finite, strict=True))
-    # The sample may lack the largest number of a fixed format, or the smallest of a scientific one.
-    most, fewest = (math.floor(math.log10(x)) + 1 for x in (sizes.max(), sizes.min()))
-    formats = [Printed(digits, decimals), Printed(max(digits, most + decimals), decimals)]
-    formats += [Printed(x, max(decimals, x - fewest)) for x in range(digits, _MOST_DIGITS + 1)]
-    for printed in dict.fromkeys(x for x in formats if x.digits <= _MOST_DIGITS):
-        steps = sizes / last_digit(sizes, printed)
-        if not (abs(steps - steps.round()) > 0.01).any():
-            return printed if printed.digits >= _FEWEST_DIGITS else None
-    return None
-
-
-@np.errstate(all="ignore")
-def last_digit(numbers: Array, printed: Printed) -> Any:
-    """Return one unit of each number's last digit, in a fixed or a scientific format."""
-    exponents = np.floor(np.log10(np.abs(numbers))) + 1 - printed.digits
-    return 10.0 ** np.fmax(np.nan_to_num(exponents, posinf=0), -printed.decimals)

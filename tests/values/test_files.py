@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import zlib
+from collections import Counter
 
 import h5py
 import ml_dtypes
@@ -20,6 +21,8 @@ import zarr
 from astropy.io import fits
 from PIL import Image
 
+from one_golden import OneGolden
+from pytest_numgold import up_to
 from pytest_numgold.values import files
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.walk import flatten_ignoring
@@ -275,3 +278,48 @@ def test_safetensors_of_narrow_floats_open(tmp_path, dtype):
     weights = np.array([1.5, -2], getattr(ml_dtypes, dtype))
     safetensors.numpy.save_file({"w": weights}, tmp_path / "a.safetensors")
     assert bits(tmp_path / "a.safetensors") == bits({"w": weights})
+
+
+def test_a_tiff_whose_pages_form_a_loop_is_refused(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.ones((2, 2)))
+    content = bytearray(path.read_bytes())
+    link = 10 + 12 * content[8]  # it follows the tags of the first page, which is at 8
+    content[link] = 8
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="leads back"):
+        bits(path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"ignore": ["*.log", "date *"], "tol": {"step*": 1e-9}}, {"compare": up_to.order(axis=0)}],
+    ids=["plain", "keys", "order"],
+)
+def test_the_check_of_a_folder_is_linear(tmp_path, options):
+    """It counts the lines that run, which a loop over all paths for each path would square."""
+
+    def lines_run(count):
+        def write(number):
+            for index in range(count):
+                (out / f"{index}.txt").write_text(f"date 1\nstep {index} {number}\n")
+                (out / f"{index}.log").write_text("")
+            return out
+
+        def trace(frame, event, argument):
+            counter[event] += 1
+            return trace
+
+        (out := tmp_path / str(count)).mkdir()
+        golden, counter, outer = OneGolden(tmp_path), Counter(), sys.gettrace()
+        golden.record("REGEN", write(1.50001), "a", **options)
+        write(1.50002)
+        sys.settrace(trace)
+        try:
+            assert golden.check(out, "b", **options).passed
+        finally:
+            sys.settrace(outer)
+        return counter["line"]
+
+    lines_run(1)  # which imports and fills caches
+    small, middle, large = map(lines_run, (8, 16, 32))
+    assert large - middle < 2.04 * (middle - small)

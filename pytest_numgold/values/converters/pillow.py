@@ -1,6 +1,7 @@
 """This module converts Pillow's images, with their frames and tags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Rational
 from typing import Any
 
@@ -15,15 +16,16 @@ _ENCODING = frozenset({"compression", "interlace", "progression", "progressive",
 _TIFF_OFFSETS = frozenset({273, 279, 324, 325, 330, 34665, 34853})
 
 
-def _image(image: Any) -> Any:
+def frames_of(image: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert each frame of an image, and leave it at the frame where it was."""
     if getattr(image, "n_frames", 1) == 1:
-        return _frame(image)
+        return convert(image)
     frames = []
     shown = image.tell()
     try:
         for number in range(image.n_frames):
             image.seek(number)
-            frames.append(_frame(image))
+            frames.append(convert(image))
     finally:
         image.seek(shown)
     return Parts(frames=frames)
@@ -61,4 +63,8 @@ def _is_unread(image: Any) -> bool:
     return getattr(image, "fp", None) is not None
 
 
-CONVERTERS = (Converter(subclass_of("PIL.Image", "Image"), _image, is_lazy=_is_unread),)
+CONVERTERS = (
+    Converter(
+        subclass_of("PIL.Image", "Image"), partial(frames_of, convert=_frame), is_lazy=_is_unread
+    ),
+)

@@ -1,6 +1,8 @@
 """This module reads the formats that hold named arrays: NumPy's, safetensors and MATLAB's."""
 
+import io
 import zipfile
+import zlib
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,11 @@ _SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_MATLAB_HEADER = 128  # bytes
+_MATLAB_COMPRESSED = (
+    b"\x0f\0\0\0",
+    b"\0\0\0\x0f",
+)  # the type of such an element, in both byte orders
 _MATLAB_FLOATS = {"double": np.float64, "single": np.float32}
 
 
@@ -90,7 +97,12 @@ def read_matlab(path: Path, stack: ExitStack) -> Any:
     )
 
 
-def _variable(matlab: Any, piece: IO[bytes]) -> Any:
+def _variable(matlab: Any, piece: io.BytesIO) -> Any:
+    """Read a file that holds one variable."""
+    # SciPy tests the checksum only after parsing, and damaged data can crash its parser.
+    element = piece.getvalue()[_MATLAB_HEADER:]
+    if element[:4] in _MATLAB_COMPRESSED:
+        zlib.decompress(element[8:])
     [(name, _, kind)] = matlab.whosmat(piece)
     loaded = matlab.loadmat(piece)
     value = loaded[name]

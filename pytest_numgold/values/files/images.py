@@ -26,14 +26,16 @@ _PNG_DECODED = frozenset(
     b"IHDR PLTE IDAT IEND tRNS tEXt zTXt eXIf iCCP acTL fcTL fdAT tIME".split()
 )
 _WEBP_DECODED = frozenset(b"VP8 ,VP8L,VP8X,ALPH,ANIM,ANMF,EXIF,ICCP,XMP ".split(b","))
-_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "GIF": b"\0;"}
+
+# The parts of an image's file that Pillow passes over, by name, and the offset at which it ends.
+Chunks = tuple[list[tuple[str, bytes]], int]
 
 
 def read_tiff(path: Path, stack: ExitStack) -> Any:
     tifffile = library("tifffile")
     stack.enter_context(_logged_damage_raises())
     file = stack.enter_context(tifffile.TiffFile(path))
-    pages = list(_with_subpages(file.pages))
+    pages = list(_with_subpages(file.pages, set()))
     if not pages:
         raise ValueError("it has no image")
     frames = [_pixels(page) for page in pages]
@@ -70,11 +72,14 @@ def _logged_damage_raises() -> Iterator[None]:
         raise ValueError(problems[0])
 
 
-def _with_subpages(pages: Any) -> Iterator[Any]:
-    for page in pages or ():
+def _with_subpages(pages: Any, offsets: set[int]) -> Iterator[Any]:
+    for page in () if pages is None else pages:
+        if page.offset in offsets:
+            raise ValueError("its chain of pages leads back to an earlier one")
+        offsets.add(page.offset)
         page = page.aspage()
         yield page
-        yield from _with_subpages(page.pages)
+        yield from _with_subpages(page.pages, offsets)
 
 
 def _pixels(page: Any) -> Any:
@@ -112,26 +117,32 @@ def read_image(path: Path, stack: ExitStack) -> Any:
         return read_tiff(path, stack)
     if not image.mode.startswith("I") and re.search(";16[BLN]", str(image.tile)):
         raise ValueError("Pillow drops the low byte of its 16-bit colours, so assert its array")
+    if image.format not in _CHUNK_READERS:
+        raise ValueError(f"it holds a {image.format} image, whose other parts can't be read")
     content = path.read_bytes()
-    if image.format == "PNG":
-        chunks, end = _png_chunks(content)
-    elif image.format == "WEBP":
-        chunks, end = _webp_chunks(content)
-    elif image.format in _END_MARKS:
-        # JFIF and Exif are among the image's tags.
-        segments = getattr(image, "applist", ())
-        chunks = [x for x in segments if not x[1].startswith(b"Exif\0") and x[0] != "APP0"]
-        chunks += [x for x in segments if x[0] == "APP0" and not x[1].startswith(b"JFIF\0")]
-        end = content.rfind(_END_MARKS[image.format]) + 2
-    else:
-        chunks = []
-        end = int.from_bytes(content[2:6], "little") if image.format == "BMP" else 0
-    rest = content[end:] if end else b""
-    return annotated(image, chunks=numbered(chunks), rest=rest)
+    chunks, end = _CHUNK_READERS[image.format](content, image)
+    if end > len(content):
+        raise ValueError("it is cut short")
+    return annotated(image, chunks=numbered(chunks), rest=content[end:])
 
 
-def _png_chunks(content: bytes) -> tuple[list[tuple[str, bytes]], int]:
-    """Return the chunks that Pillow doesn't give whole, and the end of the last."""
+def _jpeg_chunks(content: bytes, image: Any) -> Chunks:
+    """Return the segments of applications, but for Exif, which is among the image's tags."""
+    chunks = [(name, body) for name, body in image.applist if not body.startswith(b"Exif\0")]
+    return chunks, content.rfind(b"\xff\xd9") + 2
+
+
+def _gif_chunks(content: bytes, image: Any) -> Chunks:
+    return [("screen", content[6:13])], content.rfind(b"\0;") + 2
+
+
+def _bmp_chunks(content: bytes, image: Any) -> Chunks:
+    size, _, start_of_pixels = struct.unpack_from("<3I", content, 2)
+    return [("header", content[6:start_of_pixels])], size or len(content)
+
+
+def _png_chunks(content: bytes, image: Any) -> Chunks:
+    """Return the chunks that Pillow doesn't give, and test the checksums of all."""
     chunks = []
     texts = set()
     at = 8  # after the signature
@@ -153,8 +164,7 @@ def _png_chunks(content: bytes) -> tuple[list[tuple[str, bytes]], int]:
     return chunks, at
 
 
-def _webp_chunks(content: bytes) -> tuple[list[tuple[str, bytes]], int]:
-    """Return the chunks that Pillow doesn't give, and the end of the last."""
+def _webp_chunks(content: bytes, image: Any) -> Chunks:
     chunks = []
     end = 8 + int.from_bytes(content[4:8], "little")
     at = 12  # after RIFF, that size and WEBP
@@ -164,3 +174,13 @@ def _webp_chunks(content: bytes) -> tuple[list[tuple[str, bytes]], int]:
             chunks.append((kind.decode("latin-1"), content[at + 8 : at + 8 + size]))
         at += 8 + size + size % 2
     return chunks, end
+
+
+_CHUNK_READERS = {
+    "PNG": _png_chunks,
+    "WEBP": _webp_chunks,
+    "JPEG": _jpeg_chunks,
+    "MPO": _jpeg_chunks,
+    "GIF": _gif_chunks,
+    "BMP": _bmp_chunks,
+}
