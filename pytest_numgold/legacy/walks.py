@@ -159,7 +159,9 @@ def _is_plain(value: object) -> bool:
     """Tell whether every later format reads this part as format 3 did, apart from its items."""
     if libraries.is_tensor(value):
         return not vars(value)
-    return type(value) is OrderedDict or isinstance(value, np.generic)
+    if type(value) is OrderedDict:  # torch notes its own versions on a state dict
+        return vars(value).keys() <= {"_metadata"}
+    return isinstance(value, np.generic)
 
 
 def _public_attributes(value: object) -> dict[str, Any]:

@@ -5,6 +5,7 @@ ones are bookkeeping, such as a count of threads.
 """
 
 import array
+import ctypes
 import dataclasses
 import hashlib
 import inspect
@@ -12,7 +13,7 @@ import io
 import os
 import types
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from decimal import Decimal
@@ -47,6 +48,7 @@ _RUNNING_CODE = (
     types.TracebackType,
 )
 _IN_MEMORY = (io.BytesIO, io.StringIO)
+_C_DATA = (ctypes.Array, ctypes.Structure, ctypes.c_double, ctypes.c_float)
 
 _NUMBERS = (float, complex, np.inexact, Decimal, Fraction)
 _NO_NUMBERS = (str, bytes, int, types.NoneType, np.generic, np.dtype)
@@ -92,7 +94,7 @@ def name_of(value: object) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _is_handle(cls: type) -> bool:
-    if issubclass(cls, _IN_MEMORY):
+    if issubclass(cls, _IN_MEMORY + _C_DATA):
         return False
     homes = [base.__module__.partition(".")[0] for base in cls.__mro__]
     if homes[0] in _HANDLE_MODULES or not _HANDLE_FAMILIES.isdisjoint(homes):
@@ -125,15 +127,36 @@ def of_object(value: object, position: Position) -> dict[str, Any] | None:
         state = _pickled_state(value)
         if state is _UNREADABLE:
             return counted or None
-        if _Search(position).finds_numbers(state):
+        if not counted or _Search(position).finds_numbers(state):
             counted["_state"] = state
     return counted
+
+
+def captured_by(function: object, position: Position) -> dict[str, Any]:
+    """Return what a closure or a bound method holds, as far as it counts as a private attribute."""
+    return {
+        f"_{name}": item
+        for name, item in _captured(function).items()
+        if _Search(position).finds_numbers(item)
+    }
+
+
+def _captured(function: object) -> dict[str, Any]:
+    if type(function) is types.MethodType:
+        return {"self": function.__self__}
+    if type(function) is not types.FunctionType or "<locals>" not in function.__qualname__:
+        return {}
+    captured: dict[str, Any] = {"defaults": function.__defaults__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            captured[name] = cell.cell_contents
+    return captured
 
 
 def may_have_attributes(container: object) -> bool:
     """Tell whether the attributes of a container are more than the way in which it works."""
     cls = class_of(container)
-    if dataclasses.is_dataclass(cls):
+    if dataclasses.is_dataclass(cls) or cls is OrderedDict:
         return True
     if isinstance(container, Points | os.PathLike):
         return False
@@ -265,7 +288,7 @@ def _pickled_state(value: object) -> Any:
     """Return what an extension type hands to pickle. Nothing is pickled."""
     with _quietly():
         reduced = value.__reduce_ex__(2)
-        return None if isinstance(reduced, str) else list(reduced[1:3])
+        return reduced if isinstance(reduced, str) else list(reduced[:3])
     return None if is_standard(class_of(value)) else _UNREADABLE
 
 
@@ -287,9 +310,11 @@ class _Search:
             self._alive.append(part)
             if part is _UNREADABLE or isinstance(part, _NUMBERS):
                 return True
-            if isinstance(part, _NO_NUMBERS) or name_of(part) or _is_generator(part):
+            if isinstance(part, _NO_NUMBERS) or _is_generator(part):
                 continue
-            if isinstance(part, np.ndarray):
+            if name_of(part):
+                pending += _captured(part).values()
+            elif isinstance(part, np.ndarray):
                 if part.size and not any(_are_equal(part, x) for x in self._known_arrays):
                     return True
             elif _is_array_like(part):
@@ -311,7 +336,7 @@ def _is_array_like(value: object) -> bool:
         # A short tuple of integers is a shape or a version.
         fewest = 1 if isinstance(value, list) else LONGEST_RECORD + 1
         return len(value) >= fewest and all(isinstance(x, int | np.integer) for x in value)
-    if issubclass(cls, array.array) or converters.registered(cls):
+    if issubclass(cls, (array.array, *_C_DATA)) or converters.registered(cls):
         return True
     return any(hasattr(cls, name) for name in _ARRAY_SIGNS)
 
@@ -319,7 +344,7 @@ def _is_array_like(value: object) -> bool:
 def _parts_of(value: object) -> list[Any]:
     parts = list(stored_attributes(value).values())
     if isinstance(value, dict | types.MappingProxyType):
-        parts += value.values()
+        parts += [*value, *value.values()]
     elif isinstance(value, _COLLECTIONS):
         parts += value
     elif is_native(class_of(value)):

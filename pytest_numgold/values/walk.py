@@ -92,6 +92,7 @@ class Walk(NestWalk):
         is_registered = bool(row and converters.registered(value.__class__))
         if self.in_object and not is_registered and (name := attributes.name_of(value)):
             self._label(name, path)
+            self._object_attributes(attributes.captured_by(value, self._position), path)
         elif row:
             self._converted(value, row, path, is_registered=is_registered)
         elif not self._container(value, path, device):

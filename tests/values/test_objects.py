@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import ctypes
 import dataclasses
+import datetime
 import enum
 import functools
 import io
@@ -14,6 +16,7 @@ from unittest import mock
 
 import attrs
 import numpy as np
+import pandas as pd
 import pydantic
 import pytest
 import torch
@@ -62,7 +65,7 @@ def derived(base):
 
 
 def having(value, name, item):
-    setattr(value, name, item)
+    object.__setattr__(value, name, item)
     return value
 
 
@@ -81,6 +84,8 @@ HOLDERS = {
     "attrs": lambda: attrs.make_class("Fit", ["x"])(X),
     "dict": lambda: derived(dict)(x=X),
     "dict with such a key": lambda: derived(dict)(extra=X, _extra=X),
+    "ordered dict": lambda: collections.OrderedDict(x=X),
+    "frame": lambda: derived(pd.DataFrame)({"x": X}),
     "list": lambda: derived(list)([1.5]),
     "tuple": lambda: derived(tuple)([1.5]),
     "named tuple": lambda: derived(Pair)(1, X),
@@ -105,7 +110,12 @@ def test_an_attribute_counts_and_takes_the_tolerance(kind, name):
 
 
 def test_a_private_attribute_of_pydantic_counts():
-    assert failures(*(having(Model(x=1.5), "_extra", X + n) for n in (0, 1)))
+    def model(extra):
+        made = Model(x=1.5)
+        made._extra = extra
+        return made
+
+    assert failures(*(model(X + n) for n in (0, 1)))
 
 
 def test_a_container_of_its_own_has_public_attributes_beside_its_items():
@@ -121,6 +131,10 @@ COUNTED = {
     "bytes or text": lambda n: {"name": ("a", b"a")[n]},
     "None": lambda n: {"prior": (None, 0)[n]},
     "a function": lambda n: {"activation": (np.tanh, np.exp)[n]},
+    "a closure": lambda n: {"_predict": (lambda w: lambda x: w * x)(X + n)},
+    "a bound method": lambda n: {"predict": Plain(w=X + n).__init__},
+    "a time zone": lambda n: {"zone": datetime.timezone(datetime.timedelta(hours=1 + n))},
+    "an array of C": lambda n: {"_work": (ctypes.c_double * 2)(n, 1)},
     "a class": lambda n: {"dtype": (np.float32, np.float64)[n]},
     "a strategy": lambda n: {"loss": type("L" + "12"[n], (), {})()},
     "a partial": lambda n: {"rule": functools.partial(max, 1.5 + n)},
@@ -130,7 +144,7 @@ COUNTED = {
     "a seeded generator": lambda n: {"random": np.random.RandomState(n)},
     "another handle": lambda n: {"handle": (threading.Event(), logging.getLogger())[n]},
     "a module's buffer": lambda n: {
-        "net": having(torch.nn.BatchNorm1d(1), "running_mean", torch.tensor([1.0 + n]))
+        "net": torch.nn.BatchNorm1d(1).apply(lambda x: x.running_mean.fill_(n))
     },
     "a private float": lambda n: {"_scale": 1.5 + n},
     "private counts": lambda n: {"_counts": [3, n]},

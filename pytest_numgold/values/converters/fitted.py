@@ -29,6 +29,7 @@ CONVERTERS = (
     Converter(subclass_of("scipy.spatial", "cKDTree"), _kd_tree),
     Converter(subclass_of("scipy.spatial.transform", "Rotation"), lambda x: x.as_matrix()),
     Converter(subclass_of("numpy.random", "RandomState"), lambda x: x.get_state(legacy=False)),
+    Converter(subclass_of("ctypes", "Array", "Structure", "c_double", "c_float"), np.asarray),
     # Each Cython module has its own class of memory views.
     Converter(lambda cls: cls.__name__ == "_memoryviewslice", np.asarray),
 )

@@ -15,7 +15,7 @@ from pytest_numgold.values.converters.converter import (
 )
 from pytest_numgold.values.converters.times import zoned
 from pytest_numgold.values.leaf import Coordinates, Exact
-from pytest_numgold.values.libraries import is_instance, public_attributes
+from pytest_numgold.values.libraries import is_array, is_instance, stored_attributes
 
 is_labelled = subclass_of("pandas", "DataFrame", "Series", "Index")
 
@@ -70,10 +70,18 @@ def _with_attributes(value: Any) -> Any:
     nest = labelled(value, column)
     if is_instance(value, "pandas", "Index"):
         return nest
-    declared = (name for name in value._metadata if name not in ("name", "_name"))
-    own = {name: getattr(value, name, None) for name in declared} | public_attributes(value)
-    nest["attrs"] = Attributes({x: y for x, y in own.items() if y is not None} | value.attrs)
+    nest["attrs"] = Attributes(_own_attributes(value) | value.attrs)
     return nest
+
+
+def _own_attributes(value: Any) -> dict[str, Any]:
+    own = {name: getattr(value, name, None) for name in value._metadata if name != "_name"}
+    for name, item in stored_attributes(value).items():
+        # pandas keeps the accessors that were used, such as `str`, beside the user's attributes.
+        is_public = not name.startswith("_") and not hasattr(type(value), name)
+        if is_public or is_array(item) or isinstance(item, float):
+            own[name] = item
+    return {name: item for name, item in own.items() if item is not None}
 
 
 def _wrapped(array: Any) -> Any:
