@@ -56,7 +56,7 @@ def _safetensors(safetensors: Any, path: Path) -> Any:
 
 
 def _netcdf(netcdf: Any, path: Path) -> Any:
-    """The library gives zeros for what a classic file lacks."""
+    """Open a file unless it is cut short, since the library gives zeros for what it lacks."""
     file = netcdf.Dataset(path)
     sizes = (x.size * x.dtype.itemsize for x in file.variables.values())
     if file.data_model.startswith("NETCDF3") and sum(sizes) >= path.stat().st_size:
@@ -152,16 +152,18 @@ def _chunks(file: Any) -> Iterator[bytes]:
 
 
 class _Listing:
-    """All of a folder is counted before any of it is read."""
+    """A listing counts all of a folder before any of it is read."""
 
     def __init__(self, top: Path, is_ignored: IsIgnored) -> None:
-        self._top, self._is_ignored = top, is_ignored
+        self._top = top
+        self._is_ignored = is_ignored
         self._files = self._bytes = 0
 
     def of(self, folder: Path, steps: str) -> dict[str, Any]:
         members: dict[str, Any] = {}
         for path in (x for x in folder.iterdir() if x.name not in _CLUTTER):
-            inner, members[path.name] = f"{steps}[{path.name!r}]", path
+            inner = f"{steps}[{path.name!r}]"
+            members[path.name] = path
             if self._is_ignored(inner, path.name):
                 continue
             self._count(path)
@@ -176,7 +178,8 @@ class _Listing:
         return members
 
     def _count(self, path: Path) -> None:
-        self._files, self._bytes = self._files + 1, self._bytes + path.lstat().st_size
+        self._files += 1
+        self._bytes += path.lstat().st_size
         if self._files > MOST_FILES or self._bytes > MOST_BYTES:
             raise ValueError(
                 f"a folder may hold up to {MOST_FILES:,} files of {MOST_BYTES >> 30} GiB in all. "

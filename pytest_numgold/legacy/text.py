@@ -62,7 +62,8 @@ class Text:
         content = self.content.removeprefix("\ufeff")
         if "\r" in content:
             content = content.replace("\r\n", "\n").replace("\r", "\n")
-        reader, ignored = _Reader(), _ignoring(ignore)
+        reader = _Reader()
+        ignored = _ignoring(ignore)
         for chunk in _chunks(content):
             lines = chunk.split("\n")
             if ignore:
@@ -72,7 +73,7 @@ class Text:
 
 
 def _ignoring(globs: Sequence[str]) -> re.Pattern[str]:
-    """Brackets are common in logs, so only * and ? are special."""
+    """Compile globs of lines. Brackets are common in logs, so only * and ? are special."""
     return re.compile("|".join(translate(glob.replace("[", "[[]")) for glob in globs))
 
 
@@ -90,7 +91,8 @@ class _Table:
     """A table collects the numbers of all lines that have the same words."""
 
     def __init__(self, number: int, width: int) -> None:
-        self.number, self.width = number, width
+        self.number = number
+        self.width = width
         self.blocks: list[Array] = []
         self.samples: list[list[str]] = []  # some rows as they were printed
         self.pending: list[list[str]] = []
@@ -153,7 +155,7 @@ class _Reader:
         return table, parts[1::2]
 
     def _table_for(self, pieces: tuple[str, ...]) -> _Table:
-        """Spaces don't count, since they make way for a sign. A tab may mark an empty field."""
+        """Return the table of these words. Spaces make way for a sign, so only tabs count."""
         escaped = (piece.replace("{", "{{").replace("}", "}}") for piece in pieces)
         words = " ".join(filter(None, " {} ".join(escaped).split(" ")))
         if words not in self._tables:
@@ -172,7 +174,8 @@ class _Reader:
         for leaf in leaves.values():
             leaf.exact = leaf.is_label = True
         for text, table in self._tables.items():
-            numbers, key = np.concatenate(table.blocks), _key_of(text)
+            numbers = np.concatenate(table.blocks)
+            key = _key_of(text)
             table.blocks.clear()
             if table.width > _WIDEST_TABLE:
                 leaves[key] = _column(numbers, [x for row in table.samples for x in row])

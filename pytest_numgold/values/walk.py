@@ -74,7 +74,7 @@ class Walk(NestWalk):
         super().__init__(modules=modules, ignore=ignore)
         self.hides_text = False
         self.in_private = False
-        # By id, the objects that were met inside the outermost one, each with its path.
+        # By id, the objects met below one attribute of the outermost object, with their paths.
         self.objects: dict[int, tuple[object, str]] = {}
 
     def add(self, path: str, leaf: Leaf) -> None:

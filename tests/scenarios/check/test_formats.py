@@ -172,7 +172,8 @@ def test_adding_the_parts_that_a_golden_lacks_is_no_move(frozen):
     frozen.commit()
 
     recorded = frozen.record("--golden-mode=bitwise").expect(" converted", passed=6)
-    assert "moved" not in recorded.text
+    for summary in (recorded.text, frozen.numgold("diff")[1]):
+        assert "8 converted" in summary and "moved" not in summary
     assert "adds the other parts" not in frozen.run().expect("8 bitwise", passed=6).text
     frozen.file("test_frozen.py", source.replace("3 * FEW, 3", "4 * FEW, 3"))
     frozen.run().expect("['_weights']", passed=4, failed=2)
