@@ -37,6 +37,7 @@ class Ground(Enum):
 
     NOISE = auto()  # the move, held against the noise under the probes
     FLOAT64 = auto()  # the runs in float64
+    LAST_BITS = auto()  # the move is below any noise, so no probe had to run
     SAME_NUMBERS = auto()  # as with 1 for 1.0, or the sign of a zero
     INTEGERS = auto()
     SHAPE = auto()  # or a key

@@ -6,7 +6,6 @@ import types
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from pytest_numgold import results
 from pytest_numgold.capture.passive import read_passively
@@ -37,7 +36,7 @@ def run_of(values, **facts):
 class FakeRuns:
     """`compute(version, test)` returns a test's values by name, or yields them until it raises."""
 
-    watches = True
+    watches, notes_calls = True, False
 
     def __init__(self, compute, count=1, *, has_torch=False, unreached=(), most_runs=math.inf):
         self.compute, self.unreached, self.most_runs = compute, set(unreached), most_runs
@@ -50,7 +49,11 @@ class FakeRuns:
         self.rungs, self.children, self.said = Counter(), [], []
         self.say, self.rung = self.said.append, 0
         self._known = {}
-        self._sessions = [self._make(WORKING_TREE, x, Trial(), rung=2) for x in range(count)]
+        self.start_session()
+
+    def start_session(self):
+        tests = range(len(self.tests))
+        self._sessions = [self._make(WORKING_TREE, test, Trial(), rung=2) for test in tests]
 
     def session(self, test):
         return self._sessions[test]
@@ -100,8 +103,8 @@ class FakeRuns:
         widening = setup.in_process if trial.probe is Probe.FLOAT64 else ()
         with ExitStack() as stack:
             reach = stack.enter_context(Probing(Together([*widening, *setup.in_tests])))
-            stack.callback(sys.setprofile, sys.getprofile())
-            if isinstance(version, Mix | Commit) or hasattr(self, "base"):
+            if self.notes_calls:
+                stack.callback(sys.setprofile, sys.getprofile())
                 sys.setprofile(lambda frame, *_: called.add(frame.f_code))
             try:
                 values.update(self.compute(version, test))
@@ -128,13 +131,12 @@ def two_versions(old, new, **options):
 class BranchRuns(FakeRuns):
     """Each test is an expression over the names of lib.py, in any mix of a real branch's edits."""
 
+    notes_calls = True
+
     def __init__(self, project, old, new, *tests, **options):
-        project.file("lib.py", old).commit()
-        Path(folder := project.root / ".git/base").mkdir()
-        (folder / "lib.py").write_text(old)
-        project.file("lib.py", new)
-        self.base = Commit.__new__(Commit)
-        self.base.diff, self.base.label = Diff(project.root, "main", folder, []), "main"
+        project.file("lib.py", old).commit().file(".git/base/lib.py", old).file("lib.py", new)
+        self.root, self.base = project.root, Commit.__new__(Commit)
+        self.find_edits()
 
         def compute(version, test):
             source = new if version is WORKING_TREE else old
@@ -145,3 +147,6 @@ class BranchRuns(FakeRuns):
             return {"x": eval(tests[test], vars(module))}
 
         super().__init__(compute, len(tests), **options)
+
+    def find_edits(self):
+        self.base.diff = Diff(self.root, "main", self.root / ".git/base", [])

@@ -99,6 +99,8 @@ class Inquiry:
         in_float64 = (yield from self._in_float64()) if has_torch and is_narrow else None
         if in_float64 and in_float64.ground is not Ground.OTHER_INPUTS:
             return self._by_names(in_float64)
+        if not in_float64 and (found := verdict.by_last_bits(*self._plain_arrays())):
+            return found
         trials = trials_for(dtypes, has_torch=has_torch, has_gpu=self._test.has_gpu)
         found = yield from self._by_probes(trials)
         if found.verdict is Verdict.CHANGED:
@@ -112,7 +114,7 @@ class Inquiry:
 
     def _by_form(self) -> tuple[Judgement | None, set[str]]:
         """Return the verdict if it takes no probe, and the precisions of the arrays that moved."""
-        old, new = (side.arrays for side in self.sides(set()))
+        old, new = self._plain_arrays()
         scales = (verdict.scale_of(old[x], new[x]) for x in verdict.moved_paths(old, new))
         found = verdict.by_form(old, new, may_differ_in_dtype=self._question.is_live)
         return found, {scale.limits.name for scale in scales}
@@ -134,11 +136,11 @@ class Inquiry:
         return None
 
     def _by_probes(self, trials: set[Trial]) -> Generator[set[Trial], None, Judgement]:
-        """Judge by pairs of probes, and by more of them if the first are too near to tell."""
+        """Judge by pairs of probes, and by more of them if the first can't tell."""
         self.evidence = trials
         yield trials
         found = verdict.by_probes(*self.sides(trials))
-        if found.ground is not Ground.TOO_NEAR:
+        if found.ground not in (Ground.TOO_NEAR, Ground.NO_PROBE):
             return found
         # A pair of random probes takes two numbers.
         more = {Trial(x.probe, x.number + 2 * pair) for x in trials for pair in _MORE_PAIRS}
@@ -149,7 +151,7 @@ class Inquiry:
     def _by_names(self, found: Judgement) -> Judgement:
         """Pass over a new name in a review's value, which no test has asked for."""
         if self._runs.watches and found.ground in (Ground.SHAPE, Ground.CONTENTS):
-            return verdict.by_names(*(side.arrays for side in self.sides(set()))) or found
+            return verdict.by_names(*self._plain_arrays()) or found
         return found
 
     @property
@@ -159,6 +161,10 @@ class Inquiry:
     def _run(self, version: Version, trial: Trial) -> Run:
         [run] = self._runs.run([Request(version, self._question.test, trial)]).values()
         return run
+
+    def _plain_arrays(self) -> tuple[Arrays, Arrays]:
+        old, new = self.sides(set())
+        return old.arrays, new.arrays
 
     def sides(self, trials: set[Trial]) -> tuple[Side, Side]:
         """Read both values, with their results in these trials."""

@@ -1,7 +1,8 @@
 """These functions say whether two versions of a value differ only by rounding.
 
-`by_form` needs no rerun. `by_float64` and `by_probes` hold the move against each version's `Noise`.
-Every figure in a `Judgement` is a root mean square, relative to the size of its array.
+`by_form` and `by_last_bits` need no rerun. `by_float64` and `by_probes` hold the move against each
+version's `Noise`. Every figure in a `Judgement` is a root mean square, relative to the size of its
+array.
 """
 
 import math
@@ -174,6 +175,24 @@ def _accuracy(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Jud
     return found
 
 
+@np.errstate(all="ignore")
+def by_last_bits(old: Arrays, new: Arrays) -> Judgement | None:
+    """Return `rounding` if every range of sizes moved by less than any noise, or else None."""
+    if _other_form(old, new):
+        return None
+    judgements = []
+    for path in moved_paths(old, new):
+        if not (_format(old[path]) or _format(new[path])):
+            return None
+        eps = scale_of(old[path], new[path]).limits.eps
+        first, second = _numbers(old[path], new[path])
+        moves = [_move(first[part], second[part]) for part in _ranges(first, second)]
+        if max(moves) > _LEAST_NOISE * eps:
+            return None
+        judgements.append(Judgement(Verdict.ROUNDING, Ground.LAST_BITS, path, moves[0]))
+    return worst(judgements)
+
+
 def by_probes(old: Side, new: Side) -> Judgement:
     """Judge by the noise that the probes show in each version."""
     if problem := _other_form(old.arrays, new.arrays):
@@ -210,8 +229,7 @@ def judge(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgeme
     Each range of sizes is judged on its own too, so that large elements hide no others.
     """
     if Method.NONE in (old_noise.method, new_noise.method):
-        move = _rms(_gaps(new, old)) / _size(old, new)
-        return Judgement(Verdict.UNDECIDED, Ground.NO_PROBE, move=move)
+        return Judgement(Verdict.UNDECIDED, Ground.NO_PROBE, move=_move(old, new))
     old_noise, new_noise = (_with_jumps_taken(x, _gaps(new, old)) for x in (old_noise, new_noise))
     judgements = []
     for part in _ranges(old, new)[1:]:
@@ -428,6 +446,10 @@ def _gaps(first: Array, second: Array) -> Array:
 
 def _rms(sizes: Array) -> float:
     return norm(sizes) / math.sqrt(sizes.size or 1)
+
+
+def _move(old: Array, new: Array) -> float:
+    return _rms(_gaps(new, old)) / _size(old, new)
 
 
 def _size(*arrays: Array) -> float:

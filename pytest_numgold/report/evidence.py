@@ -56,6 +56,8 @@ def evidence(found: Judgement) -> str:
         return f"{label} was {found.dtypes[0]} and is {found.dtypes[1]}"
     text = f"{label} moved by {found.move:.1e}"
     errors = f"was {found.before:.1e} and is {found.after:.1e}"
+    if found.ground is Ground.LAST_BITS:
+        return f"{text}, in its last bits only"
     if found.ground is Ground.INTEGERS:
         return f"{text}, in integers that rounding doesn't move so far"
     if found.ground is Ground.UNREACHED:

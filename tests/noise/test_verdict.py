@@ -165,10 +165,25 @@ def test_numpys_float16_is_out_of_the_probes_reach():
 @pytest.mark.parametrize("stops", [lambda x: x != 1, lambda x: x > 1])
 def test_without_both_directions_nothing_is_rounding(stops):
     def compute(version, test):
-        assert not stops(1 + X[0] * 1e-30) and not stops(1 - X[0] * 1e-30)
-        return {"x": X if version is BASE else np.nextafter(X, 2)}
+        for _ in range(50):
+            assert not stops(1 + X[0] * 1e-30) and not stops(1 - X[0] * 1e-30)
+        return {"x": X if version is BASE else X * (1 + 1e-14)}
 
     assert judged(FakeRuns(compute)).ground is Ground.NO_PROBE
+
+
+def test_other_probes_take_the_place_of_those_that_stop_the_test():
+    def compute(version, test):
+        rounds_up = 0
+        for _ in range(50):
+            rounds_up += 1 + X[0] * 1e-30 > 1
+        assert rounds_up < 50
+        total = 0
+        for _ in range(9):
+            total += X * 1.01 - X if version is BASE else X * (1.01 - 1)
+        return {"x": total}
+
+    assert judged(FakeRuns(compute)).ground is Ground.NOISE
 
 
 def test_hundreds_of_single_numbers_that_only_round_are_all_called_so():
@@ -297,7 +312,7 @@ def test_float32_constants_in_a_float64_result_are_no_rounding():
 
 
 def test_what_numpy_computed_in_float32_is_left_to_the_probes():
-    sides = [lambda n=n: torch.from_numpy(X32 / n * n) for n in (3, 7)]
+    sides = [lambda n=n: torch.from_numpy(X32 / n * n - 0.99 * X32) for n in (3, 7)]
     found = judged(two_versions(*sides, has_torch=True))
     assert (found.verdict.value, found.ground) == ("rounding", Ground.NOISE)
 
@@ -312,7 +327,8 @@ def test_other_rounded_inputs_make_float64_no_evidence(factor, verdict):
     ("sides", "has_torch", "probes"),
     [
         (CHANGED["narrowed"], False, set()),
-        (ROUNDING["regrouped"], True, {Probe.DOWN, Probe.UP}),
+        (ROUNDING["regrouped"], False, set()),
+        (CHANGED["a small factor"], True, {Probe.DOWN, Probe.UP}),
         (IN_FLOAT64["by erf"][:2], True, {Probe.FLOAT64}),
     ],
 )

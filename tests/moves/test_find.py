@@ -1,0 +1,320 @@
+"""`find_moves` on tests whose runs are scripted, and on mixes of a real branch."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from fake_runs import BASE, BranchRuns, FakeRuns
+from pytest_numgold.capture.value import ValueId
+from pytest_numgold.moves.collect import Collector
+from pytest_numgold.moves.find import Depth, find_moves
+from pytest_numgold.moves.history import Kind
+from pytest_numgold.report.moves import move_lines
+from pytest_numgold.rerun.versions import WORKING_TREE
+from pytest_numgold.runtime.rounding import can_direct_rounding
+
+pytestmark = pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround")
+
+X = np.random.default_rng(0).random(20)
+
+
+def scripted(new, old, value=lambda letter: X * ord(letter)):
+    """Each letter is the value of one run, and the last stays. `-` is none, and `!` an error."""
+    scripts = {WORKING_TREE: new, BASE: old}
+    letters = {x: itertools.chain(y, itertools.repeat(y[-1])) for x, y in scripts.items()}
+
+    def compute(version, test):
+        letter = next(letters[version])
+        assert letter != "!"
+        return {} if letter == "-" else {"x": value(letter)}
+
+    return FakeRuns(compute)
+
+
+def kinds(found):
+    return [(move.id.name, move.kind) for move in found.moves]
+
+
+@pytest.mark.parametrize(
+    ("old", "kind", "runs"),
+    [
+        ("x", None, 1),
+        ("y", Kind.MOVED, 2),
+        ("yx", None, 2),
+        ("yz", Kind.MOVED, 3),
+        ("yzw", Kind.VARIES, 3),
+        ("yzx", Kind.VARIES, 3),
+        ("!", Kind.ONE_SIDED, 2),
+        ("!x", None, 2),
+        ("!y", Kind.MOVED, 3),
+        ("-", Kind.ONE_SIDED, 2),
+    ],
+)
+def test_only_the_base_runs_again_for_the_bits(old, kind, runs):
+    found = find_moves(fake := scripted("x", old), BASE, [0], Depth.BITS, {ValueId(0, "x")})
+    assert kinds(found) == ([("x", kind)] if kind else [])
+    assert [version for version, _ in fake.children] == [BASE] * runs
+    assert found.compared == [0] and found.is_complete
+    assert fake.rungs[0] == (2 if runs > 1 else 0)
+    assert all(move.judgement is None for move in found.moves)
+
+
+def test_a_value_that_is_not_asked_for_starts_no_run():
+    found = find_moves(fake := scripted("x", "y"), BASE, [0], Depth.BITS, set())
+    assert not found.moves and len(fake.children) == 1
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "kind", "sides", "runs"),
+    [
+        ("x", "x", None, "", 1),
+        ("x", "y", Kind.MOVED, "", 7),
+        ("x", "yx", None, "", 5),
+        ("x", "yzw", Kind.VARIES, "base", 5),
+        ("abc", "def", Kind.VARIES, "here base", 5),
+        ("abcdefghi", "y", Kind.STOPPED_REPEATING, "here", 17),
+        ("abcdefghi", "yyyyyz", Kind.VARIES, "here base", 11),
+        ("x", "zy", Kind.MOVED, "", 21),
+        ("x", "zyyyyyx", Kind.VARIES, "base", 13),
+        ("x", "-", Kind.ONE_SIDED, "", 3),
+        ("-", "y", Kind.ONE_SIDED, "", 3),
+    ],
+)
+def test_a_move_is_told_from_variation(new, old, kind, sides, runs):
+    found = find_moves(fake := scripted(new, old), BASE, [0], Depth.VERDICTS)
+    assert kinds(found) == ([("x", kind)] if kind else [])
+    assert len(fake.children) == runs
+    for move in found.moves:
+        assert (move.varies_here, move.varies_at_base) == ("here" in sides, "base" in sides)
+        assert (move.judgement is not None) == (kind is Kind.MOVED)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda letter: ord(letter),
+        lambda letter: np.nextafter(X, ord(letter) % 2 * 2) if letter != "y" else X,
+    ],
+    ids=["a clock's tick", "the last bits"],
+)
+def test_what_may_repeat_by_chance_has_not_lost_its_seed(value):
+    found = find_moves(scripted("abc", "y", value), BASE, [0], Depth.VERDICTS)
+    assert kinds(found) == [("x", Kind.VARIES)]
+
+
+def test_a_coin_that_a_probe_turns_over_is_tossed_again():
+    runs = scripted("aaab", "bbbba", ord)
+    assert kinds(find_moves(runs, BASE, [0], Depth.VERDICTS)) == [("x", Kind.VARIES)]
+
+
+def test_a_call_that_varies_in_one_test_is_confirmed_in_the_others():
+    counts = Counter()
+
+    def compute(version, test):
+        counts[version, test] += 1
+        is_late = counts[version, test] > (3 if test else 1)
+        return {"x": (version is BASE) + is_late * counts[version, test]}
+
+    found = find_moves(FakeRuns(compute, 2), BASE, [0, 1], Depth.VERDICTS)
+    assert kinds(found) == [("x", Kind.VARIES)] * 2
+
+
+def test_the_parts_that_repeat_are_compared_and_new_attributes_are_not():
+    class Result:
+        def __init__(self, version, test):
+            self.seconds, self.field = next(clock) / 7, X * (1 + test * (version is BASE))
+            if version is not BASE:
+                self.cache = X
+
+    clock = itertools.count()
+    runs = FakeRuns(lambda *where: {"x": Result(*where)}, 2)
+    steady, moved = find_moves(runs, BASE, [0, 1], Depth.VERDICTS).moves
+    assert (steady.kind, moved.kind) == (Kind.VARIES, Kind.MOVED)
+    assert moved.left_out == {".seconds", ".cache"}
+    assert (moved.judgement.verdict.value, moved.judgement.path) == ("changed", ".field")
+
+
+def test_a_call_that_one_version_lacks_shifts_no_other_onto_a_wrong_partner():
+    def compute(version, test):
+        first, second = (1.5, 2.5) if version is WORKING_TREE else (2.5, None)
+        return {"g": 1.5, "f": first} | ({"f, call 2": second} if second else {})
+
+    found = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS)
+    assert kinds(found) == [("f", Kind.MOVED), ("f, call 2", Kind.ONE_SIDED)]
+
+
+@pytest.mark.parametrize("needed", [1, 2])
+@pytest.mark.parametrize("how", ["raises", "differs"])
+def test_a_test_gets_the_first_process_in_which_it_computes_what_it_did(needed, how):
+    def compute(version, test):
+        is_unfit = test == 0 and runs is not None and runs.rung < needed
+        assert not (is_unfit and how == "raises")
+        return {"x": X * (7 if is_unfit else 2 + (version is BASE))}
+
+    runs = None
+    runs = FakeRuns(compute, 2)
+    found = find_moves(runs, BASE, [0, 1], Depth.VERDICTS)
+    assert kinds(found) == [("x", Kind.MOVED)] * 2
+    assert (runs.rungs[0], runs.rungs[1]) == (needed, 0)
+
+
+@pytest.mark.parametrize("watches", [True, False])
+def test_a_review_does_without_a_session_that_no_rerun_is_like(watches):
+    runs = scripted("sx", "y")
+    runs.watches = watches
+    [move] = find_moves(runs, BASE, [0], Depth.VERDICTS).moves
+    assert (move.kind is Kind.MOVED, move.varies_here) == (watches, not watches)
+
+
+LIB = """import numpy as np
+X = np.linspace(1, 2, 50)
+RATE = 0.51
+
+def angle():
+    return X
+
+def wave():
+    x = np.sin(angle())
+    x = x / 3 + x / 7
+    y = x * RATE
+    return y + 0.25
+
+def ramp():
+    return X / 3
+
+def unused():
+    return 1
+"""
+BUG = ("0.51", "0.52")
+HARMLESS = ("x / 3 + x / 7", "x * (10 / 21)")
+UNSTABLE = ("X / 3", "X / 3 + 1e6 - 1e6")
+IDLE = ("return 1", "return 2")
+
+
+def branch(project, *edits, tests=("wave()", "ramp()"), **options):
+    new = LIB
+    for old, text in edits:
+        assert old in new
+        new = new.replace(old, text)
+    runs = BranchRuns(project, LIB, new, *tests, **options)
+    return runs, find_moves(runs, runs.base, range(len(tests)), Depth.CAUSES)
+
+
+def named(runs, found):
+    collector = Collector(runs.tests)
+    collector.add_findings(found.findings, "main", is_python=False)
+    return collector.result(None)
+
+
+@pytest.mark.parametrize(
+    ("edits", "expected", "values"),
+    [
+        ([BUG, IDLE], ["0 changed RATE:3"], ["changed"]),
+        (
+            [BUG, HARMLESS, UNSTABLE, IDLE],
+            ["0 changed RATE:3", "1 less accurate ramp:15", "2 rounding wave:10"],
+            ["changed", "less accurate"],
+        ),
+        (
+            [HARMLESS, ("0.25", "0.26")],
+            ["0 changed wave:12", "1 rounding wave:10"],
+            ["changed"],
+        ),
+        ([HARMLESS, ("y + 0.25", "0.25 + y")], ["0 rounding wave:10"], ["rounding"]),
+        (
+            [("return X\n", "return X * 7\n"), ("angle())", "angle() / 7)")],
+            ["0 rounding angle:6", "0 rounding wave:9"],
+            ["rounding"],
+        ),
+        (
+            [("x * RATE", "x * (RATE * 7.3)"), ("y + 0.25", "y / 7.3 + 0.25")],
+            ["0 rounding wave:11", "0 rounding wave:12"],
+            ["rounding"],
+        ),
+        (
+            [
+                ("X / 3", "third(X)"),
+                ("def unused", "def third(x):\n    return x / 3.1\ndef unused"),
+            ],
+            ["0 changed ramp:15", "0 changed third:17"],
+            ["changed"],
+        ),
+    ],
+    ids=["one", "three", "hunks", "idle hunk", "units", "units in hunks", "a new helper"],
+)
+def test_each_edit_is_named_with_its_own_verdict(project, edits, expected, values):
+    runs, found = branch(project, *edits)
+    result = named(runs, found)
+    places = [f"{x.group} {x.verdict.value} {x.definition}:{x.lines[0]}" for x in result.edits]
+    assert places == expected and not result.notes
+    assert [move.judgement.verdict.value for move in found.moves] == values
+
+
+def test_one_edit_takes_eight_children_and_none_that_never_runs_is_tried(project):
+    runs, _ = branch(project, BUG)
+    assert len(runs.children) == 8
+    runs, _ = branch(project, BUG, IDLE)
+    assert "trying 1 edit on t0.py::t" in runs.said
+
+
+def test_the_edits_that_one_test_finds_are_not_searched_for_again(project):
+    runs, found = branch(project, BUG, tests=["wave()", "wave() * 3"])
+    assert sum(line.startswith("trying") for line in runs.said) == 1
+    [edit] = named(runs, found).edits
+    assert (edit.tests, sum(edit.values.values())) == (["t0.py::t", "t1.py::t"], 2)
+
+
+def test_new_files_that_only_share_a_word_with_an_edit_are_not_blamed(project):
+    runs = BranchRuns(project, LIB, LIB.replace("x * RATE", "x * RATE * 2"), "wave()")
+    project.file("docs/wave.rst", "wave, angle").file("docs/angle.py", "print(1)")
+    runs.find_edits()
+    result = named(runs, find_moves(runs, runs.base, [0], Depth.CAUSES))
+    assert len(runs.base.diff.edits) == 3 and [x.file for x in result.edits] == ["lib.py"]
+
+
+@pytest.mark.parametrize("is_chance", [False, True])
+def test_a_move_that_no_edit_explains_is_confirmed_and_said_to_be_so(project, is_chance):
+    runs = BranchRuns(project, LIB, LIB.replace(*IDLE), "wave()")
+    counter = itertools.count()
+
+    def compute(version, test):
+        is_late = is_chance and any(line.startswith("trying") for line in runs.said)
+        return {"x": X * (1 + (version is WORKING_TREE) + is_late * next(counter))}
+
+    runs.compute = compute
+    runs.start_session()
+    found = find_moves(runs, runs.base, [0], Depth.CAUSES)
+    result = named(runs, found)
+    assert not result.edits
+    assert kinds(found) == [("x", Kind.VARIES if is_chance else Kind.MOVED)]
+    assert ["No mix of the edits" in note for note in result.notes] == [True][is_chance:]
+
+
+@pytest.mark.parametrize(
+    ("most_runs", "verdicts", "edits"),
+    [
+        (1, [], []),
+        (3, ["undecided"], []),
+        (7, ["changed"], []),
+        (11, ["changed"], ["undecided"] * 2),
+    ],
+)
+def test_out_of_time_it_gives_what_it_knows(project, most_runs, verdicts, edits):
+    runs, found = branch(project, BUG, HARMLESS, tests=["wave()"], most_runs=most_runs)
+    assert not found.is_complete and found.compared == [0][: len(verdicts)]
+    assert [move.judgement.verdict.value for move in found.moves] == verdicts
+    assert [edit.verdict.value for edit in named(runs, found).edits] == edits
+
+
+def test_an_edit_that_two_searches_name_is_listed_once(project):
+    runs, found = branch(project, BUG, UNSTABLE)
+    collector = Collector(runs.tests)
+    for _ in range(2):
+        collector.add_findings(found.findings, "main", is_python=False)
+    result = collector.result(None)
+    assert [(x.group, x.definition) for x in result.edits] == [(0, "RATE"), (1, "ramp")]
+    lines = list(move_lines(result, strict=True))
+    assert lines[0].startswith("changed: lib.py:3 in RATE, 1 value in 1 test, by up to")
+    assert lines[1:4] == ["  not committed", "  - RATE = 0.51", "  + RATE = 0.52"]
