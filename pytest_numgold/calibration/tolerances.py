@@ -6,6 +6,7 @@ It refuses a value whose runs differ by more than rounding explains.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,10 +15,11 @@ from pytest_numgold.calibration import spread
 from pytest_numgold.calibration.conventions import moved_by_convention
 from pytest_numgold.calibration.probed import ProbeRun
 from pytest_numgold.compare.arrays import Pair
+from pytest_numgold.compare.diagnosis.causes import coarsest_fit
 from pytest_numgold.compare.differences import Allowance, Difference, Growth
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.statistics import outlier_bound
-from pytest_numgold.compare.tolerance import EXACT, default_tolerance, resolve, widest
+from pytest_numgold.compare.tolerance import EXACT, default_tolerance, resolve, round_up, widest
 from pytest_numgold.compare.values import Comparison, Reference
 from pytest_numgold.environment.matching import matches, tf32_switches, usual_width, width_of
 from pytest_numgold.errors import CaseError
@@ -32,7 +34,7 @@ from pytest_numgold.results import Note
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import StagedCapture
-from pytest_numgold.values.dtypes import FloatFormat, float_format, is_integer
+from pytest_numgold.values.dtypes import Array, float_format, is_integer
 from pytest_numgold.values.leaf import Source, whole_shape
 
 # A width is refused at an early step of a chaotic path only at this many times its allowance,
@@ -68,9 +70,11 @@ def calibrate(
     references = target.references
     eps = chaos.coarsest_eps(x.source for x in references.values())
     unreached = unreached_by_all(run.unreached for run in probes)
+    # Other kernels may well give the same bits, so only other rounding shows a result to be exact.
+    unrounded = unreached_by_all(x.unreached for x in probes if x.probe is not Probe.PORTABLE)
     found: list[Remark] = []
     for array in target.entry.arrays:
-        found += _Calibration(array, references, samples, defaults, eps, unreached).run()
+        found += _Calibration(array, references, samples, defaults, eps, unreached, unrounded).run()
     if directions == 1:
         found.append(remarks.ONE_DIRECTION)
     if programs := sorted({name for run in probes for name in run.programs}):
@@ -80,10 +84,31 @@ def calibrate(
     yield from remarks.in_one_note(found)
 
 
-def scale_of(reference: Reference, limits: FloatFormat, defaults: Defaults) -> Scale:
-    """Return the scale of a stored array, which leaves its outliers out."""
+def computed_in(runs: Sequence[Source], *, is_reached: bool) -> str:
+    """Return the dtype that an array was computed in, given its results in all runs.
+
+    A float64 array may only hold float32 results, as the losses from `.item()` do.
+    """
+    dtype = runs[0].dtype
+    if dtype != "float64" or runs[0].sketch_of:
+        return dtype
+    if coarsest_fit(_first_blocks(runs), dtype) != "float32":
+        return dtype
+    # An exact result, such as a count over 2 ** 20, may fit by chance.
+    is_exact = is_reached and len({block.tobytes() for block in _first_blocks(runs)}) == 1
+    return dtype if is_exact else "float32"
+
+
+def _first_blocks(runs: Sequence[Source]) -> Iterator[Array]:
+    return (block for run in runs for block in islice(run.blocks({0}), 1))
+
+
+def scale_of(reference: Reference, dtype: str, defaults: Defaults) -> Scale:
+    """Return the scale of a stored array that was computed in `dtype`, without its outliers."""
+    limits = float_format(dtype)
+    assert limits is not None
     bound = min(limits.largest, outlier_bound(reference.magnitude, reference.has_outliers))
-    tol = default_tolerance(reference.source.dtype, defaults)
+    tol = default_tolerance(dtype, defaults)
     return Scale(limits._replace(largest=bound), reference.magnitude, tol)
 
 
@@ -98,6 +123,7 @@ class _Calibration:
         defaults: Defaults,
         coarsest_eps: float,
         unreached: frozenset[Unreached],
+        unrounded: frozenset[Unreached],
     ) -> None:
         self.array = array
         self.path = array.path
@@ -108,6 +134,7 @@ class _Calibration:
         self.defaults = defaults
         self.coarsest_eps = coarsest_eps
         self.unreached = unreached
+        self.unrounded = unrounded
 
     def run(self) -> Iterator[Remark]:
         array = self.array
@@ -127,8 +154,9 @@ class _Calibration:
         self.reference = pairs[0][1]._replace(measured=None)
         self.values = [value for value, _ in pairs]
         if limits:
-            self.scale = scale_of(self.reference, limits, self.defaults)
-            self.usual = resolve(array.dtype, self.scale.magnitude, {}, self.defaults).atol
+            self.dtype = computed_in(self.values, is_reached=not self.unrounded)
+            self.scale = scale_of(self.reference, self.dtype, self.defaults)
+            self.usual = resolve(self.dtype, self.scale.magnitude, {}, self.defaults).atol
             yield from self._calibrate_floats()
         else:
             yield from self._look_at_integers()
@@ -146,6 +174,7 @@ class _Calibration:
 
     def _look_at_integers(self) -> Iterator[Remark]:
         """Give advice, but no allowance: only the user can tell a count from a label."""
+        self._refuse_variation(0)
         probed = self._of(*DIRECTED, Probe.RANDOM, Probe.PORTABLE)
         moved = max(self._difference(x, self.values[0], EXACT).largest_error for x in probed)
         if moved and not self.rules.has_tolerance(self.path):
@@ -187,9 +216,18 @@ class _Calibration:
             self._refuse_spread(limit)
             yield remarks.unexplained_spread(self.label)
         elif not noise.moving:
-            yield remarks.unmoved(self.label)
+            yield from self._store_for_unmoved(noise)
         else:
             yield from self._store_allowance(noise, limit)
+
+    def _store_for_unmoved(self, noise: Noise) -> Iterator[Remark]:
+        usual = Allowance(tolerance.SOURCE, round_up(self.usual))
+        if noise.unreached or self.unrounded:
+            yield remarks.unmoved(self.label)
+            if self.dtype != self.array.dtype:
+                self.array.tolerance = usual
+        elif tight := tolerance.of_unmoved(noise, self.usual):
+            self.array.tolerance = self._tightest(tight, usual)
 
     def _store_allowance(self, noise: Noise, limit: float) -> Iterator[Remark]:
         shape, magnitude = self.values[0].shape, self.scale.magnitude
@@ -230,6 +268,8 @@ class _Calibration:
 
     def _tightest(self, tight: Allowance, scaled: Allowance) -> Allowance:
         """Return `tight`, unless the first run fails it, as against another machine's reference."""
+        if tight.cap is not None:  # the project's floor holds for the small elements too
+            tight = replace(tight, atol=max(tight.atol, self.scale.tol * self.defaults.floor))
         allowance = self.reference._replace(measured=tight).allowance({}, self.defaults)
         found = self._difference(self.values[0], self.reference.source, allowance)
         return tight if found.tolerated else scaled

@@ -50,11 +50,13 @@ def resolve(
         return Allowance(_describe(rule), float(rule.get("atol", 0)), rule.get("rtol", 0.0))
     if limits is None and "tol" not in rule:
         return measured or EXACT
-    if measured and not rule:
-        return measured
     tol = rule.get("tol", default_tolerance(dtype, defaults))
     floor = rule.get("floor", defaults.floor)
     atol = min(tol * max(floor, magnitude), sys.float_info.max)
+    is_set = bool(limits and limits.name in defaults.tolerances)
+    # A setting that was loosened since the measurement takes effect at once.
+    if measured and not rule and not ((is_set or floor) and atol > widest(measured)):
+        return measured
     if measured and "tol" not in rule and (widest(measured) > atol or measured.region):
         if growth := measured.growth:
             atols = tuple(max(each, atol) for each in growth.atols)
@@ -64,7 +66,7 @@ def resolve(
     terms = _describe({"tol": tol} | ({"floor": floor} if floor else {}))
     if "tol" in rule:
         return Allowance(terms, atol)
-    origin = "ini" if limits and limits.name in defaults.tolerances else "default"
+    origin = "ini" if is_set else "default"
     return Allowance(f"{origin} {terms}", atol)
 
 

@@ -67,6 +67,20 @@ def tightened(noise: Noise, scaled: Allowance) -> Allowance:
     return scaled
 
 
+def of_unmoved(noise: Noise, usual: float) -> Allowance | None:
+    """Return an allowance by element for an array that every probe reached and none moved.
+
+    Return None if its elements are so alike in size that the default does as well.
+    """
+    limits, _, tol = noise.scale
+    has_small_elements = LEAST_GAIN * tol * noise.smallest <= usual
+    if noise.unreached or noise.jumping or not has_small_elements:
+        return None
+    # A zero has no size of its own, so it is held to what the smallest element is.
+    atol = max(MARGIN_BY_ELEMENT * limits.tiny, tol * noise.smallest)
+    return Allowance(SOURCE, round_up(atol), tol, round_up(usual))
+
+
 def _bad_luck(noise: Noise) -> float:
     """Return a bound for few elements, whose `centred` may be far too small by chance."""
     bound = noise.lean

@@ -110,7 +110,10 @@ def unexplained_spread(label: str) -> Remark:
 
 
 def unmoved(label: str) -> Remark:
-    return Remark("unmoved", f"{label} not calibrated: no probe moved it")
+    return Remark(
+        "unmoved",
+        f"{label} not calibrated: no probe moved it, but they don't reach all of its code",
+    )
 
 
 def variation(label: str, width: int | str, error: float) -> Remark:

@@ -7,9 +7,10 @@ rounding mode therefore can't reach this one, and every fixture is built under t
 import math
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import chain
 
 from pytest_numgold.calibration.probed import Probed, ProbeRun
-from pytest_numgold.calibration.tolerances import scale_of
+from pytest_numgold.calibration.tolerances import computed_in, scale_of
 from pytest_numgold.capture.value import Asserted
 from pytest_numgold.noise import chaos
 from pytest_numgold.noise.measure import measure
@@ -194,7 +195,9 @@ def _has_chaotic_array(
         for probe, sources in probed:
             runs.setdefault(probe, []).append(sources[array.path])
         reference = references[array.path]
-        scale = scale_of(reference, limits, asserted.comparison.defaults)
+        every_run = [reference.source, *chain.from_iterable(runs.values())]
+        dtype = computed_in(every_run, is_reached=True)
+        scale = scale_of(reference, dtype, asserted.comparison.defaults)
         if chaos.is_chaotic(measure(reference.source, runs, scale, by_element=True), eps):
             return True
     return False
