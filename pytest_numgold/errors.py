@@ -8,11 +8,21 @@ class GoldenError(RuntimeError):
 class DamagedGoldenError(GoldenError):
     """A stored file isn't what was recorded."""
 
+    _LAST_RESORT = "record it again with --regen-goldens"
+
     def __init__(self, file: object, problem: str, fix: str = "restore it from git") -> None:
         super().__init__(
-            f"damaged golden: {file} {problem}\n"
-            f"To fix it, {fix}, or record it again with --regen-goldens."
+            f"damaged golden: {file} {problem}\nTo fix it, {fix}, or {self._LAST_RESORT}."
         )
+        self.file = file
+        self.problem = problem
+        self.fix = fix
+
+
+class UnreadableManifestError(DamagedGoldenError):
+    """A manifest can't be read. No recording replaces it, since it may hold other entries."""
+
+    _LAST_RESORT = "delete it with all its entries, and then use --regen-goldens"
 
 
 class CaseError(GoldenError):

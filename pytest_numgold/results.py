@@ -68,10 +68,6 @@ class GoldenRevision(Struct):
     accepted: str | None
     bits: dict[str, str]  # the start of each record's
 
-    def was_recorded_since(self, older: "GoldenRevision") -> bool:
-        moved = any(older.bits.get(record, bits) != bits for record, bits in self.bits.items())
-        return moved or self.reference != older.reference
-
 
 class BaseVerdict(Enum):
     """This says what `--golden-against` found."""
@@ -94,6 +90,8 @@ class Against(Struct):
     verdict: BaseVerdict
     problem: str | None = None  # why the test can't run there
     is_python: bool = False  # the base has other libraries, and the same code
+    is_accepted: bool = False  # since the base, so that its bits may move by rounding
+    evidence: str | None = None  # the verdict on an accepted move, and what it rests on
 
 
 class Rename(Struct, frozen=True):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_numgold.check.context import Settings
+from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.rounding import looks_like_rounding
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.environment.matching import drift
@@ -32,21 +34,28 @@ def excuse(
     is_computed: bool,
     is_expected: bool,
 ) -> BaseVerdict | None:
-    """Return why a value needn't have the base's bits, or None if it must.
+    """Return why a value isn't compared with the base, or None if it is.
 
     `old_golden` is its golden at the base. `is_computed` says whether the base gave the value, and
     `is_expected` whether it should have.
     """
     if may_vary:
         return BaseVerdict.VARIES
-    accepted_there = old_golden.accepted if old_golden else None
-    if golden and golden.accepted != accepted_there and (old_golden or is_computed):
-        return BaseVerdict.ACCEPTED
-    if old_golden and (golden is None or golden.was_recorded_since(old_golden)):
+    if old_golden and (golden is None or golden.reference != old_golden.reference):
         return BaseVerdict.RERECORDED
     if not (is_computed or is_expected):
         return BaseVerdict.NEW
     return None
+
+
+def is_accepted(golden: GoldenRevision | None, old_golden: GoldenRevision | None) -> bool:
+    """Tell whether new bits were accepted since the base, so that rounding may have moved them."""
+    if golden is None:
+        return False
+    if old_golden is None:
+        return golden.accepted is not None
+    has_other_bits = any(old_golden.bits.get(name, x) != x for name, x in golden.bits.items())
+    return has_other_bits or golden.accepted != old_golden.accepted
 
 
 def with_same_bits(check: Check, against: Against) -> Check:
@@ -77,6 +86,8 @@ def with_other_bits(
         traced=check.traced,
     )
     differences = comparison.run(own.sources, base.arrays.references, same=same)
+    if against.is_accepted and is_report and all(map(_is_near, differences)):
+        return replace(check, against=replace(against, verdict=BaseVerdict.ACCEPTED))
     # Rounding mustn't take the blame for a failure beyond tolerance.
     if not all(x.tolerated for x in check.differences) and all(x.tolerated for x in differences):
         return replace(check, against=against)
@@ -91,4 +102,14 @@ def with_other_bits(
         reference_is_own=not is_report,
         known_bits=False,
         points=[x.path for x in own.entry.arrays] if check.traced and settings.report else [],
+    )
+
+
+def _is_near(found: Difference) -> bool:
+    """Tell whether an array is as near its golden as rounding usually leaves it.
+
+    A report can't be run under the probes, so only the size of the move can speak for it.
+    """
+    return found.tolerated and looks_like_rounding(
+        found.largest_error, found.magnitude, found.dtype
     )

@@ -18,12 +18,13 @@ from pytest_numgold.compare.findings import Line
 from pytest_numgold.environment.matching import drift
 from pytest_numgold.errors import BuildError, GitError, GoldenError, UsageError
 from pytest_numgold.git import base_label, merge_base, top_of
+from pytest_numgold.moved import Judgement, Verdict
 from pytest_numgold.moves.find import Depth, find_moves
 from pytest_numgold.moves.history import Kind, Move
 from pytest_numgold.moves.reported import ReportedTests
 from pytest_numgold.report import evidence as wording
 from pytest_numgold.report import words
-from pytest_numgold.report.failure import failure_text, headline
+from pytest_numgold.report.failure import failure_text, headline, judged_text
 from pytest_numgold.rerun.protocol import Status
 from pytest_numgold.rerun.reruns import Reruns
 from pytest_numgold.rerun.runs import Run, Runs
@@ -61,6 +62,8 @@ class _Answer(NamedTuple):
     verdict: BaseVerdict
     value: Value | None = None  # the base's, if it has other bits
     problem: str | None = None  # why it wasn't compared
+    is_accepted: bool = False
+    judgement: Judgement | None = None  # of a move that was accepted
 
 
 class BaseCheck:
@@ -129,22 +132,27 @@ class BaseCheck:
             runs.say(f"running {words.count(len(tests), 'test')} {where} {self.label}")
         first_looks = runs.first_look(base, tests)
         answers = {}
-        compared = set()
+        by_depth: dict[Depth, set[ValueId]] = {}
         for test in tests:
             for name, value in runs.session(test).values.items():
-                if excuse := self._excuse(runs.tests[test], value, first_looks[test]):
-                    answers[ValueId(test, name)] = excuse
-                else:
-                    answers[ValueId(test, name)] = _Answer(BaseVerdict.SAME)
-                    compared.add(ValueId(test, name))
-                    if refusal := self._other_environment(value, first_looks[test]):
-                        refusals[test] = refusal
+                answer = self._first_answer(runs.tests[test], value, first_looks[test])
+                answers[ValueId(test, name)] = answer
+                if answer.verdict is not BaseVerdict.SAME:
+                    continue
+                is_judged = answer.is_accepted and not isinstance(base, Report)
+                depth = Depth.VERDICTS if is_judged else Depth.BITS
+                by_depth.setdefault(depth, set()).add(ValueId(test, name))
+                if refusal := self._other_environment(value, first_looks[test]):
+                    refusals[test] = refusal
         self._note_wrong_code(first_looks.items(), refusals)
-        found = find_moves(
-            runs, base, [x for x in tests if x not in refusals], Depth.BITS, compared
-        )
-        self._note_wrong_code(((x, y.olds[0]) for x, y in found.histories.items()), refusals)
-        return answers | {move.id: _answer_of(move) for move in found.moves}
+        # The verdicts come first, since the other search puts its tests into slow processes.
+        for depth, ids in sorted(by_depth.items(), reverse=True):
+            own = sorted({x.test for x in ids} - refusals.keys())
+            found = find_moves(runs, base, own, depth, ids)
+            self._note_wrong_code(((x, y.olds[0]) for x, y in found.histories.items()), refusals)
+            for move in found.moves:
+                answers[move.id] = _answer_of(move, is_accepted=answers[move.id].is_accepted)
+        return answers
 
     def _note_wrong_code(self, runs: Iterable[tuple[int, Run]], refusals: dict[int, str]) -> None:
         for test, run in runs:
@@ -160,8 +168,8 @@ class BaseCheck:
         changes = drift(theirs.environment or {}, value.environment or {})
         return wording.other_environment_text(self.label, changes) if changes else None
 
-    def _excuse(self, run: TestRun, value: Value, there: Run) -> _Answer | None:
-        """Return why a golden needn't have the base's bits, or None if it must."""
+    def _first_answer(self, run: TestRun, value: Value, there: Run) -> _Answer:
+        """Return why a golden isn't compared, or else the answer that holds unless it has moved."""
         name = _asserted(value).capture.name
         theirs = there.values.get(name)
         golden = _check_of(run, name).golden
@@ -179,12 +187,21 @@ class BaseCheck:
             is_computed=theirs is not None,
             is_expected=is_expected,
         )
-        return _Answer(verdict) if verdict else None
+        if verdict:
+            return _Answer(verdict)
+        return _Answer(BaseVerdict.SAME, is_accepted=baseline.is_accepted(golden, old_golden))
 
     def _conclude(self, run: TestRun, value: Value, answer: _Answer) -> Mismatch | None:
         capture, staged, _ = _asserted(value)
         before = _check_of(run, capture.name)
-        against = Against(self.label, answer.verdict, answer.problem, self.python is not None)
+        against = Against(
+            self.label,
+            answer.verdict,
+            answer.problem,
+            is_python=self.python is not None,
+            is_accepted=answer.is_accepted,
+            evidence=judged_text(answer.judgement) if answer.judgement else None,
+        )
         if answer.verdict is BaseVerdict.SAME:
             check = baseline.with_same_bits(before, against)
         elif answer.value:
@@ -223,14 +240,18 @@ def _commit_of(revision: str, root: Path) -> str:
     return merge_base(top, revision, "--golden-against")
 
 
-def _answer_of(move: Move) -> _Answer:
+def _answer_of(move: Move, *, is_accepted: bool) -> _Answer:
     old, new = (run.values.get(move.id.name) for run in (move.old, move.new))
     if move.kind is Kind.ONE_SIDED or not (old and new):
         return _Answer(BaseVerdict.CANT_RUN, problem=move.old.details or wording.UNREACHED)
     formats = {value.asserted.capture.entry.format for value in (old, new) if value.asserted}
     if len(formats) > 1 and old.digests.keys() != new.digests.keys():
         return _Answer(BaseVerdict.CANT_RUN, problem=wording.OTHER_FORMAT)
-    return _Answer(BaseVerdict.MOVED if move.kind is Kind.MOVED else BaseVerdict.UNREPEATABLE, old)
+    if move.kind is not Kind.MOVED:
+        return _Answer(BaseVerdict.UNREPEATABLE, old)
+    if move.judgement and move.judgement.verdict is Verdict.ROUNDING:
+        return _Answer(BaseVerdict.ACCEPTED, is_accepted=True, judgement=move.judgement)
+    return _Answer(BaseVerdict.MOVED, old, is_accepted=is_accepted, judgement=move.judgement)
 
 
 def _asserted(value: Value) -> Asserted:

@@ -29,7 +29,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    if standby.SERVER not in early_config.stash:  # a child runs in another folder than its paths
+        options.refuse_misread_paths(early_config, args)
     standby.prepare_process(early_config)
 
 

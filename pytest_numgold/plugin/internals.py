@@ -18,6 +18,7 @@ from _pytest._code.code import (
     ReprTraceback,
 )
 from _pytest.assertion import rewrite
+from _pytest.config.findpaths import determine_setup
 from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 
@@ -53,6 +54,20 @@ def ini_value(config: pytest.Config, name: str) -> Any:
         # pytest 9 holds native TOML to one declared type.
         private: Any = config
         return private._inicfg[name].value
+
+
+def setup_from(config: pytest.Config, more_paths: list[str]) -> tuple[Path, Path | None]:
+    """Return the rootdir and the ini file that pytest finds, if it is given more paths."""
+    given = config.known_args_namespace
+    options: dict[str, Any] = {"override_ini": None} if pytest.version_tuple >= (9,) else {}
+    rootdir, inifile, *_ = determine_setup(
+        inifile=given.inifilename,
+        args=[*given.file_or_dir, *more_paths],
+        rootdir_cmd_arg=given.rootdir or None,
+        invocation_dir=config.invocation_params.dir,
+        **options,
+    )
+    return rootdir, inifile
 
 
 def count_as_collected(config: pytest.Config, added: int) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_numgold.errors import UsageError
-from pytest_numgold.plugin.internals import ini_value
+from pytest_numgold.plugin.internals import ini_value, setup_from
 from pytest_numgold.settings import SETTINGS, defaults_of, parse_widths, parsed, setting
 from pytest_numgold.store.layout import GoldensFolder, goldens_around
 from pytest_numgold.store.owners import launcher_rank
@@ -36,6 +39,7 @@ _SWITCHES = {
 }
 # These do nothing in a run that has no golden and no flag.
 _PASSIVE_SETTINGS = {"golden_strict", "golden_calibrate"}
+_PATH_FLAGS = ("--golden-report", "--golden-against", "--golden-review")
 _MARKERS = {
     "golden": "(across=, tol=, ...): defaults of assert_golden, and parameters that share a golden",
     "widths": "(*widths): run the test at each of these thread widths, whatever --widths says",
@@ -125,6 +129,13 @@ def read_settings(config: pytest.Config) -> Settings:
         raise UsageError(f"give {given[0]} or {given[1]}, not both")
     if option.golden_against is not None and given and given != ["--add-goldens"]:
         raise UsageError(f"{given[0]} accepts changes, so leave out --golden-against")
+    report = _report_path(config, option.golden_report)
+    against = _against(config, option.golden_against)
+    if report and isinstance(against, Path) and _is_same_file(report, against):
+        raise UsageError(
+            f"--golden-report would replace {option.golden_against}, which is the base of "
+            "--golden-against. Give the new report another name."
+        )
     return Settings(
         action=Action[_RECORDING_FLAGS[given[0]]] if given else Action.CHECK,
         mode=option.golden_mode,
@@ -140,11 +151,35 @@ def read_settings(config: pytest.Config) -> Settings:
         explain=option.golden_explain,
         deterministic=option.golden_deterministic,
         has_one_folder=any(each.startswith("golden_dir") for each in option.override_ini or ()),
-        report=_report_path(config, option.golden_report),
-        against=_against(config, option.golden_against),
+        report=report,
+        against=against,
         build=setting(ini, "golden_build"),
         review=_review(config, option.golden_review),
     )
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    return first.exists() and second.exists() and first.samefile(second)
+
+
+@as_usage_errors()
+def refuse_misread_paths(config: pytest.Config, arguments: Sequence[str]) -> None:
+    """Refuse a run in which pytest took the value of a flag for a path to tests.
+
+    It looks for the ini file before it knows our flags, and starts from every path that exists.
+    """
+    start = config.invocation_params.dir
+    given = {
+        flag: value
+        for flag, value in pairwise(arguments)
+        if flag in _PATH_FLAGS and os.path.exists(start / value)  # noqa: PTH110
+    }
+    if given and setup_from(config, [*given.values()]) != setup_from(config, []):
+        spelled = " ".join(shlex.quote(f"{flag}={value}") for flag, value in given.items())
+        raise UsageError(
+            f"pytest took {' and '.join(given.values())} for a path to tests, and so didn't find "
+            f"this project's folder and settings. Join the flag and its value: {spelled}"
+        )
 
 
 def _against(config: pytest.Config, text: str | None) -> str | Path | None:

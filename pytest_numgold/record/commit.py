@@ -13,13 +13,16 @@ from pytest_numgold.check.decide import Update
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment, remembered
 from pytest_numgold.environment.matching import completed
-from pytest_numgold.errors import CaseError, DamagedGoldenError, GitError, GoldenError
+from pytest_numgold.errors import CaseError, GitError, GoldenError
 from pytest_numgold.git import git
 from pytest_numgold.record.changes import describe_change
+from pytest_numgold.record.guards import LostNumbersError
 from pytest_numgold.record.plan import CaseRuns, Planner
 from pytest_numgold.report import words
 from pytest_numgold.report.calibration import UNDER_LAUNCHER
 from pytest_numgold.report.changes import change_lines
+from pytest_numgold.report.commands import rm_command
+from pytest_numgold.report.refusals import lost_numbers_text
 from pytest_numgold.results import Change, Note, TestRun
 from pytest_numgold.store.arrays import nbytes
 from pytest_numgold.store.files import Files
@@ -35,11 +38,6 @@ _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]+|0x[0-9a-fA-F]{9,}")
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./])(/[\w.]+(?=/)|[A-Za-z]:[\\/])")
 # Git keeps every version of an array for good, so a test that stores more gets a warning.
 _LARGE_BYTES = 20 << 20
-_LOST_WITH_MANIFEST = Note(
-    "its manifest was unreadable, so entries and environments that this run didn't cover are "
-    "gone. To keep those, restore it from git instead.",
-    is_warning=True,
-)
 
 # These are the tests that share one golden, each at its widths. Without `across` there is one.
 Cases = list[list[TestRun]]
@@ -168,6 +166,7 @@ class _Recording:
 
     def __init__(self, writer: Writer, context: Context, key: str) -> None:
         self.writer = writer
+        self.context = context
         self.owner = context.owner
         self.settings = context.settings
         self.manifest = Manifest(key, {})
@@ -175,12 +174,8 @@ class _Recording:
 
     def plan(self, staged: Mapping[str, list[CaseRuns]]) -> list[Change]:
         """Plan each assertion from its cases. Raises GoldenError if the test can't be recorded."""
-        readable = self._read()
+        self.manifest = self.writer.folder.manifest_of(self.manifest.test) or self.manifest
         changes = [self._merge(name, cases) for name, cases in staged.items()]
-        if not readable:
-            for change in changes:
-                change.action = "repaired"
-                change.add_notes([_LOST_WITH_MANIFEST])
         if rewritten := [*filter(_is_rewritten, changes)]:
             rewritten[0].add_notes([*self._size_notes(), *_unstable_id_notes(self.manifest.test)])
         return changes
@@ -191,16 +186,6 @@ class _Recording:
         environments = {x: known[x] for x in sorted(used & known.keys())}
         return self.writer.stage(self.manifest, environments, self.planner.damaged)
 
-    def _read(self) -> bool:
-        """Load the stored manifest. Return False if it is damaged, and this run may replace it."""
-        try:
-            self.manifest = self.writer.folder.manifest_of(self.manifest.test) or self.manifest
-        except DamagedGoldenError:
-            if not self.settings.repairs:
-                raise
-            return False
-        return True
-
     def _merge(self, name: str, cases: list[CaseRuns]) -> Change:
         """Put the new entry of one assertion in the manifest, and describe the change."""
         entries = self.manifest.entries
@@ -208,7 +193,11 @@ class _Recording:
         key = self.owner.key_for(name, self.manifest)
         stored = self.owner.find(name, self.manifest)
         is_own = key in entries
-        plan = self.planner.plan(stored, cases, is_own=is_own)
+        try:
+            plan = self.planner.plan(stored, cases, is_own=is_own)
+        except LostNumbersError as error:
+            command = rm_command(self.context.address(self.manifest.test), [key])
+            raise GoldenError(lost_numbers_text(error.label, command)) from None
         entry = plan.entry
         if self.settings.accepts and entry.layout is None:
             for case in cases:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from pytest_numgold.calibration import spread
 from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Decision
@@ -17,9 +19,19 @@ from pytest_numgold.results import Note
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.leaf import Source
 
 # Each run comes with its staged arrays, and with how its bits relate to the golden.
 UnvettedRuns = Sequence[tuple[StagedCapture, Golden, Decision]]
+
+
+class LostNumbersError(GoldenError):
+    """A value isn't finite where its golden is. The commit words this, since it knows the test."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__(label)
+        self.label = label
 
 
 def distance(
@@ -64,6 +76,24 @@ def require_agreement(
         moved = distance(run, staged, golden, settings.defaults)
         if failures := [found for found in moved if not found.tolerated]:
             raise CaseError(run.case, refusals.disagreement_text(run, first, failures, advice))
+
+
+def refuse_lost_numbers(run: StagedCapture, staged: Golden, old: Golden) -> None:
+    """Refuse NaNs or infinities in place of a finite array, and nothing else in place of any."""
+    before = {array.path: array for array in old.entry.arrays}
+    sources = staged.sources
+    for array in staged.entry.arrays:
+        was = before.get(array.path)
+        if was is None or was.min is None or was.digest == array.digest:
+            continue
+        if _is_finite(sources[array.path]):
+            continue
+        if array.min is None or _is_finite(old.sources[array.path]):
+            raise LostNumbersError(run.name + array.path)
+
+
+def _is_finite(source: Source) -> bool:
+    return not float_format(source.dtype) or all(np.isfinite(x).all() for x in source.blocks())
 
 
 def require_same_inputs(entry: Entry, runs: Sequence[StagedCapture]) -> None:

@@ -114,6 +114,9 @@ class Planner:
             assert reference is not None
             if stored and is_own:
                 self._refuse_partial(stored, reference)
+            if old and is_own and old.layout is None:
+                first = reference.runs[0]
+                guards.refuse_lost_numbers(first, self.golden(first.entry), self.golden(old))
             entry = _replaced(old, reference.runs[0].entry)
             notes += [Note(text, is_warning=True) for text in reference.runs[0].remarks]
         if entry.layout is not None:

@@ -12,9 +12,11 @@ from pytest_numgold.environment.fields import (
 )
 from pytest_numgold.environment.matching import Drift, width_of
 from pytest_numgold.environment.suspects import new_tf32_switches
+from pytest_numgold.moved import Judgement
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report.evidence import evidence
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
 from pytest_numgold.results import Against, BaseVerdict, Check, Reason, Rename
 
@@ -110,6 +112,20 @@ def base_lines(check: Check) -> list[str]:
     return []
 
 
+def judged_text(found: Judgement) -> str:
+    return f"{found.verdict.value}: {evidence(found)}"
+
+
+def _accepted_advice(against: Against, regen: str) -> list[str]:
+    """Say why a move fails although its bits were accepted."""
+    reason = against.evidence or "it is larger than is usual, and no probe can run a report"
+    return [
+        f"Its bits were accepted, but that covers only rounding, and this move isn't shown to be "
+        f"that ({reason}).",
+        regen,
+    ]
+
+
 def _mover(against: Against) -> str:
     return "other libraries" if against.is_python else "the code"
 
@@ -168,6 +184,8 @@ def advice(check: Check) -> list[str]:
     widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
     at_widths = f" --widths {widths}" if "," in widths else ""
     regen = f"If the change is intended, record it with --regen-goldens{at_widths}."
+    if check.against and check.against.is_accepted and check.reason is Reason.BASE:
+        return _accepted_advice(check.against, regen)
     if check.method == "tolerance":
         return [*_integer_advice(failures), WHY_ADVICE, regen]
     within = all(each.tolerated for each in failures)

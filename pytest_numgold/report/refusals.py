@@ -41,3 +41,12 @@ def left_out_text(name: str, widths: Sequence[int]) -> str:
         "change may be a threading bug.\nNext: record the test at all of its widths, with "
         "--widths, and with no --lf, -k width or [width=N] that deselects one."
     )
+
+
+def lost_numbers_text(label: str, command: str) -> str:
+    """Say that a value isn't finite where its golden is. `command` deletes that golden."""
+    return (
+        f"{label} has NaNs or infinities in place of its golden's numbers, as after a run that "
+        "diverged.\nNext: if they are intended, delete the golden and record it again:\n"
+        f"  {command}"
+    )

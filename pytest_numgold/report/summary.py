@@ -83,11 +83,13 @@ def _against_lines(results: Sequence[TestRun]) -> Iterator[str]:
         return
     base = found[0][1].base
     verdicts = Counter(against.verdict for _, against in found)
-    compared = (BaseVerdict.SAME, BaseVerdict.MOVED, BaseVerdict.UNREPEATABLE)
+    compared = (BaseVerdict.SAME, BaseVerdict.MOVED, BaseVerdict.UNREPEATABLE, BaseVerdict.ACCEPTED)
     passed = (x.against for result in results for x in result.checks if x.passed and x.against)
     yield f"  {sum(x.verdict is BaseVerdict.SAME for x in passed):,} bitwise against {base}"
     if moved := verdicts[BaseVerdict.MOVED]:
         yield f"  {moved:,} moved since {base}"
+    if accepted := verdicts[BaseVerdict.ACCEPTED]:
+        yield f"  {accepted:,} moved by rounding since {base}, and the change was accepted"
     for verdict in (x for x in BaseVerdict if verdicts[x] and x not in compared):
         yield f"  {verdicts[verdict]:,} not compared with {base}: {verdict.value}"
         if verdict is BaseVerdict.CANT_RUN:

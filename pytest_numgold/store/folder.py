@@ -9,7 +9,7 @@ import msgspec
 
 from pytest_numgold.compare.values import Reference
 from pytest_numgold.environment.fields import Environment, environment_id
-from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.errors import DamagedGoldenError, GoldenError, UnreadableManifestError
 from pytest_numgold.legacy import manifests
 from pytest_numgold.store import jsontext, names
 from pytest_numgold.store.arrays import Reader, to_numpy
@@ -32,8 +32,11 @@ class Folder:
 
     def manifest_at(self, path: str) -> Manifest | None:
         """Return the manifest at a path, or None if there is no such file."""
-        content = jsontext.read(self.files, path)
-        return None if content is None else _decode(content, _Shown(self.files, path))
+        try:
+            content = jsontext.read(self.files, path)
+            return None if content is None else _decode(content, _Shown(self.files, path))
+        except DamagedGoldenError as error:
+            raise UnreadableManifestError(error.file, error.problem, error.fix) from None
 
     def manifest_of(self, key: str) -> Manifest | None:
         """Return the manifest of a test, or None if it has none."""
@@ -41,7 +44,9 @@ class Folder:
         manifest = self.manifest_at(path)
         if manifest and manifest.test != key:
             if not names.may_lie_at(manifest.test, path):
-                raise DamagedGoldenError(self.files.show(path), f"belongs to {manifest.test!r}")
+                raise UnreadableManifestError(
+                    self.files.show(path), f"belongs to {manifest.test!r}"
+                )
             manifest.test = key
         return manifest
 

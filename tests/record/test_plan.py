@@ -1,10 +1,14 @@
 """What a recording makes of a golden, as tables of states."""
 
+from math import inf, nan
+
+import numpy as np
 import pytest
 
 from one_golden import VALUES, OneGolden, on_two_machines
 from pytest_numgold.check.decide import Update
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
+from pytest_numgold.record.guards import LostNumbersError
 
 
 @pytest.fixture
@@ -103,3 +107,30 @@ def test_a_later_case_that_ignores_a_part_leaves_it_to_the_others(tmp_path, acti
     check = golden.check(value, "a", **later)
     assert (check.method, check.passed) == ("bitwise", True)
     assert not golden.check({"x": 1.5, "n": 8}, "a", **later).passed
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_refused"),
+    [
+        ([1.0, 2.0], [nan, nan], True),
+        ([1.0, 2.0], [1.0, nan], True),
+        ([1.0, 2.0], [1.0, inf, 3.0], True),
+        ([1.0, nan], [nan, nan], True),
+        (3, nan, True),
+        ({"a": 1.0, "b": nan}, {"a": nan, "b": nan}, True),
+        ([1.0, nan], [nan, 2.0], False),  # a mask may move
+        ([nan, nan], [1.0, 2.0], False),
+        ({"a": 1.0}, {"a": 2.0, "b": nan}, False),
+    ],
+)
+@pytest.mark.parametrize("store", ["whole", "sketch"])
+def test_nans_do_not_take_the_place_of_numbers(tmp_path, old, new, is_refused, store):
+    golden = OneGolden(tmp_path)
+    if store == "sketch" and isinstance(old, list):
+        old, new = np.repeat(old, 5000), np.repeat(new, 5000)
+    golden.record("REGEN", old, "a", store=store)
+    if is_refused:
+        with pytest.raises(LostNumbersError):
+            golden.record("REGEN", new, "a", store=store)
+    else:
+        assert golden.record("REGEN", new, "a", store=store).update is Update.REPLACE

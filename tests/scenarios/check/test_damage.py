@@ -42,9 +42,11 @@ DAMAGE = {
     "edited environment": ("_environments/*", replacing(b'"cpu"', b'"gpu"'), "digest"),
 }
 
+READABLE = ("edited value", "edited shape", "unknown dtype")
+
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_damage_is_named_and_regen_repairs_it(project, kind):
+def test_damage_is_named_and_regen_repairs_it_unless_entries_would_be_lost(project, kind):
     pattern, spoil, words = DAMAGE[kind]
     project.write(BOTH).record("--widths", "1")
     sound = project.stored()
@@ -58,7 +60,14 @@ def test_damage_is_named_and_regen_repairs_it(project, kind):
     code, output = project.numgold("verify")
     assert (code, file.name in output, words in output) == (1, True, True)
 
-    project.record("--widths", "1").expect("1 repaired")
+    if pattern == "test_array.json" and kind not in READABLE:
+        run = project.run("--regen-goldens", "--widths", "1")
+        run.expect(words, "delete it with all its entries", passed=1, errors=1)
+        assert project.stored() == damaged
+        file.unlink()
+        project.record("--widths", "1").expect("added")
+    else:
+        project.record("--widths", "1").expect("1 repaired")
     assert project.stored() == sound
 
 

@@ -65,3 +65,26 @@ def test_settings_as_people_write_them(project, name, text):
 def test_no_flag_eats_the_path(project):
     project.write(ARRAY_TEST, "a/test_a.py").write(ARRAY_TEST, "b/test_b.py")
     project.run("--regen-goldens", "a").expect(passed=1)
+
+
+@pytest.mark.parametrize("flag", ["--golden-report", "--golden-against", "--golden-review"])
+def test_a_value_that_pytest_takes_for_a_path_to_tests_is_refused(project, flag, tmp_path_factory):
+    (path := tmp_path_factory.mktemp("out") / "file.json").touch()
+    run = project.write("def test_plain(): pass").run(flag, path)
+    assert run.expect("Join the flag and its value", f"{flag}={path}").code == 4
+
+
+def test_a_path_that_leaves_the_settings_in_force_is_accepted(project, tmp_path_factory):
+    (path := tmp_path_factory.mktemp("out") / "report.json").touch()
+    project.ini("golden_widths = 1,2").write("def test_plain(): pass").file("inside.json", "")
+    project.run(f"--golden-report={path}").expect(passed=2)
+    project.run("--golden-report", "inside.json").expect(passed=2)
+    project.run("-c", "pytest.ini", "--golden-report", path).expect(passed=2)
+
+
+def test_a_report_does_not_replace_its_own_base(project):
+    project.write(ARRAY_TEST).record("--golden-report=base.json")
+    before = (project.root / "base.json").read_bytes()
+    run = project.run("--golden-against=base.json", "--golden-report=goldens/../base.json")
+    assert run.expect("which is the base").code == 4
+    assert (project.root / "base.json").read_bytes() == before
