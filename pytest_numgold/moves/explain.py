@@ -47,7 +47,7 @@ class Explainer:
         self._collector = collector
         self._widths = reruns.ledger.by_test()
         self._runs = Runs(reruns)
-        self._commits: dict[str, Commit] = {}
+        self._bases: dict[str | None, tuple[Base, str]] = {}
         self._unsteady: set[int] = set()
         self._explanations: dict[str, Explanation] = {}
 
@@ -75,27 +75,33 @@ class Explainer:
         # A test without a base is compared with itself, which shows whether it varies.
         by_base: dict[tuple[Base, str], list[int]] = {}
         for test in tests:
-            base: Base = WORKING_TREE
-            problem = ""
-            if self._runs.tests[test].captures and _has_failed(self._runs.tests[test]):
-                try:
-                    base = self._base_of(self._runs.tests[test])
-                except (GitError, BuildError) as error:
-                    problem = str(error)
-            by_base.setdefault((base, problem), []).append(test)
+            by_base.setdefault(self._base_of(self._runs.tests[test]), []).append(test)
         for (base, problem), own in by_base.items():
             self._explain_values(base, problem, own)
         for test in tests:
             self._explain_disagreement(test)
             self._explain_bits(test)
 
-    def _base_of(self, test: TestRun) -> Base:
-        if self._against:
-            return self._against.checked_out()
-        commit = self._recording_commit(test)
-        if commit not in self._commits:
-            self._commits[commit] = Commit(self._reruns, commit, commit[:8])
-        return self._commits[commit]
+    def _base_of(self, test: TestRun) -> tuple[Base, str]:
+        """Return a test's base, or else the working tree and the reason why it has none."""
+        if not (test.captures and _has_failed(test)):
+            return WORKING_TREE, ""
+        try:
+            commit = None if self._against else self._recording_commit(test)
+        except GitError as error:
+            return WORKING_TREE, str(error)
+        if commit not in self._bases:  # so that a build which fails is tried only once
+            try:
+                self._bases[commit] = self._check_out(commit), ""
+            except (GitError, BuildError) as error:
+                self._bases[commit] = WORKING_TREE, str(error)
+        return self._bases[commit]
+
+    def _check_out(self, commit: str | None) -> Base:
+        if commit:
+            return Commit(self._reruns, commit, commit[:8])
+        assert self._against is not None
+        return self._against.checked_out()
 
     def _recording_commit(self, test: TestRun) -> str:
         manifest = Path(test.goldens[1], manifest_path(test.golden)).resolve()

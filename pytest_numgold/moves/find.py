@@ -144,8 +144,9 @@ class _Comparison:
         )
         for history in unfit:
             history.trusts_session = not self.runs.watches
+        waiting = set(escalated)
         for history in histories:
-            if history.test not in escalated:
+            if history.test not in waiting:
                 self.found.compared.append(history.test)
                 self.found.histories[history.test] = history
                 self._moves[history.test] = self._moves_in(history)
@@ -219,3 +220,4 @@ class _Comparison:
         elif isinstance(self.base, Commit):
             doubtful = EditSearch(self.runs, self.base, moved, findings).run()
             self._confirm(doubtful)
+            self._judge()

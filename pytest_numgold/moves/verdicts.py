@@ -195,7 +195,7 @@ class Inquiry:
     def _complete_runs(
         self, version: Version, name: str, trials: set[Trial]
     ) -> Mapping[Trial, Run]:
-        """Return the runs that gave the value. One direction alone would show its bias as noise."""
+        """Return the runs that gave the value, and the directed ones only in whole pairs."""
         runs = {x: self._run(version, x) for x in sorted(trials, key=lambda x: x.number)}
         lacking = {trial for trial, run in runs.items() if run.find(name) is None}
         lacking |= {Trial(x, y.number) for y in lacking if y.probe in DIRECTED for x in DIRECTED}

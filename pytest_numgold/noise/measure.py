@@ -184,6 +184,7 @@ class _Runs(Generic[_Part]):
     nearest: Sequence[_Part]  # at other widths, and repeated
     samples: Sequence[_Part]
     float64: Sequence[_Part]
+    has_one_direction: bool = False  # its run stands for both
 
     @property
     def groups(self) -> tuple[Sequence[_Part], ...]:
@@ -197,7 +198,10 @@ class _Runs(Generic[_Part]):
         """Return the same runs with other parts, given as `plain`, `baseline` and `all_others`."""
         rest = iter(parts)
         plain, baseline = islice(rest, 2)
-        return _Runs(plain, baseline, *([*islice(rest, len(group))] for group in self.groups))
+        down, up, random, nearest, samples, wide = ([*islice(rest, len(x))] for x in self.groups)
+        return _Runs(
+            plain, baseline, down, up, random, nearest, samples, wide, self.has_one_direction
+        )
 
 
 def _runs(plain: Source, probed: Probed, serial: Source | None) -> _Runs[Source]:
@@ -217,6 +221,7 @@ def _runs(plain: Source, probed: Probed, serial: Source | None) -> _Runs[Source]
         nearest=of(Probe.PLAIN, Probe.REPEAT),
         samples=of(*SAMPLES),
         float64=of(Probe.FLOAT64)[:1],
+        has_one_direction=not (of(Probe.DOWN) and of(Probe.UP)),
     )
 
 
@@ -261,6 +266,11 @@ def _elements(block: _Runs[Array], scale: Scale) -> Elements:
     means = []
     for down, up in zip(downs, ups, strict=True):
         jumped = _has_jumped([down, up], np.maximum(steady, np.fmin(abs(down), abs(up))), scale)
+        # Both may also have flipped the same branch, and then they agree with each other.
+        if not block.has_one_direction:
+            jumped |= _has_jumped(
+                [down, up], np.maximum(steady, abs(down - up)), scale, far_only=True
+            )
         down[jumped] = up[jumped] = 0
         jumps |= jumped
         # Directed errors all lean one way and add up. Their mean leaves what nearest would lose.
@@ -287,13 +297,15 @@ def _elements(block: _Runs[Array], scale: Scale) -> Elements:
     )
 
 
-def _has_jumped(moves: Sequence[Array], steady: Array, scale: Scale) -> Array:
+def _has_jumped(
+    moves: Sequence[Array], steady: Array, scale: Scale, *, far_only: bool = False
+) -> Array:
     """Tell where one of `moves` is far, while the other runs moved by no more than `steady`."""
     eps, magnitude = scale.limits.eps, scale.magnitude
     far = np.abs(moves).max(axis=0)
     # A result near zero may be all noise, and has no half of its digits to lose.
     takes_half_the_digits = far > max(math.sqrt(eps) * magnitude, eps ** (2 / 3))
-    is_alone = steady <= scale.tol * magnitude
+    is_alone = not far_only and steady <= scale.tol * magnitude
     dwarfs_the_rest = (far > eps**0.25 * magnitude) & (far > _ONE_SIDED * steady)
     return np.asarray(takes_half_the_digits & np.isfinite(far) & (is_alone | dwarfs_the_rest))
 

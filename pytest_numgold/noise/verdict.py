@@ -63,10 +63,20 @@ class Side(NamedTuple):
     def noise(self, path: str, scale: Scale) -> Noise:
         """Measure one array, from the runs that gave it the same shape."""
         plain = self.arrays[path]
-        probed = {}
-        for probe, runs in self.probed.items():
-            arrays = (run[path] for run in runs if _has_form_of(run.get(path), plain))
-            probed[probe] = [_leaf(_finite_like(array, plain, scale)) for array in arrays]
+
+        def fits(run: Arrays) -> bool:
+            return _has_form_of(run.get(path), plain)
+
+        runs = {probe: list(filter(fits, own)) for probe, own in self.probed.items()}
+        # One direction alone would show its bias as noise.
+        pairs = zip(self.probed.get(Probe.DOWN, ()), self.probed.get(Probe.UP, ()), strict=True)
+        whole_pairs = [pair for pair in pairs if all(map(fits, pair))]
+        runs[Probe.DOWN] = [down for down, _ in whole_pairs]
+        runs[Probe.UP] = [up for _, up in whole_pairs]
+        probed = {
+            probe: [_leaf(_finite_like(run[path], plain, scale)) for run in own]
+            for probe, own in runs.items()
+        }
         return measure(_leaf(plain), probed, scale, unreached=self.unreached, by_element=True)
 
     @property

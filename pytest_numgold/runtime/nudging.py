@@ -132,17 +132,18 @@ class _Nudged:
 
     def _float(self, result: float, angle: Any) -> float:
         """Nudge one number, as `_array` does, but fast enough for an inner loop."""
-        if not math.isfinite(result) or result.is_integer():
-            return result
         step = math.ulp(result)
+        if not math.isfinite(result) or not result % (step * 2.0 ** (sys.float_info.mant_dig // 2)):
+            return result
         if type(angle) is float and abs(result) < math.ulp(angle):
             step = math.ulp(angle)
         return result + step if hash((result, self._seed)) >> 20 & 1 else result - step
 
     @np.errstate(all="ignore")
     def _array(self, result: NDArray[Any], angle: Any) -> NDArray[Any]:
-        """Nudge all but the whole numbers, such as cos(0), which are likely to be exact."""
+        """Nudge all but the round numbers, such as 1 and 0.25, which are likely to be exact."""
         step = np.spacing(np.abs(result))
+        is_round = result % (step * 2.0 ** (np.finfo(result.dtype).nmant // 2)) == 0
         if isinstance(angle, float | np.floating) or type(angle) is np.ndarray:
             # At a root, as in sin(pi), all of the result is the rounding error of the angle.
             error = np.spacing(np.abs(angle).astype(result.dtype))
@@ -152,5 +153,4 @@ class _Nudged:
             mixed = mixed * _MULTIPLIER
             mixed = mixed ^ (mixed >> np.uint64(32))
         nudged = result + np.where(mixed & np.uint64(1), step, -step)
-        is_inexact = np.isfinite(nudged) & (result != np.rint(result))
-        return np.where(is_inexact, nudged, result)
+        return np.where(is_round | ~np.isfinite(nudged), result, nudged)

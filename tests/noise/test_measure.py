@@ -264,3 +264,11 @@ def test_the_rate_of_false_alarms_for_normal_noise():
     gaps = np.abs(np.random.default_rng(1).standard_normal((500, 500)) * 2**0.5 + [[[0]], [[10]]])
     alarms = (gaps > limits[:, None]).mean(axis=(1, 2))
     assert alarms[0] < 1 / 500 and alarms[1] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("down", "up", "jumps"), [(0.9, 0.9, 1), (0.9, 0.91, 0), (1 + 1e-7, 1 + 1e-7, 0)]
+)
+def test_both_directions_may_flip_the_same_branch(down, up, jumps):
+    assert noise_of([1], down=[[down]], up=[[up]]).jumping == jumps
+    assert noise_of([1], up=[[up]]).jumping == 0

@@ -89,6 +89,10 @@ CHANGED = {
     "a small factor": (lambda: X / 3, lambda: X / 3 * (1 + 1e-12)),
     "a long sum": (lambda: long_sum(9.81e-4), lambda: long_sum(9.82e-4)),
     "one long sum": (lambda: long_sum(9.81e-4, 5), lambda: long_sum(9.83e-4, 5)),
+    "a shape that one direction moves": (
+        lambda: long_sum(9.81e-4, slice(int(3.2 / STEP / 2))),
+        lambda: long_sum(9.82e-4, slice(int(3.2 / STEP / 2))),
+    ),
     "small ones": (lambda: np.r_[X * 1e9, X / 1e9], lambda: np.r_[X * 1e9, X / 1.01e9]),
     "one small one": (lambda: np.r_[X * 1e25, 1.4], lambda: np.r_[X * 1e25, 1.67]),
     "zeroed": (lambda: np.array([1e20, 1.5e3]) / 3, lambda: np.array([1e20, 0]) / 3),
