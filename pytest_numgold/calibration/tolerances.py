@@ -57,6 +57,13 @@ def calibrate(
     structure = runs[0].entry.structure
     if any(run.entry.structure != structure for run in runs):
         return  # the check of the spread refuses this
+    # One direction alone has crossed a threshold, as in np.arange(0, 0.9, 0.3) rounded up.
+    reshaped = [
+        x for x in probes if x.probe not in SAMPLES and x.capture.entry.structure != structure
+    ]
+    has_crossed = len(reshaped) == 1 and reshaped[0].probe in DIRECTED
+    if has_crossed:
+        probes = [run for run in probes if run is not reshaped[0]]
     kinds = [run.probe for run in probes]
     directions = len({*DIRECTED}.intersection(kinds))
     if not directions and kinds.count(Probe.RANDOM) < 2:
@@ -75,6 +82,8 @@ def calibrate(
     found: list[Remark] = []
     for array in target.entry.arrays:
         found += _Calibration(array, references, samples, defaults, eps, unreached, unrounded).run()
+    if has_crossed:
+        found.append(remarks.threshold(runs[0].name))
     if directions == 1:
         found.append(remarks.ONE_DIRECTION)
     if programs := sorted({name for run in probes for name in run.programs}):

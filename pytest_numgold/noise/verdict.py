@@ -194,7 +194,7 @@ def by_last_bits(old: Arrays, new: Arrays) -> Judgement | None:
     for path in moved_paths(old, new):
         if not (_format(old[path]) or _format(new[path])):
             return None
-        eps = scale_of(old[path], new[path]).limits.eps
+        eps = scale_of(old[path], new[path], as_computed=False).limits.eps
         first, second = _numbers(old[path], new[path])
         moves = [_move(first[part], second[part]) for part in _ranges(first, second)]
         if max(moves) > _LEAST_NOISE * eps:
@@ -212,12 +212,20 @@ def by_probes(old: Side, new: Side) -> Judgement:
     judgements = []
     for path in moved_paths(old.arrays, new.arrays):
         first, second = old.arrays[path], new.arrays[path]
-        scale = scale_of(first, second)
+        old_noise, new_noise = _noises(old, new, path, scale_of(first, second))
+        if not (old_noise.moving or new_noise.moving):
+            # Exact numbers, such as 1000000.25, fit a narrower type without having been rounded.
+            scale = scale_of(first, second, as_computed=False)
+            old_noise, new_noise = _noises(old, new, path, scale)
         rule = judge if _format(first) or _format(second) else _of_integers
         first, second = _numbers(first, second)
-        found = rule(first, second, old.noise(path, scale), new.noise(path, scale))
+        found = rule(first, second, old_noise, new_noise)
         judgements.append(replace(found, path=path))
     return worst(judgements)
+
+
+def _noises(old: Side, new: Side, path: str, scale: Scale) -> tuple[Noise, Noise]:
+    return old.noise(path, scale), new.noise(path, scale)
 
 
 def _of_integers(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
@@ -365,17 +373,17 @@ def largest_gap(first: Array, second: Array) -> float:
     return float(_gaps(*_numbers(first, second)).max(initial=0))
 
 
-def scale_of(old: Array, new: Array) -> Scale:
-    """Return the scale of two versions of an array, in the precision that both were computed in.
+def scale_of(old: Array, new: Array, *, as_computed: bool = True) -> Scale:
+    """Return the scale of two versions of an array.
 
-    That may be less than their dtype's, as when a float32 loss is returned as a Python float.
+    Its precision is their dtype's or, `as_computed`, a lesser one that their numbers fit, as when a
+    float32 loss is returned as a Python float.
     """
     formats = [limits for limits in map(_format, (old, new)) if limits]
     limits = max(formats, key=lambda x: x.eps, default=_limits("float64"))
-    numbers = _numbers(old, new)
-    finite = [x[np.isfinite(x)] for x in numbers]
+    finite = [x[np.isfinite(x)] for x in _numbers(old, new)]
     magnitude = max(float(np.abs(x).max(initial=0)) for x in finite)
-    if formats and (fit := coarsest_fit(finite, "float64")):
+    if as_computed and formats and (fit := coarsest_fit(finite, "float64")):
         limits = max(limits, _limits(fit), key=lambda x: x.eps)
     return Scale.of(limits._replace(largest=math.inf), magnitude)
 

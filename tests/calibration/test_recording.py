@@ -222,6 +222,12 @@ def test_a_flipped_branch_is_not_taken_for_noise(record):
     assert "that jump is ignored" in golden.notes and not golden.passes(growth(1) + 1e-9)
 
 
+def test_a_length_that_one_direction_alone_changes_is_a_flipped_branch(record):
+    golden = record(lambda _, step=0.1: A[: int(1 / step)] / 3 + 1e6 - 1e6)
+    assert "that jump is ignored" in golden.notes and "will fail" not in golden.notes
+    assert golden.passes(A[:10] / 3) and not golden.passes(A[:10] / 3 + 1e-8)
+
+
 def eigenvectors():
     basis = np.linalg.qr(A[:40, :40])[0]
     return np.linalg.eigh(product(basis * np.r_[1.0, 1, 1:39], basis.T, 1))

@@ -109,6 +109,7 @@ CHANGED = {
     ),
     "a shape": (lambda: X / 3, lambda: X[1:] / 3),
     "a count": (lambda: [1, 2], lambda: [1, 3]),
+    "an exact number that fits float32": (lambda: 1000000.25, lambda: 1000000.5),
     "a constant": (lambda: 0.51, lambda: 0.52),
     "a tiny constant": (lambda: 0.51e-200, lambda: 0.52e-200),
     "a huge array": (lambda: X * 1e200 / 3, lambda: X * 1e200 / 3.000001),
