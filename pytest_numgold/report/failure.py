@@ -19,6 +19,7 @@ from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.evidence import evidence
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
 from pytest_numgold.results import Against, BaseVerdict, Check, Reason, Rename
+from pytest_numgold.values.files import UNDECODED
 
 # Each failure names this many changed fields of the environment. The summary lists the rest.
 _MOST_FIELDS = 3
@@ -210,6 +211,8 @@ def advice(check: Check) -> list[str]:
 def _integer_advice(failures: list[Difference]) -> list[str]:
     """Point to `atol` where small integers are one level off."""
     for found in failures:
+        if found.path.endswith(UNDECODED):
+            continue  # no tolerance applies to the bytes of a file
         if found.dtype in _SAMPLE_DTYPES and found.allowance == EXACT and found.largest_error == 1:
             return [
                 "Integers are compared exactly. If these are rounded floats, as pixels and audio "

@@ -323,3 +323,14 @@ def test_the_check_of_a_folder_is_linear(tmp_path, options):
     lines_run(1)  # which imports and fills caches
     small, middle, large = map(lines_run, (8, 16, 32))
     assert large - middle < 2.04 * (middle - small)
+
+
+def test_a_mat_file_of_version_7_3_is_hdf5_without_the_time_stamp(tmp_path):
+    def written(day):
+        with h5py.File(path := tmp_path / f"{day}.mat", "w", userblock_size=512) as file:
+            file["x"] = X
+        with path.open("r+b") as raw:
+            raw.write(f"MATLAB 7.3 MAT-file, Created on: {day}".ljust(124).encode() + b"\0\2IM")
+        return bits(path)
+
+    assert written("Monday") == written("Friday") == bits({"x": X})

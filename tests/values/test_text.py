@@ -292,6 +292,7 @@ def test_a_block_of_small_numbers_may_flip_its_last_digit_like_the_others():
         ("latin-1", "T [°C],n\n7.5123{},1\n"),
         ("utf-8-sig", "n;T\r\n1;7,5123{}\r\n"),
         ("cp1252", 'T;€\n"-1.007,5123{}";1.000\n'),
+        ("utf-8", "n;T\n1;1\u202f007,5123{}\n"),
         ("utf-8", "T;n\n7,5123{}E-05;1\n"),
     ],
 )
@@ -319,7 +320,8 @@ def test_what_isnt_text_is_exact_and_its_failure_says_why(tmp_path):
     (path := tmp_path / "a.csv").write_text("7.51234", "utf-16")
     golden.record("REGEN", path, "a")
     path.write_text("7.51235", "utf-16")
-    assert "isn't text" in failure_text(golden.check(path, "b"))
+    said = failure_text(golden.check(path, "b"))
+    assert "isn't text" in said and "atol=" not in said
 
 
 @pytest.mark.parametrize("log", ["a log", "z log"])

@@ -1,5 +1,6 @@
 """This module converts the groups and variables of netCDF."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,7 +76,8 @@ def _hidden(variable: Any, data: Any) -> Iterator[tuple[str, Any]]:
         return
     raw, mask = np.asarray(_read(variable, is_raw=True)), np.ma.getmaskarray(data)
     zero = np.zeros((), raw.dtype)
-    is_other = mask & ~_is_among(raw, variable.get_fill_value())
+    default_fill = sys.modules["netCDF4"].default_fillvals.get(raw.dtype.str[1:])
+    is_other = mask & ~_is_among(raw, attributes.get("_FillValue", default_fill))
     is_missing = is_other & _is_among(raw, attributes.get("missing_value"))
     if is_missing.any():
         yield "missing", Exact(np.where(is_missing, raw, zero))
@@ -90,7 +92,7 @@ def _hidden(variable: Any, data: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_among(raw: Any, markers: Any) -> Any:
-    if markers is None or isinstance(markers, str):
+    if markers is None or (isinstance(markers, str) and raw.dtype.kind != "S"):
         return np.zeros(raw.shape, bool)
     markers = np.array(markers).astype(raw.dtype)
     return np.isin(raw, markers) | ((raw != raw) & (markers != markers).any())

@@ -31,7 +31,7 @@ _SNIFFED_BYTES = 8192  # about what git looks at
 _GZIP_STEP = 32 << 20  # bytes
 # astropy and netCDF4 only warn when they pass over a part of a file.
 _DAMAGE = (
-    "File may have been truncated|Error validating header|.*verification failed"
+    "File may have been truncated|Error validating header"
     "|Unexpected extra padding|.*unsupported .*skipping"
 )
 

@@ -31,10 +31,9 @@ _SAFETENSORS_DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _MATLAB_HEADER = 128  # bytes
-_MATLAB_COMPRESSED = (
-    b"\x0f\0\0\0",
-    b"\0\0\0\x0f",
-)  # the type of such an element, in both byte orders
+# These are the mark of version 7.3, and the type of a compressed element, in both byte orders.
+_MATLAB_HDF5 = (b"\0\x02IM", b"\x02\0MI")
+_MATLAB_COMPRESSED = (b"\x0f\0\0\0", b"\0\0\0\x0f")
 _MATLAB_FLOATS = {"double": np.float64, "single": np.float32}
 
 
@@ -84,11 +83,11 @@ def _tensor(dtype: str, shape: list[int], data: bytes) -> Any:
 def read_matlab(path: Path, stack: ExitStack) -> Any:
     """Read the variables, without the header's line of text, which is a time stamp."""
     file = stack.enter_context(path.open("rb"))
-    header = file.read(10)
-    if header == b"MATLAB 7.3":
-        return read_hdf5(path, stack)
+    header = file.read(_MATLAB_HEADER)
     if not header.startswith(b"MATLAB"):
         return NotImplemented  # Octave and others give this suffix to text
+    if header.endswith(_MATLAB_HDF5):
+        return read_hdf5(path, stack)
     matlab = library("scipy.io.matlab")
     # One at a time, since loadmat keeps only the last of two with the same name.
     return numbered(

@@ -18,7 +18,7 @@ def read_hdf5(path: Path, stack: ExitStack) -> Any:
 
 def read_fits(path: Path, stack: ExitStack) -> Any:
     fits = library("astropy.io.fits")
-    return stack.enter_context(fits.open(path, memmap=False, checksum=True))
+    return stack.enter_context(fits.open(path, memmap=False))
 
 
 def read_netcdf(path: Path, stack: ExitStack) -> Any:

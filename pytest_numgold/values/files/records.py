@@ -25,18 +25,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _number(written: str) -> float | str:
     """Return a float, or the characters of a number that says more than a float64 can."""
     number = float(written)
-    if len(written) <= _FLOAT64_DIGITS and number and math.isfinite(number):
+    digits = len(written.lower().partition("e")[0].lstrip("-0.").replace(".", ""))
+    if math.isinf(number) or (digits and not number):
+        return written
+    if digits <= _FLOAT64_DIGITS:
         return number
-    exact = Decimal(written)
-    if not number or math.isinf(number):
-        return written if exact else number
-    digits = len(exact.as_tuple().digits)
-    if digits <= _FLOAT64_DIGITS or exact in (
-        Decimal(f"{number:.{digits - 1}e}"),
-        Decimal(repr(number)),
-    ):
-        return number
-    return written
+    # A float64 may have been printed with more digits than it needs, or with zeros after them.
+    expansions = (Decimal(f"{number:.{digits - 1}e}"), Decimal(repr(number)))
+    return number if Decimal(written) in expansions else written
 
 
 def read_parquet(path: Path, stack: ExitStack) -> Any:

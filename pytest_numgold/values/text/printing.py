@@ -15,7 +15,7 @@ from pytest_numgold.values.text.scanning import in_python_syntax
 FEWEST_DIGITS = 4
 # With more, the float64 ends before the digits do.
 _MOST_DIGITS = 15
-# The share of a last digit by which the division in `format_of` may miss a whole number.
+# The share of a last digit by which the division in `_fit` may miss a whole number.
 _SLIP = 0.01
 # Looking a power up is several times faster than computing it.
 _LEAST_EXPONENT = -324
@@ -38,14 +38,20 @@ def format_of(sample: Sequence[str], numbers: Array) -> Printed | None:
         return None
     digits, decimals = map(max, zip(*finite, strict=True))
     # The sample may lack the largest number of a fixed format, or the smallest of a scientific one.
-    most, fewest = (math.floor(math.log10(x)) + 1 for x in (sizes.max(), sizes.min()))
+    extremes = np.array([sizes.max(), sizes.min()])
+    most, fewest = (math.floor(math.log10(x)) + 1 for x in extremes)
     formats = [Printed(digits, decimals), Printed(max(digits, most + decimals), decimals)]
     formats += [Printed(x, max(decimals, x - fewest)) for x in range(digits, _MOST_DIGITS + 1)]
     for printed in dict.fromkeys(x for x in formats if x.digits <= _MOST_DIGITS):
-        steps = sizes / last_digit(sizes, printed)
-        if not (abs(steps - steps.round()) > _SLIP).any():
+        # The extremes rule out most formats, at no cost.
+        if _fit(extremes, printed) and _fit(sizes, printed):
             return printed
     return None
+
+
+def _fit(sizes: Array, printed: Printed) -> bool:
+    steps = sizes / last_digit(sizes, printed)
+    return not (abs(steps - steps.round()) > _SLIP).any()
 
 
 @np.errstate(all="ignore")

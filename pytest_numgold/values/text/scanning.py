@@ -31,8 +31,10 @@ _FORTRAN_EXPONENT = re.compile(r"[Dd]|(?<=\d)(?=[-+])")
 # Fixed columns may touch with no sign between them, as in 1234.5671234.567.
 _TOUCHING = re.compile(r"(?<![\d.])\d+(?:\.\d{4,})+\.(\d{3,})(?![\d.])", re.ASCII)
 _MAY_TOUCH = re.compile(r"\.\d{4,}\.\d{3}")
-# A whole field between semicolons, such as -1.234,5E-03, with points between its thousands.
-_COMMA_NUMBER = r'[ "]*[-+]?(?:\d+|[1-9]\d?\d?(?:\.\d{3})+)%s(?:[Ee][-+]?\d+)?[ "%%]*'
+# A whole field between semicolons, such as -1.234,5E-03, with marks between its thousands.
+_THOUSANDS = r"[. \xa0\u202f]"
+_INNER_MARK = re.compile(rf"(?<=\d){_THOUSANDS}(?=\d)")
+_COMMA_NUMBER = rf'[ "]*[-+]?(?:\d+|[1-9]\d?\d?(?:{_THOUSANDS}\d\d\d)+)%s(?:[Ee][-+]?\d+)?[ "%%]*'
 _DECIMAL_COMMA = re.compile(r"(?m)^{0};|;{0}(?:;|$)".format(_COMMA_NUMBER % r",\d+"), re.ASCII)
 _COMMA_FIELD = re.compile(r"(?<![^;\n]){}(?![^;\n])".format(_COMMA_NUMBER % r"(?:,\d+)?"), re.ASCII)
 
@@ -73,7 +75,7 @@ def has_decimal_commas(content: str) -> bool:
 
 
 def with_decimal_points(text: str) -> str:
-    return _COMMA_FIELD.sub(lambda field: field[0].replace(".", "").replace(",", "."), text)
+    return _COMMA_FIELD.sub(lambda field: _INNER_MARK.sub("", field[0]).replace(",", "."), text)
 
 
 def split(text: str) -> list[str]:
