@@ -115,7 +115,10 @@ class Project:
 
     def pytest(self, *flags):
         """Its seconds, and how many processes ran the test."""
-        (runs := self.root.parent / "runs").write_text("")
+        # What a rerun writes is undone, except in a cache.
+        runs = self.root.parent / "__pycache__" / "runs"
+        runs.parent.mkdir(exist_ok=True)
+        runs.write_text("")
         variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-m", "pytest", "-p", "numgold", "--tb=no", *flags]
         began = time.perf_counter()

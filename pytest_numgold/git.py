@@ -1,4 +1,4 @@
-"""Asking git."""
+"""Ask git about a repository and check out its commits, without changing it."""
 
 import os
 import re
@@ -18,13 +18,16 @@ _OF_A_REPOSITORY = frozenset(
     | {"GIT_INTERNAL_SUPER_PREFIX"}
 )
 LFS_POINTER = b"version https://git-lfs"
-_LARGEST_LFS_POINTER = 1024
+_LARGEST_LFS_POINTER = 1024  # by the specification of Git LFS
+_SUBMODULE = "160000"  # its mode in the index
+# A user's settings would otherwise add lines and colours to what is parsed here.
+_PLAIN_OUTPUT = ("-c", "log.showSignature=false", "-c", "color.ui=false")
 
 
 def git(near: Path, *arguments: str, variables: Mapping[str, str] = {}, stdin: str = "") -> str:
-    """Run it in the nearest folder that exists."""
+    """Run git in the nearest folder that exists, and return what it prints."""
     folder = next(path for path in (near, *near.parents) if path.is_dir())
-    command = ["git", "--literal-pathspecs", *arguments]
+    command = ["git", "--literal-pathspecs", *_PLAIN_OUTPUT, *arguments]
     variables = without_repository(os.environ) | dict(variables)
     try:
         done = subprocess.run(
@@ -38,7 +41,7 @@ def git(near: Path, *arguments: str, variables: Mapping[str, str] = {}, stdin: s
 
 
 def without_repository(variables: Mapping[str, str]) -> dict[str, str]:
-    """Under those that a hook gets, git would take any folder for the top of the working tree."""
+    """Drop the variables of a hook, under which git takes any folder for the working tree."""
     return {name: value for name, value in variables.items() if name not in _OF_A_REPOSITORY}
 
 
@@ -46,12 +49,52 @@ def top_of(near: Path) -> Path:
     return Path(git(near, "rev-parse", "--show-toplevel")).resolve()
 
 
+def tracked_files(top: Path) -> set[str]:
+    """Return the files that git tracks, also in submodules."""
+    files = _names(git(top, "ls-files", "-z"))
+    for submodule in _submodules(top):
+        files.remove(submodule)
+        files.update(f"{submodule}/{file}" for file in tracked_files(top / submodule))
+    return files
+
+
+def untracked_files(top: Path) -> set[str]:
+    """Return the files that git neither tracks nor ignores, also in submodules."""
+    files = _names(git(top, "ls-files", "-zo", "--exclude-standard"))
+    for submodule in _submodules(top):
+        files.update(f"{submodule}/{file}" for file in untracked_files(top / submodule))
+    return files
+
+
 def changed_files(top: Path, commit: str) -> list[str]:
-    """Those that may differ from the commit's. Unlike `git diff`, it never writes to the index."""
-    tracked = git(top, "diff-index", "--name-only", "-z", commit)
-    untracked = git(top, "ls-files", "-zo", "--exclude-standard")
-    files = {*tracked.split("\0"), *untracked.split("\0")} - {""}
+    """Return the files that may differ from a commit's, also in submodules."""
+    files = _changed_tracked_files(top, commit) | untracked_files(top)
     return sorted(file for file in files if "__pycache__" not in file.split("/"))
+
+
+def _changed_tracked_files(top: Path, commit: str) -> set[str]:
+    # Unlike `git diff`, this never writes to the index.
+    listing = git(top, "diff-index", "--name-only", "-z", "--ignore-submodules=none", commit)
+    files = _names(listing)
+    for submodule in files.intersection(_submodules(top)):
+        try:
+            then = git(top, "rev-parse", f"{commit}:{submodule}")
+            inner = _changed_tracked_files(top / submodule, then)
+        except GitError:  # it is new, or lacks that commit
+            inner = tracked_files(top / submodule)
+        files.remove(submodule)
+        files.update(f"{submodule}/{file}" for file in inner)
+    return files
+
+
+def _submodules(top: Path) -> list[str]:
+    """Return those that are checked out."""
+    paths = re.findall(rf"(?:^|\0){_SUBMODULE} [^\t]+\t([^\0]+)", git(top, "ls-files", "-sz"))
+    return [path for path in dict.fromkeys(paths) if (top / path / ".git").exists()]
+
+
+def _names(listing: str) -> set[str]:
+    return set(listing.split("\0")) - {""}
 
 
 def merge_base(top: Path, revision: str, flag: str) -> str:
@@ -74,7 +117,7 @@ def merge_base(top: Path, revision: str, flag: str) -> str:
 
 
 def recording_commit(top: Path, manifest: Path) -> str | None:
-    """The last that changed its bits, which moving it to another test doesn't."""
+    """Return the last commit that changed a golden's bits, which a rename doesn't."""
     for search in (['-G"(bits|digest|accepted)"', "--follow"], []):
         if commit := git(top, "log", "-1", "--format=%H", "-s", *search, "--", str(manifest)):
             return commit
@@ -82,7 +125,7 @@ def recording_commit(top: Path, manifest: Path) -> str | None:
 
 
 def revision_label(near: Path, revision: str = "HEAD") -> str | None:
-    """Such as "main (1a2b3c4d)"; None outside a repository."""
+    """Return a label such as "main (1a2b3c4d)", or None outside a repository."""
     with suppress(GitError):
         commit = git(near, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         name = git(near, "branch", "--show-current") if revision == "HEAD" else revision
@@ -95,17 +138,18 @@ def base_label(name: str, commit: str) -> str:
 
 
 def left_out_of_checkout(root: Path) -> Callable[[str], bool]:
-    """Tells whether a path from `root` may be absent only because git didn't check it out."""
+    """Return a test of whether git may have left out a path, which is given from `root`."""
     if not any((folder / ".git").exists() for folder in (root, *root.resolve().parents)):
         return lambda path: False
     try:
         listing = git(root, "ls-files", "-t", "--stage", "-z")
     except GitError:
         return lambda path: True
-    skipped, submodules = set(), []
+    skipped = set()
+    submodules = []
     for line in filter(None, listing.split("\0")):
         facts, _, path = line.partition("\t")
-        if facts.split()[1] == "160000":
+        if facts.split()[1] == _SUBMODULE:
             submodules.append(f"{path}/")
         elif facts.startswith("S"):
             skipped.add(path)
@@ -113,12 +157,11 @@ def left_out_of_checkout(root: Path) -> Callable[[str], bool]:
 
 
 def ignored_in(top: Path) -> list[Path]:
-    """The files and the whole folders that git ignores, also in submodules."""
+    """Return the files and the whole folders that git ignores, also in submodules."""
     listing = git(top, "ls-files", "-zoi", "--exclude-standard", "--directory")
-    ignored = [Path(name) for name in listing.split("\0") if name]
-    for path in re.findall(r"(?:^|\0)160000 [^\t]+\t([^\0]+)", git(top, "ls-files", "-sz")):
-        if (top / path / ".git").exists():
-            ignored += [path / inner for inner in ignored_in(top / path)]
+    ignored = [Path(name) for name in sorted(_names(listing))]
+    for submodule in _submodules(top):
+        ignored += [submodule / inner for inner in ignored_in(top / submodule)]
     return ignored
 
 
@@ -129,14 +172,15 @@ def export(top: Path, commit: str, target: Path) -> None:
         entries = [x.partition("\t") for x in run("ls-files", "--stage", "-z").split("\0") if x]
         pointers = [path for _, _, path in entries if _is_lfs_pointer(target / path)]
         skipped = {path for path in pointers if _is_lfs_pointer(top / path)}
-        # Where the clone has skipped any, one that the working tree lacks is skipped too.
-        wanted = [x for x in pointers if x not in skipped and ((top / x).exists() or not skipped)]
+        wanted = [path for path in pointers if path not in skipped]
+        if skipped:  # then one that the working tree lacks is skipped too
+            wanted = [path for path in wanted if (top / path).exists()]
         for path in wanted:
             (target / path).unlink()
         if wanted:
             run("checkout-index", "-z", "--stdin", stdin="\0".join(wanted))
     for facts, _, path in entries:
-        if facts.startswith("160000") and (top / path / ".git").exists():
+        if facts.startswith(_SUBMODULE) and (top / path / ".git").exists():
             with suppress(GitError):  # a submodule without that commit stays empty
                 export(top / path, facts.split()[1], target / path)
 
@@ -150,7 +194,7 @@ def export_folder(top: Path, tree: str, folder: str, target: Path) -> None:
 
 @contextmanager
 def _scratch_checkout(top: Path, target: Path) -> Iterator[Callable[..., str]]:
-    """Gives git with another working tree and index. Filters and sparse patterns still apply."""
+    """Give a git with another working tree and index. Filters and sparse patterns still apply."""
     target.mkdir(parents=True, exist_ok=True)
     repository = git(top, "rev-parse", "--absolute-git-dir")
     with TemporaryDirectory(dir=target.parent) as scratch:

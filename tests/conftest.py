@@ -70,6 +70,14 @@ def project(gpu_project, monkeypatch):
     return gpu_project
 
 
+@pytest.fixture
+def logs(tmp_path_factory, monkeypatch):
+    """Give a folder, named by LOGS, where reruns do leave a trace, since it counts as a cache."""
+    (folder := tmp_path_factory.mktemp("logs") / "__pycache__").mkdir()
+    monkeypatch.setenv("LOGS", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def distilgpt2():
     """For tests whose own processes load it by name."""

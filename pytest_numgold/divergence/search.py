@@ -13,6 +13,7 @@ from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.divergence.instruments import Instrument, InstrumentResult, Replaying, Spooling
 from pytest_numgold.divergence.steps import first_differences
 from pytest_numgold.runtime.imports import installed_path
+from pytest_numgold.runtime.scratch import EXCHANGE_PREFIX
 
 # A function of this type makes one run under an instrument at a width. Runs with one number may
 # share a process.
@@ -53,7 +54,7 @@ def explain(
     has_culprit = any(x.fault in (Fault.RUN, Fault.WIDTH) for x in seen.findings)
     if varies and (seen.compiled_code or not has_culprit):
         operators = has_torch and not seen.compiled_code
-        with TemporaryDirectory(prefix="numgold-") as folder:
+        with TemporaryDirectory(prefix=EXCHANGE_PREFIX) as folder:
             divergences = _divergences(run, widths, repeats, Path(folder), operators=operators)
             found.findings += next(filter(None, divergences), [])
         if any(finding.fault is Fault.INPUTS for finding in found.findings):

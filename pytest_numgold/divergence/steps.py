@@ -27,6 +27,7 @@ from pytest_numgold.divergence.libraries import libraries_called
 from pytest_numgold.divergence.lines import Lines, Tracer, arrays_of, statements_of
 from pytest_numgold.divergence.precision import shapes_and_dtype
 from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.runtime.working_tree import as_in_working_tree
 from pytest_numgold.values.dtypes import is_number
 from pytest_numgold.values.encoding import digest, raw_digest
 from pytest_numgold.values.leaf import Leaf, Shape
@@ -79,7 +80,11 @@ class Spool:
         self._visits: Counter[bytes] = Counter()
 
     def on_step(self, step: Step) -> None:
-        place = msgspec.json.encode((step.site, step.operator))
+        # Two runs are compared by their sites, but each may run in another copy of the project.
+        site = msgspec.to_builtins(step.site)
+        for line in filter(None, (site["line"], site["caller"])):
+            line["file"] = as_in_working_tree(line["file"])
+        place = msgspec.json.encode((site, step.operator))
         self._visits[place] += 1
         form = shapes_and_dtype(step.inputs or step.results) if step.operator else ([], None)
         digests = (_digest(step.inputs), _digest(step.results))

@@ -1,4 +1,4 @@
-"""The edits between a commit and the working tree, and the files of a variant with some of them."""
+"""Find the edits between a commit and the working tree, and make variants with some of them."""
 
 import filecmp
 import re
@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from pytest_numgold.edits.source import Edit, Pieces, mixed, parse, pieces_of
 from pytest_numgold.errors import GitError
-from pytest_numgold.git import changed_files, git
+from pytest_numgold.git import changed_files, git, untracked_files
 
-_LARGEST_TEXT = 1 << 20
+_LARGEST_TEXT = 1 << 20  # a larger file is data, whose diff nobody reads
+# Of the files that git doesn't track, only these are shown. Any other may hold a secret.
+_SOURCE_CODE = re.compile(r"\.(pyi?|pyx|pxd|c|cc|cpp|cxx|h|hpp|cu|cuh|f|f\d\d|rs)$", re.IGNORECASE)
 _LAYOUT = re.compile(r"""#.*|[\s,()'"\\]""")
 
 # By its path, each file that differs from the base's: its text, the file to copy, or None if gone.
@@ -21,7 +23,7 @@ Variant = dict[str, str | Path | None]
 
 
 class Rebuilt(NamedTuple):
-    """How a base that had to be built differs from the working tree."""
+    """This is how a base that had to be built differs from the working tree."""
 
     sources: tuple[str, ...]
     files: Variant  # those and what was built from them, as the working tree has them
@@ -31,6 +33,8 @@ NOT_REBUILT = Rebuilt((), {})
 
 
 class Diff:
+    """This holds the edits that lead from a commit to the working tree."""
+
     def __init__(
         self,
         top: Path,
@@ -40,18 +44,23 @@ class Diff:
         build: Rebuilt = NOT_REBUILT,
     ) -> None:
         """`base` is a checkout of the commit. Files under the folders `left_out` are no edits."""
-        self.top, self.commit, self._build = top, commit, build
-        self.edits = [_compiled(build.sources, base, top)] if build.sources else []
+        self.top = top
+        self.commit = commit
+        self._base = base
+        self._build = build
+        self._private = {file for file in untracked_files(top) if not _SOURCE_CODE.search(file)}
+        self.edits = [self._compiled(build.sources)] if build.sources else []
         self._sources: dict[str, Pieces] = {}
         for file in changed_files(top, commit):
-            old, new = base / file, top / file
+            old = base / file
+            new = top / file
             if any(map(new.is_relative_to, left_out)) or file in build.files:
                 continue
             if old.is_file() and new.is_file():
                 if not filecmp.cmp(old, new, shallow=False):
                     self.edits += self._edits_in(file, old, new)
             elif old.is_file() or new.is_file():
-                self.edits.append(_whole_file(file, old, new))
+                self.edits.append(self._whole_file(file))
 
     def _edits_in(self, file: str, old: Path, new: Path) -> list[Edit]:
         if file.endswith(".py"):
@@ -59,7 +68,33 @@ class Diff:
                 texts = (decode_source(path.read_bytes()) for path in (old, new))
                 self._sources[file] = pieces = pieces_of(file, *texts)
                 return [piece for piece in pieces if isinstance(piece, Edit)]
-        return [_whole_file(file, old, new)]
+        return [self._whole_file(file)]
+
+    def _whole_file(self, file: str) -> Edit:
+        # A package is mentioned by its folder's name, and any other file by its own.
+        path = Path(file)
+        name = path.parent.name if path.name == "__init__.py" else path.stem
+        names = frozenset(re.findall(r"\w+", name))
+        old = self._lines(self._base, file)
+        new = self._lines(self.top, file)
+        return Edit(file=file, definition=None, old=old, new=new, line=1, names=names)
+
+    def _compiled(self, sources: tuple[str, ...]) -> Edit:
+        old = [line for file in sources for line in self._lines(self._base, file) or ()]
+        new = [line for file in sources for line in self._lines(self.top, file) or ()]
+        return Edit(file=sources[0], definition=None, old=old, new=new, line=1, sources=sources)
+
+    def _lines(self, side: Path, file: str) -> list[str] | None:
+        """Return None for a missing file, and no lines for a large, binary or private one."""
+        path = side / file
+        if not path.is_file():
+            return None
+        # A link that git tracks may lead to a file that it doesn't.
+        if file in self._private or path.is_symlink() or path.stat().st_size > _LARGEST_TEXT:
+            return []
+        with suppress(UnicodeDecodeError):
+            return path.read_text("utf-8").splitlines()
+        return []
 
     def needs(self, edits: Collection[Edit]) -> list[Edit]:
         """Return the new definitions and modules that these edits use, directly or not.
@@ -73,15 +108,17 @@ class Diff:
         return found[len(edits) :]
 
     def related(self, edit: Edit, others: Iterable[Edit]) -> list[Edit]:
-        """Those that mention it or that it mentions, directly or not."""
-        found, rest = [edit], [other for other in others if other is not edit]
+        """Return those that mention an edit or that it mentions, directly or not."""
+        found = [edit]
+        rest = [other for other in others if other is not edit]
         for known in found:
             found += [other for other in rest if other not in found and are_linked(known, other)]
         return found[1:]
 
     def variant(self, edits: Collection[Edit]) -> Variant | None:
-        """None if that mix isn't valid Python. A definition goes only once its users have."""
+        """Return the files of a mix, or None if it isn't valid Python."""
         applied = {*edits, *self.needs(edits)}
+        # A definition goes only once its users have.
         while kept := [x for x in applied if x.new is None and self._is_still_used(x, applied)]:
             applied.difference_update(kept)
         files: Variant = {}
@@ -112,13 +149,14 @@ class Diff:
         ]
 
     def unexecuted(self, edits: Iterable[Edit], functions: Iterable[tuple[str, int]]) -> list[Edit]:
-        """The edits to Python that didn't run, given the files and first lines that did."""
+        """Return the edits to Python that didn't run, given the functions that did."""
         lines: dict[Path, set[int]] = {}
         for file, line in functions:
             lines.setdefault(Path(file).resolve(), set()).add(line)
 
         def has_run(edit: Edit) -> bool:
-            ran, span = lines.get(self.top / edit.file), len(edit.new or ())
+            ran = lines.get(self.top / edit.file)
+            span = len(edit.new or ())
             if ran is None or "def" not in edit.new_words:
                 return ran is not None
             return any(edit.line <= line < edit.line + span for line in ran)
@@ -130,7 +168,7 @@ class Diff:
         ]
 
     def commit_of(self, edit: Edit) -> str | None:
-        """Its short id and subject. None if it isn't committed."""
+        """Return the short id and subject of an edit's commit, or None if it has none."""
         with suppress(GitError):
             span = ["--no-merges", f"{self.commit}..HEAD", "--", edit.file]
             commits = git(self.top, "log", "--format=%h %s", *span).splitlines()
@@ -148,12 +186,13 @@ class Diff:
 
 
 def _state(edit: Edit, text: str) -> list[int]:
-    """How often a file holds each side of an edit. Unlike `git blame`, it sees past a formatter."""
+    """Count each side of an edit in a file. Unlike `git blame`, this sees past a formatter."""
     code, *sides = (
         _LAYOUT.sub("", x) for x in (text, *map("\n".join, (edit.old or (), edit.new or ())))
     )
     if len(set(sides)) == 1:  # the edit is itself one of brackets or indentation
-        code, sides = text, ["\n".join(side or ()) for side in (edit.old, edit.new)]
+        code = text
+        sides = ["\n".join(side or ()) for side in (edit.old, edit.new)]
     return [code.count(side) for side in sides if side]
 
 
@@ -165,15 +204,17 @@ def _uses(user: Edit, addition: Edit) -> bool:
 
 
 def are_linked(first: Edit, second: Edit) -> bool:
-    first, second = first.whole or first, second.whole or second
+    first = first.whole or first
+    second = second.whole or second
     return first is second or any(
         a.names & (b.old_words | b.new_words) for a, b in ((first, second), (second, first))
     )
 
 
 def changed_lines(edit: Edit) -> tuple[int, int]:
-    """The first and the last in the working tree."""
-    first, last = edit.hunks[0], edit.hunks[-1]
+    """Return the first and the last line that an edit has changed in the working tree."""
+    first = edit.hunks[0]
+    last = edit.hunks[-1]
     if edit.definition is None and edit.old and edit.new:
         old = set(edit.old)
         differing = [number for number, line in enumerate(edit.new, 1) if line not in old]
@@ -186,26 +227,3 @@ def diff_lines(edit: Edit) -> Iterator[str]:
     lines = [line for line in lines if not line.startswith("@@") and line[1:].strip()]
     indent = min((len(line[1:]) - len(line[1:].lstrip()) for line in lines), default=0)
     return (f"{line[0]} {line[1 + indent :]}" for line in lines)
-
-
-def _compiled(sources: tuple[str, ...], base: Path, top: Path) -> Edit:
-    old, new = ([x for file in sources for x in _text(side / file) or ()] for side in (base, top))
-    return Edit(file=sources[0], definition=None, old=old, new=new, line=1, sources=sources)
-
-
-def _whole_file(file: str, old: Path, new: Path) -> Edit:
-    # A package is mentioned by its folder's name, and any other file by its own.
-    path = Path(file)
-    name = path.parent.name if path.name == "__init__.py" else path.stem
-    names = frozenset(re.findall(r"\w+", name))
-    return Edit(file=file, definition=None, old=_text(old), new=_text(new), line=1, names=names)
-
-
-def _text(path: Path) -> list[str] | None:
-    """No lines for a large or a binary file."""
-    if not path.is_file():
-        return None
-    with suppress(UnicodeDecodeError):
-        if path.stat().st_size <= _LARGEST_TEXT:
-            return path.read_text("utf-8").splitlines()
-    return []

@@ -144,7 +144,7 @@ class Project:
         source = distribution.source_folder
         modules = distribution.modules
         return (
-            distribution.name in self._names
+            self.declares(distribution.name)
             or distribution.is_editable
             or (source is not None and source.resolve().is_relative_to(self._folders[-1]))
             # One shared module isn't enough, since some libraries install a stray `tests`.
@@ -156,6 +156,10 @@ class Project:
     def modules(self) -> frozenset[str]:
         """Return the top-level names that its source provides."""
         return frozenset(self._modules)
+
+    def declares(self, name: str) -> bool:
+        """Tell whether its build files give this name to its distribution."""
+        return name in self._names
 
     def has_source_of(self, module: str) -> bool:
         return module in self._modules

@@ -20,7 +20,7 @@ from pytest_numgold.rerun.runs import Runs
 from pytest_numgold.rerun.versions import Commit
 from pytest_numgold.results import TestRun
 from pytest_numgold.versions.interpreter import Interpreter
-from pytest_numgold.versions.project import is_compiled_source
+from pytest_numgold.versions.sources import is_compiled_source
 
 _LONGEST_REASON = 200  # characters, which is two lines of a terminal
 

@@ -16,17 +16,28 @@ from warnings import WarningMessage
 
 import pytest
 
+from pytest_numgold.git import without_repository
 from pytest_numgold.plugin import internals, standby
-from pytest_numgold.plugin.collection import key_of
+from pytest_numgold.plugin.collection import name_in_file
 from pytest_numgold.plugin.forgiving import forgive_assertions
 from pytest_numgold.plugin.runtest import ATTRIBUTE, Runner
 from pytest_numgold.plugin.watching import REPLAY
 from pytest_numgold.plugin.widths import give_width
 from pytest_numgold.rerun import coverage
-from pytest_numgold.rerun.protocol import Farewell, FileRequest, Job, Rerun, Status, Task, case_key
+from pytest_numgold.rerun.protocol import (
+    Farewell,
+    FileRequest,
+    Job,
+    Rerun,
+    Status,
+    Task,
+    case_key,
+    pack_answer,
+)
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.fixed import can_follow, variables_for_new_process
 from pytest_numgold.runtime.imports import Author, author_of
+from pytest_numgold.runtime.working_tree import as_in_working_tree, run_in_copy
 from pytest_numgold.store.layout import path_from
 from pytest_numgold.versions.site import sitecustomize
 
@@ -58,7 +69,9 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
     try:
         job: Job = pickle.load(incoming)
         if job.place:
-            _enter_checkout(*job.place)
+            _enter_sandbox(*job.place)
+        if job.stands_for:
+            run_in_copy(*job.stands_for)
         sys.path[:] = job.import_path
         arguments = job.arguments
         if job.forgives:
@@ -71,12 +84,15 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
     _exit(status)
 
 
-def _enter_checkout(folder: Path, variables: dict[str, str]) -> None:
-    """Move a fork into its checkout. The widths that its libraries have read stay as they are."""
+def _enter_sandbox(folder: Path, variables: dict[str, str]) -> None:
+    """Make a fork like a process that has started there, but for the widths of its libraries."""
     os.chdir(folder)
     widths = variables_for_new_process(1).keys()
     os.environ.update({name: value for name, value in variables.items() if name not in widths})
-    sitecustomize.redirect()
+    for name in os.environ.keys() - without_repository(os.environ).keys():
+        del os.environ[name]
+    trees = sitecustomize.enter_sandbox()
+    os.environ.update(trees.variables(os.environ))  # it has inherited those of the conftests too
 
 
 def _exit(status: int) -> NoReturn:
@@ -113,7 +129,7 @@ class Server:
         return None
 
     def _send(self, message: object) -> None:
-        self._outgoing.write(pickle.dumps(message))
+        self._outgoing.write(pack_answer(message))
         self._outgoing.flush()
 
     @pytest.hookimpl(wrapper=True)
@@ -161,7 +177,9 @@ class Server:
             silent.pytest_sessionstart(session)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._items[key_of(item, self._root)] = item
+        # The parent's key leads from its own root, also to a test outside the project.
+        root, file = (Path(as_in_working_tree(str(x))) for x in (self._root, item.path))
+        self._items[f"{path_from(root, file)}::{name_in_file(item)}"] = item
         if self.job.more_files:
             with suppress(TypeError, ValueError):  # the test's setup will raise it again
                 _, case = self.runner.collection.locate(item)

@@ -1,4 +1,4 @@
-"""One child: a pytest process that runs the tests which it is given, one at a time."""
+"""A child is a pytest process that runs the tests which it is given, one at a time."""
 
 import math
 import pickle
@@ -24,14 +24,15 @@ from pytest_numgold.rerun.protocol import (
     Rerun,
     Status,
     Task,
+    read_answer,
 )
-from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt, kill
+from pytest_numgold.rerun.watchdog import TEARDOWN_SECONDS, Watchdog, interrupt
 from pytest_numgold.runtime.start import process_start
 from pytest_numgold.versions.interpreter import Interpreter
-from pytest_numgold.versions.site import sitecustomize
+from pytest_numgold.versions.sandbox import Sandbox
 
-_LINES_SHOWN = 30
-_TICK_SECONDS = 0.1
+_LINES_SHOWN = 30  # enough for the traceback of a crash
+_TICK_SECONDS = 0.1  # time limits are many seconds long
 # A fork server's libraries may have imported one of pytest's plugins.
 _FORK_ARGUMENTS = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
 
@@ -40,7 +41,9 @@ class Alarm:
     """One thread serves many time limits, since starting one takes as long as a short test."""
 
     def __init__(self, action: Callable[[], None]) -> None:
-        self.has_rung, self._action, self._deadline = False, action, math.inf
+        self.has_rung = False
+        self._action = action
+        self._deadline = math.inf
         self._is_paused = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -57,7 +60,7 @@ class Alarm:
             self._deadline = math.inf
 
     def pause(self) -> None:
-        """Ends the thread, which this process's own tests shouldn't see."""
+        """End the thread, which this process's own tests shouldn't see."""
         if thread := self._thread:
             self._is_paused.set()
             thread.join()
@@ -71,7 +74,7 @@ class Alarm:
 
 
 class Child:
-    """It lives until it is finished or stopped, crashes, or passes a time limit."""
+    """This process lives until it is finished or stopped, crashes, or passes a time limit."""
 
     def __init__(
         self,
@@ -83,30 +86,38 @@ class Child:
         watchdog: Watchdog,
         context: Context,
         python: Interpreter | None = None,
+        sandbox: Sandbox | None = None,
     ) -> None:
-        self.scratch, self.is_alive = scratch, True
-        self._place = (folder, dict(variables)) if sitecustomize.CHECKOUT in variables else None
-        self._watchdog, self._context = watchdog, context
+        self.scratch = scratch
+        self.sandbox = sandbox
+        self.is_alive = True
+        self._place = (folder, dict(variables)) if sandbox else None
+        self._watchdog = watchdog
+        self._context = context
         self._import_path = (python or process_start()).import_path
-        self._lock, self._is_stopped = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_stopped = False
+        self._process: subprocess.Popen[bytes] | Fork
         with (scratch / "output").open("ab") as output:
-            self._process: subprocess.Popen[bytes] | Fork = (
-                server and server.fork(output)
-            ) or subprocess.Popen(
-                [python.path if python else sys.executable, main.__file__],
-                cwd=folder,
-                env=variables,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                start_new_session=True,  # so that whatever it starts can be ended with it
-            )
+            if server and (fork := server.fork(output)):
+                self._process = fork
+            else:
+                self._process = subprocess.Popen(
+                    [python.path if python else sys.executable, main.__file__],
+                    cwd=folder,
+                    env=variables,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=output,
+                    start_new_session=True,  # so that whatever it starts can be ended with it
+                )
         watchdog.watch(self._process.pid)
         self._output = (scratch / "output").open(errors="replace")
-        self._is_greeted, self.alarm = False, Alarm(self.stop)
+        self._is_greeted = False
+        self.alarm = Alarm(self.stop)
 
     def start(self, job: Job) -> Rerun:
-        """Waits until it has collected the tests."""
+        """Wait until it has collected the tests."""
         if isinstance(self._process, Fork):
             # Its libraries have fixed their pools already.
             self._job = replace(
@@ -135,7 +146,7 @@ class Child:
         return answer.late
 
     def stop(self) -> None:
-        """It gets a moment to tear down. Another thread may be waiting for its answer."""
+        """End it after a moment to tear down. Another thread may be waiting for its answer."""
         with self._lock:
             if not self._is_stopped:
                 interrupt(self._process.pid)
@@ -156,9 +167,8 @@ class Child:
         with self._lock:
             if not self._is_stopped:
                 self._is_stopped = True
-                kill(self._process.pid)
+                self._watchdog.kill(self._process.pid)
                 self._process.wait(TEARDOWN_SECONDS if isinstance(self._process, Fork) else None)
-                self._watchdog.forget(self._process.pid)
 
     def _ask(self, messages: list[object], time_limit: float) -> Rerun | Farewell:
         with self.alarm.after(time_limit):
@@ -177,7 +187,8 @@ class Child:
         return answer
 
     def _converse(self, messages: list[object]) -> Rerun | Farewell | None:
-        stdin, stdout = self._process.stdin, self._process.stdout
+        stdin = self._process.stdin
+        stdout = self._process.stdout
         assert stdin and stdout
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             # What comes before the greeting was printed as Python started.
@@ -185,13 +196,16 @@ class Child:
             while True:
                 stdin.write(b"".join(map(pickle.dumps, messages)))
                 stdin.flush()
-                answer: Rerun | Farewell | FileRequest = pickle.load(stdout)
+                answer = read_answer(stdout)
                 if not isinstance(answer, FileRequest):
                     return answer
                 messages = [remote.answer(self._context, *answer.request)]
         return None
 
     def _ended(self, status: Status, how: str) -> Rerun:
-        last_lines = self._output.read().strip().splitlines()[-_LINES_SHOWN:]
+        output = self._output.read()
+        if self.sandbox:
+            output = output.replace(*self.sandbox.stands_for)
+        last_lines = output.strip().splitlines()[-_LINES_SHOWN:]
         self.close()
         return Rerun(status=status, details="\n".join([how, *last_lines]))

@@ -1,20 +1,23 @@
-"""What a process and its child say to each other."""
+"""These are the messages between a process and its child."""
 
+import io
+import pickle
 from enum import Enum, auto
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import IO, Any, NamedTuple
 
 from msgspec import Struct
 
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun.remote import Folders
 from pytest_numgold.results import TestRun, Watched
+from pytest_numgold.runtime.working_tree import as_in_working_tree
 
-STARTUP_SECONDS = 600
+STARTUP_SECONDS = 600  # a conftest may load a model or compile an extension
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Sent once, as the child starts."""
+    """This is sent once, as the child starts."""
 
     folders: Folders
     arguments: list[str]
@@ -27,7 +30,9 @@ class Job(Struct, frozen=True, kw_only=True):
     coverage: dict[str, Any] | None
     instrument: Any  # for the whole process
     forgives: bool = False  # a test goes on past a failing assertion
-    # The folder and the variables of its checkout, which a fork doesn't start with.
+    # The outermost folder of its copy of the project, and the one that this stands for.
+    stands_for: tuple[str, str] | None = None
+    # The folder and the variables of its sandbox, which a fork doesn't start with.
     place: tuple[Path, dict[str, str]] | None = None
 
 
@@ -39,7 +44,7 @@ class Replay(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One test at one width."""
+    """This asks for one test at one width."""
 
     test: str
     width: int | None
@@ -49,6 +54,8 @@ class Task(NamedTuple):
 
 
 class Status(Enum):
+    """This says how a task ended."""
+
     PASSED = auto()  # or its reports tell
     FAILED = auto()
     NO_START = auto()
@@ -63,7 +70,7 @@ class Status(Enum):
 
 
 class Rerun(Struct, frozen=True, kw_only=True):
-    """The answer to a task."""
+    """This answers a task."""
 
     status: Status = Status.PASSED
     details: str = ""
@@ -76,17 +83,45 @@ class Rerun(Struct, frozen=True, kw_only=True):
 
 
 class Farewell(NamedTuple):
-    """The answer to None, once the child has torn down what it set up."""
+    """This answers None, once the child has torn down what it set up."""
 
     late: list[Origin]  # the tests whose threads asserted after they had ended
 
 
 class FileRequest(NamedTuple):
-    """From the child of a remote worker, which reaches the goldens through its parent."""
+    """The child of a remote worker sends this, since it reaches the goldens through its parent."""
 
     request: tuple[Any, ...]
 
 
 def case_key(golden: str, case: str | None) -> str:
-    """Names a test by its golden, where its own key isn't known."""
+    """Name a test by its golden, where its own key isn't known."""
     return f"{golden} ({case})" if case else golden
+
+
+class _AnswerPickler(pickle.Pickler):
+    """This gives each path into a child's copy as the working tree has it, at any depth."""
+
+    def persistent_id(self, value: object) -> object:
+        if type(value) is str or isinstance(value, PurePath):
+            text = as_in_working_tree(str(value))
+            if text != str(value):
+                return type(value)(text)
+        return None
+
+
+class _AnswerUnpickler(pickle.Unpickler):
+    """This takes the paths that the pickler has replaced as they come."""
+
+    def persistent_load(self, value: object) -> object:
+        return value
+
+
+def pack_answer(answer: object) -> bytes:
+    _AnswerPickler(stream := io.BytesIO()).dump(answer)
+    return stream.getvalue()
+
+
+def read_answer(stream: IO[bytes]) -> Rerun | Farewell | FileRequest:
+    answer: Rerun | Farewell | FileRequest = _AnswerUnpickler(stream).load()
+    return answer

@@ -1,4 +1,4 @@
-"""The one way to run tests again. Only hooks get here, and never an assertion."""
+"""This is the one way to run tests again. Only hooks get here, and never an assertion."""
 
 import os
 import shutil
@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_numgold.check.context import Context
+from msgspec.structs import replace
+
+from pytest_numgold.check.context import Context, Role
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
-from pytest_numgold.rerun.protocol import Job, Replay, Rerun, Status, Task
+from pytest_numgold.rerun.protocol import Job, Replay, Rerun, Status, Task, case_key
 from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
@@ -27,12 +29,14 @@ from pytest_numgold.runtime.variables import SHARED_GPU, release_gpu_memory
 from pytest_numgold.versions.build import Builder
 from pytest_numgold.versions.checkout import Checkout
 from pytest_numgold.versions.interpreter import Interpreter
-from pytest_numgold.versions.project import change_times, own_code
+from pytest_numgold.versions.project import own_code
+from pytest_numgold.versions.sandbox import Sandbox, Sandboxes
+from pytest_numgold.versions.site import numgold_journal
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """How to run a test again."""
+    """These say how to run a test again."""
 
     checkout: Checkout | None = None  # None for the working tree
     python: Interpreter | None = None  # in place of this one
@@ -58,7 +62,7 @@ class Conditions:
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
-    """How this pytest was started. A child gets the same, since a conftest may need any of it."""
+    """This is how pytest was started. A child gets the same, since a conftest may need it."""
 
     arguments: list[str]
     folder: Path
@@ -86,49 +90,60 @@ def children_at_once(batches: Sequence[Batch], cores: int) -> int:
 
 
 class Reruns:
-    """It owns every child of one process."""
+    """This owns every child of one process.
+
+    Each child runs in a sandbox, except for one that runs a test in place of this process.
+    """
 
     def __init__(
         self, invocation: Invocation, context: Context, ledger: Ledger, watchdog: Watchdog
     ) -> None:
-        self.invocation, self.context, self.ledger = invocation, context, ledger
+        self.invocation = invocation
+        self.context = context
+        self.ledger = ledger
         self.late: list[Origin] = []
-        self.scratch, self._watchdog = watchdog.folder, watchdog
+        self.scratch = watchdog.folder
+        self._watchdog = watchdog
         self._children: dict[object, Child] = {}
         self._failed_starts: dict[object, Rerun] = {}
         self._fork_servers: dict[object, ForkServer] = {}
-        # As the conftests have left them, which they often do before importing a library.
+        # Conftests often set variables before they import a library, so a fork server needs them.
         self._inherited = {**SHARED_GPU, **os.environ, **process_start().for_children()}
-        self._lock, self._is_stopping = threading.Lock(), False
-        self._writes_to_tree = False
+        self._lock = threading.Lock()
+        self._is_stopping = False
+        is_worker = context.role is Role.WORKER
+        self._sandboxes = Sandboxes(
+            context.root,
+            self.scratch,
+            goldens=context.files.root,
+            staging=context.staging.root if context.staging else None,
+            run_id=os.environ.get("PYTEST_XDIST_TESTRUNUID") if is_worker else None,
+        )
+        journal = self._sandboxes.journal
+        watchdog.call_at_end(numgold_journal.__file__, "close", journal, self.scratch.name)
 
     def check_out(self, commit: str) -> Checkout:
-        """With its extensions. Raises GitError or BuildError."""
-        own, invocation = own_code(self.context.root), self.invocation
+        """Check out a commit with its extensions, or raise GitError or BuildError."""
+        own = own_code(self.context.root)
         assert own is not None
+        invocation = self.invocation
 
         def builds() -> Path:
             return invocation.cache("numgold-builds") or Path(tempfile.mkdtemp(dir=self.scratch))
 
-        checkout, command = Checkout(own, commit, self.scratch), self.context.settings.build
-        checkout.add_products(
-            Builder(command, builds, invocation.variables, invocation.say, self._watchdog)
-        )
+        command = self.context.settings.build
+        builder = Builder(command, builds, invocation.variables, invocation.say, self._watchdog)
+        goldens = {Path(run.goldens[1]) for run in self.ledger.in_order() if run.goldens[1]}
+        checkout = Checkout(own, commit, self.scratch, self._sandboxes.libraries)
+        checkout.add_products(builder, {self.context.files.root, *goldens})
         return checkout
 
     def run(
         self, tests: Sequence[TestRun], conditions: Conditions, following: str | None = None
     ) -> list[Rerun]:
-        """In the order given. The fixtures that the test `following` shares stay set up."""
-        order, files = tests, None
-        if conditions.only_their_files:
-            files = sorted({run.file for run in tests})
-        if conditions.after_earlier_tests:
-            workers = {run.worker for run in tests}
-            history = [run for run in self.ledger.in_order() if run.worker in workers]
-            history = [run for run in history if files is None or run.file in files]
-            wanted = set(map(id, tests))
-            order = history[: max(i for i, run in enumerate(history) if id(run) in wanted) + 1]
+        """Run tests in the order given. The fixtures that the test `following` shares stay."""
+        files = sorted({run.file for run in tests}) if conditions.only_their_files else None
+        order = self._with_earlier_tests(tests, files) if conditions.after_earlier_tests else tests
         # Any test may be the one that pays for a shared fixture.
         spare = conditions.grace + 2 * self.ledger.slowest
         process: object = object()
@@ -139,19 +154,15 @@ class Reruns:
                 conditions.reports,
                 conditions.replica,
             )
-        keys = [conditions.checkout.key_of(x) if conditions.checkout else x.test for x in order]
-        widths, reruns = [conditions.width or run.width for run in order], {}
+        keys = [_key_in(conditions.checkout, run) for run in order]
+        widths = [conditions.width or run.width for run in order]
+        reruns = {}
         for place, run in enumerate(order):
             next_key = following
             if place + 1 < len(order) and conditions.shares_fixtures:
                 next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
-            task = Task(
-                keys[place],
-                widths[place],
-                next_key,
-                conditions.instrument,
-                Replay(run.watched, conditions.watch == "arrays") if conditions.watch else None,
-            )
+            replay = Replay(run.watched, conditions.watch == "arrays") if conditions.watch else None
+            task = Task(keys[place], widths[place], next_key, conditions.instrument, replay)
             limit = conditions.slowdown * run.seconds + spare
             reruns[id(run)] = self._run(process, task, conditions, limit, files)
         if conditions.replica is None:
@@ -160,18 +171,26 @@ class Reruns:
             child.alarm.pause()
         return [reruns[id(run)] for run in tests]
 
+    def _with_earlier_tests(
+        self, tests: Sequence[TestRun], files: list[str] | None
+    ) -> list[TestRun]:
+        """Return all that their workers ran, up to the last of these tests."""
+        workers = {run.worker for run in tests}
+        history = [run for run in self.ledger.in_order() if run.worker in workers]
+        if files is not None:
+            history = [run for run in history if run.file in files]
+        wanted = set(map(id, tests))
+        last = max(place for place, run in enumerate(history) if id(run) in wanted)
+        return history[: last + 1]
+
     def run_all(self, batches: Sequence[Batch]) -> list[list[Rerun]]:
         """Run each batch in a child of its own, side by side as far as that is safe."""
-        at_once = children_at_once(batches, self.invocation.cores)
-        if at_once == 1 or sum(not conditions.checkout for _, conditions in batches) < 2:
-            return self._run_all(batches, at_once)
-        if not self._writes_to_tree:
-            before = change_times(self.context.root)
+        at_once = min(children_at_once(batches, self.invocation.cores), len(batches))
+        if at_once > 1 and not self._sandboxes.is_contested:
             answers = self._run_all(batches, at_once)
-            if change_times(self.context.root) == before:
+            # If they shared a file outside their copies, one may have read the other's result.
+            if not self._sandboxes.is_contested:
                 return answers
-            self._writes_to_tree = True
-            self.invocation.say("the tests write into the project, so their reruns take turns")
         return self._run_all(batches, 1)
 
     def _run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:
@@ -191,6 +210,7 @@ class Reruns:
         self._stop()
         for child in self._children.values():
             child.close()
+        self._sandboxes.close()
 
     def prepare_forks(
         self, variables: Mapping[str, str], python: Interpreter | None = None
@@ -202,11 +222,12 @@ class Reruns:
         """
         if sys.platform != "linux":
             return
-        if (key := (python, frozenset(variables.items()))) not in self._fork_servers:
-            own, variables = own_code(self.context.root), {**self._inherited, **variables}
+        key = python, frozenset(variables.items())
+        if key not in self._fork_servers:
+            own = own_code(self.context.root)
             self._fork_servers[key] = ForkServer(
                 self.invocation.folder,
-                variables,
+                {**self._inherited, **variables},
                 own.modules if own else (),
                 self._watchdog,
                 python,
@@ -218,7 +239,8 @@ class Reruns:
         return any(server.has_forked for server in self._fork_servers.values())
 
     def end_forks(self) -> None:
-        servers, self._fork_servers = self._fork_servers.values(), {}
+        servers = self._fork_servers.values()
+        self._fork_servers = {}
         for server in servers:
             server.close()
 
@@ -231,17 +253,18 @@ class Reruns:
         files: list[str] | None,
     ) -> Rerun:
         for may_fork in (conditions.may_fork, False):
-            is_alive = process in self._children and self._children[process].is_alive
-            if not is_alive and (
-                failure := self._start(process, task, conditions, may_fork, files)
-            ):
-                return failure
+            if not (process in self._children and self._children[process].is_alive):
+                self._finish(process)
+                failure = self._start(process, task, conditions, may_fork, files)
+                if failure:
+                    return failure
             child = self._children[process]
             rerun = child.run(task, limit)
+            answer = _breach_of(child) or rerun
             if rerun.status is not Status.WRONG_WIDTH:
                 break
             self._finish(process)
-        return (conditions.checkout and conditions.checkout.breach(child.scratch)) or rerun
+        return answer
 
     def _start(
         self,
@@ -251,18 +274,22 @@ class Reruns:
         may_fork: bool,
         files: list[str] | None,
     ) -> Rerun | None:
-        """Returns why it didn't start. That stays the answer for this process."""
+        """Start a child, or return why it didn't start. That stays the answer for this process."""
         if process in self._failed_starts:
             return self._failed_starts[process]
-        scratch, checkout = Path(tempfile.mkdtemp(dir=self.scratch)), conditions.checkout
-        folder, variables = self.invocation.folder, {**SHARED_GPU, **self.invocation.variables}
-        variables |= variables_for_new_process(task.width) if task.width else {}
+        scratch = Path(tempfile.mkdtemp(dir=self.scratch))
+        folder = self.invocation.folder
+        variables = {**SHARED_GPU, **self.invocation.variables}
+        if task.width:
+            variables |= variables_for_new_process(task.width)
         variables |= conditions.variables
-        if checkout:
-            folder, variables = (
-                checkout.start_folder(folder),
-                checkout.variables(variables, scratch),
-            )
+        job = self._job(conditions, task.width, scratch, files)
+        sandbox = None
+        if not conditions.reports:
+            sandbox = self._open_sandbox(scratch, conditions)
+            job = _job_in(sandbox, job, folder)
+            folder = sandbox.start_folder(folder)
+            variables = sandbox.variables(variables)
         release_gpu_memory()
         key = conditions.python, frozenset(conditions.variables.items())
         with self._lock:
@@ -276,12 +303,23 @@ class Reruns:
                 watchdog=self._watchdog,
                 context=self.context,
                 python=conditions.python,
+                sandbox=sandbox,
             )
-        started = child.start(self._job(conditions, task.width, scratch, files))
+        started = child.start(job)
         if started.status is Status.PASSED:
             return None
-        self._failed_starts[process] = (checkout and checkout.breach(scratch)) or started
+        self._failed_starts[process] = _breach_of(child) or started
         return self._failed_starts[process]
+
+    def _open_sandbox(self, scratch: Path, conditions: Conditions) -> Sandbox:
+        test_files = {run.file for run in self.ledger.in_order()}
+        return self._sandboxes.open(
+            scratch,
+            conditions.checkout,
+            is_base=bool(conditions.checkout or conditions.python),
+            needed=[self.invocation.folder, *(self.context.root / file for file in test_files)],
+            variables=self.invocation.variables,
+        )
 
     def _job(
         self, conditions: Conditions, width: int | None, scratch: Path, files: list[str] | None
@@ -291,7 +329,7 @@ class Reruns:
             basetemp = Path(
                 tempfile.mkdtemp(prefix=f"width{width}-", dir=self.invocation.basetemp())
             )
-        job = Job(
+        return Job(
             folders=folders_of(self.context),
             arguments=self.invocation.arguments,
             options={**self.invocation.options, "basetemp": os.fspath(basetemp)},
@@ -304,11 +342,12 @@ class Reruns:
             forgives=conditions.forgives,
             coverage=coverage.settings(scratch / "coverage") if conditions.reports else None,
         )
-        return conditions.checkout.job(job) if conditions.checkout else job
 
     def _finish(self, process: object) -> None:
         if child := self._children.get(process):
             self.late += child.finish()
+            if child.sandbox:
+                self._sandboxes.take_back(child.sandbox)
             shutil.rmtree(child.scratch, ignore_errors=True)
             del self._children[process]
 
@@ -319,3 +358,40 @@ class Reruns:
             children = list(self._children.values())
         for child in children:
             child.stop()
+
+
+def _key_in(checkout: Checkout | None, run: TestRun) -> str:
+    """Return the key of a test in a checkout, which may have it under an earlier name."""
+    if checkout and (old := checkout.old_keys.get((run.goldens[1], run.golden, run.case))):
+        return case_key(old, run.case)
+    return run.test
+
+
+def _job_in(sandbox: Sandbox, job: Job, start: Path) -> Job:
+    """Move the paths of a job to a sandbox. pytest was started in the folder `start`."""
+    own_root = Path(job.folders.root)
+    root = sandbox.place_of(own_root)
+    goldens = sandbox.place_of(job.folders.goldens)
+    old_keys = sandbox.checkout.old_keys.values() if sandbox.checkout else ()
+    if sandbox.checkout and not goldens.is_relative_to(sandbox.folder):
+        goldens = sandbox.folder / "no goldens"  # they have no older version
+    elif job.folders.is_remote:
+        goldens = Path(job.folders.goldens)
+    files = job.only_files and [str(sandbox.place_of(own_root / x)) for x in job.only_files]
+    return replace(
+        job,
+        folders=job.folders._replace(root=str(root), goldens=str(goldens)),
+        arguments=sandbox.arguments(job.arguments, start),
+        import_path=sandbox.import_path(job.import_path),
+        only_files=files,
+        more_files=[str(root / key.partition("::")[0]) for key in old_keys],
+        stands_for=sandbox.stands_for,
+    )
+
+
+def _breach_of(child: Child) -> Rerun | None:
+    breach = child.sandbox.breach() if child.sandbox else None
+    if not breach:
+        return None
+    status = Status.WRONG_CODE if breach.is_wrong_code else Status.UNPROVEN
+    return Rerun(status=status, details=breach.text)

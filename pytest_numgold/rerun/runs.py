@@ -6,7 +6,6 @@ It makes each run once, and knows for each test how faithful a process it needs.
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -164,9 +163,7 @@ class Runs:
             watch=None,
             slowdown=_PROBE_SLOWDOWN,
         )
-        with ExitStack() as stack:
-            batches = [(list(tests), self._on(version, conditions, stack)) for version in versions]
-            results = self._run_batches(batches)
+        results = self._run_batches([(list(tests), self._on(x, conditions)) for x in versions])
         return [{test: rerun.observed for test, rerun in own.items()} for own in results]
 
     def at_width(self, test: int, width: int) -> Run:
@@ -232,14 +229,13 @@ class Runs:
                 groups.setdefault((version, trial, self._rungs.get(test, 0), worker), []).append(
                     test
                 )
-        with ExitStack() as stack:
-            batches = []
-            for (version, trial, rung, _), tests in groups.items():
-                conditions = self._under(trial, self._ladder[rung], probes_imports=probes_imports)
-                # In reverse, a test shows whether it depends on those before it.
-                order = sorted(tests, reverse=self.watches and not rung)
-                batches.append((order, self._on(version, conditions, stack)))
-            results = self._run_batches(batches)
+        batches = []
+        for (version, trial, rung, _), tests in groups.items():
+            conditions = self._under(trial, self._ladder[rung], probes_imports=probes_imports)
+            # In reverse, a test shows whether it depends on those before it.
+            order = sorted(tests, reverse=self.watches and not rung)
+            batches.append((order, self._on(version, conditions)))
+        results = self._run_batches(batches)
         for (version, trial, *_), answers in zip(groups, results, strict=True):
             unreached = setup_of(trial).unreached
             if not probes_imports:
@@ -275,8 +271,8 @@ class Runs:
             frozenset(name for x in own.distributions for name in x.modules) if own else frozenset()
         )
 
-    def _on(self, version: Version, conditions: Conditions, stack: ExitStack) -> Conditions:
-        """Return the conditions for a version. A commit gets a new copy, which `stack` deletes."""
+    def _on(self, version: Version, conditions: Conditions) -> Conditions:
+        """Return the conditions for a version."""
         if isinstance(version, Interpreter):
             return replace(conditions, python=version)
         if isinstance(version, Commit):
@@ -285,7 +281,6 @@ class Runs:
             return conditions
         version.base.add_ignored_data()
         checkout = version.base.checkout.variant((version.edits and self._files(version)) or {})
-        stack.callback(checkout.delete)
         return replace(conditions, checkout=checkout)
 
     def _run_batches(self, batches: list[tuple[list[int], Conditions]]) -> list[dict[int, Rerun]]:

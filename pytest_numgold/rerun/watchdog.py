@@ -1,10 +1,12 @@
-"""A process that ends pytest's children and deletes their files, however pytest itself ends.
+"""End pytest's children and undo what they did, however pytest itself ends.
 
 A child can't watch for that itself while it is inside a C loop. This file also runs as a script,
 with nothing but the standard library.
 """
 
+import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -13,11 +15,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-# How long an interrupted child may take to tear down its fixtures.
+# An interrupted child gets this long to tear down its fixtures, while a user waits after Ctrl-C.
 TEARDOWN_SECONDS = 3
 
 
 class Watchdog:
+    """This process waits for the end of pytest, and then deletes the scratch `folder` too."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         reading, self._pipe = os.pipe()
@@ -32,18 +36,27 @@ class Watchdog:
             os.register_at_fork(after_in_child=self._close_pipe)
 
     def watch(self, pid: int) -> None:
-        self._send(f"+{pid}")
+        self._send("watch", pid)
 
     def forget(self, pid: int) -> None:
-        self._send(f"-{pid}")
+        self._send("forget", pid)
+
+    def kill(self, pid: int) -> None:
+        """Kill a process that it watches, with all that this has started."""
+        _kill(pid)
+        self.forget(pid)
+
+    def call_at_end(self, script: str, function: str, *arguments: str) -> None:
+        """Have a function of a script called once the children have ended."""
+        self._send("call", [script, function, arguments])
 
     def close(self) -> None:
         self._close_pipe()
         self._process.wait()
 
-    def _send(self, line: str) -> None:
+    def _send(self, verb: str, subject: object) -> None:
         with suppress(OSError):
-            os.write(self._pipe, f"{line}\n".encode())
+            os.write(self._pipe, f"{json.dumps([verb, subject])}\n".encode())
 
     def _close_pipe(self) -> None:
         with suppress(OSError):
@@ -52,13 +65,13 @@ class Watchdog:
 
 
 def interrupt(pid: int) -> None:
-    """Windows has no signal for that, so the process is killed there."""
+    """Interrupt a process. Windows has no signal for that, so it is killed there."""
     with suppress(OSError):
         os.kill(pid, signal.SIGINT)
 
 
-def kill(pid: int) -> None:
-    """With all that it has started, since each child leads a process group."""
+def _kill(pid: int) -> None:
+    """Kill a child with all that it has started, which is the process group that it leads."""
     with suppress(OSError):
         if sys.platform == "win32":
             os.kill(pid, signal.SIGTERM)
@@ -76,18 +89,23 @@ def _is_running(pid: int) -> bool:
 
 def _main() -> None:
     children = set()
-    for line in sys.stdin:
-        if line.startswith("+"):
-            children.add(int(line[1:]))
+    calls = []
+    for verb, subject in map(json.loads, sys.stdin):
+        if verb == "watch":
+            children.add(subject)
+        elif verb == "forget":
+            children.discard(subject)
         else:
-            children.discard(int(line[1:]))
+            calls.append(subject)
     for pid in children:
         interrupt(pid)
     deadline = time.monotonic() + TEARDOWN_SECONDS
     while any(map(_is_running, children)) and time.monotonic() < deadline:
         time.sleep(0.05)
     for pid in children:
-        kill(pid)
+        _kill(pid)
+    for script, function, arguments in calls:
+        runpy.run_path(script)[function](*arguments)
     shutil.rmtree(sys.argv[1], ignore_errors=True)
 
 

@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 
 LOCK = ".numgold-lock"
 _PREFIX = "numgold-run-"
+# What a rerun writes to a temporary folder with this prefix is for its parent, and isn't undone.
+EXCHANGE_PREFIX = "numgold-exchange-"
 # A younger folder may not have been locked yet.
 _LEAST_AGE_SECONDS = 10
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 # These choose kernels. Most have no getter, and the rest must count with no library loaded.
 KERNEL_VARIABLES = (
@@ -47,7 +48,11 @@ class Start:
                 variables[name] = original
         self.variables: Mapping[str, str] = variables
         self.time = time.time()
-        self.import_path = tuple(os.path.abspath(folder) for folder in sys.path)  # noqa: PTH100
+        # An entry that names no folder is for a path hook, as an editable namespace package has.
+        self.import_path = tuple(
+            os.path.abspath(x) if Path(x).exists() else x  # noqa: PTH100
+            for x in sys.path
+        )
 
     def changed_variables(self) -> dict[str, str]:
         """Return the present values of the variables that have changed since the start."""

@@ -1,1 +1,1 @@
-"""Other versions to run tests on: a checkout with its build, or another interpreter."""
+"""This package provides what reruns run on: checkouts, their builds, copies and interpreters."""

@@ -1,4 +1,4 @@
-"""Another Python as the base: the same code and tests, with that environment's libraries."""
+"""Use another Python as the base: the same code and tests, with that environment's libraries."""
 
 import json
 import os
@@ -28,9 +28,12 @@ def is_python(path: Path) -> bool:
 
 
 class Interpreter:
+    """This is the Python of another environment, which has this plugin too."""
+
     def __init__(self, path: Path, label: str, root: Path, variables: Mapping[str, str]) -> None:
-        """Raises UsageError if it can't run the tests."""
-        self.path, self.label = path, label
+        """Ask it about itself, and raise UsageError if it can't run the tests."""
+        self.path = path
+        self.label = label
         try:
             done = subprocess.run(
                 [path, "-c", _INQUIRY], cwd=path.parent, env=variables, capture_output=True
@@ -58,30 +61,34 @@ class Interpreter:
         return UsageError(f"{self.label} {problem}. Run:\n  {command}")
 
     def _project_path(self, root: Path) -> list[str]:
-        """Ours without the environment, and with the source of what is installed from here."""
-        prefixes = (sys.prefix, sys.base_prefix)
+        """Return our import path without its environment, and with the project's source."""
+        prefixes = [x for x in (sys.prefix, sys.base_prefix) if not root.is_relative_to(x)]
         folders = [
-            folder
-            for folder in process_start().import_path
-            if not is_installed(Path(folder))
-            and not any(
-                Path(folder).is_relative_to(x) and not root.is_relative_to(x) for x in prefixes
-            )
+            str(folder)
+            for folder in map(Path, process_start().import_path)
+            if not is_installed(folder) and not any(map(folder.is_relative_to, prefixes))
         ]
-        if own := own_code(root):
-            # Extensions are built for one environment, so its own install of those is better.
-            kept = self._installed.keys() if own.products else ()
-            names = (x for each in own.distributions if each.name not in kept for x in each.modules)
-            folders += [str(own.top / own.modules[x]) for x in names if x in own.modules]
+        if not (own := own_code(root)):
+            return folders
+        # Extensions are built for one environment, so its own install of those is better.
+        kept = self._installed.keys() if own.products else ()
+        names = {name for x in own.distributions if x.name not in kept for name in x.modules}
+        for package, source in own.packages.items():
+            if package.partition("/")[0] in names and f"/{source}".endswith(f"/{package}"):
+                folders.append(str(own.top / source.removesuffix(package)))
         return folders
 
     def library(self, module: str) -> tuple[str, str, str]:
-        """The name of what provides a top-level module, with its version there and here."""
+        """Return the name of what provides a top-level module, and its version there and here."""
         here = _provider(module, self._installed_here)
         there = _provider(module, self._installed)
         if not (known := here or there):
             return _STANDARD, self.version, sys.version.split()[0]
-        return known.name, *(x.version if x else "not installed" for x in (there, here))  # type: ignore[return-value]
+        return known.name, _version_of(there), _version_of(here)
+
+
+def _version_of(distribution: Distribution | None) -> str:
+    return distribution.version if distribution else "not installed"
 
 
 def _provider(module: str, installed: Mapping[str, Distribution]) -> Distribution | None:

@@ -1,1 +1,1 @@
-"""Comes first on the PYTHONPATH of a child, for the Python processes that it starts."""
+"""This folder comes first on a child's PYTHONPATH, so that it reaches every Python it starts."""

@@ -24,8 +24,8 @@ AGAINST = ("--golden-against", "main")
 
 
 @pytest.fixture
-def log(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("LOG", str(file := tmp_path_factory.mktemp("log") / "runs"))
+def log(logs, monkeypatch):
+    monkeypatch.setenv("LOG", str(file := logs / "runs"))
     return file
 
 

@@ -31,22 +31,22 @@ def residual():
     return product(A, np.linalg.solve(A, B)) - B
 
 def test_array(residual):
-    with open(".runs", "a") as file:
+    with open(os.environ.get("LOGS", ".") + "/runs", "a") as file:
         file.write("x")
     assert_golden(residual + knob("BUG") * 1e-9)
 """
 
 
-def test_an_all_noise_result(project):
+def test_an_all_noise_result(project, logs):
     project.write(ARITHMETIC + RESIDUAL).record("--widths", "1", fresh=True)
     project.run("--widths", "3").expect("--golden-explain", failed=1)
     refused = project.run("--regen-goldens", "--widths", "3,1")
     refused.expect("calibration can tell rounding noise from a bug", passed=2, errors=1)
     before = project.entries()["#1"]
 
-    (project.root / ".runs").unlink()
+    (logs / "runs").unlink()
     project.run(*CALIBRATE, fresh=True).expect("is zero but for rounding, so zeros pass", passed=1)
-    assert (project.root / ".runs").read_text() == "xxxxx"
+    assert (logs / "runs").read_text() == "xxxxx"
     assert project.tolerance()["source"] == "calibration"
     assert project.entries()["#1"]["records"] == before["records"]
     project.run("--widths", "3", "--golden-strict").expect("only their size", passed=1)
@@ -172,14 +172,14 @@ def test_array(shared):
     assert project.tolerance().get("cap", project.tolerance()["atol"]) < 1e-9
 
 
-def test_the_setting_calibrates_only_what_is_new(project):
+def test_the_setting_calibrates_only_what_is_new(project, logs):
     project.write(ARITHMETIC + RESIDUAL).ini("golden_calibrate = true\ngolden_widths = 1")
     project.record(fresh=True)
     assert project.tolerance()["source"] == "calibration"
-    (project.root / ".runs").unlink()
+    (logs / "runs").unlink()
     for arguments in ([], ["--regen-goldens"], ["--add-goldens", "--widths", "2"]):
         project.run(*arguments, fresh=True).expect(passed=1)
-    assert (project.root / ".runs").read_text() == "xxx"
+    assert (logs / "runs").read_text() == "xxx"
     project.record(BUG=1e9, fresh=True)
     assert not project.tolerance().get("near_zero")
 

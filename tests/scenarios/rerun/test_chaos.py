@@ -84,15 +84,19 @@ def test_each_of_several_statistics_has_its_own_allowance(unit):
     assert not passes([0, 0.5, 0, 0]) and not passes([0, 0, 1e-6, 0])
 
 
-def test_probes_that_share_a_file_take_turns(project):
-    project.write("""
+def test_probes_that_share_a_file_neither_read_each_others_nor_leave_theirs(project, tmp_path):
+    files = [project.root / "out.txt", tmp_path / "out.txt"]
+    project.write(f"""
         import pathlib, time
         def test_array():
-            (path := pathlib.Path("out.txt")).write_text(own := str(os.getpid()))
+            paths = [pathlib.Path("out.txt"), pathlib.Path({str(files[1])!r})]
+            own = os.getcwd() + str(os.getpid())
+            [path.write_text(own) for path in paths]
             time.sleep(0.2)
-            assert_golden(np.linspace(1, 2, 50) / 3 + (path.read_text() != own))
+            assert_golden(np.linspace(1, 2, 50) / 3 + any(x.read_text() != own for x in paths))
     """).record("--calibrate-goldens")
     assert project.tolerance()["atol"] < 1e-10
+    assert all(file.read_text().startswith(str(project.root)) for file in files)
 
 
 @pytest.mark.parametrize(

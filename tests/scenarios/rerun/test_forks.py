@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -22,8 +23,8 @@ LIBRARY = """
 import os
 import numpy as np
 
-def log(name):  # to a hidden file, since probes that write others take turns
-    with open(name, "a") as file:
+def log(name):
+    with open(os.path.join(os.environ["LOGS"], name), "a") as file:
         print(os.getpid(), file=file)
 
 log(".imports")
@@ -45,7 +46,7 @@ PROBES = 4  # the repeat, down, up and portable
 
 
 @pytest.fixture
-def install(project, monkeypatch):
+def install(project, logs, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(project.root / "site-packages"), prepend=os.pathsep)
 
     def install(on_import=""):
@@ -54,19 +55,24 @@ def install(project, monkeypatch):
     return install
 
 
-def logged(project, name):
-    return set((project.root / name).read_text().split())
+def log_file(name):
+    return Path(os.environ["LOGS"], name)
 
 
-def forks(project):
+def logged(name):
+    return set(log_file(name).read_text().split())
+
+
+def forks():
     """The processes that called the library without having imported it."""
-    return logged(project, ".calls") - logged(project, ".imports")
+    return logged(".calls") - logged(".imports")
 
 
 def calibrate(project, *flags, **variables):
     """From nothing. Returns the stored files."""
     shutil.rmtree(project.goldens, ignore_errors=True)
-    project.file(".imports", "").file(".calls", "")
+    log_file(".imports").write_text("")
+    log_file(".calls").write_text("")
     assert "discarded" not in project.record(*CALIBRATE, *flags, fresh=True, **variables)
     assert project.tolerance()["source"] == "calibration"
     return project.stored()
@@ -76,9 +82,9 @@ def calibrate(project, *flags, **variables):
 def test_forks_share_their_imports_and_measure_the_same(install, flags):
     project = install().write(TEST)
     forked = calibrate(project, *flags)
-    assert len(forks(project)) == PROBES
+    assert len(forks()) == PROBES
     assert calibrate(install(THREAD), *flags) == forked
-    assert not forks(project)
+    assert not forks()
 
 
 @pytest.mark.parametrize(
@@ -89,7 +95,7 @@ def test_forks_share_their_imports_and_measure_the_same(install, flags):
 def test_no_probe_is_forked_after_an_import_that_forks_cant_share(install, on_import):
     project = install(on_import).write(TEST)
     calibrate(project)
-    assert not forks(project)
+    assert not forks()
 
 
 def test_a_library_that_is_configured_before_its_import(install):
@@ -107,18 +113,18 @@ def test_a_library_that_is_configured_before_its_import(install):
 def test_a_value_whose_bits_cant_vouch_for_a_fork_gets_new_processes(install):
     project = install().write(TEST.replace("residual()", "residual(), bitwise=False"))
     calibrate(project)
-    assert not forks(project)
+    assert not forks()
 
 
 def test_a_library_may_import_a_plugin_while_warnings_are_errors(install):
     project = install("import plugin").file("site-packages/plugin.py", "").write(TEST)
     project.ini("filterwarnings = error").file("conftest.py", "pytest_plugins = ['plugin']")
     calibrate(project)
-    assert len(forks(project)) == PROBES
+    assert len(forks()) == PROBES
 
 
 @pytest.mark.skipif(not find_spec("numba"), reason="needs numba")
-def test_a_pool_that_is_fixed_at_import(project):
+def test_a_pool_that_is_fixed_at_import(project, logs):
     project.write("""
         import numba
         def test_array():
@@ -131,7 +137,7 @@ def test_a_pool_that_is_fixed_at_import(project):
 
 HANG = """
 def hang(where):
-    with open(".imports") as file:
+    with open(os.path.join(os.environ["LOGS"], ".imports")) as file:
         is_probe = file.readline().strip() != str(os.getpid())
     if is_probe and where == os.environ["HANG"]:
         log("hanging")
@@ -145,7 +151,7 @@ import os, sys, time
 def outlast_pytest(event, arguments):
     if event == "import" and arguments[0].endswith("rerun.fork"):
         parent = os.getppid()
-        with open("hanging", "a") as file:
+        with open(os.path.join(os.environ["LOGS"], "hanging"), "a") as file:
             print(os.getpid(), file=file)
         while os.getppid() == parent != 1:
             time.sleep(0.05)
@@ -155,13 +161,14 @@ sys.addaudithook(outlast_pytest)
 
 
 def assert_all_processes_end(project, hanging, stop):
-    project.write(TEST + "    library.hang('probe')\n").file("hanging", "")
+    project.write(TEST + "    library.hang('probe')\n")
+    log_file("hanging").touch()
     with started("--regen-goldens", *CALIBRATE, HANG=hanging) as run:
-        wait_for(lambda: logged(project, "hanging"))
+        wait_for(lambda: logged("hanging"))
         run.send_signal(getattr(signal, stop))
         wait_for(lambda: run.poll() is not None)
     assert run.returncode == {"SIGINT": 2, "SIGKILL": -9}[stop]
-    processes = logged(project, ".imports") | logged(project, "hanging")
+    processes = logged(".imports") | logged("hanging")
     wait_for(lambda: not any(map(is_running, processes)))
     assert not list(project.goldens.rglob("test_array*"))
 
