@@ -12,6 +12,7 @@ WORKERS ?= -n 3 --dist worksteal
 
 .PHONY: demo test test-quick lint test-pytest8 test-builds
 .PHONY: bench bench-tolerances bench-upgrades bench-edits bench-review bench-kills
+.PHONY: bench-mutants
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -60,6 +61,9 @@ bench-review: $(VENV)/.has-test $(VENV)/.has-bench
 		pvlib==0.15.0 tensorly==0.9.0
 	$(BIN)/python benchmarks/review.py build/suites
 
+bench-mutants: $(VENV)/.has-test $(VENV)/.has-bench
+	$(BIN)/python benchmarks/mutants.py
+
 bench-kills: $(VENV)/.has-project
 	$(BIN)/python benchmarks/kills.py
 
@@ -91,7 +95,7 @@ test-oldest test-arm test-windows: test-%: $(PLATFORMS)/%/.built
 
 BARE_TESTS = tests/edits/test_search.py $(patsubst %,tests/scenarios/%.py, check/test_across \
 	check/test_gaps cli/test_command record/test_recording reports/test_red_runs \
-	rerun/test_against rerun/test_chaos rerun/test_other_python rerun/test_review)
+	rerun/test_against rerun/test_subprocesses rerun/test_other_python rerun/test_review)
 test-newest: $(PLATFORMS)/newest/.built
 	platforms/run-tests $(abspath $(PLATFORMS))/newest/bin/python $(TESTS)
 	PYTHONPATH=$(CURDIR) $(PLATFORMS)/newest/bare/bin/python -m pytest -n 2 $(BARE_TESTS)

@@ -6,7 +6,10 @@ a calibration and for other machines. That allows far more of each than real pro
 
 import numpy as np
 
-from pytest_numgold.calibration import chaos
+from pytest_numgold.noise import chaos
+from pytest_numgold.noise.measure import Scale, measure
+from pytest_numgold.noise.probes import Probe
+from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Leaf
 
 RUNS, STEPS, CALIBRATIONS = 8000, 20_000, 400
@@ -22,8 +25,10 @@ for _ in range(STEPS):
 alarms, caught = [], []
 for _ in range(CALIBRATIONS):
     drawn = generator.choice(means, chaos.SAMPLES + PROBES, replace=False)
-    first, *samples = (Leaf(np.array(mean), "float64") for mean in drawn)
-    allowed = chaos.sampled(first, samples, 0).atol
+    first, down, up, *samples = (Leaf(np.array([mean]), "float64") for mean in drawn)
+    probed = {Probe.DOWN: [down], Probe.UP: [up], Probe.SAMPLE: samples}
+    noise = measure(first, probed, Scale.of(float_format("float64"), drawn[0]), by_element=True)
+    allowed = chaos.sampled(noise, 0).atol
     alarms.append(abs(means - drawn[0]) > allowed)
     caught.append(abs(means + 10 * means.std() - drawn[0]) > allowed)
 print(f"false alarms: 1 in {1 / np.mean(alarms):,.0f}")

@@ -1,4 +1,4 @@
-"""Plants edits in a small transformer and a NumPy solver, and scores `--golden-explain` on them.
+"""Plants edits in a small transformer and two NumPy programs, and scores `--golden-explain`.
 
     python benchmarks/edits.py [alone] [hidden] [growth] [--only WORD]
 
@@ -66,6 +66,20 @@ EDITS = {
             ("np.expm1(1e-7 * x)", "(np.exp(1e-7 * x) - 1)"),
             ("(x - 0.4)", "(x - np.float32(0.4))"),
         ],
+    },
+    "filters": {
+        "bug": [
+            ("9.81e-4", "9.82e-4"),
+            ("np.float32(2.5)", "np.float32(2.505)"),
+            ("np.float32(0.3)", "np.float32(0.301)"),
+            ("step * STEP)", "(step + 1) * STEP)"),
+        ],
+        "harmless": [
+            ("frequencies() ** 2 * position", "frequencies() * (frequencies() * position)"),
+            ("GAIN * (1 + position)", "(GAIN + GAIN * position)"),
+            ("- DAMPING * velocity - spring", "- (DAMPING * velocity + spring)"),
+        ],
+        "unstable": [("np.log1p(power", "np.log(1 + power")],
     },
 }
 VERDICTS = {"bug": "changed", "harmless": "rounding", "unstable": "less accurate"}

@@ -41,18 +41,14 @@ def race(title, runs):
 
 
 def against(folder):
-    def compare(*flags):
-        seconds, output = pytest(folder, *TWO_TESTS, "--golden-against=HEAD", *flags)
+    def compare():
+        seconds, output = pytest(folder, *TWO_TESTS, "--golden-against=HEAD")
         assert "2 bitwise against" in output, output
         return seconds
 
     pytest(folder, *TWO_TESTS, "--regen-goldens")
     commit(folder)
-    runs = {
-        "plain": lambda: pytest(folder, *TWO_TESTS)[0],
-        "first": lambda: compare("--cache-clear"),
-        "cached": compare,
-    }
+    runs = {"plain": lambda: pytest(folder, *TWO_TESTS)[0], "against a base": compare}
     race("two tests with --golden-against", runs)
 
 

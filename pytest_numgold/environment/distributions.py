@@ -77,6 +77,11 @@ class Distribution:
         return "[pytest11]" in self._read("entry_points.txt")
 
     @property
+    def is_left_by_a_build(self) -> bool:
+        """Tell the egg-info that setuptools leaves beside a source, which installs nothing."""
+        return bool(self._read("SOURCES.txt")) and not self._read("installed-files.txt")
+
+    @property
     def is_editable(self) -> bool:
         return bool(self._origin.get("dir_info", {}).get("editable"))
 
@@ -111,7 +116,9 @@ def installed_on(import_path: Iterable[str]) -> dict[str, Distribution]:
     found: dict[str, Distribution] = {}
     for folder in import_path:
         for distribution in _installed_in(folder):
-            found.setdefault(distribution.name, distribution)
+            first = found.get(distribution.name)
+            if first is None or first.is_left_by_a_build:
+                found[distribution.name] = distribution
     return found
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from pytest_numgold.check.current import agreement_names
 from pytest_numgold.moved import Judgement, Verdict
 from pytest_numgold.moves.verdicts import Inquiry, Operand, Question, answer_all
+from pytest_numgold.noise.gaps import largest_gap, moved_paths, scale_of
 from pytest_numgold.noise.probes import Probe, Trial
 from pytest_numgold.noise.tolerance import agreement_tolerance
-from pytest_numgold.noise.verdict import largest_gap, moved_paths, scale_of
 from pytest_numgold.rerun.runs import Request, Run, Runs
 from pytest_numgold.rerun.versions import WORKING_TREE
-from pytest_numgold.runtime.lineage import Tracing, shared_inputs
+from pytest_numgold.runtime.lineage import Lineage, Tracing
 
 
 class Disagreement(NamedTuple):
@@ -51,7 +51,8 @@ def _shared_inputs(runs: Runs, question: Question) -> frozenset[str]:
     expected, actual = (side.arrays for side in Inquiry(runs, question).sides(set()))
     paths = moved_paths(expected, actual)
     results = ([arrays[path] for path in paths] for arrays in (expected, actual))
-    return frozenset(shared_inputs(lineages[question.test] or {}, *results))
+    lineage = lineages[question.test] or Lineage()
+    return frozenset(lineage.shared_inputs(*results))
 
 
 def _tolerance(inquiry: Inquiry) -> tuple[float, float | None] | None:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from pytest_numgold.capture.parts import new_attributes, unpaired
 from pytest_numgold.capture.value import Value, ValueId
 from pytest_numgold.moved import Judgement
-from pytest_numgold.noise.verdict import are_near
+from pytest_numgold.noise.gaps import are_near
 from pytest_numgold.rerun.runs import Run
 from pytest_numgold.values.dtypes import Array
 

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from pytest_numgold.moved import Ground, Judgement, Verdict
 from pytest_numgold.moves.history import Move
 from pytest_numgold.noise import verdict
+from pytest_numgold.noise.gaps import Arrays, moved_paths, scale_of
 from pytest_numgold.noise.probes import DIRECTED, Probe, Trial, trials_for, unreached_by_all
-from pytest_numgold.noise.verdict import Arrays, Side
+from pytest_numgold.noise.verdict import Side
 from pytest_numgold.rerun.runs import Request, Run, Runs
 from pytest_numgold.rerun.versions import Version
 from pytest_numgold.values.text import is_spelling
@@ -115,7 +116,7 @@ class Inquiry:
     def _by_form(self) -> tuple[Judgement | None, set[str]]:
         """Return the verdict if it takes no probe, and the precisions of the arrays that moved."""
         old, new = self._plain_arrays()
-        scales = (verdict.scale_of(old[x], new[x]) for x in verdict.moved_paths(old, new))
+        scales = (scale_of(old[x], new[x]) for x in moved_paths(old, new))
         found = verdict.by_form(old, new, may_differ_in_dtype=self._question.is_live)
         return found, {scale.limits.name for scale in scales}
 
@@ -169,7 +170,6 @@ class Inquiry:
     def sides(self, trials: set[Trial]) -> tuple[Side, Side]:
         """Read both values, with their results in these trials."""
         like = self._run(self._question.old.version, Trial()).find(self._question.old.name)
-
         other = self._run(self._question.new.version, Trial()).find(self._question.new.name)
         assert like and other
         left_out = self._question.left_out

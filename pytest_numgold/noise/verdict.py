@@ -13,16 +13,25 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from pytest_numgold.compare.diagnosis.causes import coarsest_fit
-from pytest_numgold.compare.rounding import looks_like_rounding
 from pytest_numgold.moved import Ground, Judgement, Unreached, Verdict
-from pytest_numgold.noise.measure import Method, Noise, Scale, measure, norm
+from pytest_numgold.noise.gaps import (
+    Arrays,
+    eps_of,
+    flat_numbers,
+    format_of,
+    gaps_between,
+    has_form_of,
+    moved_paths,
+    relative_move,
+    rms,
+    scale_of,
+    size_of,
+    size_ranges,
+)
+from pytest_numgold.noise.measure import Method, Noise, Scale, measure
 from pytest_numgold.noise.probes import Probe
-from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name, float_format
+from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name
 from pytest_numgold.values.leaf import Leaf
-
-# These are the arrays of one value in one run, by their paths.
-Arrays = Mapping[str, Array]
 
 _EPS32 = 2.0**-23
 # float64 keeps 29 more bits than float32. With a margin of 1,000 for chance and for functions that
@@ -49,8 +58,6 @@ _SMALL = 10
 _LIKE_A_JUMP = 100
 # From this share of a value, its noise says that nothing is left of it.
 _SATURATED = 0.1
-# Elements within a factor of about 1,000 are judged together, as one range of sizes.
-_BINADES = 10
 
 
 class Side(NamedTuple):
@@ -65,7 +72,7 @@ class Side(NamedTuple):
         plain = self.arrays[path]
 
         def fits(run: Arrays) -> bool:
-            return _has_form_of(run.get(path), plain)
+            return has_form_of(run.get(path), plain)
 
         runs = {probe: list(filter(fits, own)) for probe, own in self.probed.items()}
         # One direction alone would show its bias as noise.
@@ -93,13 +100,13 @@ def by_form(old: Arrays, new: Arrays, *, may_differ_in_dtype: bool = False) -> J
     """Return the verdict that no noise could alter, or None if it takes probes."""
     for path in sorted(old.keys() & new.keys()):
         first, second = old[path], new[path]
-        if not _has_form_of(first, second):
+        if not has_form_of(first, second):
             continue
-        formats = _format(first), _format(second)
+        formats = format_of(first), format_of(second)
         if all(formats) and formats[0] != formats[1] and not may_differ_in_dtype:
             dtypes = dtype_name(first.dtype), dtype_name(second.dtype)
             return Judgement(Verdict.CHANGED, Ground.DTYPE, path, math.inf, dtypes=dtypes)
-        if np.isinf(_gaps(*_numbers(first, second))).any():
+        if np.isinf(gaps_between(*flat_numbers(first, second))).any():
             return Judgement(Verdict.CHANGED, Ground.NOT_FINITE, path, math.inf)
     if not (_other_form(old, new) or moved_paths(old, new)):
         return Judgement(Verdict.ROUNDING, Ground.SAME_NUMBERS)
@@ -120,7 +127,7 @@ def by_float64(old: Side, new: Side, *, has_wide_draws: bool = False) -> Judgeme
     judgements = []
     for path in paths:
         scale = scale_of(old.arrays[path], new.arrays[path])
-        first, second = _numbers(old.arrays[path], new.arrays[path])
+        first, second = flat_numbers(old.arrays[path], new.arrays[path])
         found = _against_float64(first, second, old.noise(path, scale), new.noise(path, scale))
         # A draw in another type gives other numbers, and so an error that no rounding has.
         if has_wide_draws and min(found.before, found.after) > math.sqrt(
@@ -134,11 +141,11 @@ def by_float64(old: Side, new: Side, *, has_wide_draws: bool = False) -> Judgeme
 def _were_widened(paths: list[str], *sides: tuple[Arrays, Arrays]) -> bool:
     """Tell whether torch computed the moved arrays, and not NumPy or another program."""
     for plain, wide in sides:
-        if not all(_has_form_of(wide.get(path), plain[path]) for path in paths):
+        if not all(has_form_of(wide.get(path), plain[path]) for path in paths):
             return False
-        if any(_eps(wide[path]) >= _EPS32 for path in paths):
+        if any(eps_of(wide[path]) >= _EPS32 for path in paths):
             return False
-        is_narrow_result = any(_eps(plain[path]) >= _EPS32 for path in paths)
+        is_narrow_result = any(eps_of(plain[path]) >= _EPS32 for path in paths)
         if is_narrow_result and not moved_paths(plain, wide):
             return False  # it was only cast
     return any(moved_paths(plain, wide) for plain, wide in sides)
@@ -147,9 +154,9 @@ def _were_widened(paths: list[str], *sides: tuple[Arrays, Arrays]) -> bool:
 @np.errstate(all="ignore")
 def _against_float64(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
     assert old_noise.exact is not None and new_noise.exact is not None
-    size = _size(old, new, old_noise.exact, new_noise.exact)
-    move = _rms(_gaps(new, old)) / size
-    apart = _rms(_gaps(new_noise.exact, old_noise.exact)) / size
+    size = size_of(old, new, old_noise.exact, new_noise.exact)
+    move = rms(gaps_between(new, old)) / size
+    apart = rms(gaps_between(new_noise.exact, old_noise.exact)) / size
     before, after = old_noise.rms / size, new_noise.rms / size
     found = Judgement(Verdict.CHANGED, Ground.FLOAT64, "", move, before, after, apart)
     if not apart <= min(_FLOAT64_SHARE * max(before, after, _EPS32), _LEFT_IN_FLOAT64 * move):
@@ -158,7 +165,7 @@ def _against_float64(old: Array, new: Array, old_noise: Noise, new_noise: Noise)
         return found
     whole, *ranges = (
         _accuracy(old[part], new[part], old_noise.within(part), new_noise.within(part))
-        for part in _ranges(old, new)
+        for part in size_ranges(old, new)
     )
     losses = [each for each in ranges if each.verdict is Verdict.LESS_ACCURATE]
     return replace(_whole_unless_worse(whole, losses), apart=apart)
@@ -171,10 +178,10 @@ def _whole_unless_worse(whole: Judgement, ranges: Iterable[Judgement]) -> Judgem
 def _accuracy(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
     """Compare the errors against float64, in the precision that the result has."""
     limits = old_noise.scale.limits
-    size = _size(old, new)
+    size = size_of(old, new)
     before, after = old_noise.rms / size, new_noise.rms / size
     found = Judgement(
-        Verdict.ROUNDING, Ground.FLOAT64, "", _rms(_gaps(new, old)) / size, before, after
+        Verdict.ROUNDING, Ground.FLOAT64, "", rms(gaps_between(new, old)) / size, before, after
     )
     # A result that is rounded just once has an error of a quarter of eps, or at most a half.
     growth = after / max(before, limits.eps / (4 if old.size >= _FEW_ELEMENTS else 2))
@@ -192,11 +199,11 @@ def by_last_bits(old: Arrays, new: Arrays) -> Judgement | None:
         return None
     judgements = []
     for path in moved_paths(old, new):
-        if not (_format(old[path]) or _format(new[path])):
+        if not (format_of(old[path]) or format_of(new[path])):
             return None
         eps = scale_of(old[path], new[path], as_computed=False).limits.eps
-        first, second = _numbers(old[path], new[path])
-        moves = [_move(first[part], second[part]) for part in _ranges(first, second)]
+        first, second = flat_numbers(old[path], new[path])
+        moves = [relative_move(first[part], second[part]) for part in size_ranges(first, second)]
         if max(moves) > _LEAST_NOISE * eps:
             return None
         judgements.append(Judgement(Verdict.ROUNDING, Ground.LAST_BITS, path, moves[0]))
@@ -217,8 +224,8 @@ def by_probes(old: Side, new: Side) -> Judgement:
             # Exact numbers, such as 1000000.25, fit a narrower type without having been rounded.
             scale = scale_of(first, second, as_computed=False)
             old_noise, new_noise = _noises(old, new, path, scale)
-        rule = judge if _format(first) or _format(second) else _of_integers
-        first, second = _numbers(first, second)
+        rule = judge if format_of(first) or format_of(second) else _of_integers
+        first, second = flat_numbers(first, second)
         found = rule(first, second, old_noise, new_noise)
         judgements.append(replace(found, path=path))
     return worst(judgements)
@@ -230,8 +237,8 @@ def _noises(old: Side, new: Side, path: str, scale: Scale) -> tuple[Noise, Noise
 
 def _of_integers(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
     """Judge counts and labels. They aren't rounded, but rounding may have chosen them."""
-    gaps = _gaps(new, old)
-    found = Judgement(Verdict.CHANGED, Ground.INTEGERS, "", _rms(gaps) / _size(old, new))
+    gaps = gaps_between(new, old)
+    found = Judgement(Verdict.CHANGED, Ground.INTEGERS, "", rms(gaps) / size_of(old, new))
     if not (old_noise.elements and new_noise.elements):
         return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.NO_PROBE)
     farthest = max(old_noise.elements.farthest.max(), new_noise.elements.farthest.max())
@@ -247,15 +254,17 @@ def judge(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgeme
     Each range of sizes is judged on its own too, so that large elements hide no others.
     """
     if Method.NONE in (old_noise.method, new_noise.method):
-        return Judgement(Verdict.UNDECIDED, Ground.NO_PROBE, move=_move(old, new))
-    old_noise, new_noise = (_with_jumps_taken(x, _gaps(new, old)) for x in (old_noise, new_noise))
+        return Judgement(Verdict.UNDECIDED, Ground.NO_PROBE, move=relative_move(old, new))
+    old_noise, new_noise = (
+        _with_jumps_taken(x, gaps_between(new, old)) for x in (old_noise, new_noise)
+    )
     judgements = []
-    for part in _ranges(old, new)[1:]:
+    for part in size_ranges(old, new)[1:]:
         own = _against_noise(old[part], new[part], old_noise.within(part), new_noise.within(part))
         # An exact zero had no digits to lose. And where the probes don't reach, a small element
         # may be the residue of a large one.
         has_lost_digits = own.verdict is Verdict.LESS_ACCURATE and old[part].all()
-        is_residue = own.move * _size(old[part], new[part]) <= _residue_of(old_noise, new_noise)
+        is_residue = own.move * size_of(old[part], new[part]) <= _residue_of(old_noise, new_noise)
         if has_lost_digits or (own.verdict is Verdict.CHANGED and not is_residue):
             judgements.append(own)
     return _whole_unless_worse(_against_noise(old, new, old_noise, new_noise), judgements)
@@ -276,8 +285,8 @@ def _residue_of(old_noise: Noise, new_noise: Noise) -> float:
 
 def _against_noise(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Judgement:
     limits = old_noise.scale.limits
-    size = _size(old, new)
-    move = _rms(_gaps(new, old)) / size
+    size = size_of(old, new)
+    move = rms(gaps_between(new, old)) / size
     before, after = _typical(old_noise, size), _typical(new_noise, size)
     found = Judgement(Verdict.UNDECIDED, Ground.NOISE, "", move, before, after)
     noisier = new_noise if after > before else old_noise
@@ -302,7 +311,7 @@ def _against_noise(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -
         return replace(found, verdict=Verdict.LESS_ACCURATE)
     if is_small or (may_be_zero and max(before, after) > _SATURATED):
         return replace(found, verdict=Verdict.ROUNDING)
-    worst_element = _gaps(new, old).argmax()
+    worst_element = gaps_between(new, old).argmax()
     has_jumped = any(x.elements and x.elements.jumps[worst_element] for x in (old_noise, new_noise))
     return replace(found, ground=Ground.FLIPPED if has_jumped else Ground.SATURATED)
 
@@ -318,15 +327,6 @@ def _typical(noise: Noise, size: float) -> float:
         return lean
     # The lean of n roundings is about n eps, and their real error about the root of n times eps.
     return max(noise.rms / size, min(lean, math.sqrt(lean * noise.scale.limits.eps)))
-
-
-@np.errstate(all="ignore")
-def _ranges(old: Array, new: Array) -> list[Array]:
-    """Return masks: one of all elements, and one for each range of sizes in which some moved."""
-    ranges = np.log2(np.fmax(np.abs(old), np.abs(new))) // _BINADES
-    moved = np.unique(ranges[np.isfinite(ranges) & (_gaps(new, old) > 0)])
-    masks = [ranges == each for each in moved]
-    return [np.ones(old.size, bool), *(mask for mask in masks if not mask.all())]
 
 
 def by_names(old: Arrays, new: Arrays) -> Judgement | None:
@@ -346,46 +346,8 @@ def by_names(old: Arrays, new: Arrays) -> Judgement | None:
 
 
 def _sorted(arrays: Arrays, paths: Iterable[str]) -> bytes:
-    numbers = _numbers(*(arrays[path] for path in paths))
+    numbers = flat_numbers(*(arrays[path] for path in paths))
     return np.sort(np.concatenate(numbers)).tobytes()
-
-
-def moved_paths(old: Arrays, new: Arrays) -> list[str]:
-    """Return the paths of the numeric arrays that have one shape in both, but other numbers."""
-    paths = [path for path in old if _has_form_of(new.get(path), old[path])]
-    return [path for path in paths if _gaps(*_numbers(old[path], new[path])).any()]
-
-
-def are_near(old: Arrays, new: Arrays) -> bool:
-    """Tell with no probe whether each old array has a new one that looks like its rounding."""
-    for path, array in old.items():
-        if not _has_form_of(new.get(path), array):
-            return False
-        magnitude = scale_of(array, new[path]).magnitude
-        if not looks_like_rounding(
-            largest_gap(array, new[path]), magnitude, dtype_name(array.dtype)
-        ):
-            return False
-    return True
-
-
-def largest_gap(first: Array, second: Array) -> float:
-    return float(_gaps(*_numbers(first, second)).max(initial=0))
-
-
-def scale_of(old: Array, new: Array, *, as_computed: bool = True) -> Scale:
-    """Return the scale of two versions of an array.
-
-    Its precision is their dtype's or, `as_computed`, a lesser one that their numbers fit, as when a
-    float32 loss is returned as a Python float.
-    """
-    formats = [limits for limits in map(_format, (old, new)) if limits]
-    limits = max(formats, key=lambda x: x.eps, default=_limits("float64"))
-    finite = [x[np.isfinite(x)] for x in _numbers(old, new)]
-    magnitude = max(float(np.abs(x).max(initial=0)) for x in finite)
-    if as_computed and formats and (fit := coarsest_fit(finite, "float64")):
-        limits = max(limits, _limits(fit), key=lambda x: x.eps)
-    return Scale.of(limits._replace(largest=math.inf), magnitude)
 
 
 def _other_form(old: Arrays, new: Arrays) -> Judgement | None:
@@ -394,7 +356,7 @@ def _other_form(old: Arrays, new: Arrays) -> Judgement | None:
         first, second = old.get(path), new.get(path)
         if first is None or second is None or first.shape != second.shape:
             return Judgement(Verdict.CHANGED, Ground.SHAPE, path, math.inf)
-        if not _has_form_of(first, second) and not _have_same_contents(first, second):
+        if not has_form_of(first, second) and not _have_same_contents(first, second):
             return Judgement(Verdict.CHANGED, Ground.CONTENTS, path, math.inf)
     return None
 
@@ -405,70 +367,12 @@ def _have_same_contents(first: Array, second: Array) -> bool:
     return bool(first.tolist() == second.tolist())
 
 
-def _has_form_of(array: Array | None, other: Array) -> bool:
-    """Tell whether two arrays can be subtracted element by element."""
-    if array is None or array.shape != other.shape:
-        return False
-    return _is_numeric(array) and _is_numeric(other)
-
-
-def _is_numeric(array: Array) -> bool:
-    """Tell numbers from contents, such as text, times and the integers that no float holds."""
-    if array.dtype.kind in "iu":
-        return max(int(array.max(initial=0)), -int(array.min(initial=0))) <= 2**53
-    return array.dtype.kind not in "OmM"
-
-
-def _format(array: Array) -> FloatFormat | None:
-    return float_format(dtype_name(array.dtype)) if _is_numeric(array) else None
-
-
-def _limits(dtype: str) -> FloatFormat:
-    limits = float_format(dtype)
-    assert limits is not None
-    return limits
-
-
-def _eps(array: Array) -> float:
-    limits = _format(array)
-    return limits.eps if limits else 0.0
-
-
 def _leaf(array: Array) -> Leaf:
-    [numbers] = _numbers(array)
+    [numbers] = flat_numbers(array)
     return Leaf(numbers, dtype_name(numbers.dtype))
 
 
 def _finite_like(probed: Array, plain: Array, scale: Scale) -> Array:
     """Replace what a probe made NaN or infinite by a far move, which counts as a flipped branch."""
-    numbers, start = _numbers(probed, plain)
+    numbers, start = flat_numbers(probed, plain)
     return np.where(np.isfinite(numbers), numbers, start + (scale.magnitude or 1))
-
-
-def _numbers(*arrays: Array) -> list[Array]:
-    is_complex = any(array.dtype.kind == "c" for array in arrays)
-    dtype = np.result_type(complex if is_complex else float, *_extended(arrays))
-    return [array.astype(dtype).ravel() for array in arrays]
-
-
-def _extended(arrays: Iterable[Array]) -> list[np.dtype[np.generic]]:
-    return [array.dtype for array in arrays if array.dtype.char in "gG"]
-
-
-@np.errstate(all="ignore")
-def _gaps(first: Array, second: Array) -> Array:
-    """Return how far each pair of elements is apart. That is infinite if only one is finite."""
-    are_same = (first == second) | (np.isnan(first) & np.isnan(second))
-    return np.where(are_same, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf))
-
-
-def _rms(sizes: Array) -> float:
-    return norm(sizes) / math.sqrt(sizes.size or 1)
-
-
-def _move(old: Array, new: Array) -> float:
-    return _rms(_gaps(new, old)) / _size(old, new)
-
-
-def _size(*arrays: Array) -> float:
-    return max(_rms(np.abs(array[np.isfinite(array)])) for array in arrays) or 1.0

@@ -61,6 +61,27 @@ def test_sides_that_each_make_their_own_inputs(factor, verdict):
     assert (arguments["tol"] is None) == (verdict == "changed")
 
 
+def test_a_backward_pass_does_not_make_each_loss_an_input_of_the_other():
+    def gradients(parts):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU())
+        for part in torch.randn(64, 16).chunk(parts):
+            (model(part).square().sum() / 64).backward()
+        return model[0].weight.grad
+
+    found, _ = judged(lambda: (gradients(8), gradients(1)), has_torch=True)
+    assert found.judgement.verdict.value == "rounding" and found.judgement.apart < 1e-14
+
+
+def test_sides_that_each_draw_and_round_the_same_inputs():
+    def inputs():
+        torch.manual_seed(0)
+        return (cast(torch.empty(64, 256).normal_()) - 100) * 0.37
+
+    found, _ = judged(lambda: (sum(inputs().unbind(1)), inputs().sum(1)), has_torch=True)
+    assert found.judgement.verdict.value == "less accurate"
+
+
 def test_another_dtype_is_judged_by_its_numbers():
     found, arguments = judged(lambda: (X.astype("f4") / 3, X / 3))
     assert found.judgement.verdict.value == "rounding" and 1e-7 < arguments["tol"] < 1e-6

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_numgold.runtime.rounding import RandomRounding
+from pytest_numgold.runtime.random_rounding import RandomRounding
 from support import normal
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]

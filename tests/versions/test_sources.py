@@ -121,6 +121,17 @@ def install(site, name, version="1", files=()):
         (site / file).write_text("the library's")
 
 
+def test_what_a_build_left_beside_the_source_hides_no_install(tmp_path):
+    (left := tmp_path / "source/kern.egg-info").mkdir(parents=True)
+    (left / "PKG-INFO").write_text("Name: kern\nVersion: 2\n")
+    (left / "SOURCES.txt").write_text("kern.c")
+    install(tmp_path / "site", "kern", files=["kern.so"])
+    install(tmp_path / "later", "kern", "0")
+    folders = [str(tmp_path / name) for name in ("source", "site", "later")]
+    assert list(installed_on(folders)["kern"].files) == ["kern.so"]
+    assert installed_on(folders[:1])["kern"].version == "2"
+
+
 @pytest.mark.parametrize("own", ["kernels.py", "kernels/__init__.py"])
 def test_a_library_with_the_name_of_a_module_is_not_the_project(
     project, tmp_path, monkeypatch, own

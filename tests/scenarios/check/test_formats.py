@@ -22,12 +22,17 @@ SIZES = {
     "2-labelled": (6, 6),
     "3": (5, 6),
     "3-whole": (6, 8),
+    "4": (4, 4),
 }
 LIBRARIES = {
     "2-labelled": "xarray dask.array",
     "3-whole": """
         astropy.io.fits dask.array h5py netCDF4 PIL.Image pyarrow.parquet safetensors.numpy xarray
         zarr
+    """,
+    "4": """
+        astropy.io.fits dask.array h5py netCDF4 PIL.Image pyarrow.parquet safetensors.numpy scipy.io
+        tifffile xarray zarr
     """,
 }
 SHOWN = {
@@ -37,6 +42,7 @@ SHOWN = {
     "2-labelled": ["sketch"],
     "3": ["sketch", "up_to.order(axis=0)"],
     "3-whole": ["['a.h5']"],
+    "4": ["['a.tif']"],
 }
 
 

@@ -109,14 +109,6 @@ def test_a_sketch_stands_for_a_large_value(project):
     project.run("--widths", "2", BUG=0.01).expect("has an element that is off by about", failed=1)
 
 
-def test_a_type_without_a_converter_is_named(project):
-    source = """
-        class Field(np.ndarray): ...
-        def test_array(): assert_golden(np.ones(3).view(Field))
-    """
-    project.write(source).record().expect("only the numbers of test_it.Field", "register_type")
-
-
 def test_generated_tokens_lead_the_message(project):
     project.write("""
         def test_array():

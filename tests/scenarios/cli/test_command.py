@@ -21,7 +21,9 @@ def changed(project):
     project.commit().write(VERSIONS).record("--widths", "1")
     shutil.copytree(project.commit().goldens, project.root / "before")
     assert project.numgold("diff") == (0, "no golden changed\n")
-    project.paste(project.record("--widths", "1,2", NEW=1))
+    refused = project.run("--regen-goldens", "--widths", "1,2", NEW=1)
+    project.paste(refused.expect(passed=8, errors=2))
+    project.record("--widths", "1,2", NEW=1)
     return project
 
 

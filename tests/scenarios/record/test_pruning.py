@@ -41,10 +41,10 @@ def test_a_file_that_is_gone(project):
 
 def test_an_entry_that_the_test_passed_without_is_left_to_the_user(project):
     project.write(ENTRIES.format("-b c")).record(ALL=1)
-    project.paste(assert_keeps(project))
+    project.paste(assert_keeps(project, code=1))
     assert list(project.entries()) == ["a"]
     assert not list(project.goldens.rglob("*.npy"))
-    project.paste(assert_keeps(project.write("def test_array(): pass")))
+    project.paste(assert_keeps(project.write("def test_array(): pass"), code=1))
     assert project.stored_values() == {}
 
 
@@ -159,7 +159,7 @@ def test_what_a_base_class_or_a_conftest_may_bring_back_is_kept(project):
 
 def test_a_refused_recording_prunes_nothing_of_its_test(project):
     project.write("def test_a(): assert_golden(1, 'old')").record()
-    project.write("def test_a(): assert_golden(width(), 'new')")
+    project.ini("golden_strict = false").write("def test_a(): assert_golden(width(), 'new')")
     assert_keeps(project, "--regen-goldens", "--widths", "1,2", code=1).expect("threading bug")
 
 

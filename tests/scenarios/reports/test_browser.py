@@ -105,6 +105,7 @@ def test_mixed_changes(project):
     source = SUITE.replace("(n == 77) * (width() - 1) * 9000", "1").replace(
         "test_shape", "test_form"
     )
+    source = source.replace("np.nan", "9")
     project.commit().write(source + "def test_new(): assert_golden(7)")
     project.record("--widths", "2", "--prune-goldens", COUNT=100, NEW=1)
     assert project.numgold("diff", "main", "--html", "d.html")[0] == 0

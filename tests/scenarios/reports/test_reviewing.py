@@ -40,7 +40,7 @@ def test_markdown_fits_a_comment(project):
         @pytest.mark.parametrize("n", range(200), ids=lambda n: f"{n}{'x' * 500}")
         def test_wide(n):
             x = np.linspace(1, 2, 40)
-            changes = [x * 2, x + 1, -x, x[::-1], x[:9], x * np.nan, nudged(x)]
+            changes = [x * 2, x + 1, -x, x[::-1], x[:9], x * x, nudged(x)]
             changes.append(x.astype("f4") + x * 0)
             value = changes[n % 8] if knob("NEW") else x
             assert_golden({letter * 500: value for letter in "abcdef"})

@@ -71,16 +71,16 @@ def test_the_base_is_the_merge_base_and_the_stored_golden_still_counts(branch):
 
 
 @pytest.mark.parametrize(
-    ("flag", "reason"),
+    ("flag", "words"),
     [
-        ("--regen-goldens", "the golden was recorded again"),
-        ("--accept-goldens", "the change was accepted"),
+        ("--regen-goldens", ["1 not compared with main", "the golden was recorded again"]),
+        ("--accept-goldens", ["1 moved by rounding since main", "the change was accepted"]),
     ],
 )
-def test_an_intended_change_gets_its_usual_check_until_it_is_merged(branch, flag, reason):
-    project = branch().file("model.py", MOVED)
+def test_an_intended_change_gets_its_usual_check_until_it_is_merged(branch, flag, words):
+    project = branch().file("model.py", MODEL.replace("100)", "100) * (1 + 2**-52)"))
     project.run(flag).expect(passed=1)
-    project.run(*AGAINST, MACHINE="c").expect("1 not compared with main", reason, passed=1)
+    project.run(*AGAINST, MACHINE="c").expect(*words, passed=1)
     project.commit().git("branch", "-f", "main")
     project.file("model.py", MODEL).run(*AGAINST, MACHINE="c").expect("code moved", failed=1)
 
@@ -321,6 +321,8 @@ def test_the_bits_of_the_base_stand_in_for_a_check_that_would_be_empty(branch):
     project.run().expect("zeros or unrelated values", failed=1)
     assert "zeros" not in project.run(*AGAINST).expect(passed=1)
     project.run("--accept-goldens", "-o", "golden_strict=false").expect(passed=1)
+    project.run(*AGAINST, MACHINE="c").expect("1 bitwise against", passed=1)
+    project.write("def test_array(): assert_golden([1.0, 3.0], tol=2)").record()
     project.run(*AGAINST, MACHINE="c").expect("zeros or unrelated", failed=1)
 
 
