@@ -85,7 +85,7 @@ def _places(group: Group) -> list[str]:
     spans: dict[tuple[str, str | None], list[str]] = {}
     for edit in group:
         if edit.files:
-            compiled.append(f"the compiled sources {', '.join(edit.files)}")
+            compiled.append(f"{', '.join(edit.files)} (compiled)")
         else:
             span = "-".join(map(str, dict.fromkeys(edit.lines)))
             spans.setdefault((edit.file, edit.definition), []).append(span)

@@ -104,7 +104,7 @@ def test_a_project_with_an_extension(system, project, mode, tmp_path_factory, mo
         install()
     run, edits = edits_of(project, "--golden-review=main")
     assert edits == [(["c/rate.h"], "changed"), ("curve", "rounding")]
-    run.expect("building", "the compiled sources c/rate.h", "- #define RATE 0.5")
+    run.expect("building", "c/rate.h (compiled)", "- #define RATE 0.5")
     run, again = edits_of(project, "--golden-against=main", "--golden-explain", "-pxdist", "-n1")
     assert again == edits and "building" not in run
 
