@@ -57,7 +57,7 @@ def column(values: Any) -> Any:
     if dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
         filled = values.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
         return np.ma.masked_array(filled, np.asarray(values.isna()))
-    return values.to_numpy(object, na_value=None)
+    return array.to_numpy(object, na_value=None)  # which is far quicker than a series at this
 
 
 def categorical(codes: Any, categories: Any, ordered: bool) -> Exact:
