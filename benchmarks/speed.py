@@ -1,9 +1,9 @@
 """Time and extra memory of golden checks, beside other tools. Needs Linux, and 12 GiB of disk.
 
-    python benchmarks/speed.py [large] [layouts] [small] [state] [unused] [huge] [many]
+    python benchmarks/speed.py [large] [layouts] [small] [state] [unused] [huge] [many] [probes]
 
 Every measurement is a real pytest run. Tools take turns, and each figure is the best of its
-rounds, since other work on a machine only ever adds time.
+rounds, since other work on a machine only ever adds time. Only `probes` calibrates what it records.
 """
 
 import json
@@ -22,7 +22,7 @@ ROUNDS = 5
 PAIRS = 60
 PEERS = ("pytest-regtest", "pytest-regressions", "torch.testing", "assert_allclose")
 PLUGINS = {
-    "numgold": (["-p", "numgold"], "--regen-goldens"),
+    "numgold": (["-p", "numgold", "-ogolden_calibrate=false"], "--regen-goldens"),
     "pytest-regtest": (["-p", "regtest"], "--regtest-reset"),
     "pytest-regressions": (["-p", "regressions", "-p", "pytest_datadir.plugin"], "--regen-all"),
 }
@@ -183,8 +183,43 @@ def many(scratch):
         state(scratch, leaves, 2)
 
 
+SMALL_GOLDENS = """import numpy as np, pytest
+from pytest_numgold import assert_golden
+
+X = np.random.default_rng(0).random(100)
+
+@pytest.mark.parametrize("n", range({}))
+def test(n):
+    assert_golden((X + n) / 3)
+"""
+
+
+def probes(scratch):
+    def run(*flags, is_first=True):
+        if is_first:
+            shutil.rmtree(Path(scratch, "goldens"), ignore_errors=True)
+        command = [sys.executable, "-m", "pytest", "-pnumgold", "--regen-goldens", *flags]
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            command, cwd=scratch, env=os.environ | QUIET, stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return {"seconds": time.perf_counter() - began, "mebibytes": usage.ru_maxrss / 1024}
+
+    for tests, rounds in ((2000, 3), (20_000, 1)):
+        Path(scratch, "test_small.py").write_text(SMALL_GOLDENS.format(tests))
+        runs = {
+            "not calibrated": partial(run, "-ogolden_calibrate=false"),
+            "default": run,
+            "again, nothing changed": partial(run, is_first=False),
+        }
+        race(f"recording {tests} small goldens, in wall-clock time", runs, rounds)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (large, layouts, small, state, unused, huge, many)}
+    every_part = (large, layouts, small, state, unused, huge, many, probes)
+    parts = {part.__name__: part for part in every_part}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](folder)

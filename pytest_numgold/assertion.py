@@ -265,10 +265,11 @@ def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
         return
     if not (check.passed or (settings.reruns_failures and check.golden)):
         return
-    staged = stage(capture, staging, test.key)
-    if settings.commits:
+    is_rerun = test.context.role is Role.CHILD
+    staged = stage(capture, staging, test.key, is_rerun=is_rerun)
+    if settings.commits and not is_rerun:
         entry = _readable_entry(test, capture.name)
-        if entry and settings.regenerates and test.context.role is not Role.CHILD:
+        if entry and settings.regenerates:
             staged.conversion = _conversion(test, capture, entry)
             if staged.conversion == []:
                 staged.entry.converted_from = entry.reference
@@ -277,7 +278,7 @@ def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
     if settings.against:
         staged.line = _calling_line()
     test.captures.append(staged)
-    if check.method == "recording" and test.context.role is not Role.CHILD:
+    if check.method == "recording" and not is_rerun:
         warn_of_nans(capture, staged.entry.arrays)
 
 

@@ -18,6 +18,7 @@ from pytest_numgold.report import words
 from pytest_numgold.report.failure import missing_text
 from pytest_numgold.results import Reason
 from pytest_numgold.runtime.real_open import real_files
+from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.inputs import rebuild, take_apart
 from pytest_numgold.values.leaf import Leaf, Leaves, gather
@@ -201,7 +202,7 @@ def _stored(test: RunningTest, most: int) -> list[Example]:
         entry = test.entry(_inputs_name(number))
         if entry is None:
             break
-        references = test.context.folder.references(path, entry)
+        references = Golden(entry, test.context.folder, path).references
         leaves = {k: Leaf(gather(x.source), x.source.dtype) for k, x in references.items()}
         example = Example(entry.layout, leaves)
         try:

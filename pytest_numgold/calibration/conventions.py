@@ -8,6 +8,7 @@ from pytest_numgold.compare.diagnosis.conventions import left_unexplained, plaus
 from pytest_numgold.compare.equivalences import BuiltIn, Sign
 from pytest_numgold.compare.tolerance import EXACT
 from pytest_numgold.compare.values import Comparison, Reference
+from pytest_numgold.noise.measure import stays_within
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Source
 
@@ -26,9 +27,11 @@ def moved_by_convention(
     moved = []
     for sample in samples:
         value, reference = comparison.aligned(sample, references, path)
+        least = _LEAST_MOVE * reference.magnitude if float_format(value.dtype) else 0
+        if least and stays_within(least, reference.source, [value]):
+            continue
         found = Pair(value, reference.source).measure(path, EXACT, reference.magnitude)
         found.sketched = value.sketch_of is not None
-        least = _LEAST_MOVE * found.magnitude if float_format(found.dtype) else 0
         if least < found.largest_error < math.inf:
             moved.append((sample, found))
     if not moved or not isinstance(own_rule, BuiltIn | None):

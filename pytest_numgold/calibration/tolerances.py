@@ -4,6 +4,7 @@ It refuses a value whose runs differ by more than rounding explains.
 """
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
@@ -73,6 +74,7 @@ def calibrate(
     for probe, capture, *_ in probes:
         if probe not in SAMPLES or capture.entry.structure == structure:
             captures.append((probe, capture))
+    target = target._replace(at_hand=ChainMap(*(run.at_hand for _, run in captures)))
     samples = [_Sample(x, run, target._replace(entry=run.entry).sources) for x, run in captures]
     references = target.references
     eps = chaos.coarsest_eps(x.source for x in references.values())

@@ -25,13 +25,13 @@ from pytest_numgold.legacy.sketches import sketch_as
 from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.results import Reason
 from pytest_numgold.store import names
-from pytest_numgold.store.arrays import describe
+from pytest_numgold.store.arrays import describe, nbytes
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry, StoredArray, bits_of
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values import encoding
-from pytest_numgold.values.dtypes import float_format
+from pytest_numgold.values.dtypes import OBJECT_DTYPES, float_format
 from pytest_numgold.values.keys import Key
 from pytest_numgold.values.leaf import Leaf, Leaves, has_trace
 from pytest_numgold.values.text import LINES, SPELLING
@@ -39,6 +39,7 @@ from pytest_numgold.values.walk import Flattened
 
 __tracebackhide__ = True
 
+_MOST_AT_HAND = 1024  # bytes, which is less than the rest of a capture takes in memory
 _MOST_NAMES = 32  # in an array of strings that is searched for the name of a file
 
 
@@ -155,16 +156,26 @@ def _sketch_like(entry: Entry, path: str, leaf: Leaf) -> Leaf:
     return sketch_as(entry.format, leaf) or sketch(leaf, bound)
 
 
-def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> StagedCapture:
-    """Write the arrays of a capture to the staging folder, and return what describes them."""
+def stage(
+    capture: Capture, staging: Staging, key: str, layout: Any = None, *, is_rerun: bool = False
+) -> StagedCapture:
+    """Write the arrays of a capture to the staging folder, and return what describes them.
+
+    Those of a rerun are only compared, so the small ones need no file.
+    """
     arrays = []
     digests = {}
+    at_hand = {}
     for path, stored in capture.stored_form.items():
         whole = capture.leaves[path]
         array = describe(path, stored, whole)
         file = names.array_path(names.manifest_path(key), array.digest)
+        if is_rerun and stored.dtype not in OBJECT_DTYPES and nbytes(array) <= _MOST_AT_HAND:
+            _, *numbers = encoding.encode(stored)
+            at_hand[array.digest] = b"".join(numbers)
+        needs_file = array.values is None and array.digest not in at_hand
         try:
-            if array.values is None and staging.size(file) is None:
+            if needs_file and staging.size(file) is None:
                 staging.write(file, encoding.encode(stored))
         except OSError as error:
             raise GoldenError(f"can't record {capture.name!r}: {error}") from None
@@ -177,6 +188,7 @@ def stage(capture: Capture, staging: Staging, key: str, layout: Any = None) -> S
         entry=entry,
         environment=capture.environment,
         digests={} if capture.varies else digests,
+        at_hand=at_hand,
         case=capture.case,
         ignore=capture.ignore,
         remarks=tuple(_remarks(capture)),

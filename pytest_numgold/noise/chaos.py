@@ -34,7 +34,7 @@ _LARGE = 100
 _ONE_MODE = 0.9
 # Noise counts as chaotic from half of the digits, but never below these shares of the magnitude:
 # ill-conditioned solves reach the first, and tiny results often reach the second.
-_LEAST_SHARE = 1e-6
+LEAST_SHARE = 1e-6
 _LEAST_SHARE_IF_TINY = 1e-4
 # A shorter axis lists components and not steps.
 _SHORTEST_AXIS = 8
@@ -75,7 +75,7 @@ def is_chaotic(noise: Noise, coarsest: float) -> bool:
         return False
     if noise.runs.shape[1] >= _LARGE and not farthest < magnitude / 2:
         return False
-    floor = _LEAST_SHARE_IF_TINY if noise.scale.may_be_zero else _LEAST_SHARE
+    floor = _LEAST_SHARE_IF_TINY if noise.scale.may_be_zero else LEAST_SHARE
     least = max(math.sqrt(max(limits.eps, coarsest)), floor) * magnitude
     return bool(noise.elements.second_farthest.max(initial=0) > least)
 

@@ -169,6 +169,17 @@ def measure(
     return replace(noise, unreached=frozenset(unreached), pairs=max(1, len(runs.down)))
 
 
+@np.errstate(all="ignore")
+def stays_within(limit: float, plain: Source, others: Iterable[Source]) -> bool:
+    """Tell whether no run of a float array moves any element further. This is quick to find."""
+    wide = arithmetic_dtype(plain.dtype)
+    for first, *rest in zip(*(source.blocks() for source in (plain, *others)), strict=True):
+        moves = np.array(rest, wide).reshape(-1, len(first)) - first.astype(wide)
+        if not np.abs(moves).max(initial=0) <= limit:
+            return False
+    return True
+
+
 _Part = TypeVar("_Part")
 
 

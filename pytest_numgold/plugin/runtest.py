@@ -22,6 +22,7 @@ from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
 from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.fixed import starting_at
 from pytest_numgold.runtime.variables import gpu_started, variables_set
+from pytest_numgold.runtime.working_tree import as_in_working_tree
 
 __tracebackhide__ = True
 
@@ -167,7 +168,8 @@ class Runner:
         with attempt.cleanups:
             if nextitem is not None and nextitem.stash.get(WIDTH, None) != attempt.width:
                 attempt.cleanups.callback(internals.tear_down_fixtures, item.session)
-            if attempt.width is not None or self.context.staging:
+            is_rerun = self.context.role is Role.CHILD
+            if (attempt.width is not None or self.context.staging) and not is_rerun:
                 attempt.cleanups.callback(self._look_at_process, attempt)
             yield
             if attempt.passed:
@@ -331,7 +333,10 @@ class Attempt:
         is_needed_whole = settings.report or settings.reruns_failures
         return TestRun(
             test=self.key,
-            goldens=(str(test.context.owner.root), str(test.context.files.root)),
+            goldens=(
+                as_in_working_tree(str(test.context.owner.root)),
+                as_in_working_tree(str(test.context.files.root)),
+            ),
             golden=test.key,
             case=test.case,
             position=self.position,

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
+from functools import cache
 from io import StringIO
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
@@ -117,6 +118,7 @@ class Server:
         self._reports: list[pytest.TestReport] = []
         self._warnings: list[WarningMessage] = []
         self._width = job.width
+        self._announced: dict[tuple[str | None, int | None], pytest.Item | None] = {}
 
     def ask_for_files(self, request: tuple[Any, ...]) -> Any:
         return self._ask(FileRequest(request))
@@ -177,9 +179,7 @@ class Server:
             silent.pytest_sessionstart(session)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        # The parent's key leads from its own root, also to a test outside the project.
-        root, file = (Path(as_in_working_tree(str(x))) for x in (self._root, item.path))
-        self._items[f"{path_from(root, file)}::{name_in_file(item)}"] = item
+        self._items[f"{_key_of_file(self._root, item.path)}::{name_in_file(item)}"] = item
         if self.job.more_files:
             with suppress(TypeError, ValueError):  # the test's setup will raise it again
                 _, case = self.runner.collection.locate(item)
@@ -217,11 +217,10 @@ class Server:
         yield _exit(0)
 
     def _serve(self, session: pytest.Session) -> None:
-        answer = Rerun()
-        while task := self._ask(answer):
-            # A new process would do no better at the width that this one started with.
-            fits = task.width in (None, self.job.width) or can_follow(task.width)
-            answer = self._run(task, session) if fits else Rerun(status=Status.WRONG_WIDTH)
+        """Answer each list of tasks. They are pickled apart, so that they share no instrument."""
+        answers = [Rerun()]
+        while tasks := self._ask(answers):
+            answers = [self._run(pickle.loads(task), session) for task in tasks]
             sys.stdout.flush()
 
     def _twin(self, test: str | None, width: int | None) -> pytest.Item | None:
@@ -230,7 +229,12 @@ class Server:
         return give_width(internals.twin_of(item), width)
 
     def _run(self, task: Task, session: pytest.Session) -> Rerun:
-        if not (item := self._twin(task.test, task.width)):
+        # A new process would do no better at the width that this one started with.
+        if task.width not in (None, self.job.width) and not can_follow(task.width):
+            return Rerun(status=Status.WRONG_WIDTH)
+        announced = self._announced.pop((task.test, task.width), None)
+        item = announced or self._twin(task.test, task.width)
+        if not item:
             return self._not_collected(task.test, session.config)
         if task.replay:
             item.stash[REPLAY] = task.replay
@@ -239,6 +243,7 @@ class Server:
             internals.tear_down_fixtures(session, item if task.width == self._width else None)
         self._width = task.width
         following = self._twin(task.next_test, task.width)
+        self._announced = {(task.next_test, task.width): following}
         if task.next_test and not following:
             following = self._twin(task.test, task.width)
         self._reports, self._warnings = [], []
@@ -280,6 +285,12 @@ class Server:
             (str(x.message), x.category.__name__, x.filename, x.lineno) for x in self._warnings
         ]
         return Rerun(run=run, reports=serialised, warnings=warnings)
+
+
+@cache
+def _key_of_file(root: Path, file: Path) -> str:
+    """Name a file as the parent does: from its own root, also if it lies outside the project."""
+    return path_from(Path(as_in_working_tree(str(root))), Path(as_in_working_tree(str(file))))
 
 
 def _end_session(session: pytest.Session) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import json
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from pytest_numgold.rerun.watchdog import Watchdog
 
 _WATCHDOG: pytest.StashKey[Watchdog] = pytest.StashKey()
+_FULL_COLLECTIONS_SPARED = 100
 
 
 def register_plugins(config: pytest.Config) -> Runner:
@@ -187,7 +189,8 @@ class Session:
 
     def _finish_unless_interrupted(self, session: pytest.Session) -> None:
         try:
-            self.finish(session)
+            with _rare_full_collections():
+                self.finish(session)
         except KeyboardInterrupt as error:
             self.interrupted = True
             _drop_frames_without_line(error)
@@ -210,6 +213,17 @@ class Session:
             from pytest_numgold.rerun.probes import run_probes
 
             self.probed.append(run_probes(self.reruns()))
+
+
+@contextmanager
+def _rare_full_collections() -> Iterator[None]:
+    """Spare the garbage collector most passes over the results, which all stay alive anyway."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old * _FULL_COLLECTIONS_SPARED)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _drop_frames_without_line(error: BaseException) -> None:

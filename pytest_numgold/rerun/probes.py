@@ -13,7 +13,7 @@ from pytest_numgold.calibration.probed import Probed, ProbeRun
 from pytest_numgold.calibration.tolerances import computed_in, scale_of
 from pytest_numgold.capture.value import Asserted
 from pytest_numgold.noise import chaos
-from pytest_numgold.noise.measure import measure
+from pytest_numgold.noise.measure import measure, stays_within
 from pytest_numgold.noise.probes import SAMPLES, Probe, Trial, setup_of, trials_for
 from pytest_numgold.noise.tolerance import UNSEEDED_SHARE
 from pytest_numgold.report import words
@@ -27,6 +27,7 @@ from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Source
 
 _REPEAT = Trial(Probe.REPEAT)
+_PORTABLE = Trial(Probe.PORTABLE)
 # A value whose bits vary has had other inputs if its statistics move by more than this share, which
 # is ten times float32's default tolerance.
 _OTHER_INPUTS = 1e-4
@@ -43,13 +44,13 @@ def prepare_probes(reruns: Reruns, run: TestRun | None = None) -> None:
         trials = _trials_for(run) if _wants_probes(run) else set()
     if trials:
         reruns.prepare_forks({})
-    if Trial(Probe.PORTABLE) in trials and (variables := _portable_variables()):
+    if _PORTABLE in trials and (variables := _portable_variables()):
         reruns.prepare_forks(variables)
 
 
 @cache
 def _portable_variables() -> Mapping[str, str]:
-    return setup_of(Trial(Probe.PORTABLE)).variables
+    return setup_of(_PORTABLE).variables
 
 
 def run_probes(reruns: Reruns) -> Probed:
@@ -59,8 +60,11 @@ def run_probes(reruns: Reruns) -> Probed:
     # Only a repeat with the very same bits shows that forks compute as this process did.
     if any(x.may_vary for test in needs for x in runs.session(test).values.values()):
         reruns.end_forks()
+    if needs:
+        runs.say(f"measuring the rounding noise of {words.count(len(needs), 'test')}")
+    needs = _without_needless_repeats(runs, needs)
     results = _run(runs, needs)
-    odd = list(needs)
+    odd = [test for test in needs if _REPEAT in needs[test]]
     while odd := runs.escalate(x for x in odd if not _repeats(runs, x, results[x][_REPEAT])):
         results |= _run(runs, {test: {_REPEAT} for test in odd})
     results = _run(runs, needs)
@@ -81,7 +85,7 @@ def _trials_for(run: TestRun) -> set[Trial]:
     if has_torch:  # fused kernels and other orders of summation
         trials.add(Trial(Probe.RANDOM))
     if not run.has_gpu and (Trial(Probe.DOWN) in trials or not has_torch):
-        trials.add(Trial(Probe.PORTABLE))
+        trials.add(_PORTABLE)
     return trials
 
 
@@ -110,6 +114,22 @@ def _needs(tests: list[TestRun]) -> Needs:
             needs[test] = {_REPEAT}
         bits.setdefault(run.test, []).append(own)
     return needs
+
+
+def _without_needless_repeats(runs: Runs, needs: Needs) -> Needs:
+    """Run the other probes first, and repeat no test that has the same bits on other kernels.
+
+    With a core for each probe it is quicker to make all the runs at once.
+    """
+    if len(set().union(*needs.values())) <= runs.reruns.invocation.cores:
+        return needs
+    others = {test: own - {_REPEAT} for test, own in needs.items() if _PORTABLE in own}
+    steady = {}
+    for test, own in _run(runs, others).items():
+        run = own[_PORTABLE]
+        if run.status is Status.PASSED and run.signature == runs.session(test).signature:
+            steady[test] = others[test]
+    return {**needs, **steady}
 
 
 def _run(runs: Runs, needs: Needs) -> dict[int, dict[Trial, Run]]:
@@ -167,7 +187,7 @@ def _is_like(first: StagedCapture, second: StagedCapture, within: float) -> bool
 
 def _is_chaotic(runs: Runs, test: int, results: Mapping[Trial, Run]) -> bool:
     """Tell whether a test has a chaotic float for which it gives no tolerance and no rule."""
-    if not _repeats(runs, test, results[_REPEAT], within=UNSEEDED_SHARE):
+    if _REPEAT in results and not _repeats(runs, test, results[_REPEAT], within=UNSEEDED_SHARE):
         return False
     for name, asserted in _assertions(runs.session(test)).items():
         structure = asserted.capture.entry.structure
@@ -175,7 +195,7 @@ def _is_chaotic(runs: Runs, test: int, results: Mapping[Trial, Run]) -> bool:
         probed = [
             (x, y.staged.sources) for x, y in others if y and y.capture.entry.structure == structure
         ]
-        if asserted.capture.wants_probes and _has_chaotic_array(asserted, probed):
+        if asserted.capture.wants_probes and probed and _has_chaotic_array(asserted, probed):
             return True
     return False
 
@@ -184,7 +204,7 @@ def _has_chaotic_array(
     asserted: Asserted, probed: Iterable[tuple[Probe, Mapping[str, Source]]]
 ) -> bool:
     entry, references = asserted.capture.entry, asserted.staged.references
-    eps = chaos.coarsest_eps(x.source for x in references.values())
+    coarsest_eps = cache(lambda: chaos.coarsest_eps(x.source for x in references.values()))
     for array in entry.arrays:
         limits = float_format(array.dtype)
         is_plain = not (array.exact or array.sketch_of or array.up_to)
@@ -195,9 +215,13 @@ def _has_chaotic_array(
         for probe, sources in probed:
             runs.setdefault(probe, []).append(sources[array.path])
         reference = references[array.path]
-        every_run = [reference.source, *chain.from_iterable(runs.values())]
-        dtype = computed_in(every_run, is_reached=True)
+        others = [*chain.from_iterable(runs.values())]
+        # One of them has repeated the session's run, and is quicker to read.
+        if stays_within(chaos.LEAST_SHARE * reference.magnitude / 2, others[0], others[1:]):
+            continue
+        dtype = computed_in([reference.source, *others], is_reached=True)
         scale = scale_of(reference, dtype, asserted.comparison.defaults)
-        if chaos.is_chaotic(measure(reference.source, runs, scale, by_element=True), eps):
+        noise = measure(reference.source, runs, scale, by_element=True)
+        if chaos.is_chaotic(noise, coarsest_eps()):
             return True
     return False

@@ -1,11 +1,11 @@
-"""A child is a pytest process that runs the tests which it is given, one at a time."""
+"""A child is a pytest process that runs the tests which it is given, in order."""
 
 import math
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
@@ -127,14 +127,20 @@ class Child:
         else:
             self._job = job
             answer = self._ask([self._import_path, job], STARTUP_SECONDS)
-        assert isinstance(answer, Rerun)
-        return answer if answer.status is Status.PASSED else replace(answer, status=Status.NO_START)
+        assert isinstance(answer, list)
+        [started] = answer
+        if started.status is Status.PASSED:
+            return started
+        return replace(started, status=Status.NO_START)
 
-    def run(self, task: Task, time_limit: float) -> Rerun:
-        answer = self._ask([task], time_limit)
-        if isinstance(answer, Farewell):
-            return self._ended(Status.INTERRUPTED, "it was interrupted")
-        return replace(answer, output=self._output.read()) if self.is_alive else answer
+    def run(self, tasks: Sequence[Task], time_limit: float) -> list[Rerun]:
+        """Return an answer for each task, or just one that says how the process has ended."""
+        answers = self._ask([[pickle.dumps(task) for task in tasks]], time_limit)
+        if isinstance(answers, Farewell):
+            return [self._ended(Status.INTERRUPTED, "it was interrupted")]
+        if self.is_alive:
+            answers[-1] = replace(answers[-1], output=self._output.read())
+        return answers
 
     def finish(self) -> list[Origin]:
         """Let it tear down what it has set up."""
@@ -170,23 +176,22 @@ class Child:
                 self._watchdog.kill(self._process.pid)
                 self._process.wait(TEARDOWN_SECONDS if isinstance(self._process, Fork) else None)
 
-    def _ask(self, messages: list[object], time_limit: float) -> Rerun | Farewell:
+    def _ask(self, messages: list[object], time_limit: float) -> list[Rerun] | Farewell:
         with self.alarm.after(time_limit):
             answer = self._converse(messages)
         if self.alarm.has_rung:
             self.close()
-            return Rerun(
-                status=Status.TIMED_OUT, details=f"it ran for more than {time_limit:.0f} s"
-            )
+            details = f"it ran for more than {time_limit:.0f} s"
+            return [Rerun(status=Status.TIMED_OUT, details=details)]
         if answer is None:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(TEARDOWN_SECONDS)
             status = self._process.returncode
             ending = "ended" if status is None else f"ended with status {status}"
-            return self._ended(Status.CRASHED, f"its process {ending}")
+            return [self._ended(Status.CRASHED, f"its process {ending}")]
         return answer
 
-    def _converse(self, messages: list[object]) -> Rerun | Farewell | None:
+    def _converse(self, messages: list[object]) -> list[Rerun] | Farewell | None:
         stdin = self._process.stdin
         stdout = self._process.stdout
         assert stdin and stdout

@@ -11,7 +11,7 @@ from msgspec import Struct
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun.remote import Folders
 from pytest_numgold.results import TestRun, Watched
-from pytest_numgold.runtime.working_tree import as_in_working_tree
+from pytest_numgold.runtime.working_tree import as_in_working_tree, mentions_a_copy
 
 STARTUP_SECONDS = 600  # a conftest may load a model or compile an extension
 
@@ -118,10 +118,14 @@ class _AnswerUnpickler(pickle.Unpickler):
 
 
 def pack_answer(answer: object) -> bytes:
-    _AnswerPickler(stream := io.BytesIO()).dump(answer)
+    packed = pickle.dumps(answer)
+    if not mentions_a_copy(packed):  # most don't, and a look at each string is slow
+        return packed
+    stream = io.BytesIO()
+    _AnswerPickler(stream).dump(answer)
     return stream.getvalue()
 
 
-def read_answer(stream: IO[bytes]) -> Rerun | Farewell | FileRequest:
-    answer: Rerun | Farewell | FileRequest = _AnswerUnpickler(stream).load()
+def read_answer(stream: IO[bytes]) -> list[Rerun] | Farewell | FileRequest:
+    answer: list[Rerun] | Farewell | FileRequest = _AnswerUnpickler(stream).load()
     return answer

@@ -5,10 +5,11 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +33,9 @@ from pytest_numgold.versions.interpreter import Interpreter
 from pytest_numgold.versions.project import own_code
 from pytest_numgold.versions.sandbox import Sandbox, Sandboxes
 from pytest_numgold.versions.site import numgold_journal
+
+# Waking another process costs as much as a small test, so tests of this much time go together.
+_GROUP_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,9 @@ def children_at_once(batches: Sequence[Batch], cores: int) -> int:
         # This is the last resort for tests that didn't repeat, which may share a port or a lock.
         if conditions.after_earlier_tests:
             return 1
+    # A last child alone would leave the other cores idle for as long as all the rest took.
+    if cores > 1 and len(batches) == cores + 1:
+        return cores + 1
     return cores
 
 
@@ -139,7 +146,11 @@ class Reruns:
         return checkout
 
     def run(
-        self, tests: Sequence[TestRun], conditions: Conditions, following: str | None = None
+        self,
+        tests: Sequence[TestRun],
+        conditions: Conditions,
+        following: str | None = None,
+        on_progress: Callable[[int], None] = lambda count: None,
     ) -> list[Rerun]:
         """Run tests in the order given. The fixtures that the test `following` shares stay."""
         files = sorted({run.file for run in tests}) if conditions.only_their_files else None
@@ -154,22 +165,18 @@ class Reruns:
                 conditions.reports,
                 conditions.replica,
             )
-        keys = [_key_in(conditions.checkout, run) for run in order]
-        widths = [conditions.width or run.width for run in order]
-        reruns = {}
-        for place, run in enumerate(order):
-            next_key = following
-            if place + 1 < len(order) and conditions.shares_fixtures:
-                next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
-            replay = Replay(run.watched, conditions.watch == "arrays") if conditions.watch else None
-            task = Task(keys[place], widths[place], next_key, conditions.instrument, replay)
-            limit = conditions.slowdown * run.seconds + spare
-            reruns[id(run)] = self._run(process, task, conditions, limit, files)
+        tasks = _tasks(order, conditions, following)
+        reruns: list[Rerun] = []
+        for group in _groups(order, is_shared=conditions.replica is not None):
+            limit = conditions.slowdown * sum(run.seconds for run in order[group]) + spare
+            reruns += self._run_group(process, tasks[group], conditions, limit, files)
+            on_progress(len(order[group]))
         if conditions.replica is None:
             self._finish(process)
         elif child := self._children.get(process):
             child.alarm.pause()
-        return [reruns[id(run)] for run in tests]
+        by_test = dict(zip(map(id, order), reruns, strict=True))
+        return [by_test[id(run)] for run in tests]
 
     def _with_earlier_tests(
         self, tests: Sequence[TestRun], files: list[str] | None
@@ -183,20 +190,25 @@ class Reruns:
         last = max(place for place, run in enumerate(history) if id(run) in wanted)
         return history[: last + 1]
 
-    def run_all(self, batches: Sequence[Batch]) -> list[list[Rerun]]:
+    def run_all(
+        self, batches: Sequence[Batch], on_progress: Callable[[int], None]
+    ) -> list[list[Rerun]]:
         """Run each batch in a child of its own, side by side as far as that is safe."""
         at_once = min(children_at_once(batches, self.invocation.cores), len(batches))
         if at_once > 1 and not self._sandboxes.is_contested:
-            answers = self._run_all(batches, at_once)
+            answers = self._run_all(batches, at_once, on_progress)
             # If they shared a file outside their copies, one may have read the other's result.
             if not self._sandboxes.is_contested:
                 return answers
-        return self._run_all(batches, 1)
+        return self._run_all(batches, 1, on_progress)
 
-    def _run_all(self, batches: Sequence[Batch], at_once: int) -> list[list[Rerun]]:
+    def _run_all(
+        self, batches: Sequence[Batch], at_once: int, on_progress: Callable[[int], None]
+    ) -> list[list[Rerun]]:
         with ThreadPoolExecutor(at_once) as pool:
             try:
-                return list(pool.map(lambda batch: self.run(*batch), batches))
+                run = partial(self.run, on_progress=on_progress)
+                return list(pool.map(run, *zip(*batches, strict=True)))
             except BaseException:
                 self._stop()
                 raise
@@ -244,6 +256,24 @@ class Reruns:
         for server in servers:
             server.close()
 
+    def _run_group(
+        self,
+        process: object,
+        tasks: Sequence[Task],
+        conditions: Conditions,
+        limit: float,
+        files: list[str] | None,
+    ) -> list[Rerun]:
+        """Send tasks together. If the process fails them, send each alone to learn which it was."""
+        child = self._children.get(process)
+        if len(tasks) > 1 and child and child.is_alive and not _breach_of(child):
+            answers = child.run(tasks, limit)
+            has_widths = all(answer.status is not Status.WRONG_WIDTH for answer in answers)
+            if child.is_alive and has_widths and not _breach_of(child):
+                return answers
+            self._finish(process)
+        return [self._run(process, task, conditions, limit, files) for task in tasks]
+
     def _run(
         self,
         process: object,
@@ -259,7 +289,7 @@ class Reruns:
                 if failure:
                     return failure
             child = self._children[process]
-            rerun = child.run(task, limit)
+            [rerun] = child.run([task], limit)
             answer = _breach_of(child) or rerun
             if rerun.status is not Status.WRONG_WIDTH:
                 break
@@ -358,6 +388,33 @@ class Reruns:
             children = list(self._children.values())
         for child in children:
             child.stop()
+
+
+def _tasks(tests: Sequence[TestRun], conditions: Conditions, following: str | None) -> list[Task]:
+    keys = [_key_in(conditions.checkout, run) for run in tests]
+    widths = [conditions.width or run.width for run in tests]
+    tasks = []
+    for place, run in enumerate(tests):
+        next_key = following
+        if place + 1 < len(tests) and conditions.shares_fixtures:
+            next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
+        replay = Replay(run.watched, conditions.watch == "arrays") if conditions.watch else None
+        tasks.append(Task(keys[place], widths[place], next_key, conditions.instrument, replay))
+    return tasks
+
+
+def _groups(tests: Sequence[TestRun], *, is_shared: bool) -> Iterator[slice]:
+    """Cut tests into groups to send together. A process that calls share is never started again."""
+    start = 0
+    seconds = 0.0
+    for place, run in enumerate(tests):
+        seconds += run.seconds
+        is_apart = is_shared or run.width != tests[start].width or seconds > _GROUP_SECONDS
+        if place > start and is_apart:
+            yield slice(start, place)
+            start = place
+            seconds = run.seconds
+    yield slice(start, len(tests))
 
 
 def _key_in(checkout: Checkout | None, run: TestRun) -> str:

@@ -3,6 +3,7 @@
 It makes each run once, and knows for each test how faithful a process it needs.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from pytest_numgold.capture.value import Asserted, Value
 from pytest_numgold.check.context import Context
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.edits.diff import Variant
+from pytest_numgold.environment.fields import Environment
 from pytest_numgold.moved import Unreached
 from pytest_numgold.noise.probes import DIRECTED, Instrument, Probe, Trial, setup_of
 from pytest_numgold.report import words
@@ -44,7 +46,7 @@ _GRACE_SECONDS = 20
 _BASE_SLOWDOWN = 100
 _BASE_GRACE_SECONDS = 60
 # A line of progress is shown after so long a silence.
-_QUIET_SECONDS = 20
+_QUIET_SECONDS = 10
 # Each process of a first look takes as much memory as the session did.
 _MOST_SHARES = 4
 
@@ -108,15 +110,16 @@ class Runs:
         self._known: dict[tuple[object, int, Trial, int], Run] = {}
         self._first_looks: dict[tuple[Base, int], Run] = {}
         self._variants: dict[Mix, Variant | None] = {}
-        self._children = 0
+        self._environments: dict[object, Environment] = {}
+        self._begun = 0
+        self._ended = 0
         self._last_said = time.monotonic()
 
     def session(self, test: int) -> Run:
         """Return what a test gave in the session itself."""
         run = self.tests[test]
-        return self._run_of(
-            test, Rerun(status=Status.PASSED if run.passed else Status.FAILED, run=run)
-        )
+        status = Status.PASSED if run.passed else Status.FAILED
+        return self._run_of(test, Rerun(status=status, run=run))
 
     def first_look(self, base: Base, tests: Sequence[int]) -> dict[int, Run]:
         """Run tests on a base as fast as can be: in order, in shares, and keeping no arrays."""
@@ -148,7 +151,9 @@ class Runs:
         # Rounding on import may change the ids of tests, or fail a module.
         again = [x for x in missing if _probes_imports(x.trial) and runs[x].signature is None]
         again = [x for x in again if runs[x].status not in (Status.TIMED_OUT, Status.CRASHED)]
-        runs |= self._make(again, probes_imports=False)
+        # The two directions are a pair, so both must leave the imports alone.
+        pairs = [x._replace(trial=Trial(probe)) for x in again for probe in DIRECTED]
+        runs |= self._make([x for x in dict.fromkeys(pairs) if x in runs], probes_imports=False)
         self._known |= {keys[request]: run for request, run in runs.items()}
         return {request: self._known[key] for request, key in keys.items()}
 
@@ -197,7 +202,8 @@ class Runs:
         if not conditions.after_earlier_tests:
             return self.reruns.has_forked
         own = self.tests[test]
-        return any(x.worker == own.worker and x.test != own.test for x in self.tests[:test])
+        earlier = itertools.islice(self.tests, test)
+        return any(x.worker == own.worker and x.test != own.test for x in earlier)
 
     def _key(self, request: Request) -> tuple[object, int, Trial, int]:
         """Return what decides a run. Two mixes with the same files are one version."""
@@ -288,17 +294,28 @@ class Runs:
             return []
         if time.monotonic() > self.deadline:
             raise OutOfTimeError
-        answers = self.reruns.run_all([([self.tests[x] for x in own], y) for own, y in batches])
-        self._children += len(batches)
+        self._begun += sum(len(tests) for tests, _ in batches)
+        answers = self.reruns.run_all(
+            [([self.tests[x] for x in own], y) for own, y in batches], self._show_progress
+        )
+        return [dict(zip(x, y, strict=True)) for (x, _), y in zip(batches, answers, strict=True)]
+
+    def _show_progress(self, count: int) -> None:
+        """Count some tests that have run. The threads that wait for the children call this."""
+        self._ended += count
         if time.monotonic() - self._last_said >= _QUIET_SECONDS:
             self._last_said = time.monotonic()
-            self.say(f"{words.count(self._children, 'run')} so far")
-        return [dict(zip(x, y, strict=True)) for (x, _), y in zip(batches, answers, strict=True)]
+            # Some tests need those before them too.
+            total = max(self._begun, self._ended)
+            self.say(f"{self._ended:,} of {words.count(total, 'rerun')} so far")
 
     def _run_of(self, test: int, rerun: Rerun, unreached: Collection[Unreached] = ()) -> Run:
         result = rerun.run
         if result is None:
             return Run(status=rerun.status, details=rerun.details)
+        for capture in result.captures:  # thousands of copies would fill the memory
+            facts = tuple(capture.environment.items())
+            capture.environment = self._environments.setdefault(facts, capture.environment)
         reach = rerun.observed or Reach()
         signature: object
         if self.watches:
@@ -376,9 +393,11 @@ def _asserted_values(
     context: Context, result: TestRun, captures: Iterable[StagedCapture]
 ) -> dict[str, Value]:
     assert context.staging is not None
+    folder = Folder(context.staging)
+    path = manifest_path(result.golden)
     values = {}
     for capture in captures:
-        staged = Golden(capture.entry, Folder(context.staging), manifest_path(result.golden))
+        staged = Golden(capture.entry, folder, path, at_hand=capture.at_hand)
         comparison = Comparison(capture.entry.rules, context.settings.defaults, diagnoses=False)
         values[capture.name] = Value.of_assertion(Asserted(capture, staged, comparison))
     return values

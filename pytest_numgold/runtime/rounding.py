@@ -8,8 +8,7 @@ import random
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from ctypes.util import find_library
 from functools import cache
 from itertools import islice
@@ -41,16 +40,6 @@ def _libm() -> ctypes.CDLL:
 
 def _mode(direction: str) -> int:
     return _MODES[platform.machine()][direction]
-
-
-@contextmanager
-def _rounding_mode(mode: int) -> Iterator[None]:
-    before = _libm().fegetround()
-    _libm().fesetround(mode)
-    try:
-        yield
-    finally:
-        _libm().fesetround(before)
 
 
 def can_direct_rounding() -> bool:
@@ -101,8 +90,13 @@ class RoundingOnImport:
 
     def _import(self, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        with _rounding_mode(_NEAREST):
+        libm = _libm()
+        before = libm.fegetround()
+        libm.fesetround(_NEAREST)
+        try:
             return self._usual_import(*arguments, **options)
+        finally:
+            libm.fesetround(before)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "compile" and self._is_active:

@@ -14,3 +14,8 @@ def as_in_working_tree(text: str) -> str:
     for copy, original in _copies.items():
         text = text.replace(copy, original)
     return text
+
+
+def mentions_a_copy(pickled: bytes) -> bool:
+    """Tell whether a pickle may hold a path into this process's copy."""
+    return any(os.path.basename(copy).encode() in pickled for copy in _copies)  # noqa: PTH119

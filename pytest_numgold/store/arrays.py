@@ -70,6 +70,17 @@ def nbytes(array: StoredArray) -> int:
     return array.size or math.prod(array.shape) * numpy_dtype(array.dtype).itemsize
 
 
+def leaf_of(array: StoredArray, numbers: bytes) -> Leaf:
+    """Return the array that a manifest describes, given its numbers in C order."""
+    return Leaf(
+        np.frombuffer(numbers, numpy_dtype(array.dtype)).reshape(array.shape),
+        array.dtype,
+        sketch_of=Outline(array.sketch_of, array.pattern) if array.sketch_of else None,
+        exact=array.exact,
+        printed=array.printed,
+    )
+
+
 class Reader:
     """A reader gives a stored array in blocks. Reading all of them verifies the array."""
 

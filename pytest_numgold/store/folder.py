@@ -1,6 +1,7 @@
 """This module reads a goldens folder."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,10 +13,10 @@ from pytest_numgold.environment.fields import Environment, environment_id
 from pytest_numgold.errors import DamagedGoldenError, GoldenError, UnreadableManifestError
 from pytest_numgold.legacy import manifests
 from pytest_numgold.store import jsontext, names
-from pytest_numgold.store.arrays import Reader, to_numpy
+from pytest_numgold.store.arrays import Reader, leaf_of, to_numpy
 from pytest_numgold.store.files import Files
 from pytest_numgold.store.jsontext import FORMAT_VERSION
-from pytest_numgold.store.manifest import Entry, Manifest
+from pytest_numgold.store.manifest import Entry, Manifest, StoredArray
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.leaf import Source
 
@@ -59,19 +60,6 @@ class Folder:
             self._environments[identifier] = self._decoded_environment(identifier, path, content)
         return self._environments[identifier]
 
-    def references(self, path: str, entry: Entry, case: str | None = None) -> dict[str, Reference]:
-        """Return the arrays of an entry of the manifest at `path`, for one case."""
-        return {
-            x.path: Reference(
-                Reader(self.files, path, x),
-                x.magnitude,
-                x.has_outliers,
-                x.case_tolerances.get(case or "", x.tolerance),
-                x.typical,
-            )
-            for x in entry.arrays
-        }
-
     def _decoded_environment(self, identifier: str, path: str, content: bytes) -> Environment:
         data = jsontext.load(content, _Shown(self.files, path))
         try:
@@ -90,14 +78,29 @@ class Golden(NamedTuple):
     folder: Folder
     path: str
     case: str | None = None  # whose tolerances apply
+    at_hand: Mapping[str, bytes] = {}  # as in a `StagedCapture`
 
     @property
     def references(self) -> dict[str, Reference]:
-        return self.folder.references(self.path, self.entry, self.case)
+        return {
+            x.path: Reference(
+                self._source_of(x),
+                x.magnitude,
+                x.has_outliers,
+                x.case_tolerances.get(self.case or "", x.tolerance),
+                x.typical,
+            )
+            for x in self.entry.arrays
+        }
 
     @property
     def sources(self) -> dict[str, Source]:
-        return {x.path: Reader(self.folder.files, self.path, x) for x in self.entry.arrays}
+        return {x.path: self._source_of(x) for x in self.entry.arrays}
+
+    def _source_of(self, array: StoredArray) -> Source:
+        if array.digest in self.at_hand:
+            return leaf_of(array, self.at_hand[array.digest])
+        return Reader(self.folder.files, self.path, array)
 
 
 class _Shown:
@@ -161,7 +164,7 @@ def load_golden(path: str | os.PathLike[str]) -> dict[str, Array]:
     if manifest is None:
         raise FileNotFoundError(f"{file} is not a file: give the path of a test's .json manifest")
     return {
-        name + inner: to_numpy(reference.source)
+        name + inner: to_numpy(source)
         for name, entry in manifest.entries.items()
-        for inner, reference in folder.references(file.name, entry).items()
+        for inner, source in Golden(entry, folder, file.name).sources.items()
     }

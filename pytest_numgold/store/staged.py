@@ -20,6 +20,8 @@ class StagedCapture(Struct, kw_only=True):
     entry: Entry  # without records
     environment: Environment
     digests: dict[str, str]  # empty where bits aren't expected to repeat
+    # By digest, the numbers of its small arrays, which cost less to send along than to read again.
+    at_hand: dict[str, bytes] = {}
     case: str | None = None
     ignore: tuple[Key, ...] = ()
     remarks: Sequence[str] = ()  # on what of the value isn't checked

@@ -69,7 +69,7 @@ class Recording(OneGolden):
         facts = {"golden": KEY, "passed": True, "captures": [staged], "has_gpu": has_gpu}
         return results.TestRun(test=KEY, nodeid=f"{KEY}[{width}]", width=width, **facts)
 
-    def run_all(self, batches):
+    def run_all(self, batches, on_progress):
         self.batches += [conditions for _, conditions in batches]
         return [[self.rerun(run, conditions) for run in runs] for runs, conditions in batches]
 

@@ -206,6 +206,8 @@ def coarsest_fit(blocks: Iterable[Array], dtype: str) -> str | None:
     fractions = 0
     for block in blocks:
         reals = real_parts(block)
+        if not _all_fit(reals, "float32"):  # which holds all that the others do
+            return None
         last_bits = {name: count for name, count in last_bits.items() if _all_fit(reals, name)}
         if not last_bits:
             return None

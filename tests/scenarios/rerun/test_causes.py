@@ -173,7 +173,7 @@ edits.EditSearch._judge, runs._QUIET_SECONDS = out_of_time, 0
 def test_out_of_time_it_gives_what_it_knows(recorded):
     recorded.file("conftest.py", MACHINE_HOOK + OUT_OF_TIME).commit()
     run = recorded.file("gain.txt", "2").run("--golden-explain", "--golden-report=.git/r.md")
-    run.expect("undecided: gain.txt:1", "The search stopped at its", "3 runs so far", failed=1)
+    run.expect("undecided: gain.txt:1", "The search stopped at its", "reruns so far", failed=1)
     assert "```diff\nnot committed\n- 1.5\n+ 2\n" in (recorded.root / ".git/r.md").read_text()
 
 
