@@ -22,12 +22,13 @@ _LARGEST_LFS_POINTER = 1024  # by the specification of Git LFS
 _SUBMODULE = "160000"  # its mode in the index
 # A user's settings would otherwise add lines and colours to what is parsed here.
 _PLAIN_OUTPUT = ("-c", "log.showSignature=false", "-c", "color.ui=false")
+_ON_ALL_CORES = ("-c", "checkout.workers=0")
 
 
 def git(near: Path, *arguments: str, variables: Mapping[str, str] = {}, stdin: str = "") -> str:
     """Run git in the nearest folder that exists, and return what it prints."""
     folder = next(path for path in (near, *near.parents) if path.is_dir())
-    command = ["git", "--literal-pathspecs", *_PLAIN_OUTPUT, *arguments]
+    command = ["git", "--literal-pathspecs", *_PLAIN_OUTPUT, *_ON_ALL_CORES, *arguments]
     variables = without_repository(os.environ) | dict(variables)
     try:
         done = subprocess.run(

@@ -23,6 +23,7 @@ from pytest_numgold.values.leaf import Leaves
 MOST_FOR_A_LINE = 1000
 MOST_FOR_A_TEST = 10_000
 
+_Listener = Callable[[FrameType, str, object], None]
 _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
 # These files of libraries hold no assertion, as far as any test has called them.
 _idle_files: set[str] = set()
@@ -65,11 +66,12 @@ class Watcher:
         get, put = getattr(sys, f"get{kind}"), getattr(sys, f"set{kind}")
         before, in_threads = get(), threading.getprofile()
         threading.setprofile(self._on_event_in_thread)
-        put(self._on_event)
+        listener = _without_idle_files(self._on_event) if self._traces else self._on_event
+        put(listener)
         try:
             yield
         finally:
-            if get() == self._on_event:
+            if get() == listener:
                 put(before if callable(before) else None)  # one in C can't be set from here
             else:
                 self.left_out["the values after another tool had taken the review's place"] = None
@@ -93,7 +95,6 @@ class Watcher:
         self._codes[id(frame.f_code)] = frame.f_code
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        # Most calls end here. Unlike `f_code`, the globals are read without an audit event.
         if frame.f_globals.get("__file__") in _idle_files and frame is not self._library:
             return
         if event == "call":
@@ -201,8 +202,25 @@ class Watcher:
             self.left_out[f"a value that raised {error!r} when it was read"] = None
 
 
+def _without_idle_files(listener: _Listener) -> _Listener:
+    """Return a trace function that spends the least time on a library's calls, which most are."""
+
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        # Unlike `f_code`, the globals are read without an audit event.
+        if frame.f_globals.get("__file__") in _idle_files:
+            frame.f_trace_lines = False
+        else:
+            listener(frame, event, argument)
+
+    return on_call
+
+
 def _is_for_tests(frame: FrameType) -> bool:
-    return "test" in str(frame.f_globals.get("__name__"))
+    """Tell whether a frame's module may hold assertions. Of pytest's own, only one does."""
+    name = str(frame.f_globals.get("__name__"))
+    if name.startswith("_pytest."):
+        return "approx" in frame.f_globals
+    return "test" in name
 
 
 def _asserted_parameter(frame: FrameType) -> str | None:

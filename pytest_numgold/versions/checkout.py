@@ -5,6 +5,7 @@ import filecmp
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -63,6 +64,7 @@ class Checkout:
         self._outer_links: dict[str, str] = {}
         export(self.top, commit, self.folder)
         self._files = self._plan_of_export()
+        self._add_bytecode()
         self._add(own.version_files)
         self._add_data(self._outer_links, process_start().time)
 
@@ -86,6 +88,16 @@ class Checkout:
             else:
                 plan[path] = Entry(Kind.LINK if self._is_shared(path) else Kind.FILE, str(file))
         return plan
+
+    def _add_bytecode(self) -> None:
+        """Take the working tree's bytecode of equal modules, which each child would compile."""
+        files = [Path(x) for x, entry in self._files.items() if entry.kind is Kind.FILE]
+        for path in (x for x in files if x.suffix == ".py"):
+            name = f"{path.stem}.{sys.implementation.cache_tag}.pyc"
+            compiled = path.parent / "__pycache__" / name
+            if (self.top / compiled).is_file() and are_equal(self.top / path, self.folder / path):
+                shutil.copystat(self.top / path, self.folder / path)  # Python checks its time
+                self._files[str(compiled)] = Entry(Kind.FILE, str(self.top / compiled))
 
     def _is_shared(self, path: str) -> bool:
         if (self.folder / path).stat().st_size <= _LARGEST_COPIED or _is_code(self.folder / path):

@@ -31,12 +31,19 @@ def labelled(value: Any, convert_column: Callable[[Any], Any]) -> Any:
     index = Along(value.index)
     if is_instance(value, "pandas", "Series"):
         return Table(name=Exact(value.name), index=index, data=Along(convert_column(value)))
-    plain = value.columns.is_unique and all(isinstance(label, str) for label in value.columns)
-    data = {
-        label if plain else position: convert_column(series)
-        for position, (label, series) in enumerate(value.items())
-    }
+    labels = value.columns.tolist()
+    plain = value.columns.is_unique and all(isinstance(label, str) for label in labels)
+    columns = _columns(value, convert_column)
+    data = dict(zip(labels, columns, strict=True) if plain else enumerate(columns))
     return Table(index=index, columns=value.columns, data=Along(data))
+
+
+def _columns(frame: Any, convert_column: Callable[[Any], Any]) -> list[Any]:
+    """Convert each column. A wide frame of objects goes in one piece, since a series is slow."""
+    rows, columns = frame.shape
+    if columns > rows and all(dtype == np.dtype(object) for dtype in frame.dtypes):
+        return list(frame.to_numpy(object, na_value=None).T)
+    return [convert_column(series) for _, series in frame.items()]
 
 
 def column(values: Any) -> Any:
