@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more worker than two cores, since the scenarios often wait for their processes.
 WORKERS ?= -n 3 --dist worksteal
 
-.PHONY: demo test test-quick lint test-pytest8 test-builds
+.PHONY: demo test test-quick test-thorough lint test-pytest8 test-builds
 .PHONY: bench bench-tolerances bench-upgrades bench-edits bench-review bench-kills
 .PHONY: bench-mutants
 .PRECIOUS: $(VENV)/.has-%
@@ -20,7 +20,10 @@ demo: $(VENV)/.has-demo
 	tests/examples/branch/review $(abspath $(BIN))/python
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(WORKERS)
+	$(BIN)/pytest $(WORKERS) -m "not thorough"
+
+test-thorough: $(VENV)/.has-test
+	$(BIN)/pytest $(WORKERS) -m thorough
 
 test-quick: $(VENV)/.has-test
 	$(BIN)/pytest $(WORKERS) -m "not slow"

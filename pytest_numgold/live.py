@@ -58,6 +58,8 @@ _MOST_COPIED_BYTES = 256 << 20
 
 # A rare variation may take this many times as long to show again.
 _SPARE_RUNS = 3
+# The pools of these libraries keep the width that they started with.
+_FIXED_LIBRARIES = {"jaxlib": "JAX", "polars": "polars", "tensorflow": "TensorFlow"}
 
 
 def assert_agrees(
@@ -213,9 +215,7 @@ def assert_reproducible(
     reference: Leaves | None = None
     for width in widths:
         with thread_width(width):
-            first = _repeated(fn, width, repeats, comparison)
-            if widths[1:]:
-                _require_a_pool_to_follow()
+            first = _repeated(fn, width, repeats, comparison, has_widths=len(widths) > 1)
         reference = reference or first
         if reference is not first and (
             failures := comparison.run_live(first, reference, bitwise=bitwise_across_widths)
@@ -230,26 +230,44 @@ def assert_reproducible(
             )
 
 
-def _require_a_pool_to_follow() -> None:
-    """Refuse to compare widths where only Accelerate, which keeps its own, has threads."""
-    if "accelerate" not in fixed_widths():
-        return
-    text = "assert_reproducible can't change the width of Accelerate, which NumPy uses here"
-    if not any(pool.resize for pool in loaded_pools()):
+def _require_pools_to_follow(result: object, leaves: Leaves) -> None:
+    """Refuse to compare widths where the library that computed a result keeps its own."""
+    fixed = fixed_widths()
+    makers = _libraries_in(result) if all(x.device == "cpu" for x in leaves.values()) else set()
+    stuck = [name for library, name in _FIXED_LIBRARIES.items() if library in makers]
+    if "accelerate" in fixed and not any(pool.resize for pool in loaded_pools()):
+        stuck.append("Accelerate, which NumPy uses here")
+    if stuck:
         raise GoldenError(
-            f"{text}, so it would compare a width with itself. Pass widths=[1] to check only that "
-            "the result repeats, and compare widths with assert_golden under --widths."
+            f"assert_reproducible can't change the width of {stuck[0]}, so it would compare a "
+            "width with itself. Pass widths=[1] to check only that the result repeats, and compare "
+            "widths with assert_golden under --widths."
         )
-    if current.running and (notice := Notice(Topic.EMPTY, text)) not in current.running.notices:
-        current.running.notices.append(notice)
+    if "accelerate" in fixed and current.running:
+        text = "assert_reproducible can't change the width of Accelerate, which NumPy uses here"
+        if (notice := Notice(Topic.EMPTY, text)) not in current.running.notices:
+            current.running.notices.append(notice)
 
 
-def _repeated(fn: Callable[[], object], width: int, repeats: int, comparison: Comparison) -> Leaves:
+def _libraries_in(nest: object) -> set[str]:
+    """Return the libraries whose types a nest holds."""
+    if isinstance(nest, dict):
+        return _libraries_in(list(nest.values()))
+    if isinstance(nest, list | tuple):
+        return set[str]().union(*map(_libraries_in, nest))
+    return {type(nest).__module__.partition(".")[0]}
+
+
+def _repeated(
+    fn: Callable[[], object], width: int, repeats: int, comparison: Comparison, *, has_widths: bool
+) -> Leaves:
     """Return the result that `fn` gave every time, or fail."""
     result = fn()
     if result is None:
         raise TypeError("the function returned None: return the result that should repeat")
     first = snapshot(flatten(result))
+    if has_widths:
+        _require_pools_to_follow(result, first)
     for run in range(2, repeats + 1):
         if failures := comparison.run_live(flatten(fn()), first, bitwise=True):
             fail_explained(

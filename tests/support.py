@@ -77,6 +77,11 @@ NEEDS_OPENBLAS = pytest.mark.skipif(
 )
 
 
+def thorough(*cases):
+    """Mark cases of a slow test that `make test` leaves to `make test-thorough`."""
+    return [pytest.param(case, marks=pytest.mark.thorough) for case in cases]
+
+
 class Run:
     def __init__(self, result):
         self.result, self.code = result, result.ret

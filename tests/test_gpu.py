@@ -19,7 +19,7 @@ from support import ARRAY_TEST, normal
 
 IS_FAKED = not torch.cuda.is_available()
 REAL = pytest.mark.skipif(IS_FAKED, reason="needs a CUDA GPU")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 PRODUCT = """
 import torch

@@ -90,3 +90,17 @@ def test_hypothesis_shrinks_to_the_smallest_size_that_depends_on_the_width():
 def test_a_reproducibility_check_that_could_not_fail_is_refused(fn, options):
     with pytest.raises((TypeError, ValueError)):
         assert_reproducible(fn, **options)
+
+
+@pytest.mark.filterwarnings("ignore:thread_width")
+@pytest.mark.parametrize(("library", "name"), [("jax.numpy", "JAX"), ("polars", "polars")])
+def test_widths_that_a_library_cant_follow_are_refused(library, name):
+    module = pytest.importorskip(library)
+    make = getattr(module, "Series", None) or module.array
+
+    def compute():
+        return {"parts": [np.ones(2), make([1.5, 2.5])]}
+
+    with pytest.raises(Exception, match=f"can't change the width of {name}, so"):
+        assert_reproducible(compute)
+    assert_reproducible(compute, widths=[1])

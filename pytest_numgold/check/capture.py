@@ -22,7 +22,6 @@ from pytest_numgold.compare.statistics import outlier_bound
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.errors import GoldenError, GoldenWarning
 from pytest_numgold.legacy.sketches import sketch_as
-from pytest_numgold.legacy.walks import flatten_as
 from pytest_numgold.results import Reason
 from pytest_numgold.store import names
 from pytest_numgold.store.arrays import describe, nbytes
@@ -144,6 +143,8 @@ def flatten_for(entry: Entry | None, value: object, options: Sequence[Options]) 
     """Return the arrays of a value for an entry of an earlier format, if that can hold it."""
     if entry is None or entry.format >= FORMAT_VERSION:
         return None
+    from pytest_numgold.legacy.walks import flatten_as  # most runs have no such entry
+
     return flatten_as(entry.format, value, ignored_keys(options), tolerant_keys(options))
 
 

@@ -308,7 +308,7 @@ def test_a_chaotic_statistic_gets_samples(record):
 
 
 def test_a_statistic_with_a_tolerance_of_its_own_gets_no_samples(record):
-    assert len(record(lambda _: lorenz(10_000)[:, 2].mean(), tol=0.1).batches) == 4
+    assert len(record(lambda _: lorenz(10_000)[:, 2].mean(), tol=0.1).batches) == 3
 
 
 TORCH = {"torch.version": torch.__version__}
@@ -348,3 +348,13 @@ def test_the_probes_run_in_a_process_that_repeats_the_value(tmp_path, unfit, las
     (golden := Recording.__new__(Recording)).__init__(tmp_path, compute, earlier_tests=1)
     assert golden.widest < 1e-9
     assert (golden.batches[-1].may_fork, golden.batches[-1].after_earlier_tests) == (False, last)
+
+
+@pytest.mark.parametrize(("is_portable", "runs"), [(True, 3), (False, 4)])
+def test_only_a_value_with_other_bits_on_other_kernels_is_repeated(tmp_path, is_portable, runs):
+    def compute(_):
+        has_other_kernels = bool(golden.conditions and golden.conditions.variables)
+        return np.nextafter(A, 9) if has_other_kernels and not is_portable else A
+
+    (golden := Recording.__new__(Recording)).__init__(tmp_path, compute)
+    assert len(golden.batches) == runs

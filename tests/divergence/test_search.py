@@ -274,6 +274,7 @@ def test_observing_changes_no_bit(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["replay", "digests"])
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_operators(kind, tmp_path):
     def peak(steps):
         def run():

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support import FINDER, MACHINE_HOOK, is_running, started, wait_for
+from support import FINDER, MACHINE_HOOK, is_running, started, thorough, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +91,7 @@ def test_adding_a_record_is_no_intended_change(branch):
     project.run(*AGAINST).expect("code moved", failed=1)
 
 
+@pytest.mark.thorough
 def test_bits_that_moved_only_on_another_machine_can_be_accepted_here(branch):
     there = "import os\n" + MODEL.replace("100)", "100) + 2**-50 * (os.environ['MACHINE'] == 'b')")
     project = branch().file("model.py", there)
@@ -142,7 +143,7 @@ def test_state_from_an_earlier_test_or_a_stale_cache_is_no_false_alarm(branch):
     project.run(*AGAINST, ULPS=3).expect("1 bitwise against", passed=2)
 
 
-@pytest.mark.parametrize("way", ["PYTHONPATH", "ini", "pth", "finder", "absolute"])
+@pytest.mark.parametrize("way", ["finder", "absolute", *thorough("PYTHONPATH", "ini", "pth")])
 def test_the_base_runs_its_own_source_however_that_is_found(
     project, branch, way, tmp_path_factory, monkeypatch
 ):
@@ -220,7 +221,10 @@ def test_a_report_stands_in_for_the_base(branch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("stop", "code"), [("SIGINT", 2), ("SIGTERM", -15), ("SIGKILL", -9)])
+@pytest.mark.parametrize(
+    ("stop", "code"),
+    [("SIGINT", 2), ("SIGKILL", -9), pytest.param("SIGTERM", -15, marks=pytest.mark.thorough)],
+)
 def test_nothing_is_left_behind_even_inside_a_c_loop(branch, log, tmp_path_factory, stop, code):
     hang = """
     import subprocess

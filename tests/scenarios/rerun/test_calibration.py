@@ -3,7 +3,7 @@ import platform
 import pytest
 
 from pytest_numgold.runtime.rounding import can_direct_rounding
-from support import ARRAY_TEST
+from support import ARRAY_TEST, thorough
 
 pytestmark = [
     pytest.mark.slow,
@@ -45,7 +45,7 @@ def test_an_all_noise_result(project, logs):
 
     (logs / "runs").unlink()
     project.run(*CALIBRATE, fresh=True).expect("is zero but for rounding, so zeros pass", passed=1)
-    assert (logs / "runs").read_text() == "xxxxx"
+    assert (logs / "runs").read_text() in ("xxxx", "xxxxx")  # the repeat may be spared
     assert project.tolerance()["source"] == "calibration"
     assert project.entries()["#1"]["records"] == before["records"]
     project.run("--widths", "3", "--golden-strict").expect("only their size", passed=1)
@@ -101,7 +101,7 @@ def test_array():
         assert project.tolerance(f"test_{test}")["source"] == "calibration"
 
 
-@pytest.mark.parametrize("widths", ["2", "1,2"])
+@pytest.mark.parametrize("widths", ["1,2", *thorough("1", "2")])
 def test_probes_see_the_earlier_tests(project, widths):
     source = """
 @pytest.fixture(scope="module")
@@ -143,6 +143,7 @@ def test_array():
     project.run("--widths", "3", BUG=1).expect("(calibration)", failed=1)
 
 
+@pytest.mark.thorough
 def test_a_measurement_replaces_a_wider_one_where_bits_vary(project):
     source = """
 def test_array():
@@ -171,6 +172,7 @@ def test_array(dtype):
     project.run("--widths", "2", "-k", "float64", BUG=1e-9).expect(failed=1, deselected=1)
 
 
+@pytest.mark.thorough
 def test_a_probe_moves_jax_or_says_that_none_did(project):
     pytest.importorskip("jax")
     project.write("""

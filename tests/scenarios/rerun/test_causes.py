@@ -83,6 +83,7 @@ def test_rounding_gets_advice_that_works_under_xdist_and_against_a_base(recorded
     recorded.run("--accept-goldens").expect(passed=1)
 
 
+@pytest.mark.thorough
 def test_edits_that_undo_each_other_are_one_and_a_data_file_is_named(recorded):
     edited = MODEL.replace("2, 50)", "2, 50) * 7").replace("sin(angle())", "sin(angle() / 7)")
     recorded.write(TEST.replace("model.angle() / 3", "1")).record(fresh=True)
@@ -150,6 +151,7 @@ runs._GRACE_SECONDS = 3
 """
 
 
+@pytest.mark.thorough
 def test_a_mix_that_hangs_is_left_out(project):
     model = "A = {0}\nB = {0}\ndef value():\n    while A > B:\n        pass\n    return A / 3\n"
     project.file("conftest.py", IMPATIENT).file("model.py", model.format(1))
@@ -170,6 +172,7 @@ edits.EditSearch._judge, runs._QUIET_SECONDS = out_of_time, 0
 """
 
 
+@pytest.mark.thorough
 def test_out_of_time_it_gives_what_it_knows(recorded):
     recorded.file("conftest.py", MACHINE_HOOK + OUT_OF_TIME).commit()
     run = recorded.file("gain.txt", "2").run("--golden-explain", "--golden-report=.git/r.md")

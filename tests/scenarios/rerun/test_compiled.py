@@ -10,6 +10,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from support import thorough
+
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")]
 
 C = """#include <Python.h>
@@ -73,7 +75,7 @@ def system(request):
     return request.param
 
 
-@pytest.mark.parametrize("mode", [["-e"], []], ids=["editable", "ordinary"])
+@pytest.mark.parametrize("mode", [["-e"], *thorough([])], ids=["editable", "ordinary"])
 def test_a_project_with_an_extension(system, project, mode, tmp_path_factory, monkeypatch):
     prefix = tmp_path_factory.mktemp("prefix")
     site = sysconfig.get_path("platlib", vars={"platbase": prefix})

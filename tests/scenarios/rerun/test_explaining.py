@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from support import thorough
+
 pytestmark = pytest.mark.slow
 
 
@@ -24,7 +26,7 @@ def test_steady():
 WIDTHS = ("--widths", "1,8")
 
 
-@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n", "2")])
+@pytest.mark.parametrize("workers", [(), *thorough(("-p", "xdist", "-n", "2"))])
 def test_it_explains_passing_and_failing_tests_and_changes_nothing(project, workers):
     project.write(SOURCE).record(*WIDTHS, fresh=True)
     stored = project.stored()

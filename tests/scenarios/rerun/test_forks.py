@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_numgold.runtime.rounding import can_direct_rounding
-from support import is_running, started, wait_for
+from support import is_running, started, thorough, wait_for
 
 pytestmark = [
     pytest.mark.slow,
@@ -42,7 +42,7 @@ def test_array():
     assert_golden(library.residual())
 """
 THREAD = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()"
-PROBES = 4  # the repeat, down, up and portable
+PROBES = (3, 4)  # down, up and portable, and the repeat unless that has shown it
 
 
 @pytest.fixture
@@ -78,18 +78,20 @@ def calibrate(project, *flags, **variables):
     return project.stored()
 
 
-@pytest.mark.parametrize("flags", [[], ["-p", "xdist", "-n", "1"]], ids=["serial", "xdist"])
+@pytest.mark.parametrize(
+    "flags", [[], *thorough(["-p", "xdist", "-n", "1"])], ids=["serial", "xdist"]
+)
 def test_forks_share_their_imports_and_measure_the_same(install, flags):
     project = install().write(TEST)
     forked = calibrate(project, *flags)
-    assert len(forks()) == PROBES
+    assert len(forks()) in PROBES
     assert calibrate(install(THREAD), *flags) == forked
     assert not forks()
 
 
 @pytest.mark.parametrize(
     "on_import",
-    ["data = open(__file__)", "import tempfile\ntempfile.mkdtemp(dir='.')"],
+    ["data = open(__file__)", *thorough("import tempfile\ntempfile.mkdtemp(dir='.')")],
     ids=["file", "folder"],
 )
 def test_no_probe_is_forked_after_an_import_that_forks_cant_share(install, on_import):
@@ -120,7 +122,7 @@ def test_a_library_may_import_a_plugin_while_warnings_are_errors(install):
     project = install("import plugin").file("site-packages/plugin.py", "").write(TEST)
     project.ini("filterwarnings = error").file("conftest.py", "pytest_plugins = ['plugin']")
     calibrate(project)
-    assert len(forks()) == PROBES
+    assert len(forks()) in PROBES
 
 
 @pytest.mark.skipif(not find_spec("numba"), reason="needs numba")
