@@ -266,8 +266,6 @@ def _repeated(
     if result is None:
         raise TypeError("the function returned None: return the result that should repeat")
     first = snapshot(flatten(result))
-    if has_widths:
-        _require_pools_to_follow(result, first)
     for run in range(2, repeats + 1):
         if failures := comparison.run_live(flatten(fn()), first, bitwise=True):
             fail_explained(
@@ -275,6 +273,8 @@ def _repeated(
                 f"the result varies from run to run: run {run} differs from run 1 at width {width}",
                 *difference_lines("result", failures, "in run 1", traced=has_trace(first)),
             )
+    if has_widths:
+        _require_pools_to_follow(result, first)
     return first
 
 

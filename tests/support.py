@@ -143,7 +143,9 @@ class Project:
         with self.monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, str(value))
-            return Run(runner("-p", "numgold", *_UNUSED_PLUGINS, "--tb=short", *arguments))
+            # By its module, since finding an entry point reads every installed package.
+            plugins = ("-p", "pytest_numgold.plugin", *_UNUSED_PLUGINS)
+            return Run(runner(*plugins, "--tb=short", *arguments))
 
     def record(self, *arguments, **options):
         run = self.run("--regen-goldens", *arguments, **options)

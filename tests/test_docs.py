@@ -157,6 +157,7 @@ def test_actionlint_accepts_the_workflow():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_examples_of_divergence_run(project, distilgpt2):
     project.file("test_page.py", "\n\n".join(blocks("docs/divergence.md", "python")))
     run = project.run("--regen-goldens", "--widths", "1", fresh=True)

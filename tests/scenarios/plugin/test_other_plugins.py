@@ -34,6 +34,7 @@ def serial(project):
     return stored
 
 
+@pytest.mark.thorough
 def test_every_scheduler_stores_the_bytes_of_a_serial_run(project, serial):
     for scheduler in ("load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"):
         project.record(*WIDTHS, *XDIST, "-n", "2", "--dist", scheduler)

@@ -45,6 +45,7 @@ def test_each_rank_has_its_own_entry(project, variable):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_processes_of_a_gloo_group(project):
     project.write("""
         import torch, torch.distributed as dist

@@ -154,6 +154,7 @@ def test_array():
     assert project.tolerance().get("cap", project.tolerance()["atol"]) < 1e-9
 
 
+@pytest.mark.thorough
 def test_16_bits_and_later_cases_have_their_own_noise(project):
     source = """
 import torch

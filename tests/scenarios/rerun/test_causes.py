@@ -95,6 +95,7 @@ def test_edits_that_undo_each_other_are_one_and_a_data_file_is_named(recorded):
     ]
 
 
+@pytest.mark.thorough
 def test_a_script_with_a_new_file_a_deleted_one_and_a_mix_that_crashes(project):
     script = "import os\nfrom {} import K\nA = {}\nB = {}\n"
     script += "A == B or os.kill(os.getppid(), 9)\nprint(K * A / 3)"

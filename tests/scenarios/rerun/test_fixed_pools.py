@@ -82,6 +82,7 @@ def test_coverage_counts_every_width(project):
     assert last in measured["executed_lines"]
 
 
+@pytest.mark.thorough
 def test_a_remote_worker_and_the_base_have_every_width_too(project):
     project.write(POLARS).file(".gitignore", "built")
     run(project, "--regen-goldens", "-p", "xdist", "-d", "--tx", f"popen//chdir={project.root}")
