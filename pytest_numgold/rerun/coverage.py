@@ -1,4 +1,4 @@
-"""Carrying coverage.py's measurement into a child, however it was started in the parent."""
+"""This carries coverage.py's measurement into a child, however it was started in the parent."""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A process that imports a run's libraries while it runs, so that children can be forked from it.
+"""A fork server imports a run's libraries while it runs, so that children start quickly.
 
 A fork isn't always like a new process, since its libraries load before the project's own code.
 Whoever uses one must check that it computes the same.
@@ -33,7 +33,7 @@ _DISPENSABLE_THREAD = "jemalloc_bg_thd"
 
 
 class Fork:
-    """It has the parts of `Popen` that a child needs. Its exit status is lost."""
+    """A fork stands for a `Popen`, as far as a child needs one. Its exit status is lost."""
 
     returncode = None
 
@@ -48,7 +48,7 @@ class Fork:
 
 
 class ForkServer:
-    """It imports what it is sent until its first fork."""
+    """A fork server imports the libraries that it is sent, until its first fork."""
 
     def __init__(
         self,
@@ -58,9 +58,12 @@ class ForkServer:
         watchdog: Watchdog,
         python: Interpreter | None = None,
     ) -> None:
-        """It leaves out the project's `own` modules."""
-        self.has_forked = self._is_sealed = False
-        self._seen, self._own, self._watchdog = set[str](), own, watchdog
+        """Start the server, which will leave out the project's `own` modules."""
+        self.has_forked = False
+        self._is_sealed = False
+        self._seen: set[str] = set()
+        self._own = own
+        self._watchdog = watchdog
         self._requests, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -81,7 +84,7 @@ class ForkServer:
             self._send(libraries)
 
     def fork(self, output: IO[bytes]) -> Fork | None:
-        """Waits for the imports. None if the server has ended, as it does when it is unfit."""
+        """Wait for the imports and fork. Return None if the server has ended, as an unfit one does."""
         if not self._is_sealed:
             self._is_sealed = True
             self._send(None)
@@ -112,7 +115,7 @@ class ForkServer:
             self._process.stdin.flush()
 
     def _new_libraries(self) -> Iterator[str]:
-        """Installed modules, without the tests and plugins that pytest loads in its own way."""
+        """Yield the installed modules, but not the tests and plugins that pytest loads itself."""
         for name in [name for name in list(sys.modules) if name not in self._seen]:
             self._seen.add(name)
             # An ordinary lookup would load a lazy module.
@@ -125,7 +128,7 @@ class ForkServer:
 
 
 def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
-    """In the server. Returns only in a fork, with the standard streams of its request."""
+    """Serve requests for forks, and return only in one, with the streams that it was sent."""
     if not _import_for_forks(incoming):
         os._exit(0)
     usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork lingers as a zombie
@@ -145,7 +148,7 @@ def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
 
 
 def _import_for_forks(incoming: BinaryIO) -> bool:
-    """False if that leaves what forks would lack or share: a thread, an open file or a folder."""
+    """Import the libraries, and tell whether they left no thread, open file or folder behind."""
     events: set[str] = set()
     sys.addaudithook(lambda event, _: events.add(event))
     files = _open_files()
@@ -171,12 +174,12 @@ def _do_what_each_fork_would() -> None:
 
 
 def _open_files() -> set[Path]:
-    """A fork that reads one moves the position of all the others."""
+    """Return the open files. A fork that read one would move its position for all the others."""
     return {x for x in Path("/proc/self/fd").iterdir() if x.exists() and not x.is_char_device()}
 
 
 def _has_threads() -> bool:
-    """After a fork, since OpenBLAS ends its threads for one, and starts them again when needed."""
+    """Tell whether threads outlast a fork. OpenBLAS ends its own for one, and starts them anew."""
     if not (trial := os.fork()):
         os._exit(0)
     os.waitpid(trial, 0)

@@ -38,7 +38,7 @@ _FORK_ARGUMENTS = ("-W", "ignore::pytest.PytestAssertRewriteWarning")
 
 
 class Alarm:
-    """One thread serves many time limits, since starting one takes as long as a short test."""
+    """An alarm serves many time limits with one thread, since starting one is slow."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self.has_rung = False

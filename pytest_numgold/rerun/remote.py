@@ -1,4 +1,4 @@
-"""How a worker or a child reaches its parent's goldens, also from another machine."""
+"""A worker or a child reaches its parent's goldens in this way, also from another machine."""
 
 import io
 import threading
@@ -17,7 +17,7 @@ Ask = Callable[[tuple[Any, ...]], tuple[Any, Any]]
 
 
 class Folders(NamedTuple):
-    """What it takes from its parent's context. xdist carries only builtin types."""
+    """A worker takes these from its parent's context. xdist carries only builtin types."""
 
     root: str
     goldens: str
@@ -39,7 +39,7 @@ def folders_of(context: Context) -> Folders:
 
 
 def context_in(folders: Folders, local: Context, role: Role, ask: Ask) -> Context:
-    """`local` is what this process would use on its own."""
+    """Return a worker's or a child's context, given the `local` one that it would have alone."""
     lock, (root, golden_dir, rank) = threading.Lock(), folders.owner
 
     def files(area: str, path: str, kind: type[Files]) -> Any:
@@ -57,7 +57,7 @@ def context_in(folders: Folders, local: Context, role: Role, ask: Ask) -> Contex
 
 
 def answer(context: Context, area: str, verb: str, path: str, *rest: Any) -> tuple[Any, Any]:
-    """An error's text or None, and the result."""
+    """Carry out a request for files, and return an error's text or None, and the result."""
     files = context.staging if area == "staging" and context.staging else context.files
     try:
         for each in (path, *rest) if verb == "rename" else (path,):
@@ -85,6 +85,8 @@ def answer(context: Context, area: str, verb: str, path: str, *rest: Any) -> tup
 
 
 class _RemoteFiles(Staging):
+    """These files lie on the parent's machine, and each access asks for them."""
+
     is_remote = True
 
     def __init__(self, root: Path, area: str, ask: Ask, lock: threading.Lock) -> None:
@@ -125,6 +127,8 @@ class _RemoteFiles(Staging):
 
 
 class _RemoteFile(io.RawIOBase):
+    """This is one such file, opened for reading."""
+
     def __init__(self, files: _RemoteFiles, path: str) -> None:
         self._files, self._path, self._position = files, path, 0
 

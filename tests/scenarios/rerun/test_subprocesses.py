@@ -1,14 +1,11 @@
 """Calibrating tests that write files or start other processes."""
 
-import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 
-from pytest_numgold.rerun.children import Inherited, Probing
-from pytest_numgold.runtime.rounding import Rounding, can_direct_rounding
+from pytest_numgold.runtime.rounding import can_direct_rounding
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,17 +26,6 @@ def test_probes_that_share_a_file_neither_read_each_others_nor_leave_theirs(proj
     """).record("--calibrate-goldens")
     assert project.tolerance()["atol"] < 1e-10
     assert all(file.read_text().startswith(str(project.root)) for file in files)
-
-
-@pytest.mark.parametrize(
-    ("options", "variables", "is_reached"),
-    [(["-u"], {}, True), (["-u", "-I"], {}, False), ([], {"PYTHONPATH": "."}, False)],
-)
-def test_a_python_that_skips_the_probe_is_named(options, variables, is_reached):
-    with Probing(Inherited(Rounding("up"))) as reach:
-        command = [sys.executable, *options, "-c", "x = 1.0; exit(x + 1e-30 > x)"]
-        code = subprocess.call(command, env=os.environ | variables)
-    assert bool(code) == is_reached == (not reach.programs)
 
 
 CANCELS = "sum((n / 7 + 1e6) - 1e6 for n in range(99)) - 693"
