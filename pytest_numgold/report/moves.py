@@ -203,9 +203,8 @@ def conclusion(found: MovedValues, *, strict: bool) -> Iterator[str]:
     if review is None:
         return
     if review.staleness:
-        yield stale_text(review.staleness) + (
-            "" if strict else " Only golden_strict = false lets this pass."
-        )
+        ending = "That fails the review." if strict else "Only golden_strict = false lets it pass."
+        yield f"{stale_text(review.staleness)} {ending}"
     if not review.has_compared:
         yield "The review failed, because it compared nothing."
     elif not review.is_complete:

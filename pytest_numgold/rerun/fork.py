@@ -84,7 +84,7 @@ class ForkServer:
             self._send(libraries)
 
     def fork(self, output: IO[bytes]) -> Fork | None:
-        """Wait for the imports and fork. Return None if the server has ended, as an unfit one does."""
+        """Wait for the imports and fork, or return None if the server has ended as unfit."""
         if not self._is_sealed:
             self._is_sealed = True
             self._send(None)
