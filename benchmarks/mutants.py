@@ -4,8 +4,8 @@
 
 Cosmic Ray makes the mutations. A place in the code is drawn first, and then one of its mutations,
 so that operators with many replacements count no more than the others. Type annotations aren't
-mutated. Each mutant runs in a copy of the project, against the tests of `make test-quick` that
-execute its line. Needs Linux.
+mutated. Each mutant runs in a copy of the project, against the tests of `TESTS` that execute
+its line and aren't slow. Needs Linux.
 """
 
 import argparse
@@ -32,6 +32,10 @@ FILES = """
     noise/*.py calibration/*.py moves/find.py moves/history.py moves/edits.py moves/verdicts.py
     edits/search.py check/decide.py check/stored.py compare/arrays.py compare/tolerance.py
     compare/values.py
+"""
+TESTS = """
+    noise calibration moves edits check compare record test_live.py values/test_text.py
+    values/test_results.py scenarios/check scenarios/record
 """
 # Each run of the tests is forked from this process, which has imported these once.
 LIBRARIES = ("hypothesis", "pandas", "scipy.sparse", "torch", "xarray")
@@ -72,7 +76,8 @@ def measure_coverage():
     """Run the tests as they are, and return which of them execute each line."""
     command = [sys.executable, "-m", "pytest", "-q", "-pnumgold", "-pxdist", "-ppytest_cov", "-n2"]
     options = ["--cov=pytest_numgold", "--cov-context=test", "--cov-report=", "-m", "not slow"]
-    subprocess.run([*command, *options, "--tb=short"], check=True)
+    folders = [f"tests/{name}" for name in TESTS.split()]
+    subprocess.run([*command, *options, "--tb=short", *folders], check=True)
     coverage = CoverageData()
     coverage.read()
     return coverage

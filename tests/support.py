@@ -143,8 +143,8 @@ class Project:
         with self.monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, str(value))
-            # By its module, since finding an entry point reads every installed package.
-            plugins = ("-p", "pytest_numgold.plugin", *_UNUSED_PLUGINS)
+            # To find an entry point, a new process reads every installed package.
+            plugins = ("-p", "pytest_numgold.plugin" if fresh else "numgold", *_UNUSED_PLUGINS)
             return Run(runner(*plugins, "--tb=short", *arguments))
 
     def record(self, *arguments, **options):
