@@ -49,19 +49,20 @@ def test_assertions_disturb_no_pool():
 
 @pytest.fixture
 def model():
+    torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 40), nn.BatchNorm1d(40), nn.Dropout(), nn.Linear(40, 2))
 
 
 @pytest.mark.parametrize("room", [0, 10**6])
 def test_unchanged_names_the_parameter_or_buffer(model, room, monkeypatch):
     monkeypatch.setattr("pytest_numgold.live._MOST_COPIED_BYTES", room)
-    with assert_unchanged(model.eval()):
-        model(torch.ones(4, 3)).sum().backward()
+    with assert_unchanged(model):
+        model.eval()(torch.ones(4, 3)).sum().backward()
     with pytest.raises(AssertionError, match=r"1\.running_mean"), assert_unchanged(model.train()):
         model(torch.rand(4, 3))
     with pytest.raises(AssertionError, match=r"3\.weight") as failure, assert_unchanged([model]):
         model[3].weight.data.view(torch.int32)[1, 2] ^= 1 << 19
-    assert "0.weight" not in str(failure.value)
+    assert "0.weight" not in str(failure.value) and str(failure.value).count("value[0]") == 1
     assert ("bit 19" in str(failure.value)) == bool(room)
 
 

@@ -131,7 +131,9 @@ class Walk(NestWalk):
         with self._inside_object(when=dataclasses.is_dataclass(value)):
             if not self._contents(value, path, device):
                 return False
-        if attributes.may_have_attributes(value):
+        # Where a module stands for its state, that is its parameters and buffers and no more.
+        is_state = self.modules and libraries.is_instance(value, "torch.nn", "Module")
+        if attributes.may_have_attributes(value) and not is_state:
             self._other_attributes(value, path, self._fields(value) or {})
         return True
 
