@@ -195,7 +195,7 @@ class _Runs(Generic[_Part]):
     nearest: Sequence[_Part]  # at other widths, and repeated
     samples: Sequence[_Part]
     float64: Sequence[_Part]
-    has_one_direction: bool = False  # its run stands for both
+    has_one_direction: bool  # its run stands for both
 
     @property
     def groups(self) -> tuple[Sequence[_Part], ...]:

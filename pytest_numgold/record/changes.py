@@ -130,9 +130,12 @@ def _asked_notes(name: str, old: Entry, new: Entry, defaults: Defaults) -> Itera
             for x in (before, after)
         )
         if was != now:
-            is_looser = allowed_at(now, array.magnitude) > allowed_at(was, array.magnitude)
-            text = f"the tolerance of {name}{array.path} was {was.source}, and is now {now.source}"
-            yield Note(text, is_warning=is_looser)
+            old_error, new_error = (allowed_at(x, array.magnitude) for x in (was, now))
+            text = (
+                f"the tolerance of {name}{array.path} was {was.source}, and is now {now.source}: "
+                f"it allowed an error of {old_error:.2g}, and allows {new_error:.2g}"
+            )
+            yield Note(text, is_warning=new_error > old_error)
             return
 
 

@@ -110,6 +110,12 @@ def test_a_flipped_bit_in_a_scalar_but_not_its_sign():
     assert failures(-value, value)[0].diagnosis is None
 
 
+def test_a_wide_weight_beside_equal_scales_is_no_set_of_eigenvectors():
+    old = {"weight": X[:2], "scale": np.ones(50, "f4")}
+    [found] = failures({**old, "weight": flip_bit(X[:2], (1, 4), 19)}, old)
+    assert "bit 19" in found.diagnosis
+
+
 def test_integers_in_another_order():
     [found] = failures([5, 3, 9, 1], [1, 3, 5, 9])
     assert found.diagnosis.endswith("another order; to accept that, pass compare=up_to.order()")

@@ -16,10 +16,10 @@ from pytest_numgold.values.leaf import Source
 
 # The most specific comes first: a flipped bit is also an error confined to one place.
 _DETECTORS = (
+    conventions.other_convention,
     causes.coarser_type,
     causes.last_printed_digit,
     causes.flipped_bits,
-    conventions.other_convention,
     causes.new_non_finite,
     causes.underflow,
     causes.lost_precision,

@@ -144,7 +144,8 @@ def _repeats_values(source: Source) -> bool:
 def _eigenspace_rules(reference: Mapping[str, Source], path: str) -> list[rules.Eigenspaces]:
     """Return a rule for each array of the value that has one float for each column of this one."""
     shape = reference[path].shape
-    if len(shape) < 2:
+    # Eigenvectors are independent, so there are no more of them than each has elements.
+    if len(shape) < 2 or shape[-1] > shape[-2]:
         return []
     candidates = [
         rules.Eigenspaces(key_of(other))

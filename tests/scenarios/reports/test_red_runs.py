@@ -101,7 +101,7 @@ def test_a_diff_judges_by_the_old_tolerance(project):
     project.commit().write(source.format(" * 1.05, tol=0.1")).record().expect("moved beyond")
     said = project.numgold("diff")[1]
     assert "1 moved beyond" in said and "was default tol=1e-11, and is now tol=0.1" in said
-    assert "old 2.0, new 2.1" in said
+    assert "old 2.0, new 2.1" in said and "an error of 2e-11, and allows 0.2" in said
 
 
 def test_a_diff_without_the_arrays_in_git_or_a_reader(project):
