@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from one_golden import KEY, OneGolden
 from pytest_numgold import results, up_to
+from pytest_numgold.calibration.tolerances import computed_in
 from pytest_numgold.check.capture import stage
 from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Action
@@ -20,6 +21,7 @@ from pytest_numgold.rerun.probes import run_probes
 from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.runtime.rounding import can_direct_rounding
 from pytest_numgold.store.names import manifest_path
+from pytest_numgold.values.leaf import Leaf
 
 pytestmark = pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround")
 
@@ -358,3 +360,20 @@ def test_only_a_value_with_other_bits_on_other_kernels_is_repeated(tmp_path, is_
 
     (golden := Recording.__new__(Recording)).__init__(tmp_path, compute)
     assert len(golden.batches) == runs
+
+
+@pytest.mark.parametrize(
+    ("factors", "is_reached", "dtype"),
+    [
+        ((1, 1), True, "float64"),
+        ((1, 1), False, "float32"),
+        ((1, 2), True, "float32"),
+        ((1, 2), False, "float32"),
+        ((1, 1.1), False, "float64"),
+    ],
+)
+def test_numbers_that_fit_float32_were_computed_in_it_unless_they_are_exact(
+    factors, is_reached, dtype
+):
+    runs = [Leaf(A.astype("f4").astype("f8") * factor, "float64") for factor in factors]
+    assert computed_in(runs, is_reached=is_reached) == dtype

@@ -1,11 +1,16 @@
 """The decision, and the check that follows from it, as tables of states."""
 
+import numpy as np
 import pytest
 
-from one_golden import on_two_machines
+from one_golden import KEY, OneGolden, on_two_machines
 from pytest_numgold.check.capture import stage
 from pytest_numgold.check.decide import Decision, decide, records_for
+from pytest_numgold.check.stored import tolerance_notices
+from pytest_numgold.compare.differences import Allowance, Growth
 from pytest_numgold.results import Reason
+from pytest_numgold.store.folder import Golden
+from pytest_numgold.store.names import manifest_path
 
 
 @pytest.fixture
@@ -93,3 +98,36 @@ def test_the_check(golden, value, machine, options, reason, method, passed):
 def test_the_check_on_a_machine_whose_record_is_outdated(accepted, value, mode, reason, passed):
     check = accepted.check(value, "b", mode=mode)
     assert (check.reason, check.passed) == (reason, passed)
+
+
+@pytest.mark.parametrize(
+    ("value", "machine", "is_own"), [("far", "a", True), ("far", "b", False), ("far", "c", True)]
+)
+def test_a_failure_says_whether_this_machine_had_the_references_bits(
+    golden, value, machine, is_own
+):
+    assert golden.check(value, machine).reference_is_own is is_own
+
+
+def notices(golden, value, machine, case=None):
+    stored = Golden(golden.entry, golden.folder, manifest_path(KEY), case)
+    capture = golden.capture(value, machine, case)
+    found = tolerance_notices(golden.check(value, machine, case), capture, stored)
+    return [notice.text for notice in found]
+
+
+def test_only_the_lost_environments_of_the_same_case_are_noticed(golden):
+    golden.record("ADD", "near", "d", "gpu", is_first=False)
+    [record] = (x for x in golden.entry.records if x.case)
+    del golden.environments[record.environment]
+    assert len(notices(golden, "near", "c", "".join(["g", "pu"]))) == 1
+    assert not notices(golden, "near", "c")
+
+
+@pytest.mark.parametrize(("last", "count"), [(0.19, 0), (0.21, 1)])
+def test_a_tolerance_that_grows_past_a_tenth_of_the_value_is_noticed(tmp_path, last, count):
+    path = np.linspace(1, 2, 100)
+    (golden := OneGolden(tmp_path)).record("REGEN", path, "a")
+    growth = Growth(0, (50, 100), (1e-9, last))
+    golden.entry.arrays[0].tolerance = Allowance("calibration", last, growth=growth)
+    assert len(notices(golden, path + 1e-12, "b")) == count

@@ -318,3 +318,9 @@ def test_an_edit_that_two_searches_name_is_listed_once(project):
     lines = list(move_lines(result, strict=True))
     assert lines[0].startswith("changed: lib.py:3 in RATE, 1 value in 1 test, by up to")
     assert lines[1:4] == ["  not committed", "  - RATE = 0.51", "  + RATE = 0.52"]
+
+
+def test_a_base_that_stops_only_now_and_then_gets_another_process():
+    runs = scripted("x", "y!y")
+    found = find_moves(runs, BASE, [0], Depth.VERDICTS)
+    assert runs.rungs[0] == 1 and kinds(found) == [("x", Kind.MOVED)]
