@@ -5,8 +5,13 @@ They are plain data, which `report/` puts into words. This module imports no Num
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import groupby
 
 from msgspec import Struct
+
+from pytest_numgold.compare.differences import Difference
+
+TRAILER = "Changes-results"  # of a commit, which tells a review that a change is meant
 
 
 class Verdict(Enum):
@@ -20,6 +25,15 @@ class Verdict(Enum):
     @property
     def rank(self) -> int:
         return list(Verdict).index(self)
+
+
+class State(Enum):
+    """This says what became of an edit that has no verdict."""
+
+    INTERNAL = "internal"  # its own results moved, but nothing that a test sees
+    UNOBSERVED = "unobserved"  # its own results can't be compared
+    NOT_RUN = "not run"
+    SAME = "same"  # its changed lines ran, and its own results have the same bits
 
 
 class Unreached(Enum):
@@ -44,6 +58,7 @@ class Ground(Enum):
     CONTENTS = auto()  # which aren't numbers
     DTYPE = auto()
     NOT_FINITE = auto()
+    OUTCOME = auto()  # of the test
     # The rest leave it undecided.
     TOO_NEAR = auto()  # the move is beyond the noise, but not clearly
     SATURATED = auto()  # the noise could hide a bug of ordinary size
@@ -55,7 +70,17 @@ class Ground(Enum):
     OTHER_INPUTS = auto()  # the runs in float64 got other rounded numbers
     NAMES = auto()  # only its keys or labels differ
     STOPPED_REPEATING = auto()
+    UNCOMPARED = auto()  # only tests that can't run on the base reach the edit
     UNFINISHED = auto()
+
+
+class Example(Struct, frozen=True):
+    """This is the element that moved most, or the form of an array that has another one."""
+
+    path: str
+    index: Sequence[int] | None  # None for a form
+    old: float | str
+    new: float | str
 
 
 class Judgement(Struct, frozen=True):
@@ -70,6 +95,8 @@ class Judgement(Struct, frozen=True):
     apart: float | None = None  # the move in float64
     unreached: Sequence[Unreached] = ()
     dtypes: Sequence[str] = ()
+    example: Example | None = None
+    digests: Sequence[str] = ()  # of the old and the new array, where a review has kept them
 
     @property
     def urgency(self) -> tuple[int, float]:
@@ -104,6 +131,13 @@ class MovedValue(Struct, kw_only=True):
     tolerance: str | None = None  # the arguments with which `assert_agrees` passes
     move: float | None = None  # relative to the size of the value; infinite for another form
     groups: list[int] = []  # of the edits that move it
+    is_explained: bool = False  # those give all of its move
+    is_accepted: bool = False
+    # These are the fields of its `Example`.
+    path: str = ""
+    index: Sequence[int] | None = None
+    old: float | str | None = None
+    new: float | str | None = None
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -116,6 +150,7 @@ class Place(Struct, frozen=True, kw_only=True):
     commit: str | None = None
     files: Sequence[str] = ()  # the compiled sources, which count as one edit
     library: str | None = None  # that the line uses, with both versions
+    is_addition: bool = False  # a new definition, or an import
 
 
 class NamedEdit(Place, frozen=True, kw_only=True):
@@ -125,8 +160,24 @@ class NamedEdit(Place, frozen=True, kw_only=True):
     tests: list[str]
     evidence: str
     group: int  # the same for edits that were judged together
-    move: float = 0.0  # of the value that `evidence` speaks of
+    move: float = 0.0  # the largest of those with its verdict
     values: dict[Verdict, int] = {}  # how many of each verdict it moves
+    is_accepted: bool = False
+    # The first edit of a group has its worst moves, as they are without any other group.
+    examples: list[MovedValue] = []
+    difference: Difference | None = None  # of the first of them, for a page
+
+
+class OtherEdit(Struct, kw_only=True):
+    """This is an edit that has no verdict, since no value that was compared moved with it."""
+
+    file: str
+    lines: tuple[int, int]
+    definition: str | None
+    state: State
+    is_addition: bool = False
+    is_removal: bool = False
+    lines_not_run: list[int] = []  # the changed ones, where some others ran
 
 
 class Review(Struct, kw_only=True):
@@ -141,9 +192,12 @@ class Review(Struct, kw_only=True):
     unreadable: dict[str, int] = {}  # values, by a type in them
     cant_run: dict[str, list[str]] = {}  # on the base: tests, by the reason
     left_out: dict[str, list[str]] = {}  # tests, by what was left out of them
-    quiet_edits: int = 0  # that run, and move nothing
-    unexecuted_edits: list[str] = []
-    is_complete: bool = True  # it didn't run out of time
+    other_edits: list[OtherEdit] = []
+    unaccepted: list[Verdict] = []  # those that some value or edit has, and no trailer accepts
+    trailers: list[str] = []  # the names that would accept the rest
+    unused_trailers: list[str] = []
+    is_complete: bool = True  # it didn't run out of time, and wasn't interrupted
+    was_interrupted: bool = False
     staleness: str | None = None  # of the working tree's build
 
     @property
@@ -154,8 +208,8 @@ class Review(Struct, kw_only=True):
         if not (self.is_complete and self.has_compared):
             return True
         if strict:
-            return bool(self.staleness or self.verdicts.keys() - {Verdict.ROUNDING})
-        return bool(self.verdicts.keys() - {Verdict.ROUNDING, Verdict.UNDECIDED})
+            return bool(self.staleness or self.unaccepted)
+        return any(verdict is not Verdict.UNDECIDED for verdict in self.unaccepted)
 
 
 class MovedValues(Struct):
@@ -165,3 +219,8 @@ class MovedValues(Struct):
     edits: list[NamedEdit] = []
     notes: list[str] = []
     review: Review | None = None
+
+    @property
+    def groups(self) -> list[list[NamedEdit]]:
+        """Return the edits that were judged together, in the order of their groups' numbers."""
+        return [list(edits) for _, edits in groupby(self.edits, key=lambda edit: edit.group)]

@@ -184,7 +184,10 @@ class Watched(Struct, kw_only=True, gc=False):
     listings: dict[str, str]
     generators: dict[str, str]  # their states as it began
     examples: Sequence[Any] = ()  # of a doctest
-    functions: Sequence[tuple[str, int]] = ()  # of the project; each only once in a process
+    # The file and first line of each that it called. The session keeps those of edited files alone.
+    functions: Sequence[tuple[str, int]] = ()
+    modules: Sequence[tuple[str, str]] = ()  # the edited ones that it read, by name and file
+    has_compiled: bool = False  # with torch.compile, which runs functions without calling them
     unreadable: Sequence[tuple[str, int]] = ()
     left_out: Sequence[str] = ()
 

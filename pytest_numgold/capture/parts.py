@@ -5,21 +5,38 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pytest_numgold.capture.listings import Listing, Parts
+from pytest_numgold.capture.names import place_of_argument, place_of_result
+from pytest_numgold.capture.passive import NOTHING
+from pytest_numgold.values.encoding import digest
 
 # Up to the end of the last attribute in a path. A key's own dots stand between quotes.
 _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
+# Up to the last named key in a public attribute, as in `.options['rate']`.
+_KEY_OF_ATTRIBUTE = re.compile(r"(?!.*\._)[^.]*\..*\['[^']*'\]")
+_NOTHING = digest(NOTHING)
+_ARGUMENTS = "the arguments at "
 
 
-def new_attributes(first: Parts, second: Parts) -> set[str]:
-    """Return the parts of attributes that only one version has. They are an object's affair."""
+def incidental_parts(new: Parts, old: Parts) -> set[str]:
+    """Return the parts that are an object's own affair, since no number has moved in them.
+
+    They are the attributes that only one version has, and what a public attribute has gained.
+    """
     found = set()
-    for own, other in ((first, second), (second, first)):
+    for own, other in ((new, old), (old, new)):
         for path in own.keys() - other.keys():
-            if match := _ATTRIBUTE.match(path):
-                starts = (f"{match[0]}.", f"{match[0]}[")
-                if match[0] not in other and not any(x.startswith(starts) for x in other):
-                    found.add(path)
+            if (match := _ATTRIBUTE.match(path)) and not any(_lies_in(x, match[0]) for x in other):
+                found.add(path)
+    for path in (x for x, part in old.items() if part == _NOTHING and not x.endswith(".grad")):
+        found |= {path, *(x for x in new if _lies_in(x, path))}
+    for path in new.keys() - old.keys():
+        if (match := _KEY_OF_ATTRIBUTE.match(path)) and not any(_lies_in(x, match[0]) for x in old):
+            found.add(path)
     return found
+
+
+def _lies_in(path: str, outer: str) -> bool:
+    return path.startswith(outer) and path[len(outer) : len(outer) + 1] in ("", ".", "[", "<")
 
 
 def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set[str]:
@@ -35,17 +52,34 @@ def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set
 
 
 def named_like(listing: Listing, original: Listing) -> Listing:
-    """Name a line's calls as `original` does, since a decorator or an alias changes a name."""
-    own, others = (defaultdict[str, list[str]](list) for _ in range(2))
-    for by_place, names in ((own, listing), (others, original)):
-        for name in names:
-            by_place[_line_of(name).partition("() at ")[2] or name].append(name)
+    """Name a line's values as `original` does, since a decorator or an alias changes a name."""
+    if list(listing) == list(original):
+        return listing
+    own, others = _by_place(listing), _by_place(original)
     renamed: dict[str, str] = {}
-    for place, calls in own.items():
-        if len(calls) == len(others[place]) and set(calls) != set(others[place]):
-            renamed |= zip(calls, others[place], strict=True)
+    for place, names in own.items():
+        theirs = others[place]
+        if place.startswith(_ARGUMENTS):  # keywords may come in any order
+            names, theirs = (
+                [x for x in names if x not in original],
+                [x for x in theirs if x not in listing],
+            )
+        if len(names) == len(theirs) and set(names) != set(theirs):
+            renamed |= zip(names, theirs, strict=True)
     return {renamed.get(name, name): parts for name, parts in listing.items()}
 
 
+def _by_place(listing: Listing) -> defaultdict[str, list[str]]:
+    """Return the names of each line's results, and those of its arguments."""
+    found = defaultdict[str, list[str]](list)
+    for name in listing:
+        line = _line_of(name)
+        if place := place_of_argument(line):
+            found[_ARGUMENTS + place].append(name)
+        elif ", calls " not in name and (place := place_of_result(line)):
+            found[place].append(name)
+    return found
+
+
 def _line_of(name: str) -> str:
-    return name.partition(", call ")[0]
+    return name.partition(", call")[0]

@@ -3,51 +3,72 @@
 No iterator is consumed, no lazy value is computed, and no property or `__getitem__` is called.
 """
 
+import array
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_numgold.values import converters, libraries
-from pytest_numgold.values.dtypes import OBJECT_DTYPES
-from pytest_numgold.values.leaf import Leaf, Leaves, Points
+from pytest_numgold.values import converters, keys, libraries
+from pytest_numgold.values.attributes import class_of, is_native, is_private
+from pytest_numgold.values.leaf import Leaf, Leaves, Points, object_leaf
 from pytest_numgold.values.packing import LONGEST_RECORD
 from pytest_numgold.values.walk import MARKS, Walk
 
 MOST_PARTS = 2000  # of one value, so that a large graph of objects doesn't slow every call
+# This stands for an attribute that holds None, so that the loss of its numbers shows.
+NOTHING = object_leaf(None, "none")
 
-_SCALARS = (int, float, complex, np.generic, str, bytes, type(None))
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+_SCALARS = (*_NUMBERS, np.generic, str, bytes, type(None))
 _INERT = (*_SCALARS, np.ndarray, dict, list, tuple, Points, *MARKS)
 _NO_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+_LIKE_LISTS: tuple[type, ...] = (deque, type({}.keys()), type({}.values()), type({}.items()))
+_TEXT = ("str", "bytes", "none")
+_FLAGS = {flag: Leaf(np.array(flag), "bool") for flag in (False, True)}
 
 
 class Reading(NamedTuple):
     """A reading holds what could be read of one value, and says what couldn't."""
 
-    leaves: Leaves  # empty if it holds no number. An attribute's path has a dot, as in `[0].area`
+    leaves: Leaves  # An attribute's path has a dot, as in `[0].area`
     unreadable: set[str]  # the types that were passed over
     is_cut: bool
 
 
 def read_passively(value: object) -> Reading:
-    """Read the numbers of a value, and of its public attributes."""
+    """Read the numbers that a test can see of a value. One without any number has no leaves."""
     walk = _PassiveWalk()
     walk.visit(value, "", "cpu")
-    has_numbers = any(leaf.dtype not in OBJECT_DTYPES for leaf in walk.leaves.values())
+    has_numbers = any(leaf.dtype not in _TEXT for leaf in walk.leaves.values())
     return Reading(walk.leaves if has_numbers else {}, walk.unreadable, walk.room < 0)
+
+
+def read_internals(value: object) -> Reading:
+    """Read all that can be read of a value, with its text and its private attributes."""
+    walk = _PassiveWalk(sees_all=True)
+    walk.visit(value, "", "cpu")
+    return Reading(walk.leaves, walk.unreadable, walk.room < 0)
 
 
 class _PassiveWalk(Walk):
     """This walk passes over each part that it can't read without running its code."""
 
-    def __init__(self, *, modules: bool = True) -> None:
+    def __init__(self, *, modules: bool = True, sees_all: bool = False) -> None:
         super().__init__(modules=modules)
         self.unreadable: set[str] = set()
         self.room = MOST_PARTS
+        self._sees_all = sees_all
+        self._held: dict[int, object] = {}  # the dicts and objects that some attribute has had
 
     def visit(self, value: Any, path: str, device: str) -> None:
         self.room -= 1
@@ -61,34 +82,79 @@ class _PassiveWalk(Walk):
     def _dispatch(self, value: Any, path: str, device: str) -> None:
         # By its type alone, since a proxy may load its target to answer `isinstance`.
         cls: type = type(value)
-        row = converters.find(cls)
-        if issubclass(cls, _NO_DATA):
+        if cls in converters.PLAIN_TYPES or cls in MARKS:
+            super()._dispatch(value, path, device)
+        elif issubclass(cls, _NO_DATA):
             return
-        if issubclass(cls, np.memmap) or (row and row.is_lazy(value)):
+        elif issubclass(cls, np.memmap):
             self.unreadable.add(libraries.type_name(value))
-        elif row and libraries.is_tensor(value):
-            # A tensor that NumPy has seen can never be resized.
-            super()._dispatch(value.detach().clone(), path, device)
-        elif not row and (plain := _as_plain(value)) is not value:
+        elif (plain := _as_plain(value)) is not value:
             super()._dispatch(plain, path, device)
             self._other_attributes(value, path, plain if type(plain) is dict else {})
-        elif (
-            row
-            or issubclass(cls, _INERT)
-            or _is_module(cls)
-            or (cls in (set, frozenset) and _are_scalars(list(value)))
-        ):
+        elif row := converters.find(class_of(value)):
+            if row.is_lazy(value):
+                self.unreadable.add(libraries.type_name(value))
+            elif libraries.is_tensor(value):
+                self._tensor(value, path)
+            else:
+                super()._dispatch(value, path, device)
+        elif _is_inert(value):
             super()._dispatch(value, path, device)
-        elif attributes := _stored_attributes(value):
+        elif attributes := self._attributes_of(value):
             for name, item in attributes.items():
-                self.visit(item, f"{path}.{name}", device)
-        else:
+                self._attribute(item, f"{path}.{name}")
+        elif not (self._sees_all and _is_without_state(cls)):
             self.unreadable.add(libraries.type_name(value))
 
+    def _tensor(self, tensor: Any, path: str) -> None:
+        # A tensor that NumPy has seen can never be resized.
+        super()._dispatch(tensor.detach().clone(), path, "cpu")
+        if tensor.is_floating_point() or tensor.is_complex():
+            self.leaves[f"{path}.requires_grad"] = _FLAGS[tensor.requires_grad]
+        if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad):
+            if tensor.grad is None:
+                self.leaves[f"{path}.grad"] = NOTHING
+            else:
+                super()._dispatch(tensor.grad.detach().clone(), f"{path}.grad", "cpu")
+
+    def _attributes_of(self, value: object) -> dict[str, Any]:
+        """Return the attributes that a test can see, in the order of their names."""
+        cls: type = type(value)
+        if _is_tool(cls):
+            return {}
+        stored = libraries.stored_attributes(value)
+        return {
+            name: stored[name]
+            for name in sorted(stored)
+            if self._sees_all or not is_private(name) or _is_shown(cls, name)
+        }
+
+    def _attribute(self, item: Any, path: str) -> None:
+        if item is None:
+            self.leaves[path] = NOTHING
+        elif id(item) not in self._held:
+            # A view or a parent would give the same numbers again, as those of a graph do.
+            if type(item) is dict or not (_is_inert(item) or converters.find(class_of(item))):
+                self._held[id(item)] = item
+            self.visit(item, path, "cpu")
+
     def _other_attributes(self, value: Any, path: str, fields: Mapping[Any, Any]) -> None:
-        for name, item in _stored_attributes(value).items():
-            if name not in fields:
-                self.visit(item, f"{path}.{name}", "cpu")
+        for name, item in self._attributes_of(value).items():
+            if name not in fields and (self._sees_all or not is_private(name)):
+                self._attribute(item, f"{path}.{name}")
+
+    def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
+        """Keep a large one of numbers, such as a score for each node, in a single array."""
+        if len(mapping) > LONGEST_RECORD and _are_all(list(mapping.values()), _NUMBERS):
+            items = {keys.step_text(key, path): item for key, item in mapping.items()}
+            steps = sorted(items, key=lambda step: keys.step_order(f"[{step}]"))
+            self.leaves[f"{path}<keys>"] = object_leaf(steps, "str")
+            self._array(np.array([items[step] for step in steps]), f"{path}<values>", device)
+        elif not mapping and path[-2:-1].isdecimal():
+            # Its key is the number, as for an edge without a weight.
+            self.leaves[path] = Leaf(np.zeros(0), "float64")
+        else:
+            super()._mapping(mapping, path, device)
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         """Keep a short one apart, so that a time in (loss, seconds) hides no loss."""
@@ -102,14 +168,25 @@ class _PassiveWalk(Walk):
 
     def add(self, path: str, leaf: Leaf) -> None:
         """Add an array. Text counts only where it labels numbers."""
-        if leaf.dtype not in ("str", "bytes", "none") or self.in_structure:
+        if leaf.dtype not in _TEXT or self.in_structure or self._sees_all:
             super().add(path, leaf)
 
 
 def _as_plain(value: Any) -> Any:
-    """Return what a subclass of a built-in container holds, without calling its methods."""
-    cls = type(value)
-    if cls in converters.PLAIN_TYPES or cls in MARKS or cls.__module__.partition(".")[0] == "numpy":
+    """Return what a number or a container of Python's holds, without calling a subclass's methods.
+
+    Any other value is returned as it is.
+    """
+    cls: type = type(value)
+    if cls is Decimal:
+        return float(value)
+    if cls is Fraction:
+        return {"numerator": value.numerator, "denominator": value.denominator}
+    if cls is array.array:
+        return np.array(value)
+    if cls in _LIKE_LISTS:
+        return list(value)
+    if cls.__module__.partition(".")[0] == "numpy" or converters.find(cls):
         return value
     if issubclass(cls, dict):
         return dict(dict.items(value))
@@ -130,6 +207,15 @@ def _as_plain(value: Any) -> Any:
     return value
 
 
+def _is_inert(value: Any) -> bool:
+    """Tell whether the walk of goldens reads a value without running the project's code."""
+    cls: type = type(value)
+    if cls in (set, frozenset):
+        return _are_scalars(list(value))
+    return issubclass(cls, _INERT) or _is_module(class_of(value))
+
+
+@lru_cache(maxsize=1024)
 def _is_module(cls: type) -> bool:
     return any(x.__module__ == "torch.nn.modules.module" for x in cls.__mro__)
 
@@ -138,11 +224,31 @@ def _are_scalars(items: Sequence[Any]) -> bool:
     """Tell whether the items are scalars, or rows of them."""
     if set(map(type, items)) <= {list, tuple}:
         items = list(chain.from_iterable(items))
-    return all(issubclass(cls, _SCALARS) for cls in set(map(type, items)))
+    return _are_all(items, _SCALARS)
 
 
-def _stored_attributes(value: object) -> dict[str, Any]:
-    """Return the public attributes, except of a tool such as a mock or a logger."""
-    cls = type(value)
-    is_record = dataclasses.is_dataclass(cls)
-    return libraries.public_attributes(value) if is_record or not libraries.is_standard(cls) else {}
+def _are_all(items: Sequence[Any], classes: tuple[type, ...]) -> bool:
+    return all(issubclass(cls, classes) for cls in set(map(type, items)))
+
+
+@lru_cache(maxsize=1024)
+def _is_tool(cls: type) -> bool:
+    """Tell whether a class is one like a mock or a logger, whose numbers are no result."""
+    unittest = sys.modules.get("unittest")
+    if dataclasses.is_dataclass(cls) or (unittest and issubclass(cls, unittest.TestCase)):
+        return cls.__module__.startswith("_pytest.")
+    return libraries.is_standard(cls)
+
+
+@lru_cache(maxsize=4096)
+def _is_shown(cls: type, private_name: str) -> bool:
+    """Tell whether a class shows a private attribute: through a property, or as its items."""
+    if isinstance(inspect.getattr_static(cls, private_name[1:], None), property):
+        return True
+    is_container = all(hasattr(cls, name) for name in ("__getitem__", "__iter__", "__len__"))
+    return is_container and "cache" not in private_name
+
+
+def _is_without_state(cls: type) -> bool:
+    """Tell whether an object that has no attribute to read has no other numbers either."""
+    return (_is_tool(cls) or not is_native(cls)) and not issubclass(cls, Iterator)

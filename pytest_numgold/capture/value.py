@@ -4,12 +4,18 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment.fields import Environment
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.staged import StagedCapture
-from pytest_numgold.values.dtypes import Array
-from pytest_numgold.values.leaf import gather
+from pytest_numgold.values.dtypes import Array, dtype_name
+from pytest_numgold.values.encoding import digest
+from pytest_numgold.values.leaf import Leaf, gather
+
+# By the path of an array, these mark the elements that are left out of it.
+Masks = Mapping[str, Array]
 
 
 class ValueId(NamedTuple):
@@ -48,9 +54,19 @@ class Value:
         """Tell whether its assertion says that its bits aren't expected to repeat."""
         return self.asserted is not None and not self.asserted.capture.digests
 
-    def without(self, left_out: Container[str]) -> "Value":
+    def without(self, left_out: Container[str], masks: Masks | None = None) -> "Value":
+        """Return the value without some of its parts, and with zeros for some elements."""
         digests = {path: x for path, x in self.digests.items() if path not in left_out}
-        return replace(self, digests=digests)
+        if not (masks and (load := self.load)):
+            return replace(self, digests=digests)
+        masked = {}
+        for path in masks.keys() & digests.keys():
+            array = load(digests[path])
+            if array.shape == masks[path].shape and array.dtype.kind != "O":
+                array = np.where(masks[path], np.zeros((), array.dtype), array)
+                digests[path] = digest(Leaf(array, dtype_name(array.dtype)))
+                masked[digests[path]] = array
+        return replace(self, digests=digests, load=lambda x: masked[x] if x in masked else load(x))
 
     def differing_parts(self, other: "Value") -> set[str]:
         """Return the paths with other bits, or beyond their tolerance where the bits may vary."""
@@ -65,7 +81,7 @@ class Value:
     def arrays(self, like: "Value") -> dict[str, Array]:
         """Read its arrays, aligned to those of `like` where its assertion has a rule for that."""
         if self.load:
-            return {path: self.load(digest) for path, digest in self.digests.items()}
+            return {path: self.load(x) for path, x in self.digests.items()}
         assert self.asserted and like.asserted
         comparison = self.asserted.comparison
         sources, references = self.asserted.staged.sources, like.asserted.staged.references

@@ -1,27 +1,24 @@
-"""A watcher captures what the project returns to a test, and what the test asserts.
+"""A watcher captures what a test can see: its calls into the project, its assertions and variables.
 
-A trace function sees both, so no function is wrapped and no code is rewritten. Where coverage or a
-debugger has set one already, it acts as a profile function, which costs twice as much.
+A trace function sees them all, so no function is wrapped. Where coverage or a debugger has set one
+already, it acts as a profile function, which costs twice as much.
 """
 
 import inspect
 import re
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import CodeType, FrameType, FunctionType
+from typing import NamedTuple
 
-from pytest_numgold.capture.listings import Listing, Listings
-from pytest_numgold.capture.passive import MOST_PARTS, read_passively
+from pytest_numgold.capture.arguments import Arguments, arguments_of, changeable
+from pytest_numgold.capture.graphs import is_building_graph, is_compiling
+from pytest_numgold.capture.names import argument_name, variable_name
+from pytest_numgold.capture.operands import operands
+from pytest_numgold.capture.recorder import Recorder
 from pytest_numgold.capture.sources import Side
-from pytest_numgold.values.encoding import digest
-from pytest_numgold.values.leaf import Leaves
-
-# Reading a value costs far more than a small call, so these bound what a loop of calls adds.
-MOST_FOR_A_LINE = 1000
-MOST_FOR_A_TEST = 10_000
 
 _Listener = Callable[[FrameType, str, object], None]
 _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
@@ -29,38 +26,37 @@ _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
 _idle_files: set[str] = set()
 
 
+class _Call(NamedTuple):
+    """This is a call that has yet to return."""
+
+    frame: FrameType
+    place: str | None = None  # the test's line, unless the call's values aren't wanted
+    function: str = ""
+    arguments: Arguments = ()
+
+
 class Watcher:
     """This watches one test, or one fixture that tests share."""
 
-    def __init__(
-        self,
-        file: str,
-        side_of: Callable[[str], Side],
-        listings: Listings,
-        *,
-        keep_arrays: bool = False,
-    ) -> None:
+    def __init__(self, file: str, side_of: Callable[[str], Side], recorder: Recorder) -> None:
         """Lines of the test's own `file` are named by their number alone."""
-        self.listing: Listing = {}
-        self.unreadable = Counter[str]()  # values, by a type in them
-        self.left_out: dict[str, None] = {}  # in words
+        self.recorder = recorder
+        self.has_compiled = False  # torch.compile may have run code without calling it
         self._file = file
         self._side_of = side_of
-        self._listings = listings
-        self._keep_arrays = keep_arrays
         self._codes: dict[int, CodeType] = {}  # hashing a code object is slow
-        self._counts = Counter[str]()
-        self._full_lines: set[tuple[int, int]] = set()
-        # The outermost call into the project or an assertion, and the name of its result.
-        self._inside: FrameType | None = None
-        self._name: str | None = None
-        # A library, such as an optimiser, that has called the project already.
-        self._library: FrameType | None = None
         self._traces = True
-        self._loop: tuple[FrameType, int] | None = None  # the latest call past the limits
+        self._test_name = ""
+        self._test: FrameType | None = None
+        self._inside: _Call | None = None  # the outermost call into the project or an assertion
+        # A library that has called the project, as an optimiser does. After its first call, only
+        # what it returns counts, since the rest depends on each rounding.
+        self._library: _Call | None = None
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, test_name: str = "") -> Iterator[None]:
+        """Watch a block, and the variables of the function `test_name` that it calls."""
+        self._test_name = test_name
         self._traces = sys.gettrace() is None
         kind = "trace" if self._traces else "profile"
         get, put = getattr(sys, f"get{kind}"), getattr(sys, f"set{kind}")
@@ -74,9 +70,10 @@ class Watcher:
             if get() == listener:
                 put(before if callable(before) else None)  # one in C can't be set from here
             else:
-                self.left_out["the values after another tool had taken the review's place"] = None
+                text = "the values after another tool had taken the review's place"
+                self.recorder.left_out[text] = None
             threading.setprofile(in_threads)
-            self._inside = self._library = self._loop = None
+            self._test = self._inside = self._library = None
 
     @property
     def functions(self) -> set[tuple[str, int]]:
@@ -87,59 +84,90 @@ class Watcher:
             if self._side_of(code.co_filename) is not Side.OTHER
         }
 
-    def add_golden(self, name: str, leaves: Leaves) -> None:
-        self._add(f"the golden {name!r}", leaves)
-
     def _on_event_in_thread(self, frame: FrameType, event: str, argument: object) -> None:
         """Note only that a function ran, since other threads' calls have no fixed order."""
         self._codes[id(frame.f_code)] = frame.f_code
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        if frame.f_globals.get("__file__") in _idle_files and frame is not self._library:
-            return
         if event == "call":
-            code, caller = frame.f_code, frame.f_back
+            if frame.f_globals.get("__file__") in _idle_files:
+                return
+            code = frame.f_code
             if id(code) not in self._codes:
                 self._note(frame)
-            if self._inside is None and caller and (caller, caller.f_lasti) != self._loop:
+            if self._inside is None:
                 self._on_call(frame, code)
-        elif frame is self._inside:
-            if event == "return":
-                self._on_return(frame, argument)
-        elif frame is self._library and event == "return":
-            self._library = None
+        elif event == "return":
+            if self._inside and frame is self._inside.frame:
+                call, self._inside = self._inside, None
+                self._record(call, argument)
+            elif self._library and frame is self._library.frame:
+                call, self._library = self._library, None
+                self._record(call, argument)
+            elif frame is self._test:
+                self._record_variables(frame)
 
     def _note(self, frame: FrameType) -> None:
         code = self._codes[id(frame.f_code)] = frame.f_code
         is_library = self._side_of(file := code.co_filename) is Side.OTHER
-        if is_library and frame.f_globals.get("__file__") == file and not _is_for_tests(frame):
+        if is_library and frame.f_globals.get("__file__") == file and not _may_assert(frame):
             _idle_files.add(file)
 
     def _on_call(self, frame: FrameType, code: CodeType) -> None:
-        file = code.co_filename
-        if code.co_name == "__init__" and file.startswith("<"):  # a dataclass has generated it
-            file = frame.f_globals.get("__file__") or file
-        side = self._side_of(file)
-        asserted = _asserted_parameter(frame) if side is not Side.TESTS else None
-        if side is not Side.PROJECT and not asserted:
+        side = self._side_of_frame(frame, code)
+        if side is Side.TESTS:
+            if code.co_name == self._test_name and self._test is None:
+                self._test = self._awaited(frame)
+            return
+        is_assertion = code is operands.__code__ or _is_assertion(frame)
+        if side is not Side.PROJECT and not is_assertion:
             return
         callee, caller = frame, frame.f_back
         while caller and self._side_of(caller.f_code.co_filename) is not Side.TESTS:
             callee, caller = caller, caller.f_back
         if caller is None:
             return
-        if asserted and callable(actual := frame.f_locals.get(asserted)):
+        if is_building_graph():
+            self.has_compiled |= is_compiling()
+        elif self._library and callee is self._library.frame:
+            self._inside = _Call(self._awaited(frame))
+            if self._library.place is None:
+                self._library = _Call(callee, self._place(caller), _function_name(callee))
+        elif is_assertion:
+            self._on_assertion(frame, self._place(caller))
+        else:
+            arguments = changeable(arguments_of(frame))
+            name = _function_name(frame)
+            self._inside = _Call(self._awaited(frame), self._place(caller), name, arguments)
+            if callee is not frame:
+                self._library = _Call(self._awaited(callee))
+
+    def _side_of_frame(self, frame: FrameType, code: CodeType) -> Side:
+        """Return whose a function is. One that was generated has no file, but may have a module."""
+        file = code.co_filename
+        if not file.startswith("<") or file.startswith("<doctest ") or code.co_name == "<module>":
+            return self._side_of(file)
+        if module := frame.f_globals.get("__file__"):
+            return self._side_of(module)
+        caller = frame.f_back
+        is_called_by_test = caller and self._side_of(caller.f_code.co_filename) is Side.TESTS
+        return Side.PROJECT if is_called_by_test else Side.OTHER
+
+    def _on_assertion(self, frame: FrameType, place: str) -> None:
+        sides = [value for name, value in arguments_of(frame) if name not in ("self", "cls")]
+        if frame.f_code is operands.__code__:
+            name = f"the assertion at {place}"
+        elif sides and not callable(sides[0]):
+            name = f"{frame.f_code.co_name}() at {place}"
+            del sides[2:]  # the rest are tolerances and messages
+            self._inside = _Call(self._awaited(frame))
+        else:
             return  # as in assert_raises, which goes on to call the project
-        self._inside = self._awaited(frame)
-        self._name = None
-        if callee is self._library or (id(caller.f_code), caller.f_lasti) in self._full_lines:
-            return
-        if not asserted:
-            self._library = None if callee is frame else self._awaited(callee)
-            self._name = self._name_for(_function_name(frame), caller)
-        elif type(actual) is not bool:
-            called = "approx" if code.co_name == "__eq__" else code.co_name
-            self._read(self._name_for(called, caller), actual)
+        for number, side in enumerate(sides, 1):
+            if type(side).__module__.startswith("_pytest."):  # as `approx` gives
+                side = vars(side).get("expected")
+            if type(side) is not bool:
+                self.recorder.add_result(f"side {number} of {name}", side)
 
     def _awaited(self, frame: FrameType) -> FrameType:
         """Ask to hear of a frame's return, which a trace function otherwise doesn't."""
@@ -148,58 +176,33 @@ class Watcher:
             frame.f_trace_lines = False
         return frame
 
-    def _on_return(self, frame: FrameType, value: object) -> None:
-        self._inside = None
-        code = frame.f_code
-        if self._name and code.co_name == "__init__" and code.co_argcount:
-            value = frame.f_locals.get(code.co_varnames[0])
-        self._read(self._name, value)
+    def _record(self, call: _Call, result: object) -> None:
+        if call.place is None:
+            return
+        arguments, code = call.arguments, call.frame.f_code
+        if code.co_name == "__init__" and arguments and arguments[0][0] == code.co_varnames[0]:
+            (_, result), *arguments = arguments
+        self.recorder.add_result(f"{call.function}() at {call.place}", result)
+        for name, value in arguments:
+            self.recorder.add_argument(argument_name(name, call.place), value)
 
-    def _name_for(self, function: str, caller: FrameType) -> str | None:
-        """Return the name of a call's value, or None if it is past the limits."""
-        name = f"{function}() at {self._place(caller)}"
-        self._counts[name] = number = self._counts[name] + 1
-        if number <= MOST_FOR_A_LINE and len(self.listing) < MOST_FOR_A_TEST:
-            return name if number == 1 else f"{name}, call {number}"
-        self._loop = caller, caller.f_lasti
-        self._full_lines.add((id(caller.f_code), caller.f_lasti))
-        if number > MOST_FOR_A_LINE:
-            self.left_out[f"the values of {name} after the first {MOST_FOR_A_LINE:,}"] = None
-        else:
-            self.left_out[f"the values after the first {MOST_FOR_A_TEST:,}"] = None
-        return None
+    def _record_variables(self, frame: FrameType) -> None:
+        for name, value in sorted(frame.f_locals.items()):
+            if name.isidentifier():  # unlike those that pytest adds for assertions
+                self.recorder.add(variable_name(name), value)
 
     def _place(self, caller: FrameType) -> str:
         """Name the line of a call, in the test's own file if a helper elsewhere made it."""
         frame: FrameType | None = caller
         while frame:
-            if example := _DOCTEST.fullmatch(frame.f_code.co_filename):
+            file = frame.f_code.co_filename
+            if example := file.startswith("<") and _DOCTEST.fullmatch(file):
                 return f"example {int(example[1]) + 1}"
-            if frame.f_code.co_filename == self._file:
+            if file == self._file:
                 return f"line {frame.f_lineno}"
             frame = frame.f_back
         file = re.split(r"[/\\]", caller.f_code.co_filename)[-1]
         return f"{file}:{caller.f_lineno}"
-
-    def _read(self, name: str | None, value: object) -> None:
-        if name is None or value is None:
-            return
-        reading = read_passively(value)
-        self.unreadable.update(reading.unreadable)
-        if reading.is_cut:
-            self.left_out[f"the parts of a value after the first {MOST_PARTS:,}"] = None
-        if reading.leaves:
-            self._add(name, reading.leaves)
-
-    def _add(self, name: str, leaves: Leaves) -> None:
-        try:
-            parts = {path: digest(leaf) for path, leaf in leaves.items()}
-            if self._keep_arrays:
-                for path, leaf in leaves.items():
-                    self._listings.put_array(parts[path], leaf.array)
-            self.listing[name] = parts
-        except Exception as error:  # noqa: BLE001
-            self.left_out[f"a value that raised {error!r} when it was read"] = None
 
 
 def _without_idle_files(listener: _Listener) -> _Listener:
@@ -215,25 +218,15 @@ def _without_idle_files(listener: _Listener) -> _Listener:
     return on_call
 
 
-def _is_for_tests(frame: FrameType) -> bool:
-    """Tell whether a frame's module may hold assertions. Of pytest's own, only one does."""
+def _may_assert(frame: FrameType) -> bool:
+    """Tell whether a frame's module is one for tests, other than pytest's own."""
     name = str(frame.f_globals.get("__name__"))
-    if name.startswith("_pytest."):
-        return "approx" in frame.f_globals
-    return "test" in name
+    return "test" in name and not name.startswith("_pytest.")
 
 
-def _asserted_parameter(frame: FrameType) -> str | None:
-    """Return the parameter with the actual value, if this is a testing library's assertion."""
-    code = frame.f_code
-    if not code.co_name.startswith(("assert", "__eq__")):
-        return None
-    if not _is_for_tests(frame) or code.co_name == "assert_golden":
-        return None
-    names = (x for x in code.co_varnames[: code.co_argcount] if x not in ("self", "cls"))
-    first = next(names, None)
-    # That of `pytest.approx` is the only `__eq__` to call its parameter so.
-    return first if code.co_name != "__eq__" or first == "actual" else None
+def _is_assertion(frame: FrameType) -> bool:
+    name = frame.f_code.co_name
+    return name.startswith("assert") and name != "assert_golden" and _may_assert(frame)
 
 
 def _function_name(frame: FrameType) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_numgold.edits.source import Edit, Pieces, mixed, parse, pieces_of
+from pytest_numgold.edits.statements import docstring_lines
 from pytest_numgold.errors import GitError
 from pytest_numgold.git import changed_files, git, untracked_files
 
@@ -148,25 +149,6 @@ class Diff:
             if not (edit.is_function and edit.new) or (self.top / edit.file, edit.line) in called
         ]
 
-    def unexecuted(self, edits: Iterable[Edit], functions: Iterable[tuple[str, int]]) -> list[Edit]:
-        """Return the edits to Python that didn't run, given the functions that did."""
-        lines: dict[Path, set[int]] = {}
-        for file, line in functions:
-            lines.setdefault(Path(file).resolve(), set()).add(line)
-
-        def has_run(edit: Edit) -> bool:
-            ran = lines.get(self.top / edit.file)
-            span = len(edit.new or ())
-            if ran is None or "def" not in edit.new_words:
-                return ran is not None
-            return any(edit.line <= line < edit.line + span for line in ran)
-
-        return [
-            x
-            for x in edits
-            if x.file.endswith(".py") and x.new and not x.sources and not has_run(x)
-        ]
-
     def commit_of(self, edit: Edit) -> str | None:
         """Return the short id and subject of an edit's commit, or None if it has none."""
         with suppress(GitError):
@@ -223,7 +205,11 @@ def changed_lines(edit: Edit) -> tuple[int, int]:
 
 
 def diff_lines(edit: Edit) -> Iterator[str]:
+    """Yield the changed lines: those of code first, and then comments and docstrings."""
     lines = list(unified_diff(edit.old or (), edit.new or (), n=0, lineterm=""))[2:]
     lines = [line for line in lines if not line.startswith("@@") and line[1:].strip()]
+    if edit.file.endswith(".py"):
+        docstrings = docstring_lines(edit.whole or edit)
+        lines.sort(key=lambda x: x[1:].strip() in docstrings or x[1:].lstrip().startswith("#"))
     indent = min((len(line[1:]) - len(line[1:].lstrip()) for line in lines), default=0)
     return (f"{line[0]} {line[1 + indent :]}" for line in lines)

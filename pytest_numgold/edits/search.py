@@ -32,6 +32,10 @@ class Culprit(NamedTuple):
     def after(self) -> Edits:
         return self.before | self.edits
 
+    @property
+    def mixes(self) -> tuple[Edits, Edits]:
+        return self.before, self.after
+
 
 # How each of several mixes compares with one.
 Compare = Callable[[Edits, Sequence[Edits]], list[MixOutcome]]

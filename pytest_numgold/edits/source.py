@@ -25,11 +25,18 @@ class Edit:
     old: Sequence[str] | None  # its lines; None where that side lacks it
     new: Sequence[str] | None
     line: int  # the first of them in the working tree, or where they were
+    old_line: int = 1  # the same at the base, for a whole definition
     names: frozenset[str] = frozenset()  # by which other code refers to it
     is_function: bool = False
+    is_class: bool = False  # a whole one
     is_import: bool = False
     sources: tuple[str, ...] = ()  # all the compiled files that have changed, as one edit
     whole: "Edit | None" = field(default=None, repr=False)  # of a hunk
+
+    @property
+    def is_code(self) -> bool:
+        """Tell a definition that runs when it is called from one that runs on import."""
+        return self.is_function or self.is_class
 
     @cached_property
     def old_words(self) -> set[str]:
@@ -222,8 +229,10 @@ def _merged(file: str, scope: str, line: int, old: list[_Unit], new: list[_Unit]
                 old=before.lines if before else None,
                 new=after.lines if after else None,
                 line=line,
+                old_line=before.line if before else 1,
                 names=frozenset(names),
                 is_function=isinstance(unit.node, _FUNCTIONS),
+                is_class=isinstance(unit.node, ast.ClassDef),
                 is_import=isinstance(unit.node, _IMPORTS),
             )
             pieces.append(edit)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_numgold.capture.value import ValueId
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.moved import Judgement, Place
 from pytest_numgold.rerun.protocol import Status
@@ -16,6 +17,7 @@ class Blame(NamedTuple):
     places: tuple[Place, ...]
     judgements: dict[ValueId, Judgement]
     edits: frozenset[Edit] = frozenset()  # at those places, unless the base is another Python
+    difference: Difference | None = None  # of its worst move, for a page
 
 
 @dataclass

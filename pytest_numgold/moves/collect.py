@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from pytest_numgold.capture.names import place_of_result
 from pytest_numgold.capture.value import ValueId
+from pytest_numgold.compare.differences import Difference
 from pytest_numgold.moved import (
     Cause,
+    Ground,
     Judgement,
     MovedValue,
     MovedValues,
@@ -27,6 +30,7 @@ from pytest_numgold.results import TestRun
 # diff of 150 edits takes about 25 runs, and a probe up to 20 times as long as a plain one.
 _SLOWDOWN = 500
 _SECONDS = 600
+_MOST_EXAMPLES = 20  # for one edit, which is what its card on a page has room for
 
 
 def time_limit(tests: Sequence[TestRun]) -> float:
@@ -42,17 +46,24 @@ class Collector:
 
     def __init__(self, tests: Sequence[TestRun]) -> None:
         self._tests = tests
-        self._result = MovedValues()
+        self._notes: dict[str, None] = {}
         self._values: list[tuple[ValueId, MovedValue]] = []
         self._blames: dict[tuple[Place, ...], dict[ValueId, Judgement]] = {}
+        self._differences: dict[tuple[Place, ...], Difference] = {}
+        self._unexplained: set[ValueId] = set()
 
     def note(self, text: str) -> None:
-        if text not in self._result.notes:
-            self._result.notes.append(text)
+        self._notes[text] = None
 
     def add(self, value: ValueId, cause: Cause, evidence: str, **facts: Any) -> None:
+        self._values.append((value, self._moved_value(value, cause, evidence, **facts)))
+
+    def add_judged(self, value: ValueId, cause: Cause, found: Judgement, **facts: Any) -> None:
+        self._values.append((value, self._judged_value(value, cause, found, **facts)))
+
+    def _moved_value(self, value: ValueId, cause: Cause, evidence: str, **facts: Any) -> MovedValue:
         test = self._tests[value.test]
-        moved = MovedValue(
+        return MovedValue(
             test=test.test,
             name=value.name,
             width=test.width,
@@ -60,16 +71,21 @@ class Collector:
             evidence=evidence,
             **facts,
         )
-        self._values.append((value, moved))
 
-    def add_judged(self, value: ValueId, cause: Cause, found: Judgement, **facts: Any) -> None:
-        self.add(
-            value, cause, wording.evidence(found), verdict=found.verdict, move=found.move, **facts
-        )
+    def _judged_value(
+        self, value: ValueId, cause: Cause, found: Judgement, **facts: Any
+    ) -> MovedValue:
+        facts |= {"verdict": found.verdict, "move": found.move}
+        if found.example:
+            facts |= asdict(found.example)
+        return self._moved_value(value, cause, wording.evidence(found), **facts)
 
     def add_findings(self, findings: Findings, base: str, *, is_python: bool) -> None:
         for blame in findings.blames:
             self._blames.setdefault(blame.places, {}).update(blame.judgements)
+            if blame.difference:
+                self._differences.setdefault(blame.places, blame.difference)
+        self._unexplained |= findings.unexplained
         if findings.unexplained:
             self.note(wording.NO_LINE if is_python else wording.no_mix_text(base))
         for trouble in findings.troubles.values():
@@ -82,29 +98,46 @@ class Collector:
 
     def result(self, review: Review | None) -> MovedValues:
         """Return everything, with the worst first."""
-        result = self._result
-        result.review = review
+        result = MovedValues(notes=list(self._notes), review=review)
         blames = sorted(self._blames.items(), key=lambda item: worst(item[1].values()).urgency)
+        groups: dict[ValueId, list[int]] = {}
         for group, (places, judgements) in enumerate(blames):
             result.edits += self._named_edits(group, places, judgements)
+            for value, found in judgements.items():
+                if found.ground is not Ground.UNCOMPARED:
+                    groups.setdefault(value, []).append(group)
         for value, moved in self._values:
-            moved.groups = [group for group, (_, own) in enumerate(blames) if value in own]
-            result.moves.append(moved)
+            is_explained = value in groups and value not in self._unexplained
+            result.moves.append(
+                replace(moved, groups=groups.get(value, []), is_explained=is_explained)
+            )
         result.moves.sort(
             key=lambda x: ((x.verdict or Verdict.UNDECIDED).rank, -(x.move or 0), x.test)
         )
         return result
 
     def _named_edits(
-        self, group: int, places: Sequence[Place], judgements: dict[ValueId, Judgement]
+        self, group: int, places: tuple[Place, ...], judgements: dict[ValueId, Judgement]
     ) -> list[NamedEdit]:
-        value, found = min(judgements.items(), key=lambda item: item[1].urgency)
+        # A function's result tells a reader more than what a test has made of it.
+        ranked = sorted(
+            judgements.items(),
+            key=lambda x: (x[1].verdict.rank, not place_of_result(x[0].name), -x[1].move),
+        )
+        value, found = ranked[0]
+        moved = [(x, y) for x, y in ranked if y.ground is not Ground.UNCOMPARED]
+        label = self._tests[value.test].test + (f" {value.name!r}" if moved else "")
         facts: dict[str, Any] = {
             "verdict": found.verdict,
             "tests": sorted({self._tests[each.test].test for each in judgements}),
-            "evidence": f"{self._tests[value.test].test} {value.name!r}: {wording.evidence(found)}",
+            "evidence": f"{label}: {wording.evidence(found)}",
             "group": group,
-            "move": found.move,
-            "values": dict(Counter(each.verdict for each in judgements.values())),
+            "move": worst(judgements.values()).move,
+            "values": dict(Counter(each.verdict for _, each in moved)),
         }
-        return [NamedEdit(**asdict(place), **facts) for place in places]
+        first, *others = (NamedEdit(**asdict(place), **facts) for place in places)
+        examples = [self._judged_value(x, Cause.CODE, y) for x, y in moved[:_MOST_EXAMPLES]]
+        return [
+            replace(first, examples=examples, difference=self._differences.get(places)),
+            *others,
+        ]

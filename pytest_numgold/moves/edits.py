@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import combinations
 
-from pytest_numgold.edits.diff import are_linked, changed_lines, diff_lines
+from pytest_numgold.capture.value import ValueId
+from pytest_numgold.edits.diff import Diff, are_linked, changed_lines, diff_lines
 from pytest_numgold.edits.search import Culprit, Edits, MixOutcome, MixSearch
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.moved import Judgement, Place, Verdict
 from pytest_numgold.moves.blame import Blame, Findings
+from pytest_numgold.moves.definitions import Evidence
 from pytest_numgold.moves.history import Move
-from pytest_numgold.moves.verdicts import UNJUDGED, judge_all, question_on
+from pytest_numgold.moves.verdicts import STOPPED_REPEATING, UNJUDGED, judge_all, question_on
 from pytest_numgold.noise.verdict import worst
 from pytest_numgold.report import words
 from pytest_numgold.rerun.protocol import Status
@@ -19,6 +21,8 @@ from pytest_numgold.rerun.versions import WORKING_TREE, Commit, Mix, Version
 
 # Each pair of edits that may undo each other costs several runs, so no more are tried.
 _MOST_PAIRS = 20
+# Finding the hunks of a definition costs as many, and few readers get past the first screen.
+_MOST_NARROWED = 10
 
 # This gives the verdict on each value that a culprit moves.
 Judgements = dict[Move, Judgement]
@@ -27,62 +31,116 @@ Judgements = dict[Move, Judgement]
 class EditSearch:
     """This searches the edits since a commit for those that make the moves."""
 
-    def __init__(self, runs: Runs, base: Commit, moves: Sequence[Move], findings: Findings) -> None:
+    def __init__(
+        self, runs: Runs, base: Commit, evidence: Evidence | None, findings: Findings
+    ) -> None:
         self._runs = runs
         self._base = base
         self._diff = base.diff
-        self._moves = moves
+        self._evidence = evidence
         self._findings = findings
         self._judged: dict[Culprit, Judgements] = {}
         self._doubtful: set[Move] = set()
 
-    def run(self) -> set[Move]:
+    def run(self, moves: Sequence[Move]) -> set[Move]:
         """Fill the findings, and return the moves that the edits which ran don't account for.
 
         If it runs out of time, the findings have what is known by then.
         """
+        evident: dict[Culprit, Judgements] = {}
         try:
-            self._find_culprits()
-            self._runs.say(f"judging {words.count(len(self._judged), 'edit')}")
-            self._judged = self._joined(self._judge(list(self._judged), self._moves))
-            for culprit, judgements in list(self._judged.items()):
-                narrowed = self._narrowed(culprit, judgements)
-                del self._judged[culprit]
-                self._judged |= narrowed
+            evident = self._evident(moves)
+            named = {move for judgements in evident.values() for move in judgements}
+            if rest := [move for move in moves if move not in named]:
+                self._find_culprits(rest)
+                self._runs.say(f"judging {words.count(len(self._judged), 'edit')}")
+                self._judged = self._joined(self._judge(list(self._judged), rest))
+            self._judged = _merged(self._judged, evident)
+            evident = {}
+            self._narrow()
         finally:
-            self._findings.blames += [self._blame(*item) for item in self._judged.items()]
+            judged = _merged(self._judged, evident)
+            self._findings.blames += [self._blame(x, _by_id(y)) for x, y in judged.items()]
         named = {move for judgements in self._judged.values() for move in judgements}
-        self._findings.unexplained |= {move.id for move in self._moves if move not in named}
-        return self._doubtful | {x for x in self._moves if x.id in self._findings.unexplained}
+        self._findings.unexplained |= {move.id for move in moves if move not in named}
+        return self._doubtful | {x for x in moves if x.id in self._findings.unexplained}
 
-    def _find_culprits(self) -> None:
-        open_moves = list(self._moves)
-        while open_moves:
+    def blame_variation(self, moves: Sequence[Move]) -> None:
+        """Name the edit that makes a value vary, if there is just one whose own results moved."""
+        if not self._evidence:
+            return
+        self._evidence.gather(move.id.test for move in moves)
+        for move in moves:
+            if len(suspects := self._evidence.suspects(move.id.test) or ()) == 1:
+                blame = self._blame(Culprit(frozenset(suspects)), {move.id: STOPPED_REPEATING})
+                self._findings.blames.append(blame)
+
+    def _evident(self, moves: Sequence[Move]) -> dict[Culprit, Judgements]:
+        """Return the moves that need no search, since only one edit's own results moved."""
+        if not self._evidence or all(len(self._called(x)) <= 1 for x in _by_test(moves).values()):
+            return {}
+        self._evidence.gather(move.id.test for move in moves)
+        alone = {}
+        for test in _by_test(moves):
+            if len(suspects := self._evidence.suspects(test) or ()) == 1:
+                alone[test] = Request(Mix(self._base, frozenset(suspects)), test)
+        mixed = self._runs.run(alone.values())
+        evident: dict[Culprit, Judgements] = {}
+        for test, own in _by_test(x for x in moves if x.id.test in alone).items():
+            # One run shows that the edit gives all of the move, unless it can't run alone.
+            if all(move.is_same_in(move.new, mixed[alone[test]]) is not False for move in own):
+                culprit = Culprit(frozenset(self._evidence.suspects(test) or ()))
+                evident.setdefault(culprit, {}).update({x: x.judgement or UNJUDGED for x in own})
+        return evident
+
+    def _find_culprits(self, moves: list[Move]) -> None:
+        while moves:
             # The cheapest test finds edits, which may then account for the others too.
-            test = min((x.id.test for x in open_moves), key=lambda x: self._runs.tests[x].seconds)
-            own = [move for move in open_moves if move.id.test == test]
-            edits = self._candidates(own)
+            test = min((x.id.test for x in moves), key=lambda x: self._runs.tests[x].seconds)
+            own = [move for move in moves if move.id.test == test]
+            edits, before = self._candidates(own)
             name = self._runs.tests[test].test
             self._runs.say(f"trying {words.count(len(edits), 'edit')} on {name}")
             search = MixSearch(self._diff, partial(self._compare, own))
             try:
-                search.run(edits)
+                search.run(edits, before)
             finally:
                 self._judged |= {x: dict.fromkeys(own, UNJUDGED) for x in search.culprits}
             self._findings.unexplained |= {x.id for x in self._unlike_now(search.culprits, own)}
-            others = [move for move in open_moves if move.id.test != test]
-            open_moves = self._unlike_now(self._judged, others)
+            moves = self._unaccounted([move for move in moves if move.id.test != test])
 
-    def _candidates(self, moves: list[Move]) -> list[Edit]:
-        """Return the edits without the functions that a test doesn't call, if the rest suffice."""
+    def _unaccounted(self, moves: list[Move]) -> list[Move]:
+        """Return the moves that the culprits so far don't give exactly."""
+        known = frozenset[Edit]().union(*(culprit.after for culprit in self._judged))
+        # A test with another suspect needs no run to tell.
+        hopeful = [x for x in moves if known.issuperset(self._suspects(x.id.test) or ())]
+        explained = set(hopeful) - set(self._unlike_now(self._judged, hopeful))
+        return [move for move in moves if move not in explained]
+
+    def _suspects(self, test: int) -> list[Edit] | None:
+        return self._evidence.suspects(test) if self._evidence else None
+
+    def _called(self, moves: list[Move]) -> list[Edit]:
+        """Return the edits without the functions that the moves' one test doesn't call."""
         result = moves[0].new.result
         functions = result.watched.functions if result and result.watched else ()
-        likely = self._diff.without_uncalled(functions)
+        return self._diff.without_uncalled(functions)
+
+    def _candidates(self, moves: list[Move]) -> tuple[list[Edit], Edits]:
+        """Return the fewest edits that are known to give the moves, and those that they need."""
+        if suspects := self._suspects(moves[0].id.test):
+            if not self._unlike_now([Culprit(frozenset(suspects))], moves):
+                return suspects, frozenset()
+            # They may need any of the others, which then have to move nothing by themselves.
+            others = frozenset(self._diff.edits) - {*suspects, *self._diff.needs(suspects)}
+            if self._compare(moves, frozenset(), [others]) == [MixOutcome.SAME]:
+                return suspects, others
+        likely = self._called(moves)
         if not self._unlike_now([Culprit(frozenset(likely))], moves):
-            return likely
+            return likely, frozenset()
         # Another process or a compiler may run them, or else the move is only chance.
         self._doubtful.update(moves)
-        return self._diff.edits
+        return self._diff.edits, frozenset()
 
     def _plain_runs(self, mixes: Sequence[Edits], moves: Iterable[Move]) -> list[dict[int, Run]]:
         """Return the runs of the moves' tests on each mix."""
@@ -118,21 +176,35 @@ class EditSearch:
     def _judge(
         self, culprits: Sequence[Culprit], moves: Sequence[Move]
     ) -> dict[Culprit, Judgements]:
-        mixes = [edits for culprit in culprits for edits in (culprit.before, culprit.after)]
-        runs = dict(zip(mixes, self._plain_runs(mixes, moves), strict=True))
-        pairs = []
-        questions = []
-        for culprit in culprits:
-            for move in moves:
-                old, new = runs[culprit.before][move.id.test], runs[culprit.after][move.id.test]
-                if move.is_same_in(old, new) is False:
-                    pairs.append((culprit, move))
-                    after = self._version(culprit.after, move, new)
-                    questions.append(question_on(move, Mix(self._base, culprit.before), after))
+        requests = {
+            (culprit, move): [Request(Mix(self._base, x), move.id.test) for x in culprit.mixes]
+            for culprit in culprits
+            for move in moves
+            if self._may_move(culprit, move)
+        }
+        runs = self._runs.run(request for pair in requests.values() for request in pair)
         judged: dict[Culprit, Judgements] = {culprit: {} for culprit in culprits}
-        for (culprit, move), found in zip(pairs, judge_all(self._runs, questions), strict=True):
+        questions = {}
+        for (culprit, move), pair in requests.items():
+            old, new = (runs[request] for request in pair)
+            if move.is_same_in(old, new) is not False:
+                continue
+            is_whole_move = move.is_same_in(old, move.old) and move.is_same_in(new, move.new)
+            if is_whole_move and move.judgement and move.judgement.verdict is not Verdict.UNDECIDED:
+                judged[culprit][move] = move.judgement
+            else:
+                after = self._version(culprit.after, move, new)
+                questions[culprit, move] = question_on(move, pair[0].version, after)
+        answers = judge_all(self._runs, list(questions.values()))
+        for (culprit, move), found in zip(questions, answers, strict=True):
             judged[culprit][move] = found
         return judged
+
+    def _may_move(self, culprit: Culprit, move: Move) -> bool:
+        """Spare a run where a test doesn't execute a culprit, unless it was found in that test."""
+        if not self._evidence or move in self._judged.get(culprit, ()):
+            return True
+        return any(self._evidence.may_bear_on(edit, move.id.test) for edit in culprit.edits)
 
     def _version(self, edits: Edits, move: Move, run: Run) -> Version:
         """Return a mix. With every edit it is the working tree, whose probes have run already."""
@@ -163,6 +235,14 @@ class EditSearch:
                 judged = {x: y for x, y in judged.items() if x not in group} | {joint: own}
         return {culprit: own for culprit, own in judged.items() if own}
 
+    def _narrow(self) -> None:
+        """Narrow the worst culprits to their hunks."""
+        ranked = sorted(self._judged.items(), key=lambda item: worst(item[1].values()).urgency)
+        for culprit, judgements in ranked[:_MOST_NARROWED]:
+            narrowed = self._narrowed(culprit, judgements)
+            del self._judged[culprit]
+            self._judged = _merged(self._judged, narrowed)
+
     def _narrowed(self, whole: Culprit, judgements: Judgements) -> dict[Culprit, Judgements]:
         """Narrow a culprit's definitions to their hunks, as far as those run alone."""
         edits = sorted(whole.edits, key=lambda edit: (edit.file, edit.line))
@@ -180,23 +260,43 @@ class EditSearch:
             return parts
         return {whole: judgements}
 
-    def _blame(self, culprit: Culprit, judgements: Judgements) -> Blame:
+    def _blame(self, culprit: Culprit, judgements: dict[ValueId, Judgement]) -> Blame:
         edits = {*culprit.edits, *self._diff.needs(culprit.edits)} - culprit.before
         shown = [x for x in edits if not (x.is_import and x.old is None)] or edits
         # Changed code says more than the imports and the new definitions that it uses.
         ordered = sorted(shown, key=lambda x: (x.old is None, x.is_import, x.file, x.line))
-        by_id = {move.id: found for move, found in judgements.items()}
-        return Blame(tuple(map(self._place, ordered)), by_id, culprit.edits)
+        places = tuple(place_of(edit, self._diff) for edit in ordered)
+        return Blame(places, judgements, culprit.edits)
 
-    def _place(self, edit: Edit) -> Place:
-        return Place(
-            file=edit.file,
-            lines=changed_lines(edit),
-            definition=edit.definition,
-            diff=tuple(diff_lines(edit)),
-            commit=self._diff.commit_of(edit),
-            files=edit.sources,
-        )
+
+def place_of(edit: Edit, diff: Diff) -> Place:
+    return Place(
+        file=edit.file,
+        lines=changed_lines(edit),
+        definition=edit.definition,
+        diff=tuple(diff_lines(edit)),
+        commit=diff.commit_of(edit),
+        files=edit.sources,
+        is_addition=edit.old is None or edit.is_import,
+    )
+
+
+def _by_test(moves: Iterable[Move]) -> dict[int, list[Move]]:
+    found: dict[int, list[Move]] = {}
+    for move in moves:
+        found.setdefault(move.id.test, []).append(move)
+    return found
+
+
+def _by_id(judgements: Judgements) -> dict[ValueId, Judgement]:
+    return {move.id: found for move, found in judgements.items()}
+
+
+def _merged(*parts: dict[Culprit, Judgements]) -> dict[Culprit, Judgements]:
+    merged: dict[Culprit, Judgements] = {}
+    for culprit, judgements in (item for part in parts for item in part.items()):
+        merged.setdefault(culprit, {}).update(judgements)
+    return merged
 
 
 def _verdict(judgements: Judgements) -> Verdict:

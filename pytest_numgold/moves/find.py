@@ -13,6 +13,7 @@ from enum import IntEnum, auto
 from pytest_numgold.capture.value import ValueId
 from pytest_numgold.moved import Verdict
 from pytest_numgold.moves.blame import Findings
+from pytest_numgold.moves.definitions import Evidence
 from pytest_numgold.moves.edits import EditSearch
 from pytest_numgold.moves.history import History, Kind, Move
 from pytest_numgold.moves.lines import blame_lines
@@ -20,6 +21,7 @@ from pytest_numgold.moves.verdicts import UNJUDGED, judge_all, question_on
 from pytest_numgold.noise.probes import Probe, Trial
 from pytest_numgold.noise.verdict import worst
 from pytest_numgold.report import words
+from pytest_numgold.report.review import early_lines
 from pytest_numgold.rerun.runs import OutOfTimeError, Request, Run, Runs
 from pytest_numgold.rerun.versions import WORKING_TREE, Base, Commit
 from pytest_numgold.versions.interpreter import Interpreter
@@ -45,7 +47,9 @@ class Moves:
     moves: list[Move] = field(default_factory=list)
     histories: dict[int, History] = field(default_factory=dict)  # of the tests that differed
     findings: Findings = field(default_factory=Findings)
-    is_complete: bool = True  # it didn't run out of time
+    evidence: Evidence | None = None  # on the edits, in a review against a commit
+    is_complete: bool = True  # it didn't run out of time, and wasn't interrupted
+    was_interrupted: bool = False
 
 
 def find_moves(
@@ -61,6 +65,11 @@ def find_moves(
         search.run(tests)
     except OutOfTimeError:
         search.found.is_complete = False
+    except KeyboardInterrupt:
+        if not runs.watches:
+            raise
+        search.found.is_complete = False
+        search.found.was_interrupted = True
     search.conclude()
     return search.found
 
@@ -94,20 +103,21 @@ class _Comparison:
         if self.depth is Depth.BITS:
             return
         self._confirm(self._beside_variation())
+        if self.runs.watches:
+            self._say_what_moved()
         self._judge()
         # A probe that gives a third result may only have drawn other random numbers.
         self._confirm(
             x for x in self._moved() if x.judgement and x.judgement.verdict is Verdict.UNDECIDED
         )
         self._judge()
-        if self.depth is Depth.CAUSES and self._moved():
+        if self.depth is Depth.CAUSES:
             self._find_causes()
 
     def conclude(self) -> None:
         """Give each move the worst of its verdicts, and forget those that proved to be chance."""
-        moved = {move.id for move in self._moved()}
         findings = self.found.findings
-        findings.keep_only(moved)
+        findings.keep_only({move.id for move in self._seeming()})
         for move in (move for test in sorted(self._moves) for move in self._moves[test]):
             if move.kind is Kind.MOVED and self.depth > Depth.BITS:
                 judgements = [
@@ -197,11 +207,9 @@ class _Comparison:
             self._repeat(histories)
             for history in histories:
                 # A verdict stands as long as the same parts are compared.
-                known = {(x.id, x.kind, x.left_out): x for x in self._moves[history.test]}
+                known = {x.compared: x for x in self._moves[history.test]}
                 moves = self._moves_in(history)
-                self._moves[history.test] = [
-                    known.get((x.id, x.kind, x.left_out), x) for x in moves
-                ]
+                self._moves[history.test] = [known.get(x.compared, x) for x in moves]
 
     def _judge(self) -> None:
         open_moves = [move for move in self._moved() if move.judgement is None]
@@ -213,11 +221,27 @@ class _Comparison:
         for test, moves in self._moves.items():
             self._moves[test] = [judged.get(move.id, move) for move in moves]
 
+    def _say_what_moved(self) -> None:
+        """Show the first moved value of each test, since the verdicts and the search take long."""
+        moved = self._moved()
+        firsts = {move.id.test: move for move in reversed(moved)}
+        examples = (
+            (self.runs.tests[test].nodeid, firsts[test].id.name, firsts[test].example())
+            for test in sorted(firsts)
+        )
+        for line in early_lines(len(moved), len(firsts), examples):
+            self.runs.say(line)
+
     def _find_causes(self) -> None:
         moved, findings = self._moved(), self.found.findings
-        if isinstance(self.base, Interpreter):
+        if isinstance(self.base, Interpreter) and moved:
             blame_lines(self.runs, self.base, moved, findings)
-        elif isinstance(self.base, Commit):
-            doubtful = EditSearch(self.runs, self.base, moved, findings).run()
-            self._confirm(doubtful)
+        if not isinstance(self.base, Commit):
+            return
+        if self.runs.watches:
+            self.found.evidence = Evidence(self.runs, self.base)
+        search = EditSearch(self.runs, self.base, self.found.evidence, findings)
+        if moved:
+            self._confirm(search.run(moved))
             self._judge()
+        search.blame_variation([x for x in self._seeming() if x.kind is Kind.STOPPED_REPEATING])

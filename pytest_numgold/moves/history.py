@@ -3,17 +3,23 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Any
 
-from pytest_numgold.capture.parts import new_attributes, unpaired
-from pytest_numgold.capture.value import Value, ValueId
-from pytest_numgold.moved import Judgement
-from pytest_numgold.noise.gaps import are_near
+import numpy as np
+
+from pytest_numgold.capture import names
+from pytest_numgold.capture.parts import incidental_parts, unpaired
+from pytest_numgold.capture.value import Masks, Value, ValueId
+from pytest_numgold.moved import Example, Judgement
+from pytest_numgold.noise.gaps import are_near, example_of, format_of
 from pytest_numgold.rerun.runs import Run
 from pytest_numgold.values.dtypes import Array
 
 # Two random draws may be equal by chance if they hold no more numbers, of no more characters.
 _FEW_NUMBERS = 8
 _FEW_CHARACTERS = 6
+# Where fewer of an array's elements repeat, they may be random draws that agree by chance.
+_LEAST_STEADY_SHARE = 0.01
 
 
 class Kind(Enum):
@@ -23,6 +29,7 @@ class Kind(Enum):
     VARIES = auto()  # in no part that repeats
     STOPPED_REPEATING = auto()  # the same, but on the base it does, as after the loss of a seed
     ONE_SIDED = auto()  # only one of them computes it
+    ECHO = auto()  # its moved arrays are those of an earlier value, as in a variable that holds it
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +44,7 @@ class Move:
     varies_here: bool = False  # some part of it varies from run to run in the working tree
     varies_at_base: bool = False
     judgement: Judgement | None = None
+    masks: Masks = field(default_factory=dict)  # the elements that vary, in its other parts
 
     @property
     def is_unsteady(self) -> bool:
@@ -45,7 +53,30 @@ class Move:
     def value_in(self, run: Run) -> Value | None:
         """Return the value in any run, without the parts that are left out."""
         value = run.values.get(self.id.name)
-        return value and value.without(self.left_out)
+        if self.id.name == names.OUTCOME and outcome_of(run) not in self.outcomes:
+            return None  # such a mix is broken
+        return value and value.without(self.left_out, self.masks)
+
+    @property
+    def outcomes(self) -> tuple[str | None, str | None]:
+        return outcome_of(self.old), outcome_of(self.new)
+
+    @property
+    def compared(self) -> object:
+        """Return a key that is equal for two moves if they compare the same elements."""
+        masked = frozenset((path, int(mask.sum())) for path, mask in self.masks.items())
+        return self.id, self.kind, self.left_out, masked
+
+    def example(self) -> Example | None:
+        """Return an element that has moved, before any probe has run."""
+        old, new = self.value_in(self.old), self.value_in(self.new)
+        assert old and new
+        if self.id.name == names.OUTCOME:
+            return Example("", None, *map(str, self.outcomes))
+        differing = old.differing_parts(new)
+        path = next(x for x in {**old.digests, **new.digests} if x in differing)
+        old, new = (x.without(x.digests.keys() - {path}) for x in (old, new))
+        return example_of(old.arrays(old), new.arrays(old), path)
 
     def is_same_in(self, first: Run, second: Run) -> bool | None:
         """Tell whether two runs agree on the value, or return None if either lacks it."""
@@ -96,16 +127,32 @@ class History:
 
     def moves(self) -> Iterator[Move]:
         """Yield each value that doesn't have the same bits in all the runs."""
+        seen: set[tuple[str | None, str | None]] = set()
+        for move in self._moves_of_values():
+            pairs = _moved_digests(move)
+            yield replace(move, kind=Kind.ECHO) if pairs and pairs <= seen else move
+            seen |= pairs
+        # A test that needs new code says nothing of the old, and a moved value explains a failure.
+        was = outcome_of(self.olds[0])
+        is_telling = was == names.PASSED or (was == names.FAILED and not seen)
+        if is_telling and (outcome := self._move(ValueId(self.test, names.OUTCOME))):
+            yield outcome
+
+    def _moves_of_values(self) -> Iterator[Move]:
         old, new = self.olds[0], self.news[0]
         shifted = unpaired(
             _own_names(new), _own_names(old), has_failed=new.status is not old.status
         )
         for name in {**self.session.values, **new.values, **old.values}:
+            if name == names.OUTCOME:
+                continue
             value_id = ValueId(self.test, name)
             is_in_new = name in new.values or name in self.session.values
-            is_in_old = any(name in run.values for run in self.olds)
+            # Numbers where there were none are new, but their loss is a move.
+            is_in_old = any(_has_numbers(name, run) for run in self.olds)
             if name in shifted or not (is_in_new and is_in_old):
-                yield Move(value_id, Kind.ONE_SIDED, old, new)
+                if is_in_old or _has_numbers(name, new) or _has_numbers(name, self.session):
+                    yield Move(value_id, Kind.ONE_SIDED, old, new)
             elif move := self._move(value_id):
                 yield move
 
@@ -115,15 +162,32 @@ class History:
             news = [*news, self.session]
         here, at_base = _unsteady_parts(name, news), _unsteady_parts(name, self.olds)
         old, new = self.olds[0], self.news[0]
-        left_out = (
-            here | at_base | new_attributes(_watched_parts(name, new), _watched_parts(name, old))
-        )
+        masks = self._varying_elements(name, here | at_base)
+        left_out = (here | at_base) - masks.keys()
+        left_out |= incidental_parts(_watched_parts(name, new), _watched_parts(name, old))
         move = Move(value_id, Kind.MOVED, old, new, frozenset(left_out), bool(here), bool(at_base))
+        move = replace(move, masks=masks)
         if move.is_same_in(new, old) is False:
             return move
-        if here and self._has_stopped_repeating(name):
+        if here and name != names.OUTCOME and self._has_stopped_repeating(name):
             return replace(move, kind=Kind.STOPPED_REPEATING)
         return replace(move, kind=Kind.VARIES) if move.is_unsteady else None
+
+    def _varying_elements(self, name: str, paths: Iterable[str]) -> Masks:
+        """Return the elements that vary, of the watched arrays in which the others repeat."""
+        masks = {}
+        for path in paths if name != names.OUTCOME else ():
+            sides = [[_watched_floats(name, path, x) for x in y] for y in (self.news, self.olds)]
+            shapes = {None if array is None else array.shape for side in sides for array in side}
+            if None in shapes or len(shapes) > 1:
+                continue
+            mask = np.zeros(shapes.pop() or (), bool)
+            for first, *others in sides:
+                for other in others:
+                    mask |= (first != other) & ((first == first) | (other == other))
+            if mask.any() and 1 - mask.mean() >= _LEAST_STEADY_SHARE:
+                masks[path] = mask
+        return masks
 
     def _has_stopped_repeating(self, name: str) -> bool:
         """Tell whether a part that is steady on the base now varies by more than rounding."""
@@ -146,8 +210,36 @@ def _may_repeat_by_chance(arrays: Iterable[Array]) -> bool:
     return len(numbers) <= _FEW_NUMBERS and all(len(repr(x)) <= _FEW_CHARACTERS for x in numbers)
 
 
+def outcome_of(run: Run) -> str | None:
+    value = run.values.get(names.OUTCOME)
+    return value.digests[""] if value and value.load else None
+
+
 def _own_names(run: Run) -> list[str]:
     return [name for name, value in run.values.items() if not value.is_shared]
+
+
+def _has_numbers(name: str, run: Run) -> bool:
+    value = run.values.get(name)
+    return value is not None and bool(value.digests)
+
+
+def _moved_digests(move: Move) -> set[tuple[str | None, str | None]]:
+    """Return the old and the new digest of each part that has moved in a watched value."""
+    if move.kind is not Kind.MOVED:
+        return set()
+    old, new = move.value_in(move.old), move.value_in(move.new)
+    if not (old and new and old.load):
+        return set()
+    return {(old.digests.get(x), new.digests.get(x)) for x in old.differing_parts(new)}
+
+
+def _watched_floats(name: str, path: str, run: Run) -> Any:
+    value = run.values.get(name)
+    if not (value and value.load and path in value.digests):
+        return None
+    array = value.load(value.digests[path])
+    return array if array.size > 1 and format_of(array) else None
 
 
 def _watched_parts(name: str, run: Run) -> dict[str, str]:

@@ -2,21 +2,28 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from pathlib import Path
 
+from pytest_numgold.capture.listings import Listings
+from pytest_numgold.capture.names import OUTCOME
 from pytest_numgold.capture.sources import TestFiles
 from pytest_numgold.check.context import Context
-from pytest_numgold.edits.diff import changed_lines
+from pytest_numgold.compare.diagnosis.picture import drawn_difference
 from pytest_numgold.errors import BuildError, GitError, UsageError
 from pytest_numgold.git import base_label, git, merge_base, top_of
-from pytest_numgold.moved import Cause, Ground, Judgement, Review, Verdict
+from pytest_numgold.moved import Cause, MovedValues, Review
+from pytest_numgold.moves.accounting import account_for_edits
+from pytest_numgold.moves.blame import Findings
 from pytest_numgold.moves.collect import Collector, deadline_for, time_limit
 from pytest_numgold.moves.find import Depth, Moves, find_moves
 from pytest_numgold.moves.history import History, Kind, Move
+from pytest_numgold.moves.trailers import Trailers, accept_changes
+from pytest_numgold.moves.verdicts import STOPPED_REPEATING
+from pytest_numgold.noise.verdict import worst
 from pytest_numgold.report import evidence as wording
 from pytest_numgold.report import words
 from pytest_numgold.rerun.reruns import Reruns
-from pytest_numgold.rerun.runs import Runs
+from pytest_numgold.rerun.runs import OutOfTimeError, Runs
 from pytest_numgold.rerun.versions import Commit
 from pytest_numgold.results import TestRun
 from pytest_numgold.versions.interpreter import Interpreter
@@ -35,6 +42,8 @@ class Reviewer:
         self._python = python
         if context.owner.rank is not None:
             raise UsageError("--golden-review can't start a rank's base: run it without a launcher")
+        self._trailers: Trailers | None = None
+        self._imported: dict[Path, bool] = {}
         label = python.label if python else self._find_commit(str(context.settings.review))
         self._review = Review(base=label)
 
@@ -46,29 +55,65 @@ class Reviewer:
             raise UsageError(f"--golden-review needs a git repository ({error})") from None
         self._commit = merge_base(self._top, revision, "--golden-review")
         known = git(self._top, "ls-files", "-zco", "--exclude-standard").split("\0")
-        sources = (x for x in known if x.endswith(".py") or is_compiled_source(x))
-        if all(self._is_test(file) for file in sources):
+        self._sources = sources = [x for x in known if x.endswith(".py") or is_compiled_source(x)]
+        if all(self._files.is_loaded(self._path_of(file)) for file in sources):
             raise UsageError(
                 f"--golden-review found no project code in {self._top}, only tests. It runs the "
                 "tests as they are on both versions, so move the code to a module of its own."
             )
+        self._trailers = Trailers.since(self._top, self._commit)
         return base_label(revision, self._commit)
 
-    def _is_test(self, file: str) -> bool:
+    def _path_of(self, file: str) -> Path:
         root = self._context.root  # which may be reached through a link
         path = self._top / file
         if path.is_relative_to(root.resolve()):
-            path = root / path.relative_to(root.resolve())
-        return path in self._files
+            return root / path.relative_to(root.resolve())
+        return path
 
-    def run(self, reruns: Reruns, collector: Collector) -> Review:
-        """Give the collector what moved, and return the counts of all the rest."""
+    def _is_test(self, file: str) -> bool:
+        """Tell whether the base gets a file as the working tree has it."""
+        path = self._path_of(file)
+        if self._files.is_loaded(path):
+            return True
+        folder = self._files.folder_of(path)
+        return folder is not None and not (path.suffix == ".py" and self._is_imported(folder))
+
+    def _is_imported(self, folder: Path) -> bool:
+        """Tell whether the project's own code imports from a folder of tests."""
+        if folder not in self._imported:
+            statement = rf"^\s*(from [\w.]*\b{folder.name}\b[\w.]* import|"
+            statement += rf"import [\w.]*\b{folder.name}\b|from [\w.]+ import {folder.name}\b)"
+            paths = (self._path_of(file) for file in self._sources if file.endswith(".py"))
+            self._imported[folder] = any(
+                re.search(statement.encode(), path.read_bytes(), re.MULTILINE)
+                for path in paths
+                if path.is_relative_to(folder.parent) and path.is_file() and path not in self._files
+            )
+        return self._imported[folder]
+
+    def run(self, reruns: Reruns, collector: Collector) -> MovedValues:
+        """Review the session, and return that with all else that the collector has."""
+        try:
+            self._compare(reruns, collector)
+        except OutOfTimeError:
+            self._review.is_complete = False
+        except KeyboardInterrupt:
+            self._review.is_complete = False
+            self._review.was_interrupted = True
+        if not (self._review.is_complete or self._review.was_interrupted):
+            collector.note(wording.out_of_time_text(time_limit(reruns.ledger.in_order())))
+        found = collector.result(self._review)
+        accept_changes(found, self._trailers)
+        return found
+
+    def _compare(self, reruns: Reruns, collector: Collector) -> None:
         review = self._review
         watched = [run for run in reruns.ledger.in_order() if run.watched]
         self._count_gaps(watched)
         review.staleness = reruns.ledger.staleness
-        if not any(run.watched and run.watched.listings for run in watched):
-            return review
+        if not watched:
+            return
         for run in watched:
             if run.watched and not run.watched.examples:
                 self._files.add(self._context.root / run.file)
@@ -79,19 +124,31 @@ class Reviewer:
         except (GitError, BuildError) as error:
             for line in f"The base can't run: {error}".splitlines():
                 collector.note(line)
-            return review
+            return
         runs = Runs(reruns, watches=True, deadline=deadline_for(watched))
-        tests = [x for x, run in enumerate(runs.tests) if run.watched and run.has_run]
+        tests = [test for test, run in enumerate(runs.tests) if run.watched]
         runs.say(f"running {words.count(len(tests), 'test')} at {review.base}")
         found = find_moves(runs, base, tests, Depth.CAUSES)
-        collector.add_findings(found.findings, review.base, is_python=self._python is not None)
-        if not found.is_complete:
-            review.is_complete = False
-            collector.note(wording.out_of_time_text(time_limit(watched)))
-        self._count(runs, tests, found, collector)
-        if isinstance(base, Commit):
-            self._count_quiet_edits(base, watched, found)
-        return review
+        review.is_complete, review.was_interrupted = found.is_complete, found.was_interrupted
+        self._count(runs, found, collector)
+        try:
+            if isinstance(base, Commit) and found.is_complete:
+                review.other_edits = account_for_edits(base.diff, found)
+        finally:
+            self._draw(found.findings)
+            collector.add_findings(found.findings, review.base, is_python=self._python is not None)
+
+    def _draw(self, findings: Findings) -> None:
+        """Give each edit a picture of its worst move, if a page is to show it."""
+        settings, staging = self._context.settings, self._context.staging
+        if not (settings.report and settings.report.suffix.lower().startswith(".htm") and staging):
+            return
+        for place, blame in enumerate(findings.blames):
+            found = worst(blame.judgements.values())
+            if len(found.digests) == 2 and found.example and found.example.index:
+                old, new = map(Listings(staging).array, found.digests)
+                difference = drawn_difference(new, old, settings.defaults)
+                findings.blames[place] = blame._replace(difference=difference)
 
     def _count_gaps(self, tests: list[TestRun]) -> None:
         unreadable = Counter[str]()
@@ -102,12 +159,15 @@ class Reviewer:
                 self._review.left_out.setdefault(text, []).append(run.nodeid)
         self._review.unreadable = dict(unreadable.most_common())
 
-    def _count(self, runs: Runs, tests: Sequence[int], found: Moves, collector: Collector) -> None:
+    def _count(self, runs: Runs, found: Moves, collector: Collector) -> None:
         review = self._review
         listed = {move.id for move in found.moves}
         for test in found.compared:
             # The values of most tests are read only here, so they aren't kept.
-            review.same += sum((test, name) not in listed for name in runs.session(test).read())
+            values = runs.session(test).read().items()
+            same = (x for name, x in values if name != OUTCOME and (test, name) not in listed)
+            # A test sees most values several times: as a result, in a variable and in an assertion.
+            review.same += len({tuple(value.digests.values()) for value in same} - {()})
         for history in found.histories.values():
             if (old := history.olds[0]).has_stopped(history.session):
                 # Without its path, which is another in each checkout.
@@ -124,12 +184,14 @@ class Reviewer:
         judgement = move.judgement
         cause = Cause.LIBRARIES if self._python else Cause.CODE
         if move.kind is Kind.STOPPED_REPEATING:
-            judgement = Judgement(Verdict.UNDECIDED, Ground.STOPPED_REPEATING)
+            judgement = STOPPED_REPEATING
             cause = Cause.VARIATION
         if judgement:
             collector.add_judged(move.id, cause, judgement, base=review.base, is_reviewed=True)
             review.verdicts[judgement.verdict] = review.verdicts.get(judgement.verdict, 0) + 1
             review.partly_unrepeatable += move.kind is Kind.MOVED and move.is_unsteady
+        elif move.kind is Kind.ECHO or move.id.name == OUTCOME:
+            return
         elif move.kind is Kind.ONE_SIDED:
             review.on_one_side += not move.old.has_stopped(history.session)
         elif all((value := move.value_in(run)) and value.digests for run in (move.old, move.new)):
@@ -137,14 +199,3 @@ class Reviewer:
             review.partly_unrepeatable += 1
         else:
             review.unrepeatable += 1
-
-    def _count_quiet_edits(self, base: Commit, tests: list[TestRun], found: Moves) -> None:
-        review, diff = self._review, base.diff
-        guilty = [edit.whole or edit for blame in found.findings.blames for edit in blame.edits]
-        named = {*guilty, *diff.needs(guilty)}
-        others = [edit for edit in diff.edits if edit not in named]
-        functions = (x for run in tests if run.watched for x in run.watched.functions)
-        unexecuted = diff.unexecuted(others, functions)
-        review.unexecuted_edits = [f"{x.file}:{changed_lines(x)[0]}" for x in unexecuted]
-        if review.has_compared:
-            review.quiet_edits = len(others) - len(unexecuted)

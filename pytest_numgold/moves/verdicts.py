@@ -1,14 +1,17 @@
 """This module runs the probes that a verdict needs, and no more of them than it needs."""
 
+import math
 from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_numgold.moved import Ground, Judgement, Verdict
-from pytest_numgold.moves.history import Move
+from pytest_numgold.capture.names import OUTCOME
+from pytest_numgold.capture.value import Masks
+from pytest_numgold.moved import Example, Ground, Judgement, Verdict
+from pytest_numgold.moves.history import Move, outcome_of
 from pytest_numgold.noise import verdict
-from pytest_numgold.noise.gaps import Arrays, moved_paths, scale_of
+from pytest_numgold.noise.gaps import Arrays, example_of, moved_paths, scale_of
 from pytest_numgold.noise.probes import DIRECTED, Probe, Trial, trials_for, unreached_by_all
 from pytest_numgold.noise.verdict import Side
 from pytest_numgold.rerun.runs import Request, Run, Runs
@@ -16,6 +19,7 @@ from pytest_numgold.rerun.versions import Version
 from pytest_numgold.values.text import is_spelling
 
 UNJUDGED = Judgement(Verdict.UNDECIDED, Ground.UNFINISHED)
+STOPPED_REPEATING = Judgement(Verdict.UNDECIDED, Ground.STOPPED_REPEATING)
 
 # float64 has an eps of 2e-16, so a move beyond this share may be the rounding of a narrower type.
 _NARROW_MOVE = 1e-12
@@ -39,6 +43,7 @@ class Question(NamedTuple):
     new: Operand
     left_out: frozenset[str] = frozenset()
     shared: frozenset[str] = frozenset()  # the inputs that a run in float64 leaves rounded
+    masks: Masks | None = None
 
     @property
     def is_live(self) -> bool:
@@ -48,7 +53,7 @@ class Question(NamedTuple):
 
 def question_on(move: Move, old: Version, new: Version) -> Question:
     test, name = move.id
-    return Question(test, Operand(old, name), Operand(new, name), move.left_out)
+    return Question(test, Operand(old, name), Operand(new, name), move.left_out, masks=move.masks)
 
 
 def judge_all(runs: Runs, questions: Sequence[Question]) -> list[Judgement]:
@@ -91,6 +96,18 @@ class Inquiry:
         plain = [self._run(version, Trial()) for version, _ in self._operands]
         if not all(run.find(x.name) for run, x in zip(plain, self._operands, strict=True)):
             return Judgement(Verdict.UNDECIDED, Ground.NO_PROBE)
+        if self._runs.watches and self._question.old.name == OUTCOME:
+            example = Example("", None, *(str(outcome_of(run)) for run in plain))
+            return Judgement(Verdict.CHANGED, Ground.OUTCOME, move=math.inf, example=example)
+        found = yield from self._on_numbers(plain)
+        found = replace(found, example=example_of(*self._plain_arrays(), found.path, found.move))
+        values = (run.find(x.name) for run, x in zip(plain, self._operands, strict=True))
+        digests = [
+            x.digests[found.path] for x in values if x and x.load and found.path in x.digests
+        ]
+        return replace(found, digests=tuple(digests))
+
+    def _on_numbers(self, plain: Sequence[Run]) -> Generator[set[Trial], None, Judgement]:
         found, dtypes = self._by_form()
         if found:
             return found
@@ -180,7 +197,7 @@ class Inquiry:
         def arrays(run: Run, name: str) -> Arrays:
             value = run.find(name)
             assert value is not None
-            return value.without(left_out).arrays(like)
+            return value.without(left_out, self._question.masks).arrays(like)
 
         def side(version: Version, name: str) -> Side:
             runs = self._complete_runs(version, name, trials)

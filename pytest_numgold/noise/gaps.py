@@ -7,6 +7,7 @@ import numpy as np
 
 from pytest_numgold.compare.diagnosis.causes import coarsest_fit
 from pytest_numgold.compare.rounding import looks_like_rounding
+from pytest_numgold.moved import Example
 from pytest_numgold.noise.measure import Scale, norm
 from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name, float_format
 
@@ -120,3 +121,47 @@ def size_ranges(old: Array, new: Array) -> list[Array]:
     moved = np.unique(ranges[np.isfinite(ranges) & (gaps_between(new, old) > 0)])
     masks = [ranges == each for each in moved]
     return [np.ones(old.size, bool), *(mask for mask in masks if not mask.all())]
+
+
+def example_of(old: Arrays, new: Arrays, path: str, move: float = math.inf) -> Example | None:
+    """Return the element of one array that moved most, in the range of sizes that moved so far."""
+    first, second = old.get(path), new.get(path)
+    if first is None and second is None:
+        return None
+    if first is None or second is None or first.shape != second.shape:
+        return Example(path, None, _form(first), _form(second))
+    if has_form_of(first, second):
+        before, after = flat_numbers(first, second)
+        ranges = size_ranges(before, after) if math.isfinite(move) else [np.ones(first.size, bool)]
+        part = min(ranges, key=lambda x: abs(relative_move(before[x], after[x]) - move))
+        gaps = np.where(part, gaps_between(after, before), 0)
+    else:
+        pairs = zip(first.ravel().tolist(), second.ravel().tolist(), strict=True)
+        gaps = np.array([a != b for a, b in pairs])
+    if not gaps.any():
+        return (
+            None
+            if first.dtype == second.dtype
+            else Example(path, None, _form(first), _form(second))
+        )
+    index = tuple(map(int, np.unravel_index(gaps.argmax(), first.shape)))
+    return Example(path, index, _shown(first[index]), _shown(second[index]))
+
+
+def _form(array: Array | None) -> str:
+    if array is None:
+        return "absent"
+    if array.shape == ():
+        return str(array[()])
+    return f"{'text' if array.dtype.kind == 'O' else dtype_name(array.dtype)}{list(array.shape)}"
+
+
+def _shown(element: object) -> float | str:
+    """Return a finite real number by its shortest digits, and anything else as text."""
+    if isinstance(element, np.integer):
+        return int(element)
+    text = str(element)
+    is_float = isinstance(element, np.generic) and float_format(dtype_name(element.dtype))
+    if is_float and not isinstance(element, np.complexfloating) and math.isfinite(float(text)):
+        return float(text)
+    return text

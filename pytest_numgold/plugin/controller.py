@@ -191,10 +191,11 @@ class Controller(Session):
         collector = Collector(self.ledger.in_order())
         if self.settings.explain:
             self.explained = Explainer(self.reruns(), self.base, collector).run()
-        review = reviewer.run(self.reruns(), collector) if reviewer else None
-        self.moved = collector.result(review)
-        if review:
+        self.moved = reviewer.run(self.reruns(), collector) if reviewer else collector.result(None)
+        if review := self.moved.review:
             session.testsfailed += review.has_failed(strict=self.settings.strict)
+            if review.was_interrupted:
+                raise KeyboardInterrupt
 
     def _commit(self) -> None:
         if not (self.writer and self.settings.commits):

@@ -3,10 +3,10 @@
 import ast
 import copy
 import linecache
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import pytest
@@ -24,26 +24,45 @@ from _pytest.runner import runtestprotocol
 
 from pytest_numgold.runtime.imports import Author, author_of
 
+_Change = Callable[[ast.Module], None]
 
-def rewrite_tests_with(change: Callable[[ast.Module], None]) -> None:
-    """Have pytest apply `change` to the project's test modules, for the rest of this process."""
+
+@contextmanager
+def rewriting_tests(
+    tag: str, *, before: _Change | None = None, after: _Change | None = None
+) -> Iterator[None]:
+    """Change the project's test modules, before or after pytest rewrites their assertions.
+
+    Their bytecode is cached under `tag`, so that no plain run takes it.
+    """
     private: Any = rewrite
-    read_cached = private._read_pyc
-    rewrite_asserts = private.rewrite_asserts
+    usual = private._read_pyc, private._write_pyc, private.rewrite_asserts
+    read, write, rewrite_asserts = usual
 
-    def read_unless_own(source: Path, *rest: Any) -> Any:
-        if author_of(str(source)) is Author.PROJECT:
-            return None
-        return read_cached(source, *rest)
+    def tagged(source: object, cached: Path) -> Path:
+        is_own = author_of(str(source)) is Author.PROJECT
+        return cached.with_suffix(f".{tag}.pyc") if is_own else cached
+
+    def read_tagged(source: Path, cached: Path, *rest: Any) -> Any:
+        return read(source, tagged(source, cached), *rest)
+
+    def write_tagged(state: Any, code: CodeType, status: Any, cached: Path) -> Any:
+        return write(state, code, status, tagged(code.co_filename, cached))
 
     def rewrite_changed(module: ast.Module, text: bytes, path: str, *rest: Any) -> None:
-        if author_of(path) is Author.PROJECT:
-            change(module)
+        is_own = author_of(path) is Author.PROJECT
+        if is_own and before:
+            before(module)
         rewrite_asserts(module, text, path, *rest)
+        if is_own and after:
+            after(module)
 
-    private._read_pyc = read_unless_own
+    private._read_pyc, private._write_pyc = read_tagged, write_tagged
     private.rewrite_asserts = rewrite_changed
-    sys.dont_write_bytecode = True  # or the next plain run would forgive too
+    try:
+        yield
+    finally:
+        private._read_pyc, private._write_pyc, private.rewrite_asserts = usual
 
 
 def ini_value(config: pytest.Config, name: str) -> Any:

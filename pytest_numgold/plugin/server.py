@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Generator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cache
 from io import StringIO
 from pathlib import Path
@@ -75,10 +75,12 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
             run_in_copy(*job.stands_for)
         sys.path[:] = job.import_path
         arguments = job.arguments
-        if job.forgives:
-            internals.rewrite_tests_with(forgive_assertions)
-            arguments = ["--assert=rewrite", *arguments]
-        with job.instrument or nullcontext():
+        with ExitStack() as stack:
+            if job.forgives:
+                stack.enter_context(internals.rewriting_tests("probe", before=forgive_assertions))
+                sys.dont_write_bytecode = True  # it may hold constants that a probe has rounded
+                arguments = ["--assert=rewrite", *arguments]
+            stack.enter_context(job.instrument or nullcontext())
             status = pytest.main(arguments, plugins=[Server(job, incoming, outgoing)])
     except BaseException:  # noqa: BLE001
         traceback.print_exc()

@@ -5,21 +5,27 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_numgold.capture import names
 from pytest_numgold.capture.imports import forgiving_imports
 from pytest_numgold.capture.listings import Listings
-from pytest_numgold.capture.parts import named_like
+from pytest_numgold.capture.printed import Printed
 from pytest_numgold.capture.sources import Side, TestFiles
 from pytest_numgold.check import current
 from pytest_numgold.check.context import Context, Role
+from pytest_numgold.errors import GitError, UsageError
+from pytest_numgold.git import changed_files, merge_base, top_of
 from pytest_numgold.plugin import internals
+from pytest_numgold.plugin.operands import report_operands
 from pytest_numgold.plugin.standby import GENERATORS
 from pytest_numgold.rerun.protocol import Replay
 from pytest_numgold.results import Watched
@@ -29,11 +35,14 @@ from pytest_numgold.versions.project import own_code
 from pytest_numgold.versions.site import sitecustomize
 
 if TYPE_CHECKING:
+    from pytest_numgold.capture.recorder import Recorder
     from pytest_numgold.capture.watcher import Watcher
 
 # In a child: what the parent saw of this test, and whether to keep its arrays.
 REPLAY = pytest.StashKey[Replay]()
 _OWN = ""  # in place of a fixture's name, for the test itself
+_IN_SESSION = Replay(None, "digests")
+_real_path = cache(os.path.realpath)
 
 
 def files_of_tests(config: pytest.Config, root: Path) -> TestFiles:
@@ -64,8 +73,15 @@ class Watching:
         self._values: dict[str, str] = {}
         self._states: dict[str, str] = {}
         self._ended: list[Watcher] = []
-        self._functions: set[tuple[str, int]] = set()
+        self._outcome = names.PASSED
+        # The session reads the public values of each edited module once, after it has loaded.
+        self._edited: set[str] = set()
+        self._read_modules: set[str] = set()
         self._module_count = 0
+        if context.settings.review:
+            stack = ExitStack()
+            stack.enter_context(internals.rewriting_tests("review", after=report_operands))
+            config.add_cleanup(stack.close)
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         """Let each module draw what it drew in the parent, although a child imports fewer."""
@@ -89,6 +105,8 @@ class Watching:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._generators.unseed()
+        if not self._is_child:
+            self._edited = _edited_files(self._context)
         for item in session.items:
             if not _is_in_docstring(item):
                 self._files.add(item.path)
@@ -96,8 +114,8 @@ class Watching:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: Any) -> Generator[None]:
         self._item = item if not self._is_child or REPLAY in item.stash else None
-        self._watcher, self._ended = None, []
-        original, _ = item.stash.get(REPLAY, (None, False))
+        self._watcher, self._ended, self._outcome = None, [], names.PASSED
+        original = item.stash.get(REPLAY, _IN_SESSION).original
         if original and _is_in_docstring(item):
             item.dtest.examples = original.examples
         return (yield)
@@ -111,7 +129,7 @@ class Watching:
         is_shared = request.scope != "function"
         watcher = self._begin(fixturedef.argname) if is_shared else self._own_watcher()
         try:
-            with watcher.watching():
+            with watcher.watching() if self._replay.keeps != "nothing" else nullcontext():
                 return (yield)
         finally:
             if is_shared:
@@ -122,11 +140,28 @@ class Watching:
         if self._item is None:
             return (yield)
         watcher = self._own_watcher()
+        recorder = watcher.recorder
+        if self._replay.keeps == "nothing":
+            return (yield)
         if hasattr(getattr(item, "obj", None), "hypothesis"):
-            watcher.left_out["its values, since Hypothesis draws other inputs in each run"] = None
+            recorder.left_out["its values, since Hypothesis draws other inputs in each run"] = None
             return (yield)
-        with watcher.watching():
-            return (yield)
+        printed = Printed()
+        try:
+            with printed.listening(), watcher.watching(getattr(item, "originalname", "")):
+                return (yield)
+        finally:
+            recorder.add_printed(printed)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Note how the test ended, or the first of its subtests that didn't pass."""
+        report = yield  # only after which a case of unittest has its error
+        if call.excinfo and call.when != "teardown" and self._outcome == names.PASSED:
+            self._outcome = _outcome_of(call.excinfo)
+        return report
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: Any) -> Generator[None]:
@@ -134,62 +169,113 @@ class Watching:
             return (yield)
         finally:
             if self._item and current.running:
-                self._end(_OWN, self._own_watcher())
-                current.running.watched = self._result(item)
+                watcher = self._own_watcher()
+                modules = self._add_modules(watcher.recorder)
+                watcher.recorder.add_outcome(self._outcome)
+                self._end(_OWN, watcher)
+                current.running.watched = self._result(item, modules)
             self._item = self._watcher = None
+
+    @property
+    def _replay(self) -> Replay:
+        assert self._item is not None
+        return self._item.stash.get(REPLAY, _IN_SESSION)
 
     def _own_watcher(self) -> Watcher:
         """Return the test's watcher, which begins after the fixtures that tests share."""
         if self._watcher is None:
             self._watcher = self._begin(_OWN)
             if current.running:
-                current.running.on_golden = self._watcher.add_golden
+                current.running.on_golden = self._watcher.recorder.add_golden
         return self._watcher
 
     def _begin(self, owner: str) -> Watcher:
+        from pytest_numgold.capture.recorder import Recorder
         from pytest_numgold.capture.watcher import Watcher
 
         assert self._item is not None
-        original, keep_arrays = self._item.stash.get(REPLAY, (None, False))
+        original, keeps = self._replay
         if original is None:
             self._states[owner] = self._listings.put(generator_states())
         elif states := self._listings.get(original.generators.get(owner, "none")):
             self._generators.restore(states)
         file = str(self._item.path) if owner == _OWN else ""
-        return Watcher(file, self._side_of, self._listings, keep_arrays=keep_arrays)
+        return Watcher(file, self._side_of, Recorder(self._listings, keep_arrays=keeps == "arrays"))
 
     def _end(self, owner: str, watcher: Watcher) -> None:
+        from pytest_numgold.capture.parts import named_like
+
         self._ended.append(watcher)
         self._values.pop(owner, None)
-        assert self._item is not None
-        listing, (original, _) = watcher.listing, self._item.stash.get(REPLAY, (None, False))
+        listing, original = watcher.recorder.finish(), self._replay.original
         if original and owner in original.listings:
             listing = named_like(listing, self._listings.listing(original.listings[owner]))
         if listing:
             self._values[owner] = self._listings.put_listing(listing)
 
-    def _result(self, item: Any) -> Watched:
+    def _add_modules(self, recorder: Recorder) -> Sequence[tuple[str, str]]:
+        """Add the public values of the edited modules that fall to this test, and return those."""
+        original, keeps = self._replay
+        modules = original.modules if original else self._new_modules()
+        of_project = [x for x, file in modules if not self._files.is_loaded(Path(file))]
+        for name in of_project if keeps != "nothing" else ():
+            # This process may not have imported it, and the base may lack it.
+            with suppress(Exception, pytest.skip.Exception):
+                recorder.add_module(import_module(name))
+        return modules
+
+    def _new_modules(self) -> Sequence[tuple[str, str]]:
+        if not self._edited or self._module_count == len(sys.modules):
+            return ()
+        self._module_count = len(sys.modules)
+        found = {}
+        for module in (x for x in list(sys.modules.values()) if issubclass(type(x), ModuleType)):
+            variables = object.__getattribute__(module, "__dict__")  # which loads no lazy one
+            name, file = variables.get("__name__"), variables.get("__file__")
+            if type(file) is str and name not in self._read_modules:
+                self._read_modules.add(name)
+                if self._is_edited(file) and self._side_of(file) is not Side.OTHER:
+                    found[name] = self._source_of(file)
+        return tuple(sorted(found.items()))
+
+    def _is_edited(self, file: str) -> bool:
+        return _real_path(self._source_of(file)) in self._edited
+
+    def _result(self, item: Any, modules: Sequence[tuple[str, str]]) -> Watched:
         owners = [_OWN, *internals.fixtures_used(item)]
-        functions = self._new_modules().union(*(x.functions for x in self._ended))
-        if not self._is_child:  # whose parent has to know what each test calls
-            functions -= self._functions
-            self._functions |= functions
+        functions = set[tuple[str, int]]().union(*(x.functions for x in self._ended))
+        if not self._is_child:
+            functions = {x for x in functions if self._edited and self._is_edited(x[0])}
+        recorders = [watcher.recorder for watcher in self._ended]
         return Watched(
             listings={x: self._values[x] for x in owners if x in self._values},
             generators={x: self._states[x] for x in owners if x in self._states},
             examples=item.dtest.examples if _is_in_docstring(item) else (),
             functions=tuple((self._source_of(file), line) for file, line in functions),
-            unreadable=tuple(sum((x.unreadable for x in self._ended), Counter()).items()),
-            left_out=tuple(text for watcher in self._ended for text in watcher.left_out),
+            modules=modules,
+            has_compiled=any(watcher.has_compiled for watcher in self._ended),
+            unreadable=tuple(sum((x.unreadable for x in recorders), Counter()).items()),
+            left_out=tuple(text for recorder in recorders for text in recorder.left_out),
         )
 
-    def _new_modules(self) -> set[tuple[str, int]]:
-        if self._is_child or self._module_count == len(sys.modules):
-            return set()
-        self._module_count = len(sys.modules)
-        modules = (x for x in list(sys.modules.values()) if type(x) is ModuleType)
-        files = (vars(module).get("__file__") or "<" for module in modules)
-        return {(file, 0) for file in files if self._side_of(file) is not Side.OTHER}
+
+def _edited_files(context: Context) -> set[str]:
+    """Return the Python files that differ from the base's. Against another Python, none does."""
+    with suppress(GitError, UsageError):
+        top = top_of(context.root)
+        commit = merge_base(top, str(context.settings.review), "")
+        return {str(top / file) for file in changed_files(top, commit) if file.endswith(".py")}
+    return set()
+
+
+def _outcome_of(error: pytest.ExceptionInfo[BaseException]) -> str:
+    if isinstance(error.value, pytest.skip.Exception):
+        return names.SKIPPED
+    # Where pytest itself misses an error or a warning, no number is at fault.
+    module = str(error.traceback[-1].frame.f_globals.get("__name__")) if error.traceback else ""
+    if isinstance(error.value, AssertionError) and not module.startswith("_pytest."):
+        return names.FAILED
+    return names.RAISED
 
 
 def _is_in_docstring(item: pytest.Item) -> bool:

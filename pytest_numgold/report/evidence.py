@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pytest_numgold.environment.matching import Drift
-from pytest_numgold.moved import Ground, Judgement, Unreached, Verdict
+from pytest_numgold.moved import Example, Ground, Judgement, MovedValue, Unreached, Verdict
 from pytest_numgold.report import words
 
 REPORT_FORM = (
@@ -20,6 +20,7 @@ SHALLOW_CLONE = (
 )
 
 _LONGEST_DRIFT = 300  # characters, which is about five fields
+_LONGEST_ELEMENT = 60
 _PLACES = {
     Unreached.IMPORTS: "what its modules compute on import",
     Unreached.PROGRAMS: "the programs that it starts",
@@ -36,6 +37,8 @@ _WITHOUT_FIGURES = {
     Ground.NO_PROBE: "no probe got as far as the value, so its noise is unknown",
     Ground.NAMES: "it has other keys or labels, but the same numbers",
     Ground.STOPPED_REPEATING: "it differs from run to run, but repeats on the base",
+    Ground.OUTCOME: "the test ends in another way",
+    Ground.UNCOMPARED: "only tests that can't run on the base reach it, so it wasn't compared",
     Ground.UNFINISHED: "the search ended before its verdict",
 }
 _DOUBTS = {
@@ -54,8 +57,8 @@ def evidence(found: Judgement) -> str:
         return _WITHOUT_FIGURES[found.ground].format(label)
     if found.ground is Ground.DTYPE:
         return f"{label} was {found.dtypes[0]} and is {found.dtypes[1]}"
-    text = f"{label} moved by {found.move:.1e}"
-    errors = f"was {found.before:.1e} and is {found.after:.1e}"
+    text = f"{label} moved by {found.move:.1e} of its size"
+    errors = f"was {found.before:.1e} of that size and is {found.after:.1e}"
     if found.ground is Ground.LAST_BITS:
         return f"{text}, in its last bits only"
     if found.ground is Ground.INTEGERS:
@@ -72,6 +75,13 @@ def evidence(found: Judgement) -> str:
     elif found.verdict is Verdict.CHANGED:
         text += ", and rounding doesn't move it at all"
     return text + _DOUBTS.get(found.ground, "")
+
+
+def example_text(example: Example | MovedValue) -> str:
+    """Return the old and the new value of the element that moved most."""
+    place = example.path + (words.index(tuple(example.index)) if example.index else "")
+    old, new = (words.clipped(str(x), _LONGEST_ELEMENT) for x in (example.old, example.new))
+    return f"{place or 'it'} was {old} and is {new}"
 
 
 def tolerance_text(tol: float, floor: float | None) -> str:

@@ -14,10 +14,12 @@ from pytest_numgold.report import (
     failure,
     model,
     moves,
+    review,
     summary,
     words,
 )
 from pytest_numgold.report.differences import array_lines, point_name
+from pytest_numgold.report.evidence import example_text
 from pytest_numgold.report.model import Report, natural, test_label
 from pytest_numgold.report.notices import notices_by_test
 from pytest_numgold.results import TestRun
@@ -56,6 +58,8 @@ def html_report(report: Report) -> bytes:
     templates.globals.update(
         array_lines=array_lines,
         moves=moves,
+        review=review,
+        example_text=example_text,
         changes=changes,
         charts=charts,
         failure=failure,

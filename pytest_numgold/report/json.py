@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from pytest_numgold.environment.fields import Environment, environment_id
+from pytest_numgold.moved import State
 from pytest_numgold.report.model import Report, environment_changes
 from pytest_numgold.results import GoldenRevision
 
@@ -39,7 +40,15 @@ def json_report(content: Report) -> bytes:
         if review := moved.review:
             has_passed = not review.has_failed(strict=content.is_strict)
             counts = msgspec.structs.asdict(review)
-            report["review"] = counts | {"notes": moved.notes, "passed": has_passed}
+            others = review.other_edits
+            report["review"] = counts | {
+                "quiet_edits": sum(x.state in (State.SAME, State.INTERNAL) for x in others),
+                "unexecuted_edits": [
+                    f"{x.file}:{x.lines[0]}" for x in others if x.state is State.NOT_RUN
+                ],
+                "notes": moved.notes,
+                "passed": has_passed,
+            }
     return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
 
 

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_numgold.moved import MovedValues
-from pytest_numgold.report import moves, words
+from pytest_numgold.moved import MovedValues, Verdict
+from pytest_numgold.report import moves, review, words
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
+from pytest_numgold.report.evidence import example_text
 from pytest_numgold.report.model import (
     Report,
     environment_changes,
@@ -22,6 +23,14 @@ _MOST_CHARACTERS = 60_000
 # No one table or cell may use up that room.
 _MOST_ROWS = 20
 _LONGEST_CELL = 400
+_MOST_NOTES = 50
+
+_HEADINGS = {
+    Verdict.CHANGED: "Changed results",
+    Verdict.LESS_ACCURATE: "Less accurate results",
+    Verdict.UNDECIDED: "Results that may have changed",
+    Verdict.ROUNDING: "Results that differ only by rounding",
+}
 
 
 def markdown_report(report: Report) -> str:
@@ -88,20 +97,57 @@ def _blocks(report: Report) -> Iterator[str]:
 def _move_blocks(found: MovedValues, *, strict: bool) -> Iterator[str]:
     """Yield what moved. The edits come last, since they may not all fit."""
     if found.review:
-        yield _text(moves.headline(found.review))
+        yield _text(review.headline(found.review))
     yield from (f"**{_text(line)}**" for line in moves.conclusion(found, strict=strict))
-    yield "\n".join(
-        f"{'  ' * line.startswith(' ')}- {_text(line.strip())}" for line in moves.remarks(found)
-    )
+    if found.review:
+        yield _fenced(review.trailer_lines(found.review, strict=strict))
+        yield from _release_notes(found)
+        yield _bullets(review.other_edit_lines(found.review))
+    yield _bullets(moves.remarks(found))
     rows = ([_text(moves.move_line(move))] for move in moves.unnamed_moves(found))
     yield _table(["Moved, and no cause was found"], rows)
     explained = moves.explained_moves(found)
     rows = ([_text(moves.move_label(x)), _text(moves.move_text(x))] for x in explained)
     yield _table(["Value", "Why it failed"], rows)
-    for group in moves.edit_groups(found):
-        lines = "\n".join(moves.group_lines(group))
-        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", lines)))
-        yield f"**Edit** {_text(moves.edit_heading(group))}\n\n{fence}diff\n{lines}\n{fence}"
+    for group in found.groups:
+        yield f"**Edit** {_text(moves.edit_heading(group))}"
+        yield _fenced(list(moves.group_lines(group)), "diff")
+
+
+def _release_notes(found: MovedValues) -> Iterator[str]:
+    """Yield a list of the edits for each verdict, which says what the project's users see."""
+    for verdict, heading in _HEADINGS.items():
+        groups = [group for group in found.groups if group[0].verdict is verdict]
+        if not groups:
+            continue
+        notes = [f"- {_release_note(group)}" for group in groups[:_MOST_NOTES]]
+        if rest := groups[_MOST_NOTES:]:
+            notes.append(f"- And {len(rest):,} more.")
+        yield "\n".join([f"### {heading}", "", *notes])
+
+
+def _release_note(group: moves.Group) -> str:
+    edit = group[0]
+    text = f"{_text(edit.definition)} in " if edit.definition else ""
+    text += _text(edit.file) + (" (accepted)" if edit.is_accepted else "")
+    if edit.commit:
+        text += f", by {_text(edit.commit)}"
+    if not edit.values:
+        return f"{text}. It wasn't compared."
+    text += f". It moves {moves.extent_text(edit)}."
+    if (move := edit.examples[0]).old is not None:
+        text += f" In {_text(move.name)} of {_text(move.test)}, {_text(example_text(move))}."
+    return text
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"{'  ' * line.startswith(' ')}- {_text(line.strip())}" for line in lines)
+
+
+def _fenced(lines: Sequence[str], language: str = "") -> str:
+    text = "\n".join(lines)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}{language}\n{text}\n{fence}" if lines else ""
 
 
 def _change_row(change: Change) -> list[str]:

@@ -29,6 +29,10 @@ def index(place: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, place))}]"
 
 
+def span(lines: tuple[int, int]) -> str:
+    return "-".join(map(str, dict.fromkeys(lines)))
+
+
 def region(axes: Sequence[Sequence[int] | None]) -> str:
     """Write the indices of a region as slices, where they are contiguous."""
 

@@ -4,7 +4,7 @@ import io
 import pickle
 from enum import Enum, auto
 from pathlib import Path, PurePath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,6 +14,9 @@ from pytest_numgold.results import TestRun, Watched
 from pytest_numgold.runtime.working_tree import as_in_working_tree, mentions_a_copy
 
 STARTUP_SECONDS = 600  # a conftest may load a model or compile an extension
+
+# This is what a child keeps of the values. With "nothing", it only draws the same random numbers.
+Kept = Literal["nothing", "digests", "arrays"]
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -40,7 +43,7 @@ class Replay(NamedTuple):
     """A child watches a test as this says."""
 
     original: Watched | None  # what the parent saw, if it watched the test too
-    keeps_arrays: bool
+    keeps: Kept
 
 
 class Task(NamedTuple):

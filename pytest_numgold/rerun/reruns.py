@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
-from pytest_numgold.rerun.protocol import Job, Replay, Rerun, Status, Task, case_key
+from pytest_numgold.rerun.protocol import Job, Kept, Replay, Rerun, Status, Task, case_key
 from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
@@ -58,7 +58,7 @@ class Conditions:
     after_earlier_tests: bool = False
     shares_fixtures: bool = True  # if not, each test sets up all of its own
     only_their_files: bool = False  # no other test module is collected, or has its tests run
-    watch: Literal["digests", "arrays"] | None = None  # what to keep of the values, for a review
+    watch: Kept | None = None  # what to keep of the values, for a review
     # A test may take this many times as long as it did, and some seconds more.
     slowdown: float = 100
     grace: float = 60
@@ -398,7 +398,7 @@ def _tasks(tests: Sequence[TestRun], conditions: Conditions, following: str | No
         next_key = following
         if place + 1 < len(tests) and conditions.shares_fixtures:
             next_key = keys[place + 1] if widths[place + 1] == widths[place] else None
-        replay = Replay(run.watched, conditions.watch == "arrays") if conditions.watch else None
+        replay = Replay(run.watched, conditions.watch) if conditions.watch else None
         tasks.append(Task(keys[place], widths[place], next_key, conditions.instrument, replay))
     return tasks
 

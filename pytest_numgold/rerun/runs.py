@@ -171,6 +171,21 @@ class Runs:
         results = self._run_batches([(list(tests), self._on(x, conditions)) for x in versions])
         return [{test: rerun.observed for test, rerun in own.items()} for own in results]
 
+    def observe_processes(
+        self, instruments: Mapping[Any, Any], tests: Sequence[int], in_test: Any
+    ) -> list[dict[int, Any]]:
+        """Run tests on each version under its own instrument, and return what `in_test` gives."""
+        usual = replace(
+            self._ladder[0], instrument=in_test, watch="nothing", slowdown=_PROBE_SLOWDOWN
+        )
+        results = self._run_batches(
+            [
+                (list(tests), self._on(version, replace(usual, process_instrument=instrument)))
+                for version, instrument in instruments.items()
+            ]
+        )
+        return [{test: rerun.observed for test, rerun in own.items()} for own in results]
+
     def at_width(self, test: int, width: int) -> Run:
         """Run a test of the working tree at another width."""
         [answers] = self._run_batches([([test], replace(self.conditions(test), width=width))])

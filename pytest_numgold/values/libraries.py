@@ -48,12 +48,6 @@ def stored_attributes(value: object) -> dict[str, Any]:
     return {x: y for x, y in found.items() if isinstance(x, str) and not x.startswith("__")}
 
 
-def public_attributes(value: object) -> dict[str, Any]:
-    """Return the stored attributes that aren't private, in the order of their names."""
-    stored = stored_attributes(value)
-    return {name: stored[name] for name in sorted(stored) if not name.startswith("_")}
-
-
 @lru_cache(maxsize=1024)
 def _slots(cls: type) -> list[MemberDescriptorType]:
     members = (member for base in cls.__mro__ for member in vars(base).values())

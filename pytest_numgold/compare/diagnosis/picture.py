@@ -7,7 +7,10 @@ import numpy as np
 
 from pytest_numgold.compare.arrays import Pair, block_errors, ulp
 from pytest_numgold.compare.differences import Difference, Picture
-from pytest_numgold.values.dtypes import Array, float_format
+from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.statistics import summarize
+from pytest_numgold.compare.tolerance import resolve
+from pytest_numgold.values.dtypes import Array, dtype_name, float_format
 from pytest_numgold.values.leaf import Leaf, Source, paired_blocks
 
 # A report holds a picture for each failure, so a picture has few cells or points.
@@ -81,6 +84,18 @@ def draw(pair: Pair, found: Difference) -> Picture:
         axes=[(_name_of(pair.actual, axis), shape[axis]) for axis in plane],
         at=", ".join(f"{_name_of(pair.actual, axis)} = {worst[axis]}" for axis in others),
     )
+
+
+def drawn_difference(actual: Array, expected: Array, defaults: Defaults) -> Difference | None:
+    """Compare two arrays of one shape by the default tolerance, and draw their errors."""
+    if any(array.dtype.kind in "OmM" for array in (actual, expected)):
+        return None
+    new, old = (Leaf(array, dtype_name(array.dtype)) for array in (actual, expected))
+    pair, magnitude = Pair(new, old), summarize(old).magnitude
+    found = pair.measure("", resolve(pair.dtype, magnitude, {}, defaults), magnitude)
+    if found.worst and spatial_axes(pair.actual):
+        found.picture = draw(pair, found)
+    return found
 
 
 def _cells(marked: Array) -> list[tuple[int, int]]:

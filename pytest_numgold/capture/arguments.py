@@ -1,0 +1,39 @@
+"""These functions find the arguments of a call in its frame."""
+
+import inspect
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, NoneType
+from typing import Any
+
+import numpy as np
+
+Arguments = Sequence[tuple[str, Any]]
+
+_FIXED = (int, float, complex, str, bytes, NoneType, np.generic, type, slice)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType)
+
+
+def arguments_of(frame: FrameType) -> Arguments:
+    """Return the arguments of a call that has just begun, with those in `*args` and `**kwargs`."""
+    code, variables = frame.f_code, frame.f_locals
+    names = iter(code.co_varnames)
+    found = [(x, variables.get(x)) for _, x in zip(range(code.co_argcount), names, strict=False)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    # A generator that resumes may have bound these names to anything.
+    if code.co_flags & inspect.CO_VARARGS and type(rest := variables.get(next(names))) is tuple:
+        found += [(f"argument {number}", x) for number, x in enumerate(rest, len(found) + 1)]
+    found += [(name, variables.get(name)) for name in keywords]
+    if code.co_flags & inspect.CO_VARKEYWORDS and type(named := variables.get(next(names))) is dict:
+        found += named.items()
+    return found
+
+
+def changeable(arguments: Arguments) -> Arguments:
+    """Return the arguments that a call could change in place."""
+    return [(name, value) for name, value in arguments if _may_change(value)]
+
+
+def _may_change(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(_may_change, value))
+    return not issubclass(type(value), _FIXED + _FUNCTIONS)

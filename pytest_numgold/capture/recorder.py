@@ -1,0 +1,156 @@
+"""A recorder turns the values that one test sees into a listing of their digests."""
+
+from array import array
+from collections import Counter
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from pytest_numgold.capture import names
+from pytest_numgold.capture.listings import Listing, Listings
+from pytest_numgold.capture.passive import MOST_PARTS, read_passively
+from pytest_numgold.capture.printed import Printed
+from pytest_numgold.values.attributes import is_private, name_of
+from pytest_numgold.values.dtypes import Array
+from pytest_numgold.values.encoding import digest
+from pytest_numgold.values.leaf import Leaf, Leaves
+
+# So many values of one line get a name each, and all the later ones are joined into one.
+MOST_APART = 100
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+class Recorder:
+    """This records the values of one test, or of one fixture that tests share."""
+
+    def __init__(self, listings: Listings, *, keep_arrays: bool = False) -> None:
+        self.unreadable = Counter[str]()  # values, by a type in them
+        self.left_out: dict[str, None] = {}  # in words
+        self._listing: Listing = {}
+        self._listings = listings
+        self._keep_arrays = keep_arrays
+        self._counts: dict[str, int] = {}
+        self._joined: dict[str, _Joined] = {}
+
+    def add_result(self, name: str, value: object) -> None:
+        """Add one more of the values that a line gives."""
+        self._counts[name] = number = self._counts.get(name, 0) + 1
+        if number <= MOST_APART:
+            self._add_leaves(_numbered(name, number), self._read(value, is_result=True))
+            return
+        if name not in self._joined:
+            self._joined[name] = _Joined(keep_arrays=self._keep_arrays)
+        joined = self._joined[name]
+        if type(value) is float or (type(value) is int and abs(value) <= _EXACT_IN_FLOAT64):
+            joined.scalars.append(value)
+        elif value is not None:
+            joined.add(self._read(value, is_result=True))
+
+    def add_argument(self, name: str, value: object) -> None:
+        """Add an argument after a call. Of a long loop, only the first calls count."""
+        self._counts[name] = number = self._counts.get(name, 0) + 1
+        if number <= MOST_APART:
+            self._add_leaves(_numbered(name, number), self._read(value))
+        else:
+            self.left_out[f"a line's arguments after its first {MOST_APART} calls"] = None
+
+    def add(self, name: str, value: object) -> None:
+        """Add a value that a test has only once."""
+        self._add_leaves(name, self._read(value))
+
+    def add_golden(self, name: str, leaves: Leaves) -> None:
+        self._add_leaves(f"the golden {name!r}", leaves)
+
+    def add_printed(self, printed: Printed) -> None:
+        for words, numbers in printed.numbers.items():
+            self.add(f"the printed line {words!r}", np.array(numbers))
+        if printed.is_cut:
+            self.left_out["some of the lines that it prints, since they are of too many kinds"] = (
+                None
+            )
+
+    def add_module(self, module: ModuleType) -> None:
+        """Add the public values of a module."""
+        for name, value in sorted(vars(module).items()):
+            if not is_private(name) and not name_of(value):
+                self.add(f"{module.__name__}.{name}", value)
+
+    def add_outcome(self, outcome: str) -> None:
+        """Add how the test has ended. If it has stopped early, its variables say nothing."""
+        if outcome != names.PASSED:
+            self._listing = {x: y for x, y in self._listing.items() if not names.is_variable(x)}
+        self._listing[names.OUTCOME] = {"": outcome}
+
+    def _add_leaves(self, name: str, leaves: Leaves) -> None:
+        """Add a value that has been read. One without numbers is listed, so that a loss shows."""
+        try:
+            parts = {path: digest(leaf) for path, leaf in leaves.items()}
+            if self._keep_arrays:
+                for path, leaf in leaves.items():
+                    self._listings.put_array(parts[path], leaf.array)
+            self._listing[name] = parts
+        except Exception as error:  # noqa: BLE001
+            self.left_out[f"a value that raised {error!r} when it was read"] = None
+
+    def finish(self) -> Listing:
+        """Return the digests of all the values, in the order in which they came."""
+        for name, joined in self._joined.items():
+            # The name holds the count, since a longer loop gives no other values, but more.
+            name = f"{name}, calls {MOST_APART + 1} to {self._counts[name]}"
+            if joined.scalars:
+                joined.add({"": Leaf(np.frombuffer(joined.scalars), "float64")})
+            self._listing[name] = parts = {x: y.hexdigest() for x, y in joined.hashers.items()}
+            for path, arrays in joined.arrays.items():
+                self._listings.put_array(parts[path], _concatenated(arrays))
+            if joined.is_cut:
+                self._note_cut()
+        self._joined = {}
+        return self._listing
+
+    def _read(self, value: object, *, is_result: bool = False) -> Leaves:
+        if value is None or type(value) is str:
+            return {}
+        reading = read_passively(value)
+        # A test's variables and arguments hold all kinds of tools, which nobody expects us to read.
+        if is_result:
+            self.unreadable.update(reading.unreadable)
+        if reading.is_cut:
+            self._note_cut()
+        return reading.leaves
+
+    def _note_cut(self) -> None:
+        self.left_out[f"the parts of a value after the first {MOST_PARTS:,}"] = None
+
+
+class _Joined:
+    """This joins many values of one line, part by part."""
+
+    def __init__(self, *, keep_arrays: bool) -> None:
+        self.scalars = array("d")  # which are far quicker to keep than to read
+        self.hashers: dict[str, Any] = {}
+        self.arrays: dict[str, list[Array]] = {}
+        self.is_cut = False
+        self._keep_arrays = keep_arrays
+
+    def add(self, leaves: Leaves) -> None:
+        for path, leaf in leaves.items():
+            if path not in self.hashers and len(self.hashers) >= MOST_PARTS:
+                self.is_cut = True
+                continue
+            self.hashers.setdefault(path, xxhash.xxh3_128()).update(digest(leaf).encode())
+            if self._keep_arrays:
+                self.arrays.setdefault(path, []).append(leaf.array.flatten())
+
+
+def _concatenated(arrays: list[Array]) -> Array:
+    are_numbers = all(x.dtype.kind in "biufc" for x in arrays)
+    if not are_numbers and len({x.dtype for x in arrays}) > 1:
+        arrays = [x.astype(object) for x in arrays]
+    return np.concatenate(arrays)
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}, call {number}"

@@ -1,0 +1,61 @@
+"""A review accounts for every edit, also for those that moved no value."""
+
+from pytest_numgold.capture.value import ValueId
+from pytest_numgold.edits.diff import Diff, changed_lines
+from pytest_numgold.edits.source import Edit
+from pytest_numgold.moved import Ground, Judgement, OtherEdit, State, Verdict
+from pytest_numgold.moves.blame import Blame
+from pytest_numgold.moves.edits import place_of
+from pytest_numgold.moves.find import Moves
+
+_UNCOMPARED = Judgement(Verdict.UNDECIDED, Ground.UNCOMPARED)
+
+
+def account_for_edits(diff: Diff, found: Moves) -> list[OtherEdit]:
+    """Return the edits that have no verdict. One that wasn't compared is added to the findings."""
+    evidence, findings = found.evidence, found.findings
+    assert evidence is not None
+    guilty = [edit.whole or edit for blame in findings.blames for edit in blame.edits]
+    named = {*guilty, *diff.needs(guilty)}
+    others = [edit for edit in diff.edits if edit not in named]
+    evidence.gather_for(others)
+    stopped = {x for x, y in found.histories.items() if y.olds[0].has_stopped(y.session)}
+    unexplained = {value.test for value in findings.unexplained}
+    states: dict[Edit, State] = {}
+    for edit in others:
+        state, tests = evidence.state(edit, stopped), evidence.tests_of(edit)
+        if state is None:
+            judgements = {ValueId(test, ""): _UNCOMPARED for test in tests}
+            findings.blames.append(Blame((place_of(edit, diff),), judgements, frozenset([edit])))
+        elif state is State.INTERNAL and not unexplained.isdisjoint(tests):
+            states[edit] = State.UNOBSERVED  # it may be what has moved that value
+        else:
+            states[edit] = state
+    return [
+        OtherEdit(
+            file=edit.file,
+            lines=changed_lines(edit),
+            definition=edit.definition,
+            state=_through_users(edit, states),
+            is_addition=edit.old is None,
+            is_removal=edit.new is None,
+            lines_not_run=list(evidence.lines_not_run(edit)),
+        )
+        for edit in states
+    ]
+
+
+def _through_users(edit: Edit, states: dict[Edit, State]) -> State:
+    """Return an edit's state. What only one version has takes that of the edits which use it."""
+    is_one_sided = edit.old is None or edit.new is None
+    if not is_one_sided or states[edit] is State.NOT_RUN:
+        return states[edit]
+    of_users = {
+        state
+        for user, state in states.items()
+        if user.old is not None
+        and user.new is not None
+        and user.definition is not None
+        and not edit.names.isdisjoint(user.old_words if edit.new is None else user.new_words)
+    }
+    return next((x for x in State if x in of_users - {State.NOT_RUN}), states[edit])
