@@ -251,7 +251,8 @@ class _Calibration:
                 sampled = chaos.sampled(noise, self.usual)
             whole = sampled or whole
             in_parts = self._in_parts(noise, whole, limit)
-        measured = in_parts or self._tightest(tolerance.tightened(noise, whole), whole)
+        # Tightening rests on the probes alone, and the samples may show far more noise.
+        measured = in_parts or sampled or self._tightest(tolerance.tightened(noise, whole), whole)
         if self.scale.may_be_zero and 10 * widest(measured) >= magnitude and not measured.growth:
             measured = replace(measured, near_zero=True)
         self.array.tolerance = measured
