@@ -365,3 +365,22 @@ def test_only_the_first_block_of_a_whole_float64_array_tells_its_precision():
     assert dtype_of(SINGLES, sketch_of=Outline((999,))) == "float64"
     assert dtype_of(SINGLES.astype(complex)) == "complex128"
     assert dtype_of(X.astype("f2").astype("f8")) == "float64"
+
+
+def test_only_the_first_block_of_a_run_need_repeat_for_an_exact_result():
+    run = Leaf(np.r_[np.resize(SINGLES, BLOCK_SIZE), X], "float64")
+    assert computed_in([run, run], is_reached=True) == "float64"
+
+
+def test_integers_are_measured_from_the_first_run_and_not_from_each_other(calibrated):
+    assert calibrated(700, **pair(700, 3)).notes.endswith("pass atol=6")
+
+
+def test_the_first_run_alone_must_pass_a_tightened_allowance(calibrated):
+    value = np.r_[X[1:], 1e-10]
+    assert calibrated(value, **pair(value), sample=[value + 1e-13]).allowance.cap
+
+
+def test_labels_that_only_swap_their_numbers_are_advised_a_rule(calibrated):
+    labels = np.arange(10) % 2
+    assert "up_to.labels()" in calibrated(labels, down=[labels], up=[1 - labels]).notes

@@ -207,3 +207,10 @@ def test_only_the_own_record_of_another_reference_is_noticed(golden, reference):
     [notice] = notices(golden, "near", "b")
     assert "made for another reference" in notice.text
     assert not notices(golden, "near", "c") and not notices(golden, "near", "b", bitwise=False)
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (4, 1)])
+def test_the_same_bytes_in_another_shape_have_moved(empty, shape):
+    empty.record("REGEN", {"p": np.ones((2, 2)), "q": 1.5}, "a")
+    check = empty.check({"p": np.ones(shape), "q": 2.5}, "a")
+    assert [bool(found.problem) for found in check.differences] == [True, False]
