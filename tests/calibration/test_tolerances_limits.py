@@ -20,7 +20,7 @@ from pytest_numgold.noise import tolerance
 from pytest_numgold.noise.probes import Probe
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.names import manifest_path
-from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline
+from pytest_numgold.values.leaf import BLOCK_SIZE, Exact, Leaf, Outline
 
 TOL, UNIT = 1e-11, 2.0**-32
 BELOW, ABOVE = 0.99, 1.01
@@ -384,3 +384,9 @@ def test_the_first_run_alone_must_pass_a_tightened_allowance(calibrated):
 def test_labels_that_only_swap_their_numbers_are_advised_a_rule(calibrated):
     labels = np.arange(10) % 2
     assert "up_to.labels()" in calibrated(labels, down=[labels], up=[1 - labels]).notes
+
+
+def test_the_noise_of_a_structure_is_not_measured(calibrated):
+    down, up = Exact(X - UNIT), Exact(X + UNIT)
+    found = calibrated(Exact(X), down=[down], up=[up])
+    assert (found.notes, found.allowance) == ("", None)

@@ -214,3 +214,22 @@ def test_the_same_bytes_in_another_shape_have_moved(empty, shape):
     empty.record("REGEN", {"p": np.ones((2, 2)), "q": 1.5}, "a")
     check = empty.check({"p": np.ones(shape), "q": 2.5}, "a")
     assert [bool(found.problem) for found in check.differences] == [True, False]
+
+
+def test_only_a_machine_with_a_record_accepts_a_change(golden):
+    reasons = [golden.check("other", machine, action="ACCEPT").reason for machine in "ac"]
+    assert reasons == [Reason.ACCEPTING, Reason.UNRECORDED]
+
+
+def test_a_failure_names_the_likeliest_cause_first(empty):
+    fields = ["an_unused_library.version", "some_setting"]
+    empty.record("REGEN", "ref", "a")
+    for environment in empty.environments.values():
+        environment.update(dict.fromkeys(fields, "1"))
+
+    def changed(value):
+        capture = empty.capture(value, "a")
+        capture.environment.update(dict.fromkeys(fields, "2"))
+        return [name for name, *_ in check_stored(capture, opened(empty), Settings()).drift]
+
+    assert (changed("near"), changed("far")) == (fields, fields[::-1])

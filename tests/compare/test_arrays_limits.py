@@ -145,3 +145,11 @@ def test_the_first_zero_of_another_sign_is_shown(zero):
 def test_bytes_and_missing_strings_are_shown_too(actual, expected, shown):
     [found] = failures(actual, expected)
     assert found.worst.actual == shown
+
+
+def test_the_onset_is_the_first_element_beyond_its_limit_and_not_at_it():
+    assert measured(leaf([1, 2.0]), leaf([0, 0.0]), Allowance("", 1)).onset.index == (1,)
+
+
+def test_an_infinity_is_no_mask_of_the_wider_dtype():
+    assert measured(leaf([MOST32], "f4"), leaf([INF])).largest_error == INF

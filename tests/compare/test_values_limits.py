@@ -96,3 +96,13 @@ def test_a_point_with_equal_bits_stays_unmoved_beside_a_renamed_one():
 def test_a_bitwise_failure_gets_no_advice():
     diagnoses = [failures(-X, X, bitwise=bitwise)[0].diagnosis for bitwise in (False, True)]
     assert ["to accept that" in text for text in diagnoses] == [True, False]
+
+
+@pytest.mark.parametrize(("actual", "expected"), [([1], 2), ([[1, 2]], [[[1, 3]]])])
+def test_integers_with_other_axes_have_no_fork(actual, expected):
+    assert compared(leaf(actual), leaf(expected)).first is None
+
+
+def test_an_array_that_passes_is_not_explained():
+    found = compared(leaf(X + 1e-12), leaf(X), pictures=True)
+    assert found.changed and not found.failed and (found.picture, found.cause) == (None, None)

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.moved import Ground, Verdict
-from pytest_numgold.noise import chaos
-from pytest_numgold.noise.measure import Method, Noise, Scale, measure, norm
+from pytest_numgold.noise import chaos, gaps
+from pytest_numgold.noise.measure import Method, Noise, Scale, measure, norm, stays_within
 from pytest_numgold.noise.probes import Probe
 from pytest_numgold.noise.verdict import Side, by_float64, by_form, by_last_bits, by_probes
 from pytest_numgold.values.dtypes import float_format
@@ -203,3 +203,41 @@ def test_a_caller_may_have_made_floating_point_errors_raise():
         assert by_probes(old, new).verdict is Verdict.ROUNDING
         assert by_float64(old, new).ground is Ground.FLOAT64
         assert sampled(runs).atol > 0
+
+
+@pytest.mark.parametrize("shape", [(1,), (9,)])
+def test_masks_and_zeros_raise_no_floating_point_error(shape):
+    masks, zeros = np.full(shape, np.inf), np.zeros(shape)
+    with np.errstate(all="raise"):
+        assert not measured(masks, random=[masks, masks]).moving
+        assert not stays_within(1, leaf(masks), [leaf(masks)])
+        found = measured(zeros, 0.0, down=[zeros - 1e-20], up=[zeros + 3e-20])
+        assert found.within(zeros == 0).relative == math.inf
+        assert gaps.size_ranges(zeros, zeros)[0].all()
+
+
+def test_a_noise_is_many_samples_unless_its_first_pair_moved_in_step():
+    assert Noise(method=Method.PROBES, scale=Scale.of(FLOAT64, 1.0), moving=5).samples == 5
+    downs, ups = [[-STEP, 0], [0, 0]], [[3 * STEP, 0], [0, 3 * STEP]]
+    assert measured([0, 0], down=downs, up=ups).is_one_mode
+    assert measured([0], 0.0, down=[[-STEP]], up=[[3 * STEP]]).is_one_mode
+
+
+def test_two_samples_need_no_lean_to_show_a_change():
+    def side(value):
+        plain, mean, span = np.full(2, value), np.array([STEP, -STEP]), 100 * STEP
+        return Side(
+            {"": plain},
+            {Probe.DOWN: [{"": plain + mean - span}], Probe.UP: [{"": plain + mean + span}]},
+        )
+
+    assert by_probes(side(1.0), side(1 + 200 * STEP)).verdict is Verdict.CHANGED
+
+
+def test_a_16_bit_result_that_was_only_cast_is_no_run_in_float64():
+    old = Side({"": np.ones(16, "f2")}, {Probe.FLOAT64: [{"": np.ones(16)}]})
+    assert by_float64(old, widened(2, 2.1)) is None
+
+
+def test_truth_values_are_real_numbers():
+    assert gaps.flat_numbers(np.array([True]))[0].dtype == float
