@@ -153,3 +153,7 @@ def test_the_onset_is_the_first_element_beyond_its_limit_and_not_at_it():
 
 def test_an_infinity_is_no_mask_of_the_wider_dtype():
     assert measured(leaf([MOST32], "f4"), leaf([INF])).largest_error == INF
+
+
+def test_float64_errors_meet_their_limit_unrounded():
+    assert measured(leaf([0.1, 1]), leaf([0, 0.0]), Allowance("", 0.1)).beyond == 1

@@ -106,3 +106,8 @@ def test_integers_with_other_axes_have_no_fork(actual, expected):
 def test_an_array_that_passes_is_not_explained():
     found = compared(leaf(X + 1e-12), leaf(X), pictures=True)
     assert found.changed and not found.failed and (found.picture, found.cause) == (None, None)
+
+
+@pytest.mark.parametrize("allowance", [Allowance("", 1), Allowance("", 0.5, 0.25)])
+def test_an_allowance_from_a_tenth_of_the_magnitude_on_is_wide(allowance):
+    assert blindness(allowance, 5, lambda: 0.5) is Blindness.WIDE

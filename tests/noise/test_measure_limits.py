@@ -241,3 +241,9 @@ def test_a_16_bit_result_that_was_only_cast_is_no_run_in_float64():
 
 def test_truth_values_are_real_numbers():
     assert gaps.flat_numbers(np.array([True]))[0].dtype == float
+
+
+def test_errors_may_overflow_without_a_floating_point_error():
+    with np.errstate(all="raise"):
+        assert measured([0, 1], random=[[1e-20, 1], [0, 1]]).relative == math.inf
+        assert not stays_within(1, leaf([1e308]), [leaf([-1e308])])
