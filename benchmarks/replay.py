@@ -1,80 +1,102 @@
-"""Reviews each of a library's last commits against its parent, to try `--golden-review` on it.
+"""Reviews planted bugs and real commits of other libraries, to try `--golden-review` on them.
 
-    python benchmarks/replay.py CLONE PACKAGE COUNT [--only-related] [--output DIR] -- ARGUMENTS
+    python benchmarks/replay.py CLONES OUTPUT {bugs,commits} [LIBRARY | LIBRARY:NUMBER ...]
 
-It checks out other commits in CLONE. The arguments are pytest's, and name the tests. It also runs
-the parent's tests on the new code, which shows what the suite notices alone.
+replay.json lists the libraries, the bugs and the commits, each with its tests. CLONES is a folder
+with a clone of each library, in which this checks out other commits. What each review prints goes
+to OUTPUT. The libraries' own dependencies must be importable, and fluids needs pytest 8.
 """
 
 import argparse
-import re
+import json
+import os
+import shlex
 import subprocess
 import sys
-import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
-
-def git(*arguments):
-    return subprocess.check_output(["git", *arguments], cwd=options.clone, text=True)
-
-
-def pytest(*arguments):
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rfE", *arguments]
-    output = subprocess.run(command, cwd=options.clone, capture_output=True, text=True).stdout
-    return output, set(re.findall(r"^(?:FAILED|ERROR) (\S+)", output, re.MULTILINE))
-
-
-def related_tests(changed):
-    names = {f"test_{Path(file).stem.lstrip('_')}.py" for file in changed}
-    names |= {Path(file).name for file in changed if Path(file).name.startswith("test_")}
-    files = (x for x in git("ls-files").split() if "iotools" not in x)  # which need a network
-    return [file for file in files if Path(file).name in names]
+CASES = json.loads(Path(__file__).with_suffix(".json").read_text())
+VARIABLES = {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "MPLBACKEND": "agg",
+    "KORNIA_TEST_IN_SUBPROCESS": "1",  # which spares a compilation at its start
+}
 
 
-def replay(commit):
-    git("checkout", "-qf", commit)
-    changed = set(git("diff", "--name-only", "HEAD^", "--", options.package).split())
-    arguments = list(options.arguments)
-    if options.only_related:
-        if not (files := related_tests(changed)):
-            return False
-        arguments += files
-    start = time.monotonic()
-    output, failed = pytest("--golden-review=HEAD^", *arguments)
-    seconds = time.monotonic() - start
-    (options.output / f"{commit}.txt").write_text(output)
-    old_tests = git("diff", "--name-only", "--diff-filter=M", "HEAD^", "--", "*tests/*").split()
-    noticed = set()
-    if old_tests:
-        git("checkout", "-q", "HEAD^", "--", *old_tests)
-        noticed = pytest(*arguments, "--continue-on-collection-errors")[1] - failed
-    headline = re.search(r"^(.* values? against .*)", output, re.MULTILINE)
-    print(git("log", "-1", "--format=%h %<(50,trunc)%s").strip(), f"{seconds:4.0f} s", end=" ")
-    print(
-        headline[1] if headline else "NO REVIEW", f"| the suite alone: {len(noticed)}", flush=True
-    )
-    return True
+def git(clone, *arguments):
+    subprocess.run(["git", *arguments], cwd=clone, check=True)
 
 
-parser = argparse.ArgumentParser()
-parser.add_argument("clone", type=Path)
-parser.add_argument("package")
-parser.add_argument("count", type=int)
-parser.add_argument("--only-related", action="store_true", help="the changed modules' test files")
-parser.add_argument("--skip", type=int, default=0, help="so many of the latest commits")
-parser.add_argument("--output", type=Path, help="a folder for what each review prints")
-split = sys.argv.index("--")
-options = parser.parse_args(sys.argv[1:split])
-options.arguments = sys.argv[split + 1 :]
-options.output = options.output or Path(tempfile.mkdtemp())
-options.output.mkdir(parents=True, exist_ok=True)
-head, left = git("rev-parse", "HEAD").strip(), options.count
-try:
-    for commit in git("log", "--first-parent", "--format=%h", "--", options.package).split()[
-        options.skip : -1
-    ]:
-        if left:
-            left -= replay(commit)
-finally:
-    git("checkout", "-qf", head)
+def review(clone, base, tests, output):
+    """Return the JSON report of a review."""
+    report = output.with_suffix(".json")
+    report.unlink(missing_ok=True)
+    flags = [f"--golden-review={base}", f"--golden-report={report}", "-oaddopts=", "-Wignore"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=no",
+        "-pnumgold",
+        *flags,
+        *shlex.split(tests),
+    ]
+    with output.with_suffix(".txt").open("w") as text:
+        subprocess.run(command, cwd=clone, env=os.environ | VARIABLES, stdout=text, stderr=text)
+    return json.loads(report.read_text())
+
+
+def plant(clone, head, case, output):
+    git(clone, "checkout", "-qf", head)
+    file = clone / case["file"]
+    source = file.read_bytes()
+    assert source.count(case["old"].encode()) == 1
+    file.write_bytes(source.replace(case["old"].encode(), case["new"].encode()))
+    return review(clone, "HEAD", case["tests"], output)
+
+
+def replay(clone, head, case, output):
+    git(clone, "checkout", "-qf", case["commit"])
+    return review(clone, "HEAD^", case["tests"], output)
+
+
+def summary(report):
+    verdicts = Counter(x["verdict"] for x in report["edits"])
+    states = Counter(x["state"] for x in report["review"]["other_edits"])
+    counts = ", ".join(f"{number} {name}" for name, number in (verdicts + states).items())
+    failed = sum(not test["passed"] for test in report["tests"])
+    return f"{'passes' if report['review']['passed'] else 'FAILS '} {counts}; {failed} not passed"
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("clones", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("kind", choices=["bugs", "commits"])
+    parser.add_argument("only", nargs="*")
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    run = plant if options.kind == "bugs" else replay
+    for name, library in CASES.items():
+        clone = options.clones / name
+        for number, case in enumerate(library[options.kind]):
+            if options.only and {name, f"{name}:{number}"}.isdisjoint(options.only):
+                continue
+            start = time.monotonic()
+            output = options.output.absolute() / f"{options.kind}-{name}-{number}"
+            try:
+                text = summary(run(clone, library["head"], case, output))
+            except (OSError, KeyError) as error:
+                text = f"no review: {error!r}"
+            finally:
+                git(clone, "checkout", "-qf", library["head"])
+            print(f"{name}:{number} {time.monotonic() - start:.0f} s {text}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from pytest_numgold import results
+from pytest_numgold.capture.names import OUTCOME
 from pytest_numgold.capture.passive import read_passively
 from pytest_numgold.capture.value import Value
 from pytest_numgold.edits.diff import Diff
@@ -26,6 +27,9 @@ def run_of(values, **facts):
     """Return a run that gave these values, by name."""
     listing, arrays = {}, {}
     for name, value in values.items():
+        if name == OUTCOME:
+            listing[name] = {"": value}
+            continue
         leaves = read_passively(value).leaves
         listing[name] = {path: digest(leaf) for path, leaf in leaves.items()}
         arrays |= {listing[name][path]: leaf.array.copy() for path, leaf in leaves.items()}

@@ -61,9 +61,9 @@ def shell(project, monkeypatch):
     for name, value in (("user.name", "test"), ("user.email", "test@example.invalid")):
         project.git("config", name, value)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("PYTEST_ADDOPTS", "-p numgold --tb=short")
 
     def run(commands, **variables):
+        variables["PYTEST_ADDOPTS"] = "-p numgold --tb=short"
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.run(["bash", "-ec", commands], env=os.environ | variables, **options)
 
@@ -125,7 +125,7 @@ def test_the_review_job_publishes_what_moves_an_example_script(project, shell):
     assert shell(review).returncode == 1
     assert shell(publish, GITHUB_STEP_SUMMARY="summary.md").returncode == 0
     summary = (project.root / "summary.md").read_text()
-    assert "1 changed" in summary and "0.52 * x" in summary and "examples/plot.py" in summary
+    assert "Changed results" in summary and "0.52 * x" in summary and "examples/plot.py" in summary
 
 
 @pytest.mark.slow

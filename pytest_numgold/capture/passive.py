@@ -103,7 +103,7 @@ class _PassiveWalk(Walk):
         elif attributes := self._attributes_of(value):
             for name, item in attributes.items():
                 self._attribute(item, f"{path}.{name}")
-        elif not (self._sees_all and _is_without_state(cls)):
+        elif not (_is_function(cls) or (self._sees_all and _is_without_state(cls))):
             self.unreadable.add(libraries.type_name(value))
 
     def _tensor(self, tensor: Any, path: str) -> None:
@@ -247,6 +247,11 @@ def _is_shown(cls: type, private_name: str) -> bool:
         return True
     is_container = all(hasattr(cls, name) for name in ("__getitem__", "__iter__", "__len__"))
     return is_container and "cache" not in private_name
+
+
+def _is_function(cls: type) -> bool:
+    """Tell a compiled function, such as one of NumPy's, which is no value to miss."""
+    return is_native(cls) and any("__call__" in vars(x) for x in cls.__mro__)
 
 
 def _is_without_state(cls: type) -> bool:

@@ -1,15 +1,18 @@
 """A recorder turns the values that one test sees into a listing of their digests."""
 
+import pickle
+import sys
 from array import array
 from collections import Counter
-from types import ModuleType
+from contextlib import suppress
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from pytest_numgold.capture import names
-from pytest_numgold.capture.listings import Listing, Listings
+from pytest_numgold.capture.listings import Listing, Listings, Parts
 from pytest_numgold.capture.passive import MOST_PARTS, read_passively
 from pytest_numgold.capture.printed import Printed
 from pytest_numgold.values.attributes import is_private, name_of
@@ -18,7 +21,10 @@ from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import Leaf, Leaves
 
 # So many values of one line get a name each, and all the later ones are joined into one.
-MOST_APART = 100
+MOST_APART = 20
+# An argument may be a whole model, which takes longer to read than a step of its training. In a
+# longer loop, the test's variables show what has become of it.
+MOST_ARGUMENTS = 100
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -32,14 +38,25 @@ class Recorder:
         self._listing: Listing = {}
         self._listings = listings
         self._keep_arrays = keep_arrays
+        self._known: dict[bytes, Parts] = {}  # by fingerprint
         self._counts: dict[str, int] = {}
         self._joined: dict[str, _Joined] = {}
 
     def add_result(self, name: str, value: object) -> None:
-        """Add one more of the values that a line gives."""
+        """Add one more of the results that a line gives."""
+        self._add_next(name, value, is_result=True)
+
+    def add_argument(self, name: str, value: object) -> None:
+        """Add one more of a line's arguments, as its call has left it."""
+        if self._counts.get(name, 0) < MOST_ARGUMENTS:
+            self._add_next(name, value, is_result=False)
+        else:
+            self.left_out[f"a line's arguments after its first {MOST_ARGUMENTS} calls"] = None
+
+    def _add_next(self, name: str, value: object, *, is_result: bool) -> None:
         self._counts[name] = number = self._counts.get(name, 0) + 1
         if number <= MOST_APART:
-            self._add_leaves(_numbered(name, number), self._read(value, is_result=True))
+            self.add(name if number == 1 else f"{name}, call {number}", value, is_result=is_result)
             return
         if name not in self._joined:
             self._joined[name] = _Joined(keep_arrays=self._keep_arrays)
@@ -47,19 +64,17 @@ class Recorder:
         if type(value) is float or (type(value) is int and abs(value) <= _EXACT_IN_FLOAT64):
             joined.scalars.append(value)
         elif value is not None:
-            joined.add(self._read(value, is_result=True))
+            joined.add(self._read(value, is_result=is_result))
 
-    def add_argument(self, name: str, value: object) -> None:
-        """Add an argument after a call. Of a long loop, only the first calls count."""
-        self._counts[name] = number = self._counts.get(name, 0) + 1
-        if number <= MOST_APART:
-            self._add_leaves(_numbered(name, number), self._read(value))
-        else:
-            self.left_out[f"a line's arguments after its first {MOST_APART} calls"] = None
-
-    def add(self, name: str, value: object) -> None:
-        """Add a value that a test has only once."""
-        self._add_leaves(name, self._read(value))
+    def add(self, name: str, value: object, *, is_result: bool = False) -> None:
+        """Add a value under a name that no other has."""
+        fingerprint = _fingerprint(value)
+        if fingerprint and fingerprint in self._known:
+            self._listing[name] = self._known[fingerprint]
+            return
+        self._add_leaves(name, self._read(value, is_result=is_result))
+        if fingerprint and name in self._listing:
+            self._known[fingerprint] = self._listing[name]
 
     def add_golden(self, name: str, leaves: Leaves) -> None:
         self._add_leaves(f"the golden {name!r}", leaves)
@@ -110,7 +125,7 @@ class Recorder:
         self._joined = {}
         return self._listing
 
-    def _read(self, value: object, *, is_result: bool = False) -> Leaves:
+    def _read(self, value: object, *, is_result: bool) -> Leaves:
         if value is None or type(value) is str:
             return {}
         reading = read_passively(value)
@@ -145,12 +160,26 @@ class _Joined:
                 self.arrays.setdefault(path, []).append(leaf.array.flatten())
 
 
+def _fingerprint(value: Any) -> bytes | None:
+    """Return a hash that two of pandas' values share only if they are the same.
+
+    A test sees each of them several times, and to pickle one takes a fraction of reading it.
+    """
+    pandas = sys.modules.get("pandas")
+    if type(value) not in (getattr(pandas, "Series", None), getattr(pandas, "DataFrame", None)):
+        return None
+    # Pickling an object would run its code.
+    if value.attrs or any(block.dtype == object for block in value._mgr.blocks):
+        return None
+    hasher = xxhash.xxh3_128()
+    with suppress(Exception):
+        pickle.dump(value, SimpleNamespace(write=hasher.update), pickle.HIGHEST_PROTOCOL)
+        return hasher.digest()
+    return None
+
+
 def _concatenated(arrays: list[Array]) -> Array:
     are_numbers = all(x.dtype.kind in "biufc" for x in arrays)
     if not are_numbers and len({x.dtype for x in arrays}) > 1:
         arrays = [x.astype(object) for x in arrays]
     return np.concatenate(arrays)
-
-
-def _numbered(name: str, number: int) -> str:
-    return name if number == 1 else f"{name}, call {number}"

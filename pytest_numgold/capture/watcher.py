@@ -177,9 +177,11 @@ class Watcher:
         return frame
 
     def _record(self, call: _Call, result: object) -> None:
-        if call.place is None:
-            return
         arguments, code = call.arguments, call.frame.f_code
+        if call.place is None or (
+            code.co_name == "__new__" and type(result).__init__ is not object.__init__
+        ):
+            return  # `__init__` has yet to fill the object
         if code.co_name == "__init__" and arguments and arguments[0][0] == code.co_varnames[0]:
             (_, result), *arguments = arguments
         self.recorder.add_result(f"{call.function}() at {call.place}", result)

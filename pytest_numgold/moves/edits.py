@@ -13,6 +13,7 @@ from pytest_numgold.moves.blame import Blame, Findings
 from pytest_numgold.moves.definitions import Evidence
 from pytest_numgold.moves.history import Move
 from pytest_numgold.moves.verdicts import STOPPED_REPEATING, UNJUDGED, judge_all, question_on
+from pytest_numgold.noise.probes import Probe, Trial
 from pytest_numgold.noise.verdict import worst
 from pytest_numgold.report import words
 from pytest_numgold.rerun.protocol import Status
@@ -23,6 +24,7 @@ from pytest_numgold.rerun.versions import WORKING_TREE, Commit, Mix, Version
 _MOST_PAIRS = 20
 # Finding the hunks of a definition costs as many, and few readers get past the first screen.
 _MOST_NARROWED = 10
+_TWICE = (Trial(), Trial(Probe.REPEAT, 1))
 
 # This gives the verdict on each value that a culprit moves.
 Judgements = dict[Move, Judgement]
@@ -66,14 +68,25 @@ class EditSearch:
         return self._doubtful | {x for x in moves if x.id in self._findings.unexplained}
 
     def blame_variation(self, moves: Sequence[Move]) -> None:
-        """Name the edit that makes a value vary, if there is just one whose own results moved."""
-        if not self._evidence:
-            return
-        self._evidence.gather(move.id.test for move in moves)
-        for move in moves:
-            if len(suspects := self._evidence.suspects(move.id.test) or ()) == 1:
-                blame = self._blame(Culprit(frozenset(suspects)), {move.id: STOPPED_REPEATING})
-                self._findings.blames.append(blame)
+        """Name each suspect that makes a value vary from run to run, when it is applied alone."""
+        if self._evidence:
+            self._evidence.gather(move.id.test for move in moves)
+        pairs = {
+            (edit, move.id): [
+                Request(Mix(self._base, frozenset([edit])), move.id.test, x) for x in _TWICE
+            ]
+            for move in moves
+            for edit in self._suspects(move.id.test) or ()
+        }
+        runs = self._runs.run(request for pair in pairs.values() for request in pair)
+        varying: dict[Edit, dict[ValueId, Judgement]] = {}
+        for (edit, value), pair in pairs.items():
+            first, second = (runs[request].values.get(value.name) for request in pair)
+            if first and second and first.differing_parts(second):
+                varying.setdefault(edit, {})[value] = STOPPED_REPEATING
+        self._findings.blames += [
+            self._blame(Culprit(frozenset([x])), y) for x, y in varying.items()
+        ]
 
     def _evident(self, moves: Sequence[Move]) -> dict[Culprit, Judgements]:
         """Return the moves that need no search, since only one edit's own results moved."""

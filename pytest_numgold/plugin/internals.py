@@ -1,5 +1,6 @@
 """Holds every use of pytest's private parts. The scenarios check each on pytest 8 and 9."""
 
+import _imp
 import ast
 import copy
 import linecache
@@ -44,7 +45,10 @@ def rewriting_tests(
         return cached.with_suffix(f".{tag}.pyc") if is_own else cached
 
     def read_tagged(source: Path, cached: Path, *rest: Any) -> Any:
-        return read(source, tagged(source, cached), *rest)
+        code = read(source, tagged(source, cached), *rest)
+        if code:  # A child's copy has the working tree's bytecode, which names that file.
+            _imp._fix_co_filename(code, str(source))
+        return code
 
     def write_tagged(state: Any, code: CodeType, status: Any, cached: Path) -> Any:
         return write(state, code, status, tagged(code.co_filename, cached))

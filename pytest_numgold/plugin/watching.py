@@ -242,7 +242,7 @@ class Watching:
         return _real_path(self._source_of(file)) in self._edited
 
     def _result(self, item: Any, modules: Sequence[tuple[str, str]]) -> Watched:
-        owners = [_OWN, *internals.fixtures_used(item)]
+        owners = [*internals.fixtures_used(item), _OWN]
         functions = set[tuple[str, int]]().union(*(x.functions for x in self._ended))
         if not self._is_child:
             functions = {x for x in functions if self._edited and self._is_edited(x[0])}

@@ -91,13 +91,16 @@ class Checkout:
 
     def _add_bytecode(self) -> None:
         """Take the working tree's bytecode of equal modules, which each child would compile."""
-        files = [Path(x) for x, entry in self._files.items() if entry.kind is Kind.FILE]
-        for path in (x for x in files if x.suffix == ".py"):
-            name = f"{path.stem}.{sys.implementation.cache_tag}.pyc"
-            compiled = path.parent / "__pycache__" / name
-            if (self.top / compiled).is_file() and are_equal(self.top / path, self.folder / path):
-                shutil.copystat(self.top / path, self.folder / path)  # Python checks its time
-                self._files[str(compiled)] = Entry(Kind.FILE, str(self.top / compiled))
+        files = {Path(x) for x, entry in self._files.items() if entry.kind is Kind.FILE}
+        for folder in {file.parent for file in files if file.suffix == ".py"}:
+            pattern = f"__pycache__/*.{sys.implementation.cache_tag}*.pyc"
+            for compiled in (self.top / folder).glob(pattern):
+                path = folder / f"{compiled.name.partition('.')[0]}.py"
+                is_usable = path in files and may_be_moved(compiled.name)
+                if is_usable and are_equal(self.top / path, self.folder / path):
+                    shutil.copystat(self.top / path, self.folder / path)  # Python checks its time
+                    place = str(compiled.relative_to(self.top))
+                    self._files[place] = Entry(Kind.FILE, str(compiled))
 
     def _is_shared(self, path: str) -> bool:
         if (self.folder / path).stat().st_size <= _LARGEST_COPIED or _is_code(self.folder / path):
@@ -291,6 +294,11 @@ class Checkout:
                 shutil.copy2(links[path], shared)
                 copies[path] = Entry(Kind.LINK, str(shared))
         return copies
+
+
+def may_be_moved(file: str) -> bool:
+    """Tell any file from pytest's bytecode, which names its source. A review corrects its own."""
+    return not ("-pytest-" in file and file.endswith(".pyc")) or file.endswith(".review.pyc")
 
 
 def are_equal(first: Path, second: Path) -> bool:

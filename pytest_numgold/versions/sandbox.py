@@ -23,7 +23,7 @@ from pytest_numgold.git import git, top_of, tracked_files, without_repository
 from pytest_numgold.runtime.imports import is_installed
 from pytest_numgold.runtime.scratch import EXCHANGE_PREFIX
 from pytest_numgold.runtime.start import process_start
-from pytest_numgold.versions.checkout import Checkout, are_equal
+from pytest_numgold.versions.checkout import Checkout, are_equal, may_be_moved
 from pytest_numgold.versions.copies import FOLDER, Budget, Copy, Entry, Kind, Plan, Survey
 from pytest_numgold.versions.site import numgold_journal, sitecustomize
 from pytest_numgold.versions.site.sitecustomize import Caches, Settings, Trees, is_inside
@@ -165,8 +165,7 @@ class Sandboxes:
             tracked = {str(Path(x)) for x in tracked_files(self.top)} if is_base else ()
 
         def leaves_out(path: str, source: str, is_written: bool) -> bool:
-            # pytest's bytecode names the file that it was made from, and before 9 that stays.
-            if "-pytest-" in path and path.endswith(".pyc"):
+            if not may_be_moved(path):
                 return True
             return is_base and is_written and path not in tracked and Path(source).is_file()
 

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from fake_runs import BASE, BranchRuns, FakeRuns
+from pytest_numgold.capture.names import OUTCOME
 from pytest_numgold.capture.value import ValueId
+from pytest_numgold.moved import Example
 from pytest_numgold.moves.collect import Collector
 from pytest_numgold.moves.find import Depth, find_moves
 from pytest_numgold.moves.history import Kind
@@ -324,3 +326,70 @@ def test_a_base_that_stops_only_now_and_then_gets_another_process():
     runs = scripted("x", "y!y")
     found = find_moves(runs, BASE, [0], Depth.VERDICTS)
     assert runs.rungs[0] == 1 and kinds(found) == [("x", Kind.MOVED)]
+
+
+@pytest.mark.parametrize(("steady", "kind"), [(2, Kind.MOVED), (1, Kind.VARIES)])
+def test_the_elements_that_repeat_are_compared_unless_they_are_very_few(steady, kind):
+    clock = itertools.count()
+
+    def compute(version, test):
+        ticks = np.full(150 - steady, next(clock) / 7)
+        return {"x": np.r_[ticks, [1.5 if version is BASE else 2.5] * steady]}
+
+    [move] = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS).moves
+    assert move.kind is kind
+    if kind is Kind.MOVED:
+        assert move.judgement.example == Example("", (148,), 1.5, 2.5)
+
+
+def test_a_move_that_a_test_sees_twice_counts_once_and_only_a_loss_of_numbers_counts():
+    def compute(version, test):
+        x, is_old = X * (1 + (version is BASE)), version is BASE
+        lost, gained = (1.5, None) if is_old else (None, 1.5)
+        return {"x": x, "again": [x, 1.5], "more": [x, x[0]], "lost": lost, "gained": gained}
+
+    found = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS)
+    assert [x.kind.name for x in found.moves] == ["MOVED", "ECHO", "MOVED", "MOVED", "ONE_SIDED"]
+    assert found.moves[3].judgement.example == Example("", None, "1.5", "absent")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "has_moved", "counts"),
+    [
+        ("passed", "skipped", True, True),
+        ("passed", "raised an error", False, True),
+        ("failed", "passed", False, True),
+        ("failed", "passed", True, False),
+        ("skipped", "passed", False, False),
+        ("raised an error", "passed", False, False),
+    ],
+)
+def test_the_outcome_counts_unless_the_test_needs_new_code(old, new, has_moved, counts):
+    def compute(version, test):
+        is_old = version is BASE
+        return {"x": 1.5 + (has_moved and is_old), OUTCOME: old if is_old else new}
+
+    found = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS)
+    examples = [x.judgement.example for x in found.moves if x.id.name == OUTCOME]
+    assert examples == [Example("", None, old, new)] * counts
+
+
+def test_what_moved_is_said_before_any_probe_and_kept_after_an_interrupt():
+    def compute(version, test):
+        if runs and any(line.startswith("judging") for line in runs.said):
+            raise KeyboardInterrupt
+        return {"x": np.array([1.0, 1.5 if version is BASE else 2.5])}
+
+    runs = None
+    runs = FakeRuns(compute)
+    found = find_moves(runs, BASE, [0], Depth.CAUSES)
+    assert runs.said[1:3] == ["1 value moved in 1 test:", "   'x': [1] was 1.5 and is 2.5"]
+    assert found.was_interrupted and not found.is_complete and kinds(found) == [("x", Kind.MOVED)]
+
+
+def test_the_example_is_from_the_range_of_sizes_that_decided_the_verdict():
+    def compute(version, test):
+        return {"x": np.array([1e9, 2e-9] if version is BASE else [np.nextafter(1e9, 0), 1e-9])}
+
+    [move] = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS).moves
+    assert move.judgement.example == Example("", (1,), 2e-9, 1e-9)

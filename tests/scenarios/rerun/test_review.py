@@ -76,7 +76,7 @@ def test_a_bug_that_every_test_passes_is_named_and_nothing_is_stored(suite):
     assert run.edits == [("RATE", "changed"), ("ramp", "rounding")]
     assert {test for test, _ in run.moves} == {"model.wave", "test_wave", "test_timed", "test_ramp"}
     assert sum("in the fixture shared" in name for _, name in run.moves) == 1
-    run.expect("No test runs 1 edit: model.py:21", "parts that don't repeat of 1 value")
+    run.expect("no test executes\n  model.py:21 in unused", "parts that don't repeat of 1 value")
     assert suite.git("status", "--porcelain").stdout == before
 
 
@@ -95,7 +95,7 @@ def test_new_tests_judge_the_old_code_or_say_why_they_cannot(suite):
         "from model import new, wave\ndef test_c(): new()\ndef test_d(): wave()", "test_c.py"
     )
     run = review(suite, "test_b.py", "test_c.py", code=1, passed=4)
-    assert sorted(test for test, _ in run.moves) == ["test_a", "test_d"]
+    assert {test for test, _ in run.moves} == {"test_a", "test_d"}
     run.expect("2 tests can't run to the end", "has no attribute 'new'", "cannot import name 'new'")
 
 
@@ -109,7 +109,7 @@ def test_a_subtest_that_the_base_lacks_shifts_no_other_value(suite):
                     self.assertLess(getattr(model, name)()[0], 9)
     """
     suite.write(tests).file("model.py", MODEL + "def new():\n    return [1.5]\n")
-    review(suite, code=0).expect("2 same bits", "1 test can't run to the end")
+    review(suite, code=0).expect(" same bits\n", "1 test can't run to the end")
 
 
 def test_a_value_that_depends_on_an_earlier_test_is_still_compared(suite):
@@ -150,7 +150,9 @@ def area(): return 3.14
     )
     run = review(project.file("model.py", model), code=1, passed=1)
     verdicts = {x["name"].partition("(")[0]: x["verdict"] for x in run.report["moves"]}
-    assert verdicts == {"<lambda>": "changed", "draw": "undecided", "grid": "rounding"}
+    assert verdicts.pop("grid") == verdicts.pop("model.GRID") == "rounding"
+    assert verdicts == {"<lambda>": "changed", "draw": "undecided"}
+    assert run.edits == [("area", "changed"), ("draw", "undecided"), ("GRID", "rounding")]
 
 
 def test_a_review_that_compared_nothing_fails(suite):
