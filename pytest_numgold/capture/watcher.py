@@ -166,7 +166,7 @@ class Watcher:
         for number, side in enumerate(sides, 1):
             if type(side).__module__.startswith("_pytest."):  # as `approx` gives
                 side = vars(side).get("expected")
-            if type(side) is not bool:
+            if type(side) is not bool and not _is_address(side):
                 self.recorder.add_result(f"side {number} of {name}", side)
 
     def _awaited(self, frame: FrameType) -> FrameType:
@@ -190,7 +190,8 @@ class Watcher:
 
     def _record_variables(self, frame: FrameType) -> None:
         for name, value in sorted(frame.f_locals.items()):
-            if name.isidentifier():  # unlike those that pytest adds for assertions
+            # pytest adds variables of its own for assertions, whose names are no identifiers.
+            if name.isidentifier() and not _is_address(value):
                 self.recorder.add(variable_name(name), value)
 
     def _place(self, caller: FrameType) -> str:
@@ -218,6 +219,11 @@ def _without_idle_files(listener: _Listener) -> _Listener:
             listener(frame, event, argument)
 
     return on_call
+
+
+def _is_address(value: object) -> bool:
+    """Tell what `id` or `data_ptr` gives, which repeats in a fork but says nothing of the code."""
+    return type(value) is int and 2**44 <= value < 2**48 and value % 4 == 0
 
 
 def _may_assert(frame: FrameType) -> bool:

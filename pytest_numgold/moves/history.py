@@ -119,9 +119,16 @@ class History:
             return True
         if len({run.status for run in self.olds}) > 1:
             return True
-        for name in self.session.values:
-            unlike_session = _unsteady_parts(name, [self.session, self.news[0]])
-            if unlike_session - _unsteady_parts(name, self.news):
+        has_varied = False
+        for name, value in self.session.values.items():
+            varying = _unsteady_parts(name, self.news)
+            unlike_session = _unsteady_parts(name, [self.session, self.news[0]]) - varying
+            if value.load:
+                # What has the base's bits in the order of the session has been compared. And what
+                # follows a value that varies may have repeated by chance.
+                unlike_session &= _unsteady_parts(name, [self.session, self.first_look])
+                has_varied |= bool(varying or _unsteady_parts(name, self.olds))
+            if unlike_session and not has_varied:
                 return True
         return False
 

@@ -152,6 +152,7 @@ def test_both_sides_of_each_librarys_assertion(watch):
         ("assert abs(-2.5) > 1", [2.5, 1]),
         ("assert 1.5 == pytest.approx(1.6, abs=1)", [1.5, 1.6]),
         ("assert np.allclose(2, next(once), atol=9)", [2, 7]),
+        ("assert 0x7F139D156200 == 0x7F139D156200", []),
         ("assert 0 < abs(3) < 4", [0, 3, 3, 4]),
         ("for x in (1, 2):\n if x > 1: assert x or x == 5", []),
         ("try: pass\nfinally: assert not abs(3) == 4", [3, 4]),

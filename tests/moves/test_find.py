@@ -393,3 +393,20 @@ def test_the_example_is_from_the_range_of_sizes_that_decided_the_verdict():
 
     [move] = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS).moves
     assert move.judgement.example == Example("", (1,), 2e-9, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("session", "look", "is_after_variation", "rung"),
+    [(7, 8, False, 2), (7, 7, False, 0), (7, 8, True, 0)],
+)
+def test_only_a_value_that_the_reruns_fail_to_compare_needs_another_process(
+    session, look, is_after_variation, rung
+):
+    clock, firsts = itertools.count(), {WORKING_TREE: session, BASE: look}
+
+    def compute(version, test):
+        values = [("x", X * firsts.pop(version, 1)), ("seconds", next(clock) / 7)]
+        return values[::-1] if is_after_variation else values
+
+    find_moves(runs := FakeRuns(compute), BASE, [0], Depth.VERDICTS)
+    assert runs.rungs[0] == rung
