@@ -9,6 +9,7 @@ from pytest_numgold.moves.edits import place_of
 from pytest_numgold.moves.find import Moves
 
 _UNCOMPARED = Judgement(Verdict.UNDECIDED, Ground.UNCOMPARED)
+_BY_CONCERN = (State.INTERNAL, State.UNOBSERVED, State.SAME, State.NOT_RUN)
 
 
 def account_for_edits(diff: Diff, found: Moves) -> list[OtherEdit]:
@@ -58,4 +59,6 @@ def _through_users(edit: Edit, states: dict[Edit, State]) -> State:
         and user.definition is not None
         and not edit.names.isdisjoint(user.old_words if edit.new is None else user.new_words)
     }
-    return next((x for x in State if x in of_users - {State.NOT_RUN}), states[edit])
+    if edit.is_code:  # which has run, whatever they did
+        of_users.discard(State.NOT_RUN)
+    return next((x for x in _BY_CONCERN if x in of_users), states[edit])

@@ -26,7 +26,8 @@ from pytest_numgold.moves.history import Kind, Move
 from pytest_numgold.record import guards
 from pytest_numgold.report import evidence as wording
 from pytest_numgold.report import words
-from pytest_numgold.rerun.reruns import Conditions, Reruns
+from pytest_numgold.rerun.conditions import Conditions
+from pytest_numgold.rerun.reruns import Reruns
 from pytest_numgold.rerun.runs import OutOfTimeError, Run, Runs
 from pytest_numgold.rerun.versions import WORKING_TREE, Base, Commit
 from pytest_numgold.results import TestRun

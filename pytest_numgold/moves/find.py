@@ -89,7 +89,7 @@ class _Comparison:
 
     def run(self, tests: Sequence[int]) -> None:
         first_looks = self.runs.first_look(self.base, tests)
-        differing = [test for test in tests if self._differs(test, first_looks[test])]
+        differing = [test for test, run in first_looks.items() if self._differs(test, run)]
         self.found.compared = sorted(set(tests) - set(differing))
         if differing and self.runs.watches:
             self.runs.say(f"comparing {words.count(len(differing), 'test')} again")

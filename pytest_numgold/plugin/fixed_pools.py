@@ -50,8 +50,8 @@ class FixedPools:
 
     def _run(self, item: pytest.Item, nextitem: pytest.Item | None, width: int) -> "Rerun":
         """Run one test in the child, which keeps the fixtures that the next one shares."""
+        from pytest_numgold.rerun.conditions import Conditions
         from pytest_numgold.rerun.protocol import Status
-        from pytest_numgold.rerun.reruns import Conditions
 
         reruns = self._reruns()
         root = self._context.root

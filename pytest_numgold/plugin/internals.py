@@ -47,7 +47,7 @@ def rewriting_tests(
     def read_tagged(source: Path, cached: Path, *rest: Any) -> Any:
         code = read(source, tagged(source, cached), *rest)
         if code:  # A child's copy has the working tree's bytecode, which names that file.
-            _imp._fix_co_filename(code, str(source))
+            _imp._fix_co_filename(code, str(source))  # type: ignore[attr-defined]
         return code
 
     def write_tagged(state: Any, code: CodeType, status: Any, cached: Path) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Collection, Generator
+from collections.abc import Generator
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from pytest_numgold.check.current import Repeat, RunningTest
 from pytest_numgold.check.threads import MAILBOX_VARIABLE, Origin, ThreadWatcher, watching
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.collection import CollectedTests, key_of
+from pytest_numgold.plugin.markers import deterministic_seed, golden_options, require_keys_to_match
 from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
 from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.fixed import starting_at
@@ -27,7 +28,6 @@ from pytest_numgold.runtime.working_tree import as_in_working_tree
 __tracebackhide__ = True
 
 if TYPE_CHECKING:
-    from pytest_numgold.compare.options import Options
     from pytest_numgold.environment.fields import Environment
     from pytest_numgold.values.leaf import Leaves
 
@@ -39,7 +39,6 @@ REPEATS: pytest.StashKey[RepeatedTest] = pytest.StashKey()
 
 # The error of every failed test is sent to the controller and kept there, so it is cut short.
 _LONGEST_ERROR = 4000
-_GOLDEN_KEYWORDS = ("tol", "floor", "rtol", "atol", "bitwise", "ignore", "compare", "store")
 
 
 class Runner:
@@ -416,39 +415,3 @@ class RepeatedTest:
             failure = self.failure
             self.failure = None
             pytest.fail(failure, pytrace=False)
-
-
-def golden_options(item: pytest.Item) -> list[Options]:
-    """Return the options in the markers of a test's module, its class and itself, in order."""
-    return [_options(marker) for marker in item.iter_markers("golden")][::-1]
-
-
-def require_keys_to_match(item: pytest.Item, paths: Collection[str]) -> None:
-    """Refuse keys of a test's own marker that match no part of its values.
-
-    The keys of a class's or a module's marker may be meant for other tests.
-    """
-    for marker in item.own_markers:
-        if marker.name == "golden":
-            _options(marker).require_matches(paths)
-
-
-def _options(marker: pytest.Mark) -> Options:
-    from pytest_numgold.compare.options import make_options
-
-    given = {name: value for name, value in marker.kwargs.items() if name != "across"}
-    if marker.args or given.keys() - _GOLDEN_KEYWORDS:
-        keywords = ", ".join(_GOLDEN_KEYWORDS)
-        raise TypeError(f"the golden marker takes only the keywords {keywords} and across")
-    return make_options(**given)
-
-
-def deterministic_seed(item: pytest.Item, always: bool) -> int | None:
-    """Return the seed that a test should run under, or None if it isn't seeded."""
-    marker = item.get_closest_marker("deterministic")
-    if marker is None:
-        return 0 if always else None
-    seeds = [*marker.args, *marker.kwargs.values()]
-    if len(seeds) > 1 or marker.kwargs.keys() - {"seed"} or None in seeds:
-        raise TypeError("the deterministic marker takes only a seed")
-    return seeds[0] if seeds else 0

@@ -25,7 +25,8 @@ from pytest_numgold.store.owners import Owner, launcher_rank
 
 if TYPE_CHECKING:
     from pytest_numgold.calibration.probed import Probed
-    from pytest_numgold.rerun.reruns import Invocation, Reruns
+    from pytest_numgold.rerun.conditions import Invocation
+    from pytest_numgold.rerun.reruns import Reruns
     from pytest_numgold.rerun.watchdog import Watchdog
 
 _WATCHDOG: pytest.StashKey[Watchdog] = pytest.StashKey()
@@ -251,7 +252,7 @@ def _say(config: pytest.Config, line: str) -> None:
 
 def _invocation(config: pytest.Config) -> Invocation:
     """Describe how this pytest was started, so that its children start in the same way."""
-    from pytest_numgold.rerun.reruns import Invocation
+    from pytest_numgold.rerun.conditions import Invocation
 
     worker = getattr(config, "workerinput", {})
     # pytest-randomly would draw another seed in each process.

@@ -196,7 +196,7 @@ class Watching:
         assert self._item is not None
         original, keeps = self._replay
         if original is None:
-            self._states[owner] = self._listings.put(generator_states())
+            self._states[owner] = sys.intern(self._listings.put(generator_states()))
         elif states := self._listings.get(original.generators.get(owner, "none")):
             self._generators.restore(states)
         file = str(self._item.path) if owner == _OWN else ""

@@ -85,6 +85,10 @@ class Rerun(Struct, frozen=True, kw_only=True):
     exit_code: int | None = None
 
 
+# This stands for the answer of a watched test that has repeated the session, as most do.
+AS_BEFORE = Rerun()
+
+
 class Farewell(NamedTuple):
     """This answers None, once the child has torn down what it set up."""
 

@@ -7,20 +7,18 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from pytest_numgold.check.context import Context, Role
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
+from pytest_numgold.rerun.conditions import Batch, Conditions, Invocation, children_at_once
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
-from pytest_numgold.rerun.protocol import Job, Kept, Replay, Rerun, Status, Task, case_key
+from pytest_numgold.rerun.protocol import AS_BEFORE, Job, Replay, Rerun, Status, Task, case_key
 from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
@@ -36,64 +34,6 @@ from pytest_numgold.versions.site import numgold_journal
 
 # Waking another process costs as much as a small test, so tests of this much time go together.
 _GROUP_SECONDS = 0.05
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conditions:
-    """These say how to run a test again."""
-
-    checkout: Checkout | None = None  # None for the working tree
-    python: Interpreter | None = None  # in place of this one
-    variables: Mapping[str, str] = field(default_factory=dict)
-    # Calls with one number share a process, until `finish`. Otherwise each call gets a new one.
-    replica: int | None = None
-    may_fork: bool = False
-    reports: bool = False  # it checks its goldens and sends pytest's reports, as a worker does
-    width: int | None = None  # in place of each test's own
-    # A context manager to run each test in. What it gives comes back as `observed`.
-    instrument: AbstractContextManager[Any] | None = None
-    # One that is entered once, as the process starts, so that it covers the imports too.
-    process_instrument: AbstractContextManager[Any] | None = None
-    forgives: bool = False  # a test goes on past a failing assertion
-    after_earlier_tests: bool = False
-    shares_fixtures: bool = True  # if not, each test sets up all of its own
-    only_their_files: bool = False  # no other test module is collected, or has its tests run
-    watch: Kept | None = None  # what to keep of the values, for a review
-    # A test may take this many times as long as it did, and some seconds more.
-    slowdown: float = 100
-    grace: float = 60
-
-
-@dataclass(frozen=True, kw_only=True)
-class Invocation:
-    """This is how pytest was started. A child gets the same, since a conftest may need it."""
-
-    arguments: list[str]
-    folder: Path
-    variables: Mapping[str, str]  # before any conftest had changed them
-    options: Mapping[str, object]  # that a child would otherwise choose for itself
-    basetemp: Callable[[], Path]
-    cache: Callable[[str], Path | None]  # a folder that lasts, unless pytest's cache is off
-    say: Callable[[str], None]  # shows a line of progress
-    cores: int  # this process's share
-
-
-Batch = tuple[Sequence[TestRun], Conditions]
-
-
-def children_at_once(batches: Sequence[Batch], cores: int) -> int:
-    """Return how many children may run these batches side by side."""
-    for tests, conditions in batches:
-        # A GPU's memory may not hold the model twice.
-        if any(test.has_gpu for test in tests):
-            return 1
-        # This is the last resort for tests that didn't repeat, which may share a port or a lock.
-        if conditions.after_earlier_tests:
-            return 1
-    # A last child alone would leave the other cores idle for as long as all the rest took.
-    if cores > 1 and len(batches) == cores + 1:
-        return cores + 1
-    return cores
 
 
 class Reruns:
@@ -169,7 +109,10 @@ class Reruns:
         reruns: list[Rerun] = []
         for group in _groups(order, is_shared=conditions.replica is not None):
             limit = conditions.slowdown * sum(run.seconds for run in order[group]) + spare
-            reruns += self._run_group(process, tasks[group], conditions, limit, files)
+            answers = self._run_group(process, tasks[group], conditions, limit, files)
+            if conditions.watch == "digests":  # to keep them all would double the memory
+                answers = list(map(_unless_as_before, order[group], answers))
+            reruns += answers
             on_progress(len(order[group]))
         if conditions.replica is None:
             self._finish(process)
@@ -415,6 +358,14 @@ def _groups(tests: Sequence[TestRun], *, is_shared: bool) -> Iterator[slice]:
             start = place
             seconds = run.seconds
     yield slice(start, len(tests))
+
+
+def _unless_as_before(first: TestRun, rerun: Rerun) -> Rerun:
+    again = rerun.run
+    if first.watched and again and again.watched:
+        is_same = (first.passed, first.watched.listings) == (again.passed, again.watched.listings)
+        return AS_BEFORE if is_same else rerun
+    return rerun
 
 
 def _key_in(checkout: Checkout | None, run: TestRun) -> str:

@@ -21,8 +21,9 @@ from pytest_numgold.moved import Unreached
 from pytest_numgold.noise.probes import DIRECTED, Instrument, Probe, Trial, setup_of
 from pytest_numgold.report import words
 from pytest_numgold.rerun.children import Inherited, Probing, Reach, Together
-from pytest_numgold.rerun.protocol import Rerun, Status
-from pytest_numgold.rerun.reruns import Conditions, Reruns, children_at_once
+from pytest_numgold.rerun.conditions import Conditions, children_at_once
+from pytest_numgold.rerun.protocol import AS_BEFORE, Rerun, Status
+from pytest_numgold.rerun.reruns import Reruns
 from pytest_numgold.rerun.versions import (
     Base,
     Commit,
@@ -108,7 +109,7 @@ class Runs:
         self._ladder = _ladder(reruns.context, watches=watches)
         self._rungs: dict[int, int] = {}  # of the tests that need more than the first
         self._known: dict[tuple[object, int, Trial, int], Run] = {}
-        self._first_looks: dict[tuple[Base, int], Run] = {}
+        self._first_looks: dict[Base, dict[int, Run]] = {}
         self._variants: dict[Mix, Variant | None] = {}
         self._environments: dict[object, Environment] = {}
         self._begun = 0
@@ -122,10 +123,14 @@ class Runs:
         return self._run_of(test, Rerun(status=status, run=run))
 
     def first_look(self, base: Base, tests: Sequence[int]) -> dict[int, Run]:
-        """Run tests on a base as fast as can be: in order, in shares, and keeping no arrays."""
-        missing = [test for test in tests if (base, test) not in self._first_looks]
+        """Run tests on a base as fast as can be: in order, in shares, and keeping no arrays.
+
+        In a review, a test that gives all that it gave in the session is left out of the result.
+        """
+        known = self._first_looks.setdefault(base, {})
+        missing = [test for test in tests if test not in known]
         if isinstance(base, Report):
-            self._first_looks |= {(base, x): _reported(base, self.tests[x]) for x in missing}
+            known |= {test: _reported(base, self.tests[test]) for test in missing}
         elif missing:
             conditions = replace(
                 self._ladder[0],
@@ -140,8 +145,8 @@ class Runs:
             shares = in_shares(runs, min(count, _MOST_SHARES) if self.watches else 1)
             batches = [([missing[place] for place in share], conditions) for share in shares]
             for answers in self._run_batches(batches):
-                self._first_looks |= {(base, x): self._run_of(x, y) for x, y in answers.items()}
-        return {test: self._first_looks[base, test] for test in tests}
+                known |= {x: self._run_of(x, y) for x, y in answers.items() if y is not AS_BEFORE}
+        return {test: known[test] for test in tests if test in known}
 
     def run(self, requests: Iterable[Request]) -> dict[Request, Run]:
         """Make those of the runs that aren't known yet, side by side, and return them all."""

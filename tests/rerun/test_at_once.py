@@ -1,7 +1,8 @@
 import pytest
 
 from pytest_numgold import results
-from pytest_numgold.rerun.reruns import Conditions, _groups, children_at_once
+from pytest_numgold.rerun.conditions import Conditions, children_at_once
+from pytest_numgold.rerun.reruns import _groups
 
 
 @pytest.mark.parametrize(
