@@ -31,7 +31,7 @@ class State(Enum):
     """This says what became of an edit that has no verdict."""
 
     INTERNAL = "internal"  # its own results moved, but nothing that a test sees
-    UNOBSERVED = "unobserved"  # its own results can't be compared
+    UNOBSERVED = "unobserved"  # its effect can't be observed in full
     NOT_RUN = "not run"
     SAME = "same"  # its changed lines ran, and its own results have the same bits
 

@@ -1,5 +1,6 @@
-"""These functions find the arguments of a call in its frame."""
+"""These functions find the arguments of a call in its frame, and tell how it has ended."""
 
+import dis
 import inspect
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, NoneType
@@ -37,3 +38,17 @@ def _may_change(value: Any) -> bool:
     if type(value) is tuple:
         return any(map(_may_change, value))
     return not issubclass(type(value), _FIXED + _FUNCTIONS)
+
+
+def is_suspended(frame: FrameType) -> bool:
+    """Tell whether a frame that is being left has only yielded."""
+    return any(word in _instruction(frame) for word in ("YIELD", "RESUME"))
+
+
+def has_raised(frame: FrameType) -> bool:
+    """Tell whether a frame is being left by an exception."""
+    return "RETURN" not in _instruction(frame) and not is_suspended(frame)
+
+
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]

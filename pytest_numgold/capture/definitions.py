@@ -1,5 +1,6 @@
 """These instruments watch edited definitions in a child: the lines that run, and all results."""
 
+import dis
 import inspect
 import sys
 import threading
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from pytest_numgold.capture.arguments import Arguments, arguments_of, changeable
+from pytest_numgold.capture.arguments import Arguments, arguments_of, changeable, has_raised
 from pytest_numgold.capture.graphs import is_building_graph, is_compiling
 from pytest_numgold.capture.passive import read_internals
 from pytest_numgold.runtime.imports import Author, author_of
@@ -25,6 +26,7 @@ _MOST_WORK = 400_000
 _WORK_OF_A_PART = 20
 _BYTES_FOR_A_UNIT = 2000
 _SCALARS = frozenset({bool, float, complex, type(None)})
+_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")
 _MISSING = object()
 
 
@@ -47,6 +49,8 @@ class Calls:
     totals: list[int] = field(default_factory=list)  # after 1, 2, 4 and so on of them
     work: int = 0
     is_hidden: bool = False  # not all of its results could be read
+    has_effect: bool = False  # it gave a result, or had something to change
+    statements: set[int] = field(default_factory=set)  # the lines that Python could have reported
 
     @property
     def is_cut(self) -> bool:
@@ -100,6 +104,8 @@ class _Code(NamedTuple):
     code: CodeType  # which keeps its id from being used again
     number: int | None  # of the definition that it lies in
     mentioned: frozenset[str]
+    stores: bool = False  # it assigns to an item, an attribute or an outer variable
+    lines: frozenset[int] = frozenset()
 
 
 class DefinitionWatcher:
@@ -140,7 +146,7 @@ class DefinitionWatcher:
                 for name in definition.variable.split(".") if definition.variable else ():
                     value = inspect.getattr_static(value, name, _MISSING)
                 if definition.variable and value is not _MISSING:
-                    calls.setdefault(number, Calls()).add([name_of(value), value])
+                    calls.setdefault(number, Calls(has_effect=True)).add([name_of(value), value])
         return calls
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -152,7 +158,10 @@ class DefinitionWatcher:
             return None
         calls = self._observation.calls.setdefault(known.number, Calls())
         definition = self._definitions[known.number]
-        calls.lines.add(code.co_firstlineno)
+        if code.co_firstlineno == definition.first or not self._depths[known.number]:
+            calls.lines.add(code.co_firstlineno)
+        if not known.lines <= calls.statements:
+            calls.statements |= known.lines
         if is_building_graph():
             calls.is_hidden = True
             if is_compiling():  # which would compile the function that follows the lines
@@ -168,18 +177,30 @@ class DefinitionWatcher:
     def _follow(self, number: int, calls: Calls, arguments: Arguments | None) -> Any:
         """Return the trace function for one call. Without `arguments`, it notes only the lines."""
         self._depths[number] += 1
+        errors: list[BaseException] = []
 
-        def on_event(frame: FrameType, event: str, result: object) -> Any:
+        def on_event(frame: FrameType, event: str, given: Any) -> Any:
             if event == "line":
                 calls.lines.add(frame.f_lineno)
+            elif event == "exception":
+                errors[:] = [given[1]]
             elif event == "return":
                 self._depths[number] -= 1
                 if arguments is not None:
-                    outer = _outer_variables(frame) if result is None else ()
-                    calls.add([result, *(value for _, value in arguments), *outer])
+                    result = given
+                    if given is None and errors and has_raised(frame):
+                        result = type(errors[0]).__name__, errors[0].args, vars(errors[0])
+                    self._add_call(calls, frame, result, [value for _, value in arguments])
             return on_event
 
         return on_event
+
+    def _add_call(self, calls: Calls, frame: FrameType, result: object, changed: list[Any]) -> None:
+        if result is None or self._codes[id(frame.f_code)].stores:
+            changed += _outer_variables(frame)
+        # A function with nothing to show has its effect elsewhere, as in a file.
+        calls.has_effect |= result is not None or bool(changed)
+        calls.add([result, *changed])
 
     def _learn(self, frame: FrameType) -> _Code:
         code, module = frame.f_code, frame.f_globals.get("__name__")
@@ -190,7 +211,12 @@ class DefinitionWatcher:
                     number = each
         is_own = author_of(code.co_filename) is Author.PROJECT
         mentioned = frozenset(self._variables.intersection(code.co_names if is_own else ()))
-        self._codes[id(code)] = known = _Code(code, number, mentioned)
+        known = _Code(code, number, mentioned)
+        if number is not None:
+            stores = any(x.opname in _STORES for x in dis.get_instructions(code))
+            lines = frozenset(line for _, _, line in code.co_lines() if line)
+            known = known._replace(stores=stores, lines=lines)
+        self._codes[id(code)] = known
         return known
 
 
@@ -205,8 +231,14 @@ class InTest:
 
 
 def _outer_variables(frame: FrameType) -> list[object]:
-    """Return the globals and the enclosed variables that a function without a result may set."""
-    code = frame.f_code
-    values = [frame.f_globals.get(name) for name in sorted(code.co_names)]
-    values += [frame.f_locals.get(name) for name in code.co_freevars]
-    return [x for x in values if x is not None and not callable(x) and not inspect.ismodule(x)]
+    """Return the globals, enclosed variables and class attributes that a function may have set."""
+    code, variables = frame.f_code, frame.f_locals
+    names = sorted(code.co_names)
+    values = [frame.f_globals.get(name) for name in names]
+    values += [variables.get(name) for name in (*code.co_freevars, "cls")]
+    values += [vars(x).get(name) for x in values if type(x) is type for name in names]
+    return [x for x in values if not (x is None or inspect.ismodule(x) or _is_code(x))]
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, property | classmethod)

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, NoReturn
 
 
@@ -19,6 +19,11 @@ class _Missing:
     def __getattr__(self, name: str) -> NoReturn:
         # pytest looks at each global of a test module.
         raise AttributeError(self._error)
+
+
+def uses_missing_name(frame: FrameType) -> bool:
+    """Tell whether a frame's code refers to a name that the base lacks."""
+    return any(type(frame.f_globals.get(name)) is _Missing for name in frame.f_code.co_names)
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 OUTCOME = "its outcome"
 # It has passed, skipped or failed an assertion, or else it has raised an error.
 PASSED, SKIPPED, FAILED, RAISED = "passed", "skipped", "failed", "raised an error"
+DRAWN = "its values, since Hypothesis draws other inputs in each run"  # are left out
 
 _VARIABLE = "the variable "
+_GLOBAL = "the global "
 _AFTER_CALL = " after the call at "
 
 
@@ -14,6 +16,14 @@ def argument_name(parameter: str, place: str) -> str:
 
 def variable_name(variable: str) -> str:
     return f"{_VARIABLE}{variable}"
+
+
+def global_name(module: str, variable: str) -> str:
+    return f"{_GLOBAL}{module}.{variable}"
+
+
+def is_global(name: str) -> bool:
+    return name.startswith(_GLOBAL)
 
 
 def is_variable(name: str) -> bool:

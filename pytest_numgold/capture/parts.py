@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from pytest_numgold.capture.listings import Listing, Parts
 from pytest_numgold.capture.names import place_of_argument, place_of_result
@@ -11,16 +11,17 @@ from pytest_numgold.values.encoding import digest
 
 # Up to the end of the last attribute in a path. A key's own dots stand between quotes.
 _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
-# Up to the last named key in a public attribute, as in `.options['rate']`.
-_KEY_OF_ATTRIBUTE = re.compile(r"(?!.*\._)[^.]*\..*\['[^']*'\]")
+# Up to the last key that is a name, as in `.options['rate']`.
+_NAMED_KEY = re.compile(r".*\['[^']*'\]")
 _NOTHING = digest(NOTHING)
 _ARGUMENTS = "the arguments at "
 
 
-def incidental_parts(new: Parts, old: Parts) -> set[str]:
+def incidental_parts(new: Parts, old: Parts, *, is_attribute: bool = False) -> set[str]:
     """Return the parts that are an object's own affair, since no number has moved in them.
 
     They are the attributes that only one version has, and what a public attribute has gained.
+    The value itself `is_attribute` if it is a module's.
     """
     found = set()
     for own, other in ((new, old), (old, new)):
@@ -30,7 +31,9 @@ def incidental_parts(new: Parts, old: Parts) -> set[str]:
     for path in (x for x, part in old.items() if part == _NOTHING and not x.endswith(".grad")):
         found |= {path, *(x for x in new if _lies_in(x, path))}
     for path in new.keys() - old.keys():
-        if (match := _KEY_OF_ATTRIBUTE.match(path)) and not any(_lies_in(x, match[0]) for x in old):
+        match = _NAMED_KEY.match(path)
+        is_public = match and "._" not in path and (is_attribute or _ATTRIBUTE.match(match[0]))
+        if match and is_public and not any(_lies_in(x, match[0]) for x in old):
             found.add(path)
     return found
 
@@ -39,7 +42,9 @@ def _lies_in(path: str, outer: str) -> bool:
     return path.startswith(outer) and path[len(outer) : len(outer) + 1] in ("", ".", "[", "<")
 
 
-def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set[str]:
+def unpaired(
+    new: Mapping[str, Mapping[str, str]], old: Mapping[str, Mapping[str, str]], *, has_failed: bool
+) -> set[str]:
     """Return the new run's values whose names may stand for other calls in the old one.
 
     Calls are numbered by their line, so one that a version lacks shifts the rest. After a failure,
@@ -48,7 +53,15 @@ def unpaired(new: Sequence[str], old: Sequence[str], *, has_failed: bool) -> set
     pairs = enumerate(zip(new, old, strict=False))
     parting = next((place for place, (a, b) in pairs if a != b), min(len(new), len(old)))
     calls, others = (Counter(map(_line_of, names)) for names in (new, old))
-    return {x for x in new[parting:] if has_failed or calls[_line_of(x)] != others[_line_of(x)]}
+    uneven = {line for line in calls if calls[line] != others[line]}
+    found = {x for x in list(new)[parting:] if has_failed or _line_of(x) in uneven}
+    # A cache may spare any call, and so shift the next onto its name.
+    for own, other in ((new, old), (old, new)):
+        known = {(_line_of(x), *y.items()) for x, y in other.items() if _line_of(x) in uneven}
+        for name in new.keys() & old.keys() if known else ():
+            if new[name] != old[name] and (_line_of(name), *own[name].items()) in known:
+                found.add(name)
+    return found
 
 
 def named_like(listing: Listing, original: Listing) -> Listing:

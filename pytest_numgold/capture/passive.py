@@ -5,15 +5,16 @@ No iterator is consumed, no lazy value is computed, and no property or `__getite
 
 import array
 import dataclasses
+import gc
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,14 +26,18 @@ from pytest_numgold.values.packing import LONGEST_RECORD
 from pytest_numgold.values.walk import MARKS, Walk
 
 MOST_PARTS = 2000  # of one value, so that a large graph of objects doesn't slow every call
+_MOST_ENTRIES_APART = 50  # of a dict. One of options has fewer, and its keys are worth naming
+_DEEPEST_TABLE = 3  # a graph with parallel edges has that many dicts below its own
 # This stands for an attribute that holds None, so that the loss of its numbers shows.
 NOTHING = object_leaf(None, "none")
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _SCALARS = (*_NUMBERS, np.generic, str, bytes, type(None))
+_ENTRIES = (*_NUMBERS, str, type(None))
 _INERT = (*_SCALARS, np.ndarray, dict, list, tuple, Points, *MARKS)
 _NO_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
 _LIKE_LISTS: tuple[type, ...] = (deque, type({}.keys()), type({}.values()), type({}.items()))
+_WITHOUT_NUMBERS = ("_pytest", "_thread", "logging", "pathlib", "re", "threading", "typing")
 _TEXT = ("str", "bytes", "none")
 _FLAGS = {flag: Leaf(np.array(flag), "bool") for flag in (False, True)}
 
@@ -63,7 +68,7 @@ def read_internals(value: object) -> Reading:
 class _PassiveWalk(Walk):
     """This walk passes over each part that it can't read without running its code."""
 
-    def __init__(self, *, modules: bool = True, sees_all: bool = False) -> None:
+    def __init__(self, *, modules: bool = False, sees_all: bool = False) -> None:
         super().__init__(modules=modules)
         self.unreadable: set[str] = set()
         self.room = MOST_PARTS
@@ -85,11 +90,12 @@ class _PassiveWalk(Walk):
         if cls in converters.PLAIN_TYPES or cls in MARKS:
             super()._dispatch(value, path, device)
         elif issubclass(cls, _NO_DATA):
-            return
+            if self._sees_all and cls is FunctionType:
+                self.visit(_enclosed(value), f"{path}.<closure>", device)
         elif issubclass(cls, np.memmap):
             self.unreadable.add(libraries.type_name(value))
         elif (plain := _as_plain(value)) is not value:
-            super()._dispatch(plain, path, device)
+            self._dispatch(plain, path, device)
             self._other_attributes(value, path, plain if type(plain) is dict else {})
         elif row := converters.find(class_of(value)):
             if row.is_lazy(value):
@@ -123,10 +129,13 @@ class _PassiveWalk(Walk):
         if _is_tool(cls):
             return {}
         stored = libraries.stored_attributes(value)
+        if _is_module(cls):  # it shows these as attributes, and its other dicts hold hooks
+            members = {**stored["_parameters"], **stored["_buffers"], **stored["_modules"]}
+            stored = {x: y for x, y in stored.items() if not _is_torchs_own(x)} | members
+        if self._sees_all:
+            return dict(sorted(stored.items()))
         return {
-            name: stored[name]
-            for name in sorted(stored)
-            if self._sees_all or not is_private(name) or _is_shown(cls, name)
+            x: y for x, y in sorted(stored.items()) if not is_private(x) or _is_shown(cls, x, y)
         }
 
     def _attribute(self, item: Any, path: str) -> None:
@@ -144,17 +153,23 @@ class _PassiveWalk(Walk):
                 self._attribute(item, f"{path}.{name}")
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
-        """Keep a large one of numbers, such as a score for each node, in a single array."""
-        if len(mapping) > LONGEST_RECORD and _are_all(list(mapping.values()), _NUMBERS):
-            items = {keys.step_text(key, path): item for key, item in mapping.items()}
-            steps = sorted(items, key=lambda step: keys.step_order(f"[{step}]"))
-            self.leaves[f"{path}<keys>"] = object_leaf(steps, "str")
-            self._array(np.array([items[step] for step in steps]), f"{path}<values>", device)
+        """Keep a large nest of scalars, such as the edges of a graph, in a single array."""
+        entries: dict[str, Any] = {}
+        if _gather_scalars(mapping, "", entries) and len(entries) > _MOST_ENTRIES_APART:
+            self._table(entries, path)
         elif not mapping and path[-2:-1].isdecimal():
             # Its key is the number, as for an edge without a weight.
             self.leaves[path] = Leaf(np.zeros(0), "float64")
         else:
             super()._mapping(mapping, path, device)
+
+    def _table(self, entries: dict[str, Any], path: str) -> None:
+        steps = sorted(entries)
+        numbers = [entries[x] for x in steps if issubclass(type(entries[x]), _NUMBERS)]
+        if self._sees_all:
+            steps = [f"{x}{entries[x]}" if type(entries[x]) is str else x for x in steps]
+        self.leaves[f"{path}<keys>"] = object_leaf(steps, "str")
+        self._array(np.array(numbers), f"{path}<values>", "cpu")
 
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         """Keep a short one apart, so that a time in (loss, seconds) hides no loss."""
@@ -172,6 +187,23 @@ class _PassiveWalk(Walk):
             super().add(path, leaf)
 
 
+def _gather_scalars(mapping: Mapping[Any, Any], path: str, entries: dict[str, Any]) -> bool:
+    """Add the scalars of nested dicts by their paths, and tell whether they hold nothing else."""
+    if not mapping:
+        entries[path] = None
+    for key, item in mapping.items():
+        step = repr(key) if type(key) in (int, str) else keys.step_text(key, path)
+        if type(item) is not dict:
+            if not issubclass(type(item), _ENTRIES):
+                return False
+            entries[f"{path}[{step}]"] = item
+        elif path.count("][") > _DEEPEST_TABLE or not _gather_scalars(
+            item, f"{path}[{step}]", entries
+        ):
+            return False
+    return True
+
+
 def _as_plain(value: Any) -> Any:
     """Return what a number or a container of Python's holds, without calling a subclass's methods.
 
@@ -186,6 +218,12 @@ def _as_plain(value: Any) -> Any:
         return np.array(value)
     if cls in _LIKE_LISTS:
         return list(value)
+    if cls in (range, slice):
+        return value.start, value.stop, value.step
+    if cls is MappingProxyType:
+        return gc.get_referents(value)[0]
+    if cls is partial:
+        return value.args, value.keywords
     if cls.__module__.partition(".")[0] == "numpy" or converters.find(cls):
         return value
     if issubclass(cls, dict):
@@ -212,7 +250,7 @@ def _is_inert(value: Any) -> bool:
     cls: type = type(value)
     if cls in (set, frozenset):
         return _are_scalars(list(value))
-    return issubclass(cls, _INERT) or _is_module(class_of(value))
+    return issubclass(cls, _INERT)
 
 
 @lru_cache(maxsize=1024)
@@ -237,16 +275,38 @@ def _is_tool(cls: type) -> bool:
     unittest = sys.modules.get("unittest")
     if dataclasses.is_dataclass(cls) or (unittest and issubclass(cls, unittest.TestCase)):
         return cls.__module__.startswith("_pytest.")
-    return libraries.is_standard(cls)
+    if cls.__module__ in ("collections", "statistics"):
+        return False
+    return libraries.is_standard(cls) or cls.__module__ == "pytest_numgold.capture.printed"
+
+
+def _is_shown(cls: type, private_name: str, item: object) -> bool:
+    """Tell whether a class shows a private attribute: through a property, or as its items."""
+    if _is_property(cls, private_name[1:]):
+        return True
+    is_bookkeeping = "cache" in private_name or issubclass(type(item), _SCALARS)
+    return _is_container(cls) and not is_bookkeeping
 
 
 @lru_cache(maxsize=4096)
-def _is_shown(cls: type, private_name: str) -> bool:
-    """Tell whether a class shows a private attribute: through a property, or as its items."""
-    if isinstance(inspect.getattr_static(cls, private_name[1:], None), property):
-        return True
-    is_container = all(hasattr(cls, name) for name in ("__getitem__", "__iter__", "__len__"))
-    return is_container and "cache" not in private_name
+def _is_property(cls: type, name: str) -> bool:
+    return isinstance(inspect.getattr_static(cls, name, None), property)
+
+
+@lru_cache(maxsize=1024)
+def _is_container(cls: type) -> bool:
+    return all(hasattr(cls, name) for name in ("__getitem__", "__iter__", "__len__"))
+
+
+def _is_torchs_own(name: str) -> bool:
+    return name in ("_parameters", "_buffers", "_modules") or "hook" in name or "persistent" in name
+
+
+def _enclosed(function: FunctionType) -> list[object]:
+    """Return what a function that another has made holds of that one's variables."""
+    if "<locals>" not in function.__qualname__:
+        return []
+    return [function.__defaults__, *(cell.cell_contents for cell in function.__closure__ or ())]
 
 
 def _is_function(cls: type) -> bool:
@@ -256,4 +316,6 @@ def _is_function(cls: type) -> bool:
 
 def _is_without_state(cls: type) -> bool:
     """Tell whether an object that has no attribute to read has no other numbers either."""
-    return (_is_tool(cls) or not is_native(cls)) and not issubclass(cls, Iterator)
+    if _is_tool(cls):
+        return cls.__module__.partition(".")[0] in _WITHOUT_NUMBERS
+    return not is_native(cls)

@@ -88,10 +88,10 @@ class Recorder:
             )
 
     def add_module(self, module: ModuleType) -> None:
-        """Add the public values of a module."""
+        """Add the public values of a module, but for its version."""
         for name, value in sorted(vars(module).items()):
-            if not is_private(name) and not name_of(value):
-                self.add(f"{module.__name__}.{name}", value)
+            if not (is_private(name) or name_of(value) or name.lower().startswith("version")):
+                self.add(names.global_name(module.__name__, name), value)
 
     def add_outcome(self, outcome: str) -> None:
         """Add how the test has ended. If it has stopped early, its variables say nothing."""

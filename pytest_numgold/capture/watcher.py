@@ -9,11 +9,17 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CodeType, FrameType, FunctionType
 from typing import NamedTuple
 
-from pytest_numgold.capture.arguments import Arguments, arguments_of, changeable
+from pytest_numgold.capture.arguments import (
+    Arguments,
+    arguments_of,
+    changeable,
+    has_raised,
+    is_suspended,
+)
 from pytest_numgold.capture.graphs import is_building_graph, is_compiling
 from pytest_numgold.capture.names import argument_name, variable_name
 from pytest_numgold.capture.operands import operands
@@ -24,6 +30,8 @@ _Listener = Callable[[FrameType, str, object], None]
 _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
 # These files of libraries hold no assertion, as far as any test has called them.
 _idle_files: set[str] = set()
+# A thread that an earlier test has started notes its functions here too.
+_noted: dict[int, CodeType] = {}
 
 
 class _Call(NamedTuple):
@@ -57,12 +65,25 @@ class Watcher:
     def watching(self, test_name: str = "") -> Iterator[None]:
         """Watch a block, and the variables of the function `test_name` that it calls."""
         self._test_name = test_name
+        try:
+            with self._listening(self._on_event):
+                yield
+        finally:
+            self._test = self._inside = self._library = None
+
+    def noting(self) -> AbstractContextManager[None]:
+        """Note which functions a block calls, and none of its values."""
+        return self._listening(_note_function)
+
+    @contextmanager
+    def _listening(self, listener: _Listener) -> Iterator[None]:
         self._traces = sys.gettrace() is None
         kind = "trace" if self._traces else "profile"
         get, put = getattr(sys, f"get{kind}"), getattr(sys, f"set{kind}")
         before, in_threads = get(), threading.getprofile()
-        threading.setprofile(self._on_event_in_thread)
-        listener = _without_idle_files(self._on_event) if self._traces else self._on_event
+        threading.setprofile(_note_function)  # since other threads' calls have no fixed order
+        if self._traces:
+            listener = _without_idle_files(listener)
         put(listener)
         try:
             yield
@@ -70,10 +91,11 @@ class Watcher:
             if get() == listener:
                 put(before if callable(before) else None)  # one in C can't be set from here
             else:
-                text = "the values after another tool had taken the review's place"
+                text = "the values after a debugger or a RecursionError had ended the watching"
                 self.recorder.left_out[text] = None
             threading.setprofile(in_threads)
-            self._test = self._inside = self._library = None
+            while _noted:
+                self._codes.setdefault(*_noted.popitem())
 
     @property
     def functions(self) -> set[tuple[str, int]]:
@@ -83,10 +105,6 @@ class Watcher:
             for code in list(self._codes.values())
             if self._side_of(code.co_filename) is not Side.OTHER
         }
-
-    def _on_event_in_thread(self, frame: FrameType, event: str, argument: object) -> None:
-        """Note only that a function ran, since other threads' calls have no fixed order."""
-        self._codes[id(frame.f_code)] = frame.f_code
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event == "call":
@@ -166,7 +184,7 @@ class Watcher:
         for number, side in enumerate(sides, 1):
             if type(side).__module__.startswith("_pytest."):  # as `approx` gives
                 side = vars(side).get("expected")
-            if type(side) is not bool and not _is_address(side):
+            if type(side) is not bool and not _is_identity(side):
                 self.recorder.add_result(f"side {number} of {name}", side)
 
     def _awaited(self, frame: FrameType) -> FrameType:
@@ -178,20 +196,27 @@ class Watcher:
 
     def _record(self, call: _Call, result: object) -> None:
         arguments, code = call.arguments, call.frame.f_code
-        if call.place is None or (
-            code.co_name == "__new__" and type(result).__init__ is not object.__init__
-        ):
+        if call.place is None or code.co_name == "__hash__":
+            return
+        if code.co_name == "__new__" and type(result).__init__ is not object.__init__:
             return  # `__init__` has yet to fill the object
+        if code.co_flags & inspect.CO_COROUTINE and is_suspended(call.frame):
+            return
+        if result is None and arguments and has_raised(call.frame):
+            arguments = ()  # they may be in any state
         if code.co_name == "__init__" and arguments and arguments[0][0] == code.co_varnames[0]:
             (_, result), *arguments = arguments
-        self.recorder.add_result(f"{call.function}() at {call.place}", result)
+        name = f"{call.function}() at {call.place}"
+        if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+            name = f"an item of {name}"
+        self.recorder.add_result(name, result)
         for name, value in arguments:
             self.recorder.add_argument(argument_name(name, call.place), value)
 
     def _record_variables(self, frame: FrameType) -> None:
         for name, value in sorted(frame.f_locals.items()):
             # pytest adds variables of its own for assertions, whose names are no identifiers.
-            if name.isidentifier() and not _is_address(value):
+            if name.isidentifier() and not _is_identity(value):
                 self.recorder.add(variable_name(name), value)
 
     def _place(self, caller: FrameType) -> str:
@@ -208,6 +233,10 @@ class Watcher:
         return f"{file}:{caller.f_lineno}"
 
 
+def _note_function(frame: FrameType, event: str, argument: object) -> None:
+    _noted[id(frame.f_code)] = frame.f_code
+
+
 def _without_idle_files(listener: _Listener) -> _Listener:
     """Return a trace function that spends the least time on a library's calls, which most are."""
 
@@ -221,9 +250,9 @@ def _without_idle_files(listener: _Listener) -> _Listener:
     return on_call
 
 
-def _is_address(value: object) -> bool:
-    """Tell what `id` or `data_ptr` gives, which repeats in a fork but says nothing of the code."""
-    return type(value) is int and 2**44 <= value < 2**48 and value % 4 == 0
+def _is_identity(value: object) -> bool:
+    """Tell what `id`, `hash` or `data_ptr` gives, which repeats only in a fork."""
+    return type(value) is int and 2**44 <= abs(value) <= 2**63
 
 
 def _may_assert(frame: FrameType) -> bool:

@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple, TypeGuard
 
@@ -11,31 +11,55 @@ from pytest_numgold.edits.source import Edit, parse
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
-class Changes(NamedTuple):
-    """These are the lines of each statement that only one of the versions has."""
-
-    old: list[range]
-    new: list[range]
-
-
-class _Statement(NamedTuple):
+class Statement(NamedTuple):
     """This is a simple statement, or the head of a compound one."""
 
     code: tuple[str, str]  # the blocks that it lies in, and what it says
     lines: range
+    node: ast.AST
+    edited: Collection[int] = ()  # those of its lines whose text the other version lacks
+
+
+class Changes(NamedTuple):
+    """These are the statements that only one of the versions has."""
+
+    old: list[Statement]
+    new: list[Statement]
+
+    @property
+    def may_act_unseen(self) -> bool:
+        """Tell whether one is a call for its effect alone, or gives a parameter another default."""
+        old, new = (
+            {name: x for each in side for name, x in _defaults(each.node).items()} for side in self
+        )
+        if any(old[name] != new[name] for name in old.keys() & new.keys()):
+            return True
+        return any(isinstance(x.node, ast.Expr) for x in (*self.old, *self.new))
 
 
 def changed_statements(edit: Edit) -> Changes:
     """Return the changes of a whole definition."""
-    old = _statements(edit.old, edit.old_line)
-    new = _statements(edit.new, edit.line)
+    old = _statements(edit.old, edit.old_line, edit.new)
+    new = _statements(edit.new, edit.line, edit.old)
     changes = Changes([], [])
     matcher = SequenceMatcher(None, [x.code for x in old], [x.code for x in new], autojunk=False)
     for kind, start, end, first, last in matcher.get_opcodes():
         if kind != "equal":
-            changes.old.extend(x.lines for x in old[start:end])
-            changes.new.extend(x.lines for x in new[first:last])
+            changes.old.extend(old[start:end])
+            changes.new.extend(new[first:last])
     return changes
+
+
+def _defaults(node: ast.AST) -> dict[str, str]:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return {}
+    given = node.args
+    positional = reversed([*given.posonlyargs, *given.args])
+    pairs = [
+        *zip(positional, reversed(given.defaults), strict=False),
+        *zip(given.kwonlyargs, given.kw_defaults, strict=True),
+    ]
+    return {parameter.arg: ast.dump(default) for parameter, default in pairs if default}
 
 
 def docstring_lines(edit: Edit) -> set[str]:
@@ -61,11 +85,16 @@ def _parsed(lines: Sequence[str] | None, first: int) -> list[Any]:
     return list(module.body[0].body if is_indented else module.body)
 
 
-def _statements(lines: Sequence[str] | None, first: int) -> list[_Statement]:
-    return [x for node in _parsed(lines, first) for x in _flattened(node, "")]
+def _statements(
+    lines: Sequence[str] | None, first: int, other: Sequence[str] | None
+) -> list[Statement]:
+    known = set(other or ())
+    edited = {number for number, line in enumerate(lines or (), first) if line not in known}
+    statements = (x for node in _parsed(lines, first) for x in _flattened(node, ""))
+    return [x._replace(edited=edited.intersection(x.lines)) for x in statements]
 
 
-def _flattened(node: Any, within: str) -> Iterator[_Statement]:
+def _flattened(node: Any, within: str) -> Iterator[Statement]:
     if _is_docstring(node):
         return
     head = copy.copy(node)
@@ -76,7 +105,7 @@ def _flattened(node: Any, within: str) -> Iterator[_Statement]:
     last = max(x.lineno if x is head else x.end_lineno for x in parts)
     lines = range(min(x.lineno for x in parts), last + 1)
     if not isinstance(node, ast.Global | ast.Nonlocal):  # which never run
-        yield _Statement((within, ast.dump(head)), lines)
+        yield Statement((within, ast.dump(head)), lines, node)
     for block in _BLOCKS:
         for child in getattr(node, block, ()):
             yield from _flattened(child, f"{within} {block}")

@@ -1,5 +1,8 @@
 """A review accounts for every edit, also for those that moved no value."""
 
+from collections.abc import Sequence
+
+from pytest_numgold.capture.names import DRAWN
 from pytest_numgold.capture.value import ValueId
 from pytest_numgold.edits.diff import Diff, changed_lines
 from pytest_numgold.edits.source import Edit
@@ -7,12 +10,15 @@ from pytest_numgold.moved import Ground, Judgement, OtherEdit, State, Verdict
 from pytest_numgold.moves.blame import Blame
 from pytest_numgold.moves.edits import place_of
 from pytest_numgold.moves.find import Moves
+from pytest_numgold.moves.history import Kind
+from pytest_numgold.rerun.protocol import Status
+from pytest_numgold.results import TestRun
 
 _UNCOMPARED = Judgement(Verdict.UNDECIDED, Ground.UNCOMPARED)
 _BY_CONCERN = (State.INTERNAL, State.UNOBSERVED, State.SAME, State.NOT_RUN)
 
 
-def account_for_edits(diff: Diff, found: Moves) -> list[OtherEdit]:
+def account_for_edits(diff: Diff, tests: Sequence[TestRun], found: Moves) -> list[OtherEdit]:
     """Return the edits that have no verdict. One that wasn't compared is added to the findings."""
     evidence, findings = found.evidence, found.findings
     assert evidence is not None
@@ -21,15 +27,19 @@ def account_for_edits(diff: Diff, found: Moves) -> list[OtherEdit]:
     others = [edit for edit in diff.edits if edit not in named]
     evidence.gather_for(others)
     stopped = {x for x, y in found.histories.items() if y.olds[0].has_stopped(y.session)}
-    unexplained = {value.test for value in findings.unexplained}
+    # A test that the base doesn't collect has a parameter in its id that only the branch gives.
+    absent = [x for x in stopped if found.histories[x].olds[0].status is Status.ABSENT]
+    with_gaps = _tests_with_gaps(tests, found)
     states: dict[Edit, State] = {}
     for edit in others:
-        state, tests = evidence.state(edit, stopped), evidence.tests_of(edit)
+        state, own = evidence.state(edit, stopped), evidence.tests_of(edit)
+        if state is State.INTERNAL and edit.is_function and absent and not own:
+            state, own = None, absent
         if state is None:
-            judgements = {ValueId(test, ""): _UNCOMPARED for test in tests}
+            judgements = {ValueId(test, ""): _UNCOMPARED for test in own}
             findings.blames.append(Blame((place_of(edit, diff),), judgements, frozenset([edit])))
-        elif state is State.INTERNAL and not unexplained.isdisjoint(tests):
-            states[edit] = State.UNOBSERVED  # it may be what has moved that value
+        elif state is State.INTERNAL and not with_gaps.isdisjoint(own):
+            states[edit] = State.UNOBSERVED
         else:
             states[edit] = state
     return [
@@ -44,6 +54,15 @@ def account_for_edits(diff: Diff, found: Moves) -> list[OtherEdit]:
         )
         for edit in states
     ]
+
+
+def _tests_with_gaps(tests: Sequence[TestRun], found: Moves) -> set[int]:
+    """Return the tests that may see a move which was left out, or which no edit accounts for."""
+    gaps = {value.test for value in found.findings.unexplained}
+    gaps |= {move.id.test for move in found.moves if move.kind in (Kind.VARIES, Kind.ONE_SIDED)}
+    return gaps | {
+        x for x, run in enumerate(tests) if run.watched and DRAWN in run.watched.left_out
+    }
 
 
 def _through_users(edit: Edit, states: dict[Edit, State]) -> State:

@@ -16,7 +16,7 @@ from pytest_numgold.capture.definitions import (
     Observation,
 )
 from pytest_numgold.edits.source import Edit
-from pytest_numgold.edits.statements import Changes, changed_statements
+from pytest_numgold.edits.statements import Changes, Statement, changed_statements
 from pytest_numgold.moved import State
 from pytest_numgold.report import words
 from pytest_numgold.rerun.runs import Runs
@@ -133,7 +133,9 @@ class Evidence:
         ):
             return False
         runs = self._runs_of(edit, [test, _IMPORTS])
-        return bool(runs) and _state_in(runs.values()) is not State.SAME
+        if not runs:
+            return False
+        return _state_in(runs.values()) is not State.SAME or self._changes_of(edit).may_act_unseen
 
     def _runs_of(self, edit: Edit, tests: Iterable[int]) -> dict[int, tuple[Calls, Calls]]:
         """Return both versions' calls in each of the tests that executes the changed lines."""
@@ -169,10 +171,14 @@ class Evidence:
         if edit.old is None or edit.new is None or not runs:
             has_run = runs or self._may_have_run_unseen(edit)
             return State.UNOBSERVED if has_run else State.NOT_RUN
-        if compared := [calls for test, calls in runs.items() if test not in stopped]:
-            return _state_in(compared)
+        compared = [calls for test, calls in runs.items() if test not in stopped]
+        state = _state_in(compared or runs.values())
         # It may have run in full before the base stopped.
-        return State.SAME if _state_in(runs.values()) is State.SAME else None
+        if not compared and state is not State.SAME:
+            return None
+        if state is State.SAME and self._changes_of(edit).may_act_unseen:
+            return State.UNOBSERVED
+        return state
 
     def _may_have_run_unseen(self, edit: Edit) -> bool:
         number = self._numbers[edit]
@@ -194,18 +200,20 @@ class Evidence:
     def lines_not_run(self, edit: Edit) -> Iterator[int]:
         """Yield the first line of each changed statement that no test executes."""
         runs = self._runs_of(edit, self._new).values() if edit.is_function else ()
-        for lines in self._changes_of(edit).new if runs else ():
-            if not any(_ran([lines], new) for _, new in runs):
-                yield lines[0]
+        for statement in self._changes_of(edit).new if runs else ():
+            if not any(_ran([statement], new) for _, new in runs):
+                yield min(statement.edited or statement.lines)
 
 
-def _ran(statements: Sequence[range], calls: Calls) -> bool:
-    return any(not calls.lines.isdisjoint(lines) for lines in statements)
+def _ran(statements: Sequence[Statement], calls: Calls) -> bool:
+    """Tell whether any has run. Of a long one, the edited lines count, if Python reports those."""
+    lines = (calls.statements.intersection(x.edited) or x.lines for x in statements)
+    return not all(map(calls.lines.isdisjoint, lines))
 
 
 def _state_in(runs: Collection[tuple[Calls, Calls]]) -> State:
     if any(old.differs_from(new) for old, new in runs):
         return State.INTERNAL
-    if any(calls.is_hidden or calls.is_cut for pair in runs for calls in pair):
+    if any(x.is_hidden or x.is_cut or not x.has_effect for pair in runs for x in pair):
         return State.UNOBSERVED
     return State.SAME

@@ -6,16 +6,16 @@
 4. Mixes of the two versions name the edits that moved it.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
 from pytest_numgold.capture.value import ValueId
-from pytest_numgold.moved import Verdict
+from pytest_numgold.moved import Judgement, Verdict
 from pytest_numgold.moves.blame import Findings
 from pytest_numgold.moves.definitions import Evidence
 from pytest_numgold.moves.edits import EditSearch
-from pytest_numgold.moves.history import History, Kind, Move
+from pytest_numgold.moves.history import History, Kind, Move, echoes
 from pytest_numgold.moves.lines import blame_lines
 from pytest_numgold.moves.verdicts import UNJUDGED, judge_all, question_on
 from pytest_numgold.noise.probes import Probe, Trial
@@ -86,6 +86,7 @@ class _Comparison:
         self.only = only
         self.found = Moves()
         self._moves: dict[int, list[Move]] = {}  # by test
+        self._said: set[ValueId] = set()
 
     def run(self, tests: Sequence[int]) -> None:
         first_looks = self.runs.first_look(self.base, tests)
@@ -100,11 +101,11 @@ class _Comparison:
             differing = self._look_closer(
                 [History(x, self.runs.session(x), first_looks[x]) for x in differing]
             )
+            self._say_what_moved(doubtful=self._beside_variation())
         if self.depth is Depth.BITS:
             return
         self._confirm(self._beside_variation())
-        if self.runs.watches:
-            self._say_what_moved()
+        self._say_what_moved()
         self._judge()
         # A probe that gives a third result may only have drawn other random numbers.
         self._confirm(
@@ -117,12 +118,23 @@ class _Comparison:
     def conclude(self) -> None:
         """Give each move the worst of its verdicts, and forget those that proved to be chance."""
         findings = self.found.findings
-        findings.keep_only({move.id for move in self._seeming()})
+        blames: dict[ValueId, dict[int, Judgement]] = {}
+        for number, blame in enumerate(findings.blames):
+            for value, judgement in blame.judgements.items():
+                blames.setdefault(value, {})[number] = judgement
+
+        def causes(move: Move) -> object:
+            verdicts = frozenset((x, y.verdict) for x, y in blames.get(move.id, {}).items())
+            whole = move.judgement and move.judgement.verdict
+            return whole, verdicts, move.id in findings.unexplained
+
+        repeated = echoes(self._moved(), causes)
+        findings.keep_only({move.id for move in self._seeming() if move not in repeated})
         for move in (move for test in sorted(self._moves) for move in self._moves[test]):
-            if move.kind is Kind.MOVED and self.depth > Depth.BITS:
-                judgements = [
-                    x.judgements[move.id] for x in findings.blames if move.id in x.judgements
-                ]
+            if move in repeated:
+                move = replace(move, kind=Kind.ECHO, judgement=None)
+            elif move.kind is Kind.MOVED and self.depth > Depth.BITS:
+                judgements = list(blames.get(move.id, {}).values())
                 whole = move.judgement or UNJUDGED
                 # Each edit alone may be clear, although together their noise is too much.
                 is_clearer = judgements and move.id not in findings.unexplained
@@ -215,15 +227,24 @@ class _Comparison:
         open_moves = [move for move in self._moved() if move.judgement is None]
         if not open_moves:
             return
-        self.runs.say(f"judging {words.count(len(open_moves), 'value')}")
-        found = judge_all(self.runs, [question_on(x, self.base, WORKING_TREE) for x in open_moves])
-        judged = {x.id: replace(x, judgement=y) for x, y in zip(open_moves, found, strict=True)}
+        # A test sees most arrays several times, and one verdict holds for them all.
+        alike: dict[object, list[Move]] = {}
+        for move in open_moves:
+            alike.setdefault(move.twin_key, []).append(move)
+        self.runs.say(f"judging {words.count(len(alike), 'value')}")
+        questions = [question_on(first, self.base, WORKING_TREE) for first, *_ in alike.values()]
+        found = zip(alike.values(), judge_all(self.runs, questions), strict=True)
+        judged = {x.id: replace(x, judgement=y) for moves, y in found for x in moves}
         for test, moves in self._moves.items():
             self._moves[test] = [judged.get(move.id, move) for move in moves]
 
-    def _say_what_moved(self) -> None:
-        """Show the first moved value of each test, since the verdicts and the search take long."""
-        moved = self._moved()
+    def _say_what_moved(self, doubtful: Collection[Move] = ()) -> None:
+        """Show a review's new moves by the first of each test, since their verdicts take long."""
+        if not self.runs.watches:
+            return
+        skipped = self._said | {move.id for move in (*doubtful, *echoes(self._moved()))}
+        moved = [move for move in self._moved() if move.id not in skipped]
+        self._said |= {move.id for move in moved}
         firsts = {move.id.test: move for move in reversed(moved)}
         examples = (
             (self.runs.tests[test].nodeid, firsts[test].id.name, firsts[test].example())

@@ -1,8 +1,9 @@
 """The history of a test is its runs on both versions. It tells a move from mere variation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pytest_numgold.capture.parts import incidental_parts, unpaired
 from pytest_numgold.capture.value import Masks, Value, ValueId
 from pytest_numgold.moved import Example, Judgement
 from pytest_numgold.noise.gaps import are_near, example_of, format_of
+from pytest_numgold.rerun.protocol import Status
 from pytest_numgold.rerun.runs import Run
 from pytest_numgold.values.dtypes import Array
 
@@ -29,7 +31,7 @@ class Kind(Enum):
     VARIES = auto()  # in no part that repeats
     STOPPED_REPEATING = auto()  # the same, but on the base it does, as after the loss of a seed
     ONE_SIDED = auto()  # only one of them computes it
-    ECHO = auto()  # its moved arrays are those of an earlier value, as in a variable that holds it
+    ECHO = auto()  # it is an earlier value's move again, as in a variable that holds a result
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +55,17 @@ class Move:
     def value_in(self, run: Run) -> Value | None:
         """Return the value in any run, without the parts that are left out."""
         value = run.values.get(self.id.name)
-        if self.id.name == names.OUTCOME and outcome_of(run) not in self.outcomes:
-            return None  # such a mix is broken
-        return value and value.without(self.left_out, self.masks)
+        if value is None or self._is_broken(run):
+            return None
+        return value.without(self.left_out, self.masks)
+
+    def _is_broken(self, run: Run) -> bool:
+        """Tell whether a mix has raised an error that neither version does."""
+        name = self.id.name
+        if name == names.OUTCOME:
+            return outcome_of(run) not in self.outcomes
+        has_numbers = [_has_numbers(name, x) for x in (self.old, self.new, run)]
+        return has_numbers == [True, True, False] and run.status is not Status.PASSED
 
     @property
     def outcomes(self) -> tuple[str | None, str | None]:
@@ -67,6 +77,22 @@ class Move:
         masked = frozenset((path, int(mask.sum())) for path, mask in self.masks.items())
         return self.id, self.kind, self.left_out, masked
 
+    @cached_property
+    def digests(self) -> frozenset[tuple[str | None, str | None]]:
+        """Return the old and the new digest of each part that has moved in a watched value."""
+        old, new = self.value_in(self.old), self.value_in(self.new)
+        if not (old and new and old.load):
+            return frozenset()
+        return frozenset((old.digests.get(x), new.digests.get(x)) for x in old.differing_parts(new))
+
+    @property
+    def twin_key(self) -> object:
+        """Return a key that only the same value under another name shares."""
+        old, new = self.value_in(self.old), self.value_in(self.new)
+        if not (old and new and old.load):
+            return self.id
+        return self.id.test, *old.digests.items(), None, *new.digests.items()
+
     def example(self) -> Example | None:
         """Return an element that has moved, before any probe has run."""
         old, new = self.value_in(self.old), self.value_in(self.new)
@@ -74,7 +100,7 @@ class Move:
         if self.id.name == names.OUTCOME:
             return Example("", None, *map(str, self.outcomes))
         differing = old.differing_parts(new)
-        path = next(x for x in {**old.digests, **new.digests} if x in differing)
+        path = min(differing)
         old, new = (x.without(x.digests.keys() - {path}) for x in (old, new))
         return example_of(old.arrays(old), new.arrays(old), path)
 
@@ -121,6 +147,8 @@ class History:
             return True
         has_varied = False
         for name, value in self.session.values.items():
+            if names.is_global(name):  # any test of the session may have changed it
+                continue
             varying = _unsteady_parts(name, self.news)
             unlike_session = _unsteady_parts(name, [self.session, self.news[0]]) - varying
             if value.load:
@@ -134,21 +162,18 @@ class History:
 
     def moves(self) -> Iterator[Move]:
         """Yield each value that doesn't have the same bits in all the runs."""
-        seen: set[tuple[str | None, str | None]] = set()
-        for move in self._moves_of_values():
-            pairs = _moved_digests(move)
-            yield replace(move, kind=Kind.ECHO) if pairs and pairs <= seen else move
-            seen |= pairs
+        moves = list(self._moves_of_values())
+        yield from moves
         # A test that needs new code says nothing of the old, and a moved value explains a failure.
-        was = outcome_of(self.olds[0])
-        is_telling = was == names.PASSED or (was == names.FAILED and not seen)
+        was, has_moved = outcome_of(self.olds[0]), any(x.kind is Kind.MOVED for x in moves)
+        is_telling = was == names.PASSED or (was == names.FAILED and not has_moved)
         if is_telling and (outcome := self._move(ValueId(self.test, names.OUTCOME))):
             yield outcome
 
     def _moves_of_values(self) -> Iterator[Move]:
         old, new = self.olds[0], self.news[0]
         shifted = unpaired(
-            _own_names(new), _own_names(old), has_failed=new.status is not old.status
+            _own_parts(new), _own_parts(old), has_failed=new.status is not old.status
         )
         for name in {**self.session.values, **new.values, **old.values}:
             if name == names.OUTCOME:
@@ -171,7 +196,8 @@ class History:
         old, new = self.olds[0], self.news[0]
         masks = self._varying_elements(name, here | at_base)
         left_out = (here | at_base) - masks.keys()
-        left_out |= incidental_parts(_watched_parts(name, new), _watched_parts(name, old))
+        parts = _watched_parts(name, new), _watched_parts(name, old)
+        left_out |= incidental_parts(*parts, is_attribute=names.is_global(name))
         move = Move(value_id, Kind.MOVED, old, new, frozenset(left_out), bool(here), bool(at_base))
         move = replace(move, masks=masks)
         if move.is_same_in(new, old) is False:
@@ -217,28 +243,32 @@ def _may_repeat_by_chance(arrays: Iterable[Array]) -> bool:
     return len(numbers) <= _FEW_NUMBERS and all(len(repr(x)) <= _FEW_CHARACTERS for x in numbers)
 
 
+def echoes(
+    moves: Iterable[Move], causes: Callable[[Move], object] = lambda move: None
+) -> set[Move]:
+    """Return the moves whose arrays have moved earlier in their test, and for the same causes."""
+    seen: dict[object, set[object]] = {}
+    found = set()
+    for move in moves:
+        earlier = seen.setdefault((move.id.test, causes(move)), set())
+        if move.digests and move.digests <= earlier:
+            found.add(move)
+        earlier |= move.digests
+    return found
+
+
 def outcome_of(run: Run) -> str | None:
     value = run.values.get(names.OUTCOME)
     return value.digests[""] if value and value.load else None
 
 
-def _own_names(run: Run) -> list[str]:
-    return [name for name, value in run.values.items() if not value.is_shared]
+def _own_parts(run: Run) -> dict[str, Mapping[str, str]]:
+    return {name: value.digests for name, value in run.values.items() if not value.is_shared}
 
 
 def _has_numbers(name: str, run: Run) -> bool:
     value = run.values.get(name)
     return value is not None and bool(value.digests)
-
-
-def _moved_digests(move: Move) -> set[tuple[str | None, str | None]]:
-    """Return the old and the new digest of each part that has moved in a watched value."""
-    if move.kind is not Kind.MOVED:
-        return set()
-    old, new = move.value_in(move.old), move.value_in(move.new)
-    if not (old and new and old.load):
-        return set()
-    return {(old.digests.get(x), new.digests.get(x)) for x in old.differing_parts(new)}
 
 
 def _watched_floats(name: str, path: str, run: Run) -> Any:

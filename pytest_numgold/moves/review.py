@@ -133,7 +133,7 @@ class Reviewer:
         self._count(runs, found, collector)
         try:
             if isinstance(base, Commit) and found.is_complete:
-                review.other_edits = account_for_edits(base.diff, found)
+                review.other_edits = account_for_edits(base.diff, runs.tests, found)
         finally:
             self._draw(found.findings)
             collector.add_findings(found.findings, review.base, is_python=self._python is not None)

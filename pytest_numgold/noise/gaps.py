@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 
 import numpy as np
 
@@ -150,16 +151,18 @@ def example_of(old: Arrays, new: Arrays, path: str, move: float = math.inf) -> E
 
 def _form(array: Array | None) -> str:
     if array is None:
-        return "absent"
+        return "missing"
     if array.shape == ():
-        return str(array[()])
+        return str(_shown(array[()]))
     return f"{'text' if array.dtype.kind == 'O' else dtype_name(array.dtype)}{list(array.shape)}"
 
 
 def _shown(element: object) -> float | str:
     """Return a finite real number by its shortest digits, and anything else as text."""
-    if isinstance(element, np.integer):
-        return int(element)
+    if isinstance(element, np.generic) and element.dtype.kind in "iu":
+        return int(str(element))
+    if isinstance(element, int):  # it may have more digits than `str` takes
+        return str(Decimal(element))
     text = str(element)
     is_float = isinstance(element, np.generic) and float_format(dtype_name(element.dtype))
     if is_float and not isinstance(element, np.complexfloating) and math.isfinite(float(text)):

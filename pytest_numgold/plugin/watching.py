@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_numgold.capture import names
-from pytest_numgold.capture.imports import forgiving_imports
+from pytest_numgold.capture.imports import forgiving_imports, uses_missing_name
 from pytest_numgold.capture.listings import Listings
 from pytest_numgold.capture.printed import Printed
 from pytest_numgold.capture.sources import Side, TestFiles
@@ -144,8 +145,9 @@ class Watching:
         if self._replay.keeps == "nothing":
             return (yield)
         if hasattr(getattr(item, "obj", None), "hypothesis"):
-            recorder.left_out["its values, since Hypothesis draws other inputs in each run"] = None
-            return (yield)
+            recorder.left_out[names.DRAWN] = None
+            with watcher.noting():
+                return (yield)
         printed = Printed()
         try:
             with printed.listening(), watcher.watching(getattr(item, "originalname", "")):
@@ -165,8 +167,11 @@ class Watching:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: Any) -> Generator[None]:
+        # Which fixtures end here depends on the next test, so their values can't be paired.
+        is_noted = self._item and self._edited
         try:
-            return (yield)
+            with self._own_watcher().noting() if is_noted else nullcontext():
+                return (yield)
         finally:
             if self._item and current.running:
                 watcher = self._own_watcher()
@@ -271,11 +276,12 @@ def _edited_files(context: Context) -> set[str]:
 def _outcome_of(error: pytest.ExceptionInfo[BaseException]) -> str:
     if isinstance(error.value, pytest.skip.Exception):
         return names.SKIPPED
+    frames = [frame for frame, _ in traceback.walk_tb(error.tb)]
+    if not isinstance(error.value, AssertionError) or any(map(uses_missing_name, frames)):
+        return names.RAISED
     # Where pytest itself misses an error or a warning, no number is at fault.
-    module = str(error.traceback[-1].frame.f_globals.get("__name__")) if error.traceback else ""
-    if isinstance(error.value, AssertionError) and not module.startswith("_pytest."):
-        return names.FAILED
-    return names.RAISED
+    is_pytests = str(frames[-1].f_globals.get("__name__")).startswith("_pytest.")
+    return names.RAISED if is_pytests else names.FAILED
 
 
 def _is_in_docstring(item: pytest.Item) -> bool:

@@ -14,7 +14,7 @@ _MOST_EARLY = 20
 
 _STATES = {
     State.INTERNAL: "with results that moved, though nothing that a test sees did",
-    State.UNOBSERVED: "whose own results can't be compared",
+    State.UNOBSERVED: "whose effect can't be observed in full",
     State.NOT_RUN: "whose changed lines no test executes",
     State.SAME: "whose results have the same bits in every call",
 }

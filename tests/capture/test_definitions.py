@@ -10,10 +10,13 @@ import pytest
 
 from pytest_numgold import results
 from pytest_numgold.capture import definitions
+from pytest_numgold.capture.value import ValueId
 from pytest_numgold.edits.diff import Diff
 from pytest_numgold.moves.accounting import account_for_edits
 from pytest_numgold.moves.definitions import Evidence
 from pytest_numgold.moves.find import Moves
+from pytest_numgold.moves.history import Kind, Move
+from pytest_numgold.rerun.protocol import Status
 from pytest_numgold.rerun.runs import Run
 from pytest_numgold.rerun.versions import WORKING_TREE, Commit
 
@@ -48,6 +51,25 @@ def jit(function):
 @jit
 def kernel(x):
     return x * 6
+def check(x):
+    raise TypeError(x * 11)
+class Config:
+    @classmethod
+    def put(cls, x):
+        cls.scale = x * 12
+        return True
+def save(x):
+    y = x * 13
+    np.isfinite(y)
+def show(x):
+    str(x * 14)
+    return x
+def choose(x):
+    return (
+        x * 15
+        if x > 9
+        else x
+    )
 """
 
 
@@ -78,10 +100,9 @@ class Watching:
     def session(self, test):
         names, called = self.load(self.root), set()
         sys.setprofile(lambda frame, *_: called.add(frame.f_code))
-        try:
+        with suppress(TypeError):
             eval(test, names)
-        finally:
-            sys.setprofile(None)
+        sys.setprofile(None)
         watched = results.Watched(
             listings={},
             generators={},
@@ -103,7 +124,10 @@ class Watching:
         return found
 
     def states(self):
-        return {x.definition: x.state.value for x in account_for_edits(self.diff, self.found)}
+        return {
+            x.definition: x.state.value
+            for x in account_for_edits(self.diff, self.tests, self.found)
+        }
 
 
 @pytest.mark.parametrize(
@@ -128,6 +152,14 @@ class Watching:
         ("7 if", "8 if", "[late(n) for n in range(600)]", {"late": "internal"}),
         ("ones(2)", "zeros(2)", "1", {"_table": "internal"}),
         ("0.75", "0.25", "Fit()", {"Fit.__init__": "internal"}),
+        ("x * 11", "x", "check(1)", {"check": "internal"}),
+        ("x * 12", "x", "Config.put(1)", {"Config.put": "internal"}),
+        ("x * 13", "x", "save(1)", {"save": "unobserved"}),
+        ("x * 14", "x", "show(1)", {"show": "unobserved"}),
+        ("x * 15", "-x", "choose(1)", {"choose": "not run"}),
+        ("x * 15", "-x", "choose(10)", {"choose": "internal"}),
+        ("is_soft=False", "is_soft=True", "drag(1.5, False)", {"drag": "unobserved"}),
+        ("def make(a):\n", "def make(a):\n    a *= 2\n", "make(1)", {"make": "internal"}),
         ("x * 6", "x * 7", "kernel(1)", {"kernel": "unobserved"}),
         ("_RATE = 0.5", "_RATE = 1 / 2", "1", {"_RATE": "same"}),
         ("_RATE = 0.5", "_RATE = 0.6", "1", {"_RATE": "internal"}),
@@ -145,7 +177,7 @@ def test_the_state_of_an_edit(project, old, new, test, states):
 
 def test_a_changed_line_that_never_runs_is_named_beside_one_that_does(project):
     runs = Watching(project, [("0.44", "44.0"), ("x * _RATE", "_RATE * x")], ["drag(1.5)"])
-    [edit] = account_for_edits(runs.diff, runs.found)
+    [edit] = account_for_edits(runs.diff, runs.tests, runs.found)
     assert (edit.state.value, edit.lines_not_run) == ("same", [11])
 
 
@@ -167,6 +199,18 @@ def test_an_edit_that_only_stopped_tests_reach_is_undecided(project, tests, is_c
     runs = Watching(project, [edit], tests, stopped=[0])
     assert runs.states() == ({"double": "same"} if is_compared else {})
     assert [x.places[0].definition for x in runs.found.findings.blames] == ["double"][is_compared:]
+
+
+def test_a_function_that_gives_the_ids_of_tests_which_the_base_lacks_is_undecided(project):
+    runs = Watching(project, [("ones(2)", "zeros(2)")], ["1"], stopped=[0])
+    runs.found.histories[0].olds = [Run(status=Status.ABSENT)]
+    assert not runs.states() and len(runs.found.findings.blames) == 1
+
+
+def test_an_edit_is_not_internal_where_its_test_has_a_value_that_was_left_out(project):
+    runs = Watching(project, [("x * 2", "x * 3")], ["sign(1.5)"])
+    runs.found.moves = [Move(ValueId(0, "x"), Kind.VARIES, Run(), Run())]
+    assert runs.states() == {"double": "unobserved"}
 
 
 def test_the_suspects_are_the_edits_whose_own_results_moved_in_that_test(project):

@@ -1,13 +1,15 @@
 """What a review captures, and what it leaves alone."""
 
 import ast
+import asyncio
 import sys
 import unittest
-from collections import deque
+from collections import UserDict, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 
 import jax
 import networkx as nx
@@ -34,15 +36,19 @@ PROJECT = """
 def inner(x): return x - 1.5
 def outer(x): return inner(x)
 def same(x): return x
-def fail(): raise ValueError
+def fail(x): raise ValueError
 def fill(x, *rest, out, **named): out[:] = x
+async def later(x):
+    await asyncio.sleep(0)
+    return x
+def items(): yield 1.5
 class Fit:
     def __init__(self): self.weights, self._cache = [1.5], 2
 space = {"inner": inner}
 exec(compile("def wrapper(x): return inner(inner(x))", "<wrapper>", "exec"), space)
 wrapper = space["wrapper"]
 """
-exec(compile(PROJECT, "project.py", "exec"), project := {"__name__": "project"})
+exec(compile(PROJECT, "project.py", "exec"), project := {"__name__": "project", "asyncio": asyncio})
 
 
 class Watched:
@@ -83,7 +89,7 @@ def test_only_what_returns_to_the_test_is_captured(watch):
     with watch.watching():
         project["outer"](1.0)
         with pytest.raises(ValueError):
-            project["fail"]()
+            project["fail"]([1.0])
         project["Fit"]()
         project["wrapper"](1.0)
     expected = [("outer()", {"": -0.5}), ("Fit()", {".weights[0]": 1.5}), ("wrapper()", {"": -2})]
@@ -94,6 +100,24 @@ def test_of_a_library_that_calls_the_project_the_first_call_and_the_result_count
     with watch.watching():
         brentq(project["inner"], 0, 5)
     assert watch.values == [("inner()", {"": -1.5}), ("brentq()", {"": 1.5})]
+
+
+def test_a_coroutine_gives_only_its_result_and_a_generator_its_items(watch):
+    with watch.watching():
+        asyncio.run(project["later"](2.5))
+        list(project["items"]())
+    assert watch.values == [("run()", {"": 2.5}), ("an item of items()", {"": 1.5})]
+    assert not any(name.startswith("later") for name in watch.recorder.finish())
+
+
+def test_the_functions_that_an_older_thread_calls_are_noted(tmp_path):
+    first, second = Watched(tmp_path), Watched(tmp_path)
+    with ThreadPoolExecutor(1) as pool:
+        with first.watching():
+            pool.submit(int).result()
+        with second.watcher.noting():
+            pool.submit(project["inner"], 1).result()
+    assert ("project.py", 2) in second.watcher.functions - first.watcher.functions
 
 
 def test_the_arguments_are_read_after_the_call(watch):
@@ -251,9 +275,14 @@ def has_moved(old, new):
         Fraction,
         lambda x: 10**30 + x,
         lambda x: deque([x]),
+        range,
+        lambda x: UserDict(a=x),
+        lambda x: MappingProxyType({"a": x}),
+        lambda x: torch.nn.Sequential(torch.nn.Dropout(x / 10)),
         lambda x: {"a": x}.values(),
         lambda x: dict.fromkeys(range(2 * MOST_PARTS), 1.0) | {"last": x},
-        lambda x: {n + x: 1.0 for n in range(20)},
+        lambda x: {n + x: 1.0 for n in range(60)},
+        lambda x: nx.path_graph([*range(MOST_PARTS), -x]),
         lambda x: nx.Graph([(0, 1, {"weight": x})]),
         lambda x: nx.Graph([(0, x + 1)]),
         lambda x: torch.ones(1, requires_grad=x == 1),
@@ -309,10 +338,17 @@ def test_a_cyclic_or_huge_value_is_read_in_part():
 
 
 def test_calls_are_not_paired_once_their_numbers_may_have_shifted():
-    new, old = ["f", "f, call 2", "f, call 3", "g"], ["f", "f, call 2", "g"]
+    def calls(*names, results="abcd"):
+        return {name: {"": result} for name, result in zip(names, results, strict=False)}
+
+    new, old = calls("f", "f, call 2", "f, call 3", "g"), calls("f", "f, call 2", "g")
     assert unpaired(new, old, has_failed=False) == {"f, call 3"}
     assert unpaired(new, old, has_failed=True) == {"f, call 3", "g"}
-    assert unpaired(["g", "f", "f, call 2"], ["f"], has_failed=False) == {"g", "f", "f, call 2"}
+    shifted = unpaired(calls("g", "f", "f, call 2"), calls("f"), has_failed=False)
+    assert shifted == {"g", "f", "f, call 2"}
+    cached = calls("f", "f, call 2", results="ac")
+    assert unpaired(cached, new, has_failed=False) == {"f, call 2"}
+    assert not unpaired(calls("f", "f, call 2", results="ax"), new, has_failed=False)
 
 
 @pytest.mark.parametrize(

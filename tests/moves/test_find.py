@@ -144,7 +144,7 @@ def test_a_call_that_one_version_lacks_shifts_no_other_onto_a_wrong_partner():
         return {"g": 1.5, "f": first} | ({"f, call 2": second} if second else {})
 
     found = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS)
-    assert kinds(found) == [("f", Kind.MOVED), ("f, call 2", Kind.ONE_SIDED)]
+    assert kinds(found) == [("f", Kind.ONE_SIDED), ("f, call 2", Kind.ONE_SIDED)]
 
 
 @pytest.mark.parametrize("needed", [1, 2])
@@ -350,7 +350,7 @@ def test_a_move_that_a_test_sees_twice_counts_once_and_only_a_loss_of_numbers_co
 
     found = find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS)
     assert [x.kind.name for x in found.moves] == ["MOVED", "ECHO", "MOVED", "MOVED", "ONE_SIDED"]
-    assert found.moves[3].judgement.example == Example("", None, "1.5", "absent")
+    assert found.moves[3].judgement.example == Example("", None, "1.5", "missing")
 
 
 @pytest.mark.parametrize(
@@ -410,3 +410,24 @@ def test_only_a_value_that_the_reruns_fail_to_compare_needs_another_process(
 
     find_moves(runs := FakeRuns(compute), BASE, [0], Depth.VERDICTS)
     assert runs.rungs[0] == rung
+
+
+def test_equal_moves_from_two_edits_are_both_named(project):
+    old = "def f():\n    return 2\ndef g():\n    return 2\n"
+    runs = BranchRuns(project, old, old.replace("2", "3"), "f(), g()")
+    pair = runs.compute
+    runs.compute = lambda *where: dict(zip("fgF", pair(*where)["x"] * 2, strict=False))
+    runs.start_session()
+    found = find_moves(runs, runs.base, [0], Depth.CAUSES)
+    assert kinds(found) == [("f", Kind.MOVED), ("g", Kind.MOVED), ("F", Kind.ECHO)]
+    assert [(x.definition, sum(x.values.values())) for x in named(runs, found).edits] == [
+        ("f", 1),
+        ("g", 1),
+    ]
+
+
+@pytest.mark.parametrize("make", [lambda x: np.timedelta64(x, "s"), lambda x: x * 10**5000])
+def test_a_time_and_a_huge_integer_are_shown_as_text(make):
+    runs = FakeRuns(lambda version, _: {"x": make(1 + (version is BASE))})
+    [move] = find_moves(runs, BASE, [0], Depth.VERDICTS).moves
+    assert (move.judgement.example.old[0], move.judgement.example.new[0]) == ("2", "1")

@@ -91,12 +91,11 @@ def test_rounding_passes_under_xdist_widths_and_strict(suite):
 def test_new_tests_judge_the_old_code_or_say_why_they_cannot(suite):
     suite.file("model.py", MODEL.replace(*BUG) + "def new():\n    return 1.5\n")
     suite.write("import model\ndef test_a(): model.wave(3)\ndef test_b(): model.new()", "test_b.py")
-    suite.write(
-        "from model import new, wave\ndef test_c(): new()\ndef test_d(): wave()", "test_c.py"
-    )
-    run = review(suite, "test_b.py", "test_c.py", code=1, passed=4)
+    tests = "from model import new, wave\ndef test_c(): new()\ndef test_d(): wave()\n"
+    suite.write(tests + "def test_e(): assert type(new) is type(wave)", "test_c.py")
+    run = review(suite, "test_b.py", "test_c.py", code=1, passed=5)
     assert {test for test, _ in run.moves} == {"test_a", "test_d"}
-    run.expect("2 tests can't run to the end", "has no attribute 'new'", "cannot import name 'new'")
+    run.expect("3 tests can't run to the end", "has no attribute 'new'", "cannot import name 'new'")
 
 
 def test_a_subtest_that_the_base_lacks_shifts_no_other_value(suite):
@@ -150,7 +149,7 @@ def area(): return 3.14
     )
     run = review(project.file("model.py", model), code=1, passed=1)
     verdicts = {x["name"].partition("(")[0]: x["verdict"] for x in run.report["moves"]}
-    assert verdicts.pop("grid") == verdicts.pop("model.GRID") == "rounding"
+    assert verdicts.pop("grid") == verdicts.pop("the global model.GRID") == "rounding"
     assert verdicts == {"<lambda>": "changed", "draw": "undecided"}
     assert run.edits == [("area", "changed"), ("draw", "undecided"), ("GRID", "rounding")]
 
