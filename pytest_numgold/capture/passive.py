@@ -168,6 +168,8 @@ class _PassiveWalk(Walk):
         numbers = [entries[x] for x in steps if issubclass(type(entries[x]), _NUMBERS)]
         if self._sees_all:
             steps = [f"{x}{entries[x]}" if type(entries[x]) is str else x for x in steps]
+        elif not (numbers or any(step[-2].isdecimal() for step in steps)):
+            return  # it is all text
         self.leaves[f"{path}<keys>"] = object_leaf(steps, "str")
         self._array(np.array(numbers), f"{path}<values>", "cpu")
 

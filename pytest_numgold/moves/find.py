@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
 from pytest_numgold.capture.value import ValueId
-from pytest_numgold.moved import Judgement, Verdict
+from pytest_numgold.moved import Ground, Judgement, Verdict
 from pytest_numgold.moves.blame import Findings
 from pytest_numgold.moves.definitions import Evidence
 from pytest_numgold.moves.edits import EditSearch
@@ -29,6 +29,13 @@ from pytest_numgold.versions.interpreter import Interpreter
 # A value that is drawn at random may repeat by chance. A coin then passes for a move only if so
 # many runs of each version agree, which happens once in 30,000 tests.
 _CONFIRMED_RUNS = 8
+_ERRATIC = (
+    Ground.FLIPPED,
+    Ground.UNSTEADY_FORM,
+    Ground.SATURATED,
+    Ground.TOO_NEAR,
+    Ground.NO_PROBE,
+)
 
 
 class Depth(IntEnum):
@@ -108,9 +115,7 @@ class _Comparison:
         self._say_what_moved()
         self._judge()
         # A probe that gives a third result may only have drawn other random numbers.
-        self._confirm(
-            x for x in self._moved() if x.judgement and x.judgement.verdict is Verdict.UNDECIDED
-        )
+        self._confirm(x for x in self._moved() if x.judgement and x.judgement.ground in _ERRATIC)
         self._judge()
         if self.depth is Depth.CAUSES:
             self._find_causes()
