@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -46,7 +46,9 @@ class Calls:
     lines: set[int] = field(default_factory=set)
     count: int = 0
     total: int = 0  # the sum of a hash for each call, which doesn't depend on their order
-    totals: list[int] = field(default_factory=list)  # after 1, 2, 4 and so on of them
+    # These are the total and the lines after 1, 2, 4 and so on of them.
+    stages: list[tuple[int, frozenset[int]]] = field(default_factory=list)
+    has_returned: bool = False  # and not only raised
     work: int = 0
     is_hidden: bool = False  # not all of its results could be read
     has_effect: bool = False  # it gave a result, or had something to change
@@ -70,7 +72,7 @@ class Calls:
         self.count += 1
         self.total += hasher.intdigest()
         if self.count.bit_count() == 1:
-            self.totals.append(self.total)
+            self.stages.append((self.total, frozenset(self.lines)))
 
     def _read(self, value: object, hasher: Any) -> None:
         reading = read_internals(value)
@@ -85,8 +87,13 @@ class Calls:
     def differs_from(self, other: "Calls") -> bool:
         """Tell whether the two had other results, as far as both were read."""
         if self.is_cut or other.is_cut:
-            return any(a != b for a, b in zip(self.totals, other.totals, strict=False))
+            return any(a[0] != b[0] for a, b in zip(self.stages, other.stages, strict=False))
         return self.total != other.total
+
+    def as_far_as(self, other: "Calls") -> "Calls":
+        """Return the lines of its first calls, as far as those had the other's results."""
+        alike = [a for a, b in zip(self.stages, other.stages, strict=False) if a[0] == b[0]]
+        return replace(self, lines=set(alike[-1][1] if alike else ()))
 
 
 @dataclass
@@ -165,6 +172,7 @@ class DefinitionWatcher:
         if is_building_graph():
             calls.is_hidden = True
             if is_compiling():  # which would compile the function that follows the lines
+                calls.has_returned = True
                 calls.lines.update(range(definition.first, definition.last + 1))
                 return None
             return self._follow(known.number, calls, None)
@@ -186,9 +194,11 @@ class DefinitionWatcher:
                 errors[:] = [given[1]]
             elif event == "return":
                 self._depths[number] -= 1
+                is_error = given is None and bool(errors) and has_raised(frame)
+                calls.has_returned |= not (is_error or self._depths[number])
                 if arguments is not None:
                     result = given
-                    if given is None and errors and has_raised(frame):
+                    if is_error:
                         result = type(errors[0]).__name__, errors[0].args, vars(errors[0])
                     self._add_call(calls, frame, result, [value for _, value in arguments])
             return on_event

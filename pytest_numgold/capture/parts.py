@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from pytest_numgold.capture.listings import Listing, Parts
-from pytest_numgold.capture.names import place_of_argument, place_of_result
+from pytest_numgold.capture.names import OUTCOME, place_of_argument, place_of_result
 from pytest_numgold.capture.passive import NOTHING
 from pytest_numgold.values.encoding import digest
 
@@ -55,6 +55,8 @@ def unpaired(
     calls, others = (Counter(map(_line_of, names)) for names in (new, old))
     uneven = {line for line in calls if calls[line] != others[line]}
     found = {x for x in list(new)[parting:] if has_failed or _line_of(x) in uneven}
+    if has_failed:
+        return found
     # A cache may spare any call, and so shift the next onto its name.
     for own, other in ((new, old), (old, new)):
         known = {(_line_of(x), *y.items()) for x, y in other.items() if _line_of(x) in uneven}
@@ -68,6 +70,7 @@ def named_like(listing: Listing, original: Listing) -> Listing:
     """Name a line's values as `original` does, since a decorator or an alias changes a name."""
     if list(listing) == list(original):
         return listing
+    has_stopped = listing.get(OUTCOME) != original.get(OUTCOME)
     own, others = _by_place(listing), _by_place(original)
     renamed: dict[str, str] = {}
     for place, names in own.items():
@@ -77,6 +80,8 @@ def named_like(listing: Listing, original: Listing) -> Listing:
                 [x for x in names if x not in original],
                 [x for x in theirs if x not in listing],
             )
+        if has_stopped:
+            theirs = theirs[: len(names)]
         if len(names) == len(theirs) and set(names) != set(theirs):
             renamed |= zip(names, theirs, strict=True)
     return {renamed.get(name, name): parts for name, parts in listing.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from pytest_numgold.capture.names import place_of_result
+from pytest_numgold.capture.names import OUTCOME, place_of_result
 from pytest_numgold.capture.value import ValueId
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.moved import (
@@ -119,10 +119,9 @@ class Collector:
     def _named_edits(
         self, group: int, places: tuple[Place, ...], judgements: dict[ValueId, Judgement]
     ) -> list[NamedEdit]:
-        # A function's result tells a reader more than what a test has made of it.
         ranked = sorted(
             judgements.items(),
-            key=lambda x: (x[1].verdict.rank, not place_of_result(x[0].name), -x[1].move),
+            key=lambda x: (x[1].verdict.rank, _indirectness(x[0].name), -x[1].move),
         )
         value, found = ranked[0]
         moved = [(x, y) for x, y in ranked if y.ground is not Ground.UNCOMPARED]
@@ -141,3 +140,10 @@ class Collector:
             replace(first, examples=examples, difference=self._differences.get(places)),
             *others,
         ]
+
+
+def _indirectness(name: str) -> int:
+    """Rank a value. A function's result tells a reader more than what a test has made of it."""
+    if place_of_result(name):
+        return 0
+    return 2 if name == OUTCOME else 1

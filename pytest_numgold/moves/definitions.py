@@ -173,12 +173,18 @@ class Evidence:
             return State.UNOBSERVED if has_run else State.NOT_RUN
         compared = [calls for test, calls in runs.items() if test not in stopped]
         state = _state_in(compared or runs.values())
-        # It may have run in full before the base stopped.
         if not compared and state is not State.SAME:
-            return None
+            return State.UNOBSERVED if self._is_excused(edit, runs.values()) else None
         if state is State.SAME and self._changes_of(edit).may_act_unseen:
             return State.UNOBSERVED
         return state
+
+    def _is_excused(self, edit: Edit, runs: Collection[tuple[Calls, Calls]]) -> bool:
+        """Tell whether an edit was compared before the base stopped, or only ever raises."""
+        if not any(new.has_returned for _, new in runs):
+            return True
+        changed = self._changes_of(edit).new
+        return any(_ran(changed, new.as_far_as(old)) for old, new in runs)
 
     def _may_have_run_unseen(self, edit: Edit) -> bool:
         number = self._numbers[edit]

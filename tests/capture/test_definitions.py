@@ -201,6 +201,22 @@ def test_an_edit_that_only_stopped_tests_reach_is_undecided(project, tests, is_c
     assert [x.places[0].definition for x in runs.found.findings.blames] == ["double"][is_compared:]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "test", "states"),
+    [
+        ("x * 11", "x", "check(1)", {"check": "unobserved"}),
+        ("x * 2", "x + x", "double(1), double(2), fresh(), double(3)", {"double": "unobserved"}),
+        ("x * 2", "x * 3", "double(1), double(2), fresh(), double(3)", {}),
+        ("0.44", "0.5", "drag(1), fresh(), drag(1, True)", {}),
+    ],
+)
+def test_an_edit_that_only_raises_or_was_compared_before_the_base_stopped_passes(
+    project, old, new, test, states
+):
+    runs = Watching(project, [(old, new), ("_SEEN = []", "_SEEN = []\nfresh = int")], [test], [0])
+    assert runs.states() == states | {"fresh": "unobserved"}
+
+
 def test_a_function_that_gives_the_ids_of_tests_which_the_base_lacks_is_undecided(project):
     runs = Watching(project, [("ones(2)", "zeros(2)")], ["1"], stopped=[0])
     runs.found.histories[0].olds = [Run(status=Status.ABSENT)]

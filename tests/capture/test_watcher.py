@@ -366,6 +366,12 @@ def test_a_call_under_another_name_is_paired_by_its_place(own, original, paired)
     assert renamed == {x: {"": y} for x, y in zip(original if paired else own, own, strict=True)}
 
 
+def test_the_calls_of_a_test_that_stopped_early_are_paired_with_the_first():
+    original = {"f() at line 1": {}, "f() at line 1, call 2": {}, "its outcome": {"": "passed"}}
+    for outcome, name in (("failed", "f() at line 1"), ("passed", "g() at line 1")):
+        assert name in named_like({"g() at line 1": {}, "its outcome": {"": outcome}}, original)
+
+
 def test_arguments_are_paired_by_their_names_first_and_then_by_their_order():
     own, original = (
         {f"{x} after the call at line 1": {"": x} for x in names}
