@@ -80,7 +80,8 @@ def named_like(listing: Listing, original: Listing) -> Listing:
                 [x for x in names if x not in original],
                 [x for x in theirs if x not in listing],
             )
-        if has_stopped:
+        # It made only the first calls, unless it went on past a subtest that failed.
+        if has_stopped and set(theirs[len(names) :]).isdisjoint(names):
             theirs = theirs[: len(names)]
         if len(names) == len(theirs) and set(names) != set(theirs):
             renamed |= zip(names, theirs, strict=True)
