@@ -36,6 +36,31 @@ class State(Enum):
     SAME = "same"  # its changed lines ran, and its own results have the same bits
 
 
+class Variety(Enum):
+    """This says how an input was made from one that a test gave."""
+
+    INTEGERS = "integers"
+    LAYOUT = "layout"
+    NAN = "nan"
+    SHUFFLED = "shuffled"
+    DRAWN = "drawn"  # other numbers, most of them within the range that the tests use
+    CONSTANT = "constant"  # of the function's source
+    FAR = "far"  # zero, one, negated, or many times smaller or larger
+
+
+class Obstacle(Enum):
+    """This says why a function wasn't tried on other inputs."""
+
+    NO_COPY = "no copy"  # of an argument
+    TOO_LARGE = "too large"
+    NO_SAMPLE = "no sample"
+    NO_NUMBERS = "no numbers"
+    NO_REPEAT = "no repeat"
+    OUTSIDE = "outside"  # it reaches beyond its process
+    TOO_SLOW = "too slow"
+    DIFFERS = "differs"  # on the tests' own calls
+
+
 class Unreached(Enum):
     """This is a place where a test may compute, and where a probe may not reach."""
 
@@ -178,6 +203,37 @@ class OtherEdit(Struct, kw_only=True):
     is_addition: bool = False
     is_removal: bool = False
     lines_not_run: list[int] = []  # the changed ones, where some others ran
+    other_calls: int = 0  # that were compared on inputs which no test has
+    is_reached: bool = False  # one of those ran a changed line that no test executes
+
+
+class OtherInput(Struct, kw_only=True):
+    """This is the simplest call that no test makes, and on which an edited function differs."""
+
+    file: str
+    lines: tuple[int, int]
+    definition: str
+    is_near: bool  # to the tests' inputs, so that it fails the review
+    verdict: Verdict
+    varied: dict[str, Variety]  # by the path of each argument that isn't as a test gave it
+    call: str
+    test: str  # in Python, which passes on the old version
+    # These are the fields of its `Example`.
+    path: str
+    index: Sequence[int] | None
+    old: float | str
+    new: float | str
+    has_raised: bool = False  # and `new` says what, or how the call was stopped
+    is_accepted: bool = False
+
+
+class Untried(Struct, frozen=True):
+    """This is an edited function that the tests call, but that got no other inputs."""
+
+    file: str
+    definition: str
+    obstacle: Obstacle
+    argument: str = ""  # that couldn't be copied
 
 
 class Review(Struct, kw_only=True):
@@ -193,6 +249,10 @@ class Review(Struct, kw_only=True):
     cant_run: dict[str, list[str]] = {}  # on the base: tests, by the reason
     left_out: dict[str, list[str]] = {}  # tests, by what was left out of them
     other_edits: list[OtherEdit] = []
+    other_inputs: list[OtherInput] = []
+    other_calls: int = 0  # that were compared on inputs which no test has
+    stopped_calls: dict[str, int] = {}  # of those that hung, crashed or filled memory, by function
+    untried: list[Untried] = []
     unaccepted: list[Verdict] = []  # those that some value or edit has, and no trailer accepts
     trailers: list[str] = []  # the names that would accept the rest
     unused_trailers: list[str] = []

@@ -17,6 +17,7 @@ import xxhash
 from pytest_numgold.capture.arguments import Arguments, arguments_of, changeable, has_raised
 from pytest_numgold.capture.graphs import is_building_graph, is_compiling
 from pytest_numgold.capture.passive import read_internals
+from pytest_numgold.capture.samples import Sampler, Samples
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.values.attributes import name_of
 from pytest_numgold.values.encoding import digest
@@ -37,6 +38,13 @@ class Definition(NamedTuple):
     first: int
     last: int
     variable: str | None  # the dotted name that it binds, unless it is a function or a class
+    function: str | None = None  # its dotted name, if it is one whose calls are to be copied
+
+    def holds(self, module: object, code: CodeType) -> bool:
+        """Tell whether a function of a module is this definition, or lies inside it."""
+        if not code.co_flags & inspect.CO_OPTIMIZED or code.co_filename.startswith("<"):
+            return False
+        return module == self.module and self.first <= code.co_firstlineno <= self.last
 
 
 @dataclass
@@ -53,6 +61,7 @@ class Calls:
     is_hidden: bool = False  # not all of its results could be read
     has_effect: bool = False  # it gave a result, or had something to change
     statements: set[int] = field(default_factory=set)  # the lines that Python could have reported
+    samples: Samples = field(default_factory=Samples)
 
     @property
     def is_cut(self) -> bool:
@@ -120,8 +129,9 @@ class DefinitionWatcher:
 
     current: "DefinitionWatcher"
 
-    def __init__(self, definitions: Mapping[int, Definition]) -> None:
+    def __init__(self, definitions: Mapping[int, Definition], sampler: Sampler) -> None:
         self._definitions = definitions
+        self._sampler = sampler
         self._variables = {x.variable.split(".")[-1] for x in definitions.values() if x.variable}
         self._codes: dict[int, _Code] = {}
         self._depths = Counter[int]()
@@ -180,7 +190,12 @@ class DefinitionWatcher:
         is_inner = code.co_firstlineno != definition.first and self._depths[known.number] > 0
         if is_inner or calls.is_cut:
             return self._follow(known.number, calls, None)
-        return self._follow(known.number, calls, changeable(arguments_of(frame)))
+        arguments = arguments_of(frame)
+        if definition.function and definition.function.rpartition(".")[2] == code.co_name:
+            self._sampler.add(
+                calls.samples, (definition.module, definition.function), frame, arguments
+            )
+        return self._follow(known.number, calls, changeable(arguments))
 
     def _follow(self, number: int, calls: Calls, arguments: Arguments | None) -> Any:
         """Return the trace function for one call. Without `arguments`, it notes only the lines."""
@@ -215,10 +230,9 @@ class DefinitionWatcher:
     def _learn(self, frame: FrameType) -> _Code:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         number = None
-        if code.co_flags & inspect.CO_OPTIMIZED and not code.co_filename.startswith("<"):
-            for each, (own, first, last, _) in self._definitions.items():
-                if own == module and first <= code.co_firstlineno <= last:
-                    number = each
+        for each, definition in self._definitions.items():
+            if definition.holds(module, code):
+                number = each
         is_own = author_of(code.co_filename) is Author.PROJECT
         mentioned = frozenset(self._variables.intersection(code.co_names if is_own else ()))
         known = _Code(code, number, mentioned)

@@ -2,8 +2,10 @@
 
 import ast
 import copy
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeGuard
 
 from pytest_numgold.edits.source import Edit, parse
@@ -62,6 +64,26 @@ def _defaults(node: ast.AST) -> dict[str, str]:
     return {parameter.arg: ast.dump(default) for parameter, default in pairs if default}
 
 
+def constants_of(edit: Edit) -> list[float]:
+    """Return the numbers in a definition: first those that changed, each beside its partner."""
+    old, new = (dict.fromkeys(_numbers_in(_parsed(lines, 1))) for lines in (edit.old, edit.new))
+    changed = zip_longest((x for x in old if x not in new), (x for x in new if x not in old))
+    changes = changed_statements(edit)
+    beside = _numbers_in([statement.node for statement in (*changes.old, *changes.new)])
+    found = (*(x for pair in changed for x in pair if x is not None), *beside, *old)
+    return list(dict.fromkeys(found))
+
+
+def _numbers_in(nodes: Sequence[ast.AST]) -> Iterator[float]:
+    for node in nodes:
+        is_negated = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
+        value: Any = getattr(getattr(node, "operand", None) if is_negated else node, "value", None)
+        if type(value) in (int, float) and abs(value) < sys.float_info.max:
+            yield float(-value if is_negated else value)
+        else:
+            yield from _numbers_in(list(ast.iter_child_nodes(node)))
+
+
 def docstring_lines(edit: Edit) -> set[str]:
     """Return the lines of the docstrings in either version of a definition, without indents."""
     found = set()
@@ -70,6 +92,14 @@ def docstring_lines(edit: Edit) -> set[str]:
             if lines and _is_docstring(node):
                 found |= {x.strip() for x in lines[node.lineno - 1 : node.end_lineno]}
     return found
+
+
+def is_prose(hunk: Edit) -> bool:
+    """Tell whether a hunk of a definition changes only lines inside its docstrings."""
+    if hunk.whole is None:
+        return False
+    lines = {line.strip() for line in (*(hunk.old or ()), *(hunk.new or ()))}
+    return lines <= docstring_lines(hunk.whole) and not any('"""' in x or "'''" in x for x in lines)
 
 
 def _parsed(lines: Sequence[str] | None, first: int) -> list[Any]:

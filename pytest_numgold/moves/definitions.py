@@ -15,6 +15,7 @@ from pytest_numgold.capture.definitions import (
     InTest,
     Observation,
 )
+from pytest_numgold.capture.samples import Sampler, Samples
 from pytest_numgold.edits.source import Edit
 from pytest_numgold.edits.statements import Changes, Statement, changed_statements
 from pytest_numgold.moved import State
@@ -77,12 +78,15 @@ class Evidence:
     def gather(self, tests: Iterable[int]) -> None:
         """Watch the edits in those of these tests that weren't watched yet."""
         missing = sorted(set(tests) - self._new.keys())
-        old, new = self._definitions(is_old=True), self._definitions(is_old=False)
+        old, new = self.definitions(is_old=True), self.definitions(is_old=False)
         if not (missing and (old or new)):
             return
         edits = words.count(len(old | new), "edit")
         self._runs.say(f"watching {edits} in {words.count(len(missing), 'test')}")
-        watchers = {self._base: DefinitionWatcher(old), WORKING_TREE: DefinitionWatcher(new)}
+        watchers = {
+            version: DefinitionWatcher(definitions, Sampler(self._runs.staging))
+            for version, definitions in ((self._base, old), (WORKING_TREE, new))
+        }
         found = self._runs.observe_processes(watchers, missing, InTest())
         for known, observations in zip((self._old, self._new), found, strict=True):
             for test, observation in observations.items():
@@ -98,14 +102,17 @@ class Evidence:
             tests.add(next(test for test, own in watched if own and own.modules))
         self.gather(tests)
 
-    def _definitions(self, *, is_old: bool) -> dict[int, Definition]:
+    def definitions(self, *, is_old: bool) -> dict[int, Definition]:
+        """Return where one version has the edits, by their places in the diff."""
         definitions = {}
         for edit, number in self._numbers.items():
             lines, first = (edit.old, edit.old_line) if is_old else (edit.new, edit.line)
             if lines and edit.file in self._modules and not edit.sources:
                 variable = edit.definition if edit.names and not edit.is_code else None
                 last = first + len(lines) - 1
-                definitions[number] = Definition(self._modules[edit.file], first, last, variable)
+                function = edit.definition if edit.is_function and edit.old and edit.new else None
+                module = self._modules[edit.file]
+                definitions[number] = Definition(module, first, last, variable, function)
         return definitions
 
     def suspects(self, test: int) -> list[Edit] | None:
@@ -204,11 +211,31 @@ class Evidence:
         return [test for test in self._runs_of(edit, self._new) if test != _IMPORTS]
 
     def lines_not_run(self, edit: Edit) -> Iterator[int]:
-        """Yield the first line of each changed statement that no test executes."""
-        runs = self._runs_of(edit, self._new).values() if edit.is_function else ()
-        for statement in self._changes_of(edit).new if runs else ():
-            if not any(_ran([statement], new) for _, new in runs):
-                yield min(statement.edited or statement.lines)
+        """Yield the first line of each changed statement that no test executes, if some do."""
+        if edit.is_function and self._runs_of(edit, self._new):
+            yield from (min(x.edited or x.lines) for x in self.statements_not_run(edit))
+
+    def statements_not_run(self, edit: Edit) -> list[Statement]:
+        runs = self._runs_of(edit, self._new).values()
+        return [x for x in self._changes_of(edit).new if not any(_ran([x], y) for _, y in runs)]
+
+    def has_run(self, edit: Edit, lines: set[int]) -> bool:
+        """Tell whether a call that ran these lines of the working tree may depend on an edit."""
+        changes = self._changes_of(edit)
+        return not changes.new or _ran(changes.new, Calls(lines))
+
+    def is_called(self, edit: Edit) -> bool:
+        return edit in self._callers and edit.file in self._modules
+
+    def samples_of(self, edit: Edit) -> dict[int, tuple[Samples, Samples]]:
+        """Return the calls of a function that both versions have copied, by their tests."""
+        number = self._numbers[edit]
+        pairs = ((x, self._old[x].calls, self._new[x].calls) for x in self._new if x != _IMPORTS)
+        return {
+            test: (old[number].samples, new[number].samples)
+            for test, old, new in pairs
+            if number in old and number in new
+        }
 
 
 def _ran(statements: Sequence[Statement], calls: Calls) -> bool:

@@ -8,6 +8,7 @@ from pytest_numgold.capture.value import ValueId
 from pytest_numgold.edits.diff import Diff, are_linked, changed_lines, diff_lines
 from pytest_numgold.edits.search import Culprit, Edits, MixOutcome, MixSearch
 from pytest_numgold.edits.source import Edit
+from pytest_numgold.edits.statements import is_prose
 from pytest_numgold.moved import Judgement, Place, Verdict
 from pytest_numgold.moves.blame import Blame, Findings
 from pytest_numgold.moves.definitions import Evidence
@@ -262,8 +263,13 @@ class EditSearch:
         hunks = [hunk for edit in edits for hunk in edit.hunks]
         if len(hunks) == len(edits):
             return {whole: judgements}
+        # A value that isn't initialised moves with anything, even with a docstring.
+        prose = frozenset(hunk for hunk in hunks if is_prose(hunk))
+        hunks = [hunk for hunk in hunks if hunk not in prose]
         moves = list(judgements)
-        culprits = MixSearch(self._diff, partial(self._compare, moves)).run(hunks, whole.before)
+        culprits = MixSearch(self._diff, partial(self._compare, moves)).run(
+            hunks, whole.before | prose
+        )
         if _verdict(judgements) is Verdict.ROUNDING and culprits:
             guilty = frozenset[Edit]().union(*(culprit.edits for culprit in culprits))
             return {whole._replace(edits=guilty): judgements}

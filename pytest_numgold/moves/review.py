@@ -17,6 +17,7 @@ from pytest_numgold.moves.blame import Findings
 from pytest_numgold.moves.collect import Collector, deadline_for, time_limit
 from pytest_numgold.moves.find import Depth, Moves, find_moves
 from pytest_numgold.moves.history import History, Kind, Move
+from pytest_numgold.moves.inputs import try_other_inputs
 from pytest_numgold.moves.trailers import Trailers, accept_changes
 from pytest_numgold.moves.verdicts import STOPPED_REPEATING
 from pytest_numgold.noise.verdict import worst
@@ -133,7 +134,9 @@ class Reviewer:
         self._count(runs, found, collector)
         try:
             if isinstance(base, Commit) and found.is_complete:
+                assert found.evidence is not None
                 review.other_edits = account_for_edits(base.diff, runs.tests, found)
+                try_other_inputs(runs, base, found.evidence, found.findings, review)
         finally:
             self._draw(found.findings)
             collector.add_findings(found.findings, review.base, is_python=self._python is not None)

@@ -78,6 +78,8 @@ def accept_changes(found: MovedValues, trailers: Trailers | None) -> None:
             move.is_accepted = all(own)
         else:  # No edit accounts for it, so it goes by its test.
             move.is_accepted = are_accepted([move.test.partition("[")[0]], move.verdict)
+    for other in (x for x in review.other_inputs if x.is_near):
+        other.is_accepted = are_accepted([f"{other.file}::{other.definition}"], other.verdict)
     review.unaccepted = sorted(unaccepted, key=lambda verdict: verdict.rank)
     if trailers:
         review.trailers, review.unused_trailers = list(lacking), trailers.unused

@@ -234,6 +234,8 @@ class Server:
         # A new process would do no better at the width that this one started with.
         if task.width not in (None, self.job.width) and not can_follow(task.width):
             return Rerun(status=Status.WRONG_WIDTH)
+        if task.errand:
+            return Rerun(observed=task.errand())
         announced = self._announced.pop((task.test, task.width), None)
         item = announced or self._twin(task.test, task.width)
         if not item:

@@ -279,9 +279,10 @@ def _outcome_of(error: pytest.ExceptionInfo[BaseException]) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.tb)]
     if not isinstance(error.value, AssertionError) or any(map(uses_missing_name, frames)):
         return names.RAISED
-    # Where pytest itself misses an error or a warning, no number is at fault.
+    # Where pytest or unittest misses an error or a warning, no number is at fault.
     is_pytests = str(frames[-1].f_globals.get("__name__")).startswith("_pytest.")
-    return names.RAISED if is_pytests else names.FAILED
+    is_unittests = frames[-1].f_code.co_name == "_raiseFailure"
+    return names.RAISED if is_pytests or is_unittests else names.FAILED
 
 
 def _is_in_docstring(item: pytest.Item) -> bool:

@@ -12,6 +12,7 @@ from pytest_numgold.report import (
     charts,
     explanations,
     failure,
+    inputs,
     model,
     moves,
     review,
@@ -57,6 +58,7 @@ def html_report(report: Report) -> bytes:
     )
     templates.globals.update(
         array_lines=array_lines,
+        inputs=inputs,
         moves=moves,
         review=review,
         example_text=example_text,

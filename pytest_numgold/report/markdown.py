@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_numgold.moved import MovedValues, Verdict
-from pytest_numgold.report import moves, review, words
+from pytest_numgold.moved import MovedValues, Review, Verdict
+from pytest_numgold.report import inputs, moves, review, words
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
 from pytest_numgold.report.evidence import example_text
 from pytest_numgold.report.model import (
@@ -102,6 +102,7 @@ def _move_blocks(found: MovedValues, *, strict: bool) -> Iterator[str]:
     if found.review:
         yield _fenced(review.trailer_lines(found.review, strict=strict))
         yield from _release_notes(found)
+        yield from _other_inputs(found.review)
         yield _bullets(review.other_edit_lines(found.review))
     yield _bullets(moves.remarks(found))
     rows = ([_text(moves.move_line(move))] for move in moves.unnamed_moves(found))
@@ -138,6 +139,14 @@ def _release_note(group: moves.Group) -> str:
     if (move := edit.examples[0]).old is not None:
         text += f" In {_text(move.name)} of {_text(move.test)}, {_text(example_text(move))}."
     return text
+
+
+def _other_inputs(review: Review) -> Iterator[str]:
+    if review.other_inputs:
+        yield "### Results for inputs that no test has"
+    for found in review.other_inputs[:_MOST_NOTES]:
+        yield f"{_text(inputs.heading(found))}: {_text(inputs.difference_text(found))}"
+        yield _fenced(inputs.test_lines(found), "python")
 
 
 def _bullets(lines: Iterable[str]) -> str:

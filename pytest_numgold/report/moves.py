@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from pytest_numgold.moved import Cause, MovedValue, MovedValues, NamedEdit, Verdict
-from pytest_numgold.report import review, words
+from pytest_numgold.report import inputs, review, words
 from pytest_numgold.report.evidence import example_text
 
 # These limits keep one edit, and each list, within a screen. A JSON report has everything.
@@ -46,8 +46,13 @@ Group = list[NamedEdit]
 def move_lines(found: MovedValues, *, strict: bool) -> Iterator[str]:
     """Yield the lines for the terminal."""
     paragraphs = [[review.headline(found.review)]] if found.review else []
-    for group in found.groups:
-        paragraphs.append([edit_heading(group), *(f"  {line}" for line in group_lines(group))])
+    edits = [[edit_heading(x), *(f"  {line}" for line in group_lines(x))] for x in found.groups]
+    serious = sum(group[0].verdict is not Verdict.ROUNDING for group in found.groups)
+    paragraphs += edits[:serious]
+    if found.review:
+        paragraphs += inputs.paragraphs(found.review, are_near=True)
+        paragraphs += inputs.paragraphs(found.review, are_near=False)
+    paragraphs += edits[serious:]
     if unnamed := unnamed_moves(found):
         listed = (f"  {move_line(move)}" for move in unnamed[:_MOST_LISTED])
         count = words.count(len(unnamed), "value")
@@ -159,6 +164,7 @@ def move_text(move: MovedValue) -> str:
 def remarks(found: MovedValues) -> Iterator[str]:
     """Yield what the comparison doesn't vouch for."""
     if found.review:
+        yield from inputs.remarks(found.review)
         yield from review.left_out_lines(found.review)
     yield from found.notes
 

@@ -16,7 +16,7 @@ _STATES = {
     State.INTERNAL: "with results that moved, though nothing that a test sees did",
     State.UNOBSERVED: "whose effect can't be observed in full",
     State.NOT_RUN: "whose changed lines no test executes",
-    State.SAME: "whose results have the same bits in every call",
+    State.SAME: "whose results have the same bits in every call of the tests",
 }
 
 
@@ -52,12 +52,12 @@ def other_edit_lines(review: Review) -> Iterator[str]:
         yield f"{state.value}: {words.count(len(edits), 'edit')} {meaning}"
         # Changes to existing code say more than additions and whole files.
         edits.sort(key=lambda edit: (edit.definition is None, edit.is_addition))
-        yield from (f"  {_other_edit_text(edit)}" for edit in edits[:_MOST_EDITS])
+        yield from (f"  {_other_edit_text(edit, review)}" for edit in edits[:_MOST_EDITS])
         if rest := edits[_MOST_EDITS:]:
             yield f"  and {len(rest):,} more, which a .json report lists"
 
 
-def _other_edit_text(edit: OtherEdit) -> str:
+def _other_edit_text(edit: OtherEdit, review: Review) -> str:
     if edit.definition is None:
         return edit.file
     text = f"{edit.file}:{words.span(edit.lines)} in {edit.definition}"
@@ -68,6 +68,10 @@ def _other_edit_text(edit: OtherEdit) -> str:
     if lines := edit.lines_not_run:
         noun = "line" if len(lines) == 1 else "lines"
         text += f"; no test executes its {noun} {_listed(list(map(str, lines)))}"
+    if any((x.file, x.lines) == (edit.file, edit.lines) for x in review.other_inputs):
+        text += "; it differs on other inputs"
+    elif edit.is_reached:
+        text += "; other inputs reach the change, and show no difference"
     return text
 
 

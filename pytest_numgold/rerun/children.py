@@ -4,7 +4,6 @@ import os
 import pickle
 import re
 import sys
-import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -13,16 +12,10 @@ from typing import Any
 from pytest_numgold.moved import Unreached
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.float64 import Widening, widening_of_test
+from pytest_numgold.runtime.imports import is_inquiry
 from pytest_numgold.runtime.variables import started_xla_backends, variables_set
 from pytest_numgold.versions.site import sitecustomize
 
-# They ask the system about itself, as libraries do while they are imported.
-_INQUIRERS = (
-    "importlib._bootstrap",
-    "ctypes.util",
-    "platform",
-    "joblib.externals.loky.backend.context",
-)
 # The options of Python under which it doesn't load our sitecustomize.
 _WITHOUT_SITE = re.compile(r"\S*( -[BOPbqsuv]+)* -[BOPbqsuv]*[EIS]")
 
@@ -129,8 +122,5 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         and sitecustomize.FOLDER in variables.get("PYTHONPATH", "")
         and not _WITHOUT_SITE.match(line.removeprefix(sys.executable))
     )
-    callers = (
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    if not is_reached and set(callers).isdisjoint(_INQUIRERS):
+    if not (is_reached or is_inquiry()):
         _programs[0].add(name)

@@ -33,6 +33,8 @@ class Conditions:
     shares_fixtures: bool = True  # if not, each test sets up all of its own
     only_their_files: bool = False  # no other test module is collected, or has its tests run
     watch: Kept | None = None  # what to keep of the values, for a review
+    # The child calls these in place of the tests, and each may take `grace` seconds.
+    errands: Sequence[Callable[[], Any]] | None = None
     # A test may take this many times as long as it did, and some seconds more.
     slowdown: float = 100
     grace: float = 60

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal, NamedTuple
@@ -54,6 +55,7 @@ class Task(NamedTuple):
     next_test: str | None  # at the same width; its fixtures are kept
     instrument: Any
     replay: Replay | None = None
+    errand: Callable[[], Any] | None = None  # to call in place of the test
 
 
 class Status(Enum):

@@ -34,6 +34,7 @@ from pytest_numgold.versions.site import numgold_journal
 
 # Waking another process costs as much as a small test, so tests of this much time go together.
 _GROUP_SECONDS = 0.05
+_MOST_FAILED_ERRANDS = 2  # of one batch, since each costs its time limit and a new process
 
 
 class Reruns:
@@ -105,6 +106,8 @@ class Reruns:
                 conditions.reports,
                 conditions.replica,
             )
+        if conditions.errands is not None:
+            return self._run_errands(process, conditions, files)
         tasks = _tasks(order, conditions, following)
         reruns: list[Rerun] = []
         for group in _groups(order, is_shared=conditions.replica is not None):
@@ -121,6 +124,21 @@ class Reruns:
         by_test = dict(zip(map(id, order), reruns, strict=True))
         return [by_test[id(run)] for run in tests]
 
+    def _run_errands(
+        self, process: object, conditions: Conditions, files: list[str] | None
+    ) -> list[Rerun]:
+        """Send each errand alone, so that one which ends the process is known."""
+        reruns = []
+        failures = 0
+        for errand in conditions.errands or ():
+            rerun = Rerun(status=Status.INTERRUPTED)
+            if failures < _MOST_FAILED_ERRANDS:
+                task = Task("", None, None, None, errand=errand)
+                rerun = self._run(process, task, conditions, conditions.grace, files)
+                failures += rerun.status is not Status.PASSED
+            reruns.append(rerun)
+        return reruns
+
     def _with_earlier_tests(
         self, tests: Sequence[TestRun], files: list[str] | None
     ) -> list[TestRun]:
@@ -134,7 +152,7 @@ class Reruns:
         return history[: last + 1]
 
     def run_all(
-        self, batches: Sequence[Batch], on_progress: Callable[[int], None]
+        self, batches: Sequence[Batch], on_progress: Callable[[int], None] = lambda count: None
     ) -> list[list[Rerun]]:
         """Run each batch in a child of its own, side by side as far as that is safe."""
         at_once = min(children_at_once(batches, self.invocation.cores), len(batches))

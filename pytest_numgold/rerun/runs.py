@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_numgold.capture.listings import Listings
@@ -107,6 +108,7 @@ class Runs:
         self.say = reruns.invocation.say
         self._context = reruns.context
         self._ladder = _ladder(reruns.context, watches=watches)
+        self.fastest = self._ladder[0]
         self._rungs: dict[int, int] = {}  # of the tests that need more than the first
         self._known: dict[tuple[object, int, Trial, int], Run] = {}
         self._first_looks: dict[Base, dict[int, Run]] = {}
@@ -115,6 +117,12 @@ class Runs:
         self._begun = 0
         self._ended = 0
         self._last_said = time.monotonic()
+
+    @property
+    def staging(self) -> Path:
+        """Return the folder for what the children pass on."""
+        assert self._context.staging is not None
+        return self._context.staging.root
 
     def session(self, test: int) -> Run:
         """Return what a test gave in the session itself."""
@@ -133,7 +141,7 @@ class Runs:
             known |= {test: _reported(base, self.tests[test]) for test in missing}
         elif missing:
             conditions = replace(
-                self._ladder[0],
+                self.fastest,
                 checkout=base.checkout if isinstance(base, Commit) else None,
                 python=base if isinstance(base, Interpreter) else None,
                 watch="digests" if self.watches else None,
@@ -173,19 +181,17 @@ class Runs:
             watch=None,
             slowdown=_PROBE_SLOWDOWN,
         )
-        results = self._run_batches([(list(tests), self._on(x, conditions)) for x in versions])
+        results = self._run_batches([(list(tests), self.on(x, conditions)) for x in versions])
         return [{test: rerun.observed for test, rerun in own.items()} for own in results]
 
     def observe_processes(
         self, instruments: Mapping[Any, Any], tests: Sequence[int], in_test: Any
     ) -> list[dict[int, Any]]:
         """Run tests on each version under its own instrument, and return what `in_test` gives."""
-        usual = replace(
-            self._ladder[0], instrument=in_test, watch="nothing", slowdown=_PROBE_SLOWDOWN
-        )
+        usual = replace(self.fastest, instrument=in_test, watch="nothing", slowdown=_PROBE_SLOWDOWN)
         results = self._run_batches(
             [
-                (list(tests), self._on(version, replace(usual, process_instrument=instrument)))
+                (list(tests), self.on(version, replace(usual, process_instrument=instrument)))
                 for version, instrument in instruments.items()
             ]
         )
@@ -260,7 +266,7 @@ class Runs:
             conditions = self._under(trial, self._ladder[rung], probes_imports=probes_imports)
             # In reverse, a test shows whether it depends on those before it.
             order = sorted(tests, reverse=self.watches and not rung)
-            batches.append((order, self._on(version, conditions)))
+            batches.append((order, self.on(version, conditions)))
         results = self._run_batches(batches)
         for (version, trial, *_), answers in zip(groups, results, strict=True):
             unreached = setup_of(trial).unreached
@@ -273,7 +279,7 @@ class Runs:
     def _under(self, trial: Trial, conditions: Conditions, *, probes_imports: bool) -> Conditions:
         if trial.probe in (Probe.PLAIN, Probe.REPEAT):
             return conditions
-        setup = setup_of(trial, self._packages)
+        setup = setup_of(trial, self.packages)
         in_tests: Any = Together(setup.in_tests)
         in_process: Any = Together(setup.in_process if probes_imports else ())
         if setup.is_inherited and setup.in_tests:
@@ -291,13 +297,14 @@ class Runs:
         )
 
     @cached_property
-    def _packages(self) -> frozenset[str]:
+    def packages(self) -> frozenset[str]:
+        """Return the project's own packages, in case they are installed like libraries."""
         own = own_code(self._context.root)
         return (
             frozenset(name for x in own.distributions for name in x.modules) if own else frozenset()
         )
 
-    def _on(self, version: Version, conditions: Conditions) -> Conditions:
+    def on(self, version: Version, conditions: Conditions) -> Conditions:
         """Return the conditions for a version."""
         if isinstance(version, Interpreter):
             return replace(conditions, python=version)

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -14,6 +15,13 @@ from types import ModuleType
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _FRAMEWORK = ("torch", "_pytest", "pluggy", "pytest_numgold")
+# They ask the system about itself, as libraries do while they are imported.
+_INQUIRERS = (
+    "importlib._bootstrap",
+    "ctypes.util",
+    "platform",
+    "joblib.externals.loky.backend.context",
+)
 
 _waiting: list[tuple[Sequence[str], Callable[[], None]]] = []
 _hooked: set[str] = set()
@@ -71,6 +79,12 @@ def author_of_module(module: ModuleType) -> Author:
     names = vars(module)
     # A namespace package has folders but no file, and a built-in module has neither.
     return author_of(names.get("__file__") or next(iter(names.get("__path__", ())), "<built-in>"))
+
+
+def is_inquiry() -> bool:
+    """Tell whether the code that runs now only asks the system about itself."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in _INQUIRERS for frame, _ in frames)
 
 
 @contextmanager

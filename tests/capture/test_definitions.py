@@ -83,6 +83,7 @@ class Watching:
             new = new.replace(old, text)
         project.file("lib.py", LIB).commit().file(".git/base/lib.py", LIB).file("lib.py", new)
         self.root, self.expressions, self.say = project.root, tests, print
+        self.staging = project.root / ".git"
         base = Commit.__new__(Commit)
         base.diff = self.diff = Diff(self.root, "main", self.root / ".git/base", [])
         self.tests = [self.session(test) for test in tests]
