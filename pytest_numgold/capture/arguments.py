@@ -2,8 +2,10 @@
 
 import dis
 import inspect
-from collections.abc import Sequence
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, NoneType
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, NoneType
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,10 @@ _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType)
 
 def arguments_of(frame: FrameType) -> Arguments:
     """Return the arguments of a call that has just begun, with those in `*args` and `**kwargs`."""
-    code, variables = frame.f_code, frame.f_locals
+    return _flattened(frame.f_code, frame.f_locals)
+
+
+def _flattened(code: CodeType, variables: Mapping[str, Any]) -> Arguments:
     names = iter(code.co_varnames)
     found = [(x, variables.get(x)) for _, x in zip(range(code.co_argcount), names, strict=False)]
     keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
@@ -27,6 +32,21 @@ def arguments_of(frame: FrameType) -> Arguments:
     if code.co_flags & inspect.CO_VARKEYWORDS and type(named := variables.get(next(names))) is dict:
         found += named.items()
     return found
+
+
+def jitted_arguments(frame: FrameType) -> Arguments | None:
+    """Return the arrays that a function got through `jax.jit`, which hands it only tracers."""
+    callers = (
+        x.f_locals for x, _ in traceback.walk_stack(frame) if x.f_code.co_name == "cache_miss"
+    )
+    with suppress(StopIteration, KeyError, TypeError, AttributeError):
+        given = next(callers)
+        function = inspect.unwrap(given["fun"])
+        if function.__code__ is frame.f_code and next(callers, None) is None:
+            bound = inspect.signature(function).bind(*given["args"], **given["kwargs"])
+            bound.apply_defaults()
+            return _flattened(frame.f_code, bound.arguments)
+    return None
 
 
 def changeable(arguments: Arguments) -> Arguments:

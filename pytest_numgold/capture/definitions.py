@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from pytest_numgold.capture.arguments import Arguments, arguments_of, changeable, has_raised
+from pytest_numgold.capture.arguments import (
+    Arguments,
+    arguments_of,
+    changeable,
+    has_raised,
+    jitted_arguments,
+)
 from pytest_numgold.capture.graphs import is_building_graph, is_compiling
 from pytest_numgold.capture.passive import read_internals
 from pytest_numgold.capture.samples import Sampler, Samples
@@ -185,17 +191,22 @@ class DefinitionWatcher:
                 calls.has_returned = True
                 calls.lines.update(range(definition.first, definition.last + 1))
                 return None
+            self._sample(definition, calls, frame, jitted_arguments(frame))
             return self._follow(known.number, calls, None)
         # The results of a function inside it are its own affair, unless it has handed that out.
         is_inner = code.co_firstlineno != definition.first and self._depths[known.number] > 0
         if is_inner or calls.is_cut:
             return self._follow(known.number, calls, None)
         arguments = arguments_of(frame)
-        if definition.function and definition.function.rpartition(".")[2] == code.co_name:
-            self._sampler.add(
-                calls.samples, (definition.module, definition.function), frame, arguments
-            )
+        self._sample(definition, calls, frame, arguments)
         return self._follow(known.number, calls, changeable(arguments))
+
+    def _sample(
+        self, definition: Definition, calls: Calls, frame: FrameType, given: Arguments | None
+    ) -> None:
+        module, path = definition.module, definition.function
+        if given is not None and path and path.rpartition(".")[2] == frame.f_code.co_name:
+            self._sampler.add(calls.samples, (module, path), frame, given)
 
     def _follow(self, number: int, calls: Calls, arguments: Arguments | None) -> Any:
         """Return the trace function for one call. Without `arguments`, it notes only the lines."""

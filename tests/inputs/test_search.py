@@ -200,6 +200,13 @@ NEAR = {
         f"f({T}.bfloat16())",
         "nan",
     ),
+    "jit": (
+        "import jax\n" + JAX + "@jax.jit\ndef f(x, y=2.0): return jnp.nansum(x) * y",
+        "nansum",
+        "sum",
+        f"f(jnp.array({X}))",
+        "nan",
+    ),
     "jax": (
         JAX + "def f(x): return jnp.where(x > 2.2, x * 1.001, x)",
         "2.2",
