@@ -66,7 +66,7 @@ class WriteChecks:
         if isinstance(part, str):
             return f"assert {text} == {part!r}"
         if is_tensor(part):
-            text, part = f"{text}.detach().cpu().double()", part.detach().cpu().double()
+            text, part = f"{text}.detach().cpu().double().numpy()", part.detach().cpu().double()
         array: Array = np.asarray(part)
         if example.old == "missing":
             return f"assert len({text}) == {len(part)}"
@@ -77,7 +77,9 @@ class WriteChecks:
         old = array[index].item()
         if not np.isclose(old, _number(example.old), rtol=1e-2, atol=0):
             return None
-        element = f"np.asarray({text})[{', '.join(map(str, index))}]" if index else text
+        if index and not isinstance(part, np.ndarray) and not is_tensor(part):
+            text = f"np.asarray({text})"
+        element = f"{text}[{', '.join(map(str, index))}]" if index else text
         gap = abs(old - _number(example.new))
         limit = f", abs={gap / 10:.0e}" if math.isfinite(gap) else ""
         return f"assert {element} == pytest.approx({old!r}{limit})"
@@ -106,9 +108,10 @@ class WriteTest:
                 source.lines.append(f"{short[name]} = {text}")
         keywords = list(call.arguments)[call.positional :]
         lines = [*source.lines, f"{RESULT} = {self._expression(short, keywords)}", *self.checks]
-        imports = {y for x, y in _IMPORTS.items() if any(x in line for line in self.checks)}
-        imports |= {*source.imports, f"import {self.attempt.function.module}"}
-        body = "".join(f"    {line}".rstrip() + "\n" for line in [*sorted(imports), "", *lines])
+        used = {y for x, y in _IMPORTS.items() if any(x in line for line in self.checks)}
+        source.name_of(self.attempt.function.module, self.attempt.function.path)
+        imports = sorted(used | source.imports, key=lambda x: (x.startswith("from"), x))
+        body = "".join(f"    {line}".rstrip() + "\n" for line in [*imports, "", *lines])
         test = f"def test_{self._name.strip('_')}_as_before():\n{body}"
         return Snippet(self._expression(texts, keywords), test)
 
@@ -122,12 +125,12 @@ class WriteTest:
         owner = path.rpartition(".")[0]
         member = inspect.getattr_static(resolve(module, owner), self._name) if owner else None
         if self._name == "__init__":
-            return f"{module}.{owner}({', '.join(given)})"
+            return f"{owner}({', '.join(given)})"
         if isinstance(member, classmethod):
             return f"{given[0]}.{self._name}({', '.join(given[1:])})"
         if member is not None and not callable(member):  # a property
             return f"{given[0]}.{self._name}"
-        text = f"{module}.{path}({', '.join(given)})"
+        text = f"{path}({', '.join(given)})"
         return f"list({text})" if inspect.isgeneratorfunction(resolve(module, path)) else text
 
 

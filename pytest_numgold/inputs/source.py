@@ -65,15 +65,23 @@ class Source:
             return f"{{{', '.join(entries)}}}"
         if inspect.isclass(value) or inspect.isfunction(value):
             return self._name(value)
+        if cls is np.ufunc and id(vars(np).get(value.__name__)) == id(value):
+            self.imports.add("import numpy as np")
+            return f"np.{value.__name__}"
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return f"{self._name(cls)}(*{self.of(list(value), name)})"
         return self._numbers(value, name) or self._object(value, name)
 
-    def _name(self, value: Any) -> str:
-        if "<" in value.__qualname__:
+    def name_of(self, module: str, path: str) -> str:
+        """Import a name itself, since a package often hides a module behind its function."""
+        if "<" in path:
             raise _NoSourceError
-        self.imports.add(f"import {value.__module__}")
-        return f"{value.__module__}.{value.__qualname__}"
+        if module != "builtins":
+            self.imports.add(f"from {module} import {path.partition('.')[0]}")
+        return path
+
+    def _name(self, value: Any) -> str:
+        return self.name_of(value.__module__, value.__qualname__)
 
     def _numbers(self, value: Any, name: str) -> str | None:
         if type(value) is np.ndarray or isinstance(value, np.number):

@@ -54,10 +54,11 @@ def test_lines(found: OtherInput) -> list[str]:
     """Return a near call as a test, if that is short enough, and any other as one line."""
     if found.is_near and 0 < len(found.test) <= _LONGEST_TEST:
         return found.test.splitlines()
-    lines = [words.clipped(found.call, _LONGEST_CALL)]
-    return lines + ["# A .json or .html report has this call as a whole test."] * (
-        found.is_near and bool(found.test)
-    )
+    call = words.clipped(found.call, _LONGEST_CALL)
+    is_whole = call == found.call and "object.__new__" not in found.test
+    if not found.test or (is_whole and not found.is_near):
+        return [call]
+    return [call, "# A .json or .html report has this call as a whole test."]
 
 
 def paragraphs(review: Review, *, are_near: bool) -> Iterator[list[str]]:

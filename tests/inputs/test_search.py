@@ -357,7 +357,7 @@ def test_the_call_is_the_simplest_and_always_the_same(versions):
     both = versions("def f(x, y=2.0): return np.nansum(x) * y", "nansum", "sum")
     first, second = (both.search("f(np.linspace(1, 2, 999) ** 2)").found for _ in range(2))
     assert first.snippet == second.snippet
-    assert first.snippet.call == "varied.f(np.array([2.0, float('nan')]))"
+    assert first.snippet.call == "f(np.array([2.0, float('nan')]))"
     assert (first.judgement.example.old, first.judgement.example.new) == (4, "nan")
 
 
