@@ -12,7 +12,7 @@ WORKERS ?= -n 3 --dist worksteal
 
 .PHONY: demo test test-quick test-thorough lint test-pytest8 test-builds
 .PHONY: bench bench-tolerances bench-upgrades bench-edits bench-review bench-kills
-.PHONY: bench-mutants
+.PHONY: bench-accuracy bench-mutants
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -55,6 +55,9 @@ bench-tolerances: $(VENV)/.has-test $(VENV)/.has-bench
 bench-upgrades: $(VENV)/.has-test $(VENV)/.has-bench $(UPGRADES:%=$(PLATFORMS)/%/.built)
 	$(BIN)/python benchmarks/upgrades.py $(UPGRADES:%=$(abspath $(PLATFORMS))/%/bin/python)
 	$(BIN)/python benchmarks/libraries.py $(PLATFORMS)/2024/bin/python
+
+bench-accuracy: $(VENV)/.has-test
+	$(BIN)/python benchmarks/accuracy.py
 
 bench-edits: $(VENV)/.has-test
 	$(BIN)/python benchmarks/edits.py

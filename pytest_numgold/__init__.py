@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pytest_numgold.up_to as up_to
+    from pytest_numgold.accurate import assert_accurate
     from pytest_numgold.assertion import assert_golden
     from pytest_numgold.given import golden_given
     from pytest_numgold.gradients import assert_gradients
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from pytest_numgold.values.converters import register_type
 
 __all__ = [
+    "assert_accurate",
     "assert_agrees",
     "assert_batch_invariant",
     "assert_golden",
@@ -41,6 +43,7 @@ __all__ = [
 
 # pytest imports this package in every run, so NumPy waits until a name is asked for.
 _HOMES = {
+    "assert_accurate": "accurate",
     "assert_agrees": "live",
     "assert_batch_invariant": "live",
     "assert_golden": "assertion",

@@ -1,6 +1,7 @@
 """`assert_gradients` runs torch's gradcheck on one input or parameter at a time."""
 
 import copy
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +19,12 @@ def assert_gradients(fn: Callable[..., Any], *inputs: Any, **gradcheck_options: 
     It checks a module's trainable parameters, and the inputs that require a gradient, or every
     floating input if none does. Other keywords, such as `atol` or `fast_mode`, go to gradcheck.
     """
+    jax = sys.modules.get("jax")
+    if jax and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(inputs)):
+        raise TypeError(
+            "assert_gradients works only for torch. For JAX, use jax.test_util.check_grads, or "
+            "give jax.grad of the function and of its reference to assert_accurate."
+        )
     import torch
     from torch.autograd.gradcheck import GradcheckError
 

@@ -78,6 +78,7 @@ class Ground(Enum):
     FLOAT64 = auto()  # the runs in float64
     LAST_BITS = auto()  # the move is below any noise, so no probe had to run
     SAME_NUMBERS = auto()  # as with 1 for 1.0, or the sign of a zero
+    KERNEL = auto()  # the noise around a kernel that float64 doesn't reach
     INTEGERS = auto()
     SHAPE = auto()  # or a key
     CONTENTS = auto()  # which aren't numbers

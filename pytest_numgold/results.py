@@ -134,6 +134,21 @@ class Check(Struct, frozen=True, kw_only=True):
         return max(self.differences, key=lambda each: each.share, default=None)
 
 
+class Accuracy(Struct):
+    """This holds one array of `assert_accurate` against its reference."""
+
+    label: str
+    dtype: str
+    shape: tuple[int, ...]
+    ratio: float  # of its root mean square error to the reference's
+    problem: str | None = None  # why it fails
+    difference: Difference | None = None  # from the exact result, if it fails
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return self.problem is not None, self.ratio
+
+
 ChangeKind = Literal[
     "added",
     "removed",
@@ -215,10 +230,12 @@ class TestRun(Struct, kw_only=True, gc=False):
     failure: str = ""  # the start of its first error
     seconds: float = 0.0
     has_torch: bool = False
+    has_jax: bool = False  # its process had computed with it by its end
     has_gpu: bool = False  # its process had started one by its end
     unresized_pools: str = ""
     environment: Environment | None = None  # at its end, when that is news to a recording
     checks: Sequence[Check] = ()
+    accuracies: Sequence[Accuracy] = ()  # the worst array of each `assert_accurate`
     captures: Sequence["StagedCapture"] = ()
     notices: Sequence[Notice] = ()
     # By assertion, those that hold only if the base doesn't make its check bitwise.

@@ -255,6 +255,8 @@ class _Calibration:
         measured = in_parts or sampled or self._tightest(tolerance.tightened(noise, whole), whole)
         if self.scale.may_be_zero and 10 * widest(measured) >= magnitude and not measured.growth:
             measured = replace(measured, near_zero=True)
+        if not (sampled or self.defaults.floor):
+            measured = tolerance.with_shifts(noise, measured)
         self.array.tolerance = measured
         if self.rules.has_tolerance(self.path):
             yield remarks.given_tolerance(self.label, measured)

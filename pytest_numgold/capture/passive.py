@@ -154,6 +154,8 @@ class _PassiveWalk(Walk):
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str, device: str) -> None:
         """Keep a large nest of scalars, such as the edges of a graph, in a single array."""
+        if libraries.is_tensor(next(iter(mapping), None)):  # as in the state of an optimiser
+            mapping = dict(enumerate(mapping.values()))
         entries: dict[str, Any] = {}
         if _gather_scalars(mapping, "", entries) and len(entries) > _MOST_ENTRIES_APART:
             self._table(entries, path)

@@ -22,7 +22,7 @@ from pytest_numgold.capture.arguments import (
 )
 from pytest_numgold.capture.graphs import is_building_graph, is_compiling
 from pytest_numgold.capture.names import argument_name, variable_name
-from pytest_numgold.capture.operands import operands
+from pytest_numgold.capture.operands import dropped, operands
 from pytest_numgold.capture.recorder import Recorder
 from pytest_numgold.capture.sources import Side
 
@@ -55,6 +55,7 @@ class Watcher:
         self._codes: dict[int, CodeType] = {}  # hashing a code object is slow
         self._traces = True
         self._test_name = ""
+        self._last_place: str | None = None  # of the latest result
         self._test: FrameType | None = None
         self._inside: _Call | None = None  # the outermost call into the project or an assertion
         # A library that has called the project, as an optimiser does. After its first call, only
@@ -137,6 +138,9 @@ class Watcher:
             if code.co_name == self._test_name and self._test is None:
                 self._test = self._awaited(frame)
             return
+        if code is dropped.__code__:
+            self._on_dropped(frame)
+            return
         is_assertion = code is operands.__code__ or _is_assertion(frame)
         if side is not Side.PROJECT and not is_assertion:
             return
@@ -170,6 +174,17 @@ class Watcher:
         caller = frame.f_back
         is_called_by_test = caller and self._side_of(caller.f_code.co_filename) is Side.TESTS
         return Side.PROJECT if is_called_by_test else Side.OTHER
+
+    def _on_dropped(self, frame: FrameType) -> None:
+        """Add the arrays of JAX that a statement gave, unless they were seen to be returned."""
+        assert frame.f_back is not None
+        result, place = frame.f_locals["result"], self._place(frame.f_back)
+        was_seen, self._last_place = self._last_place == place, None
+        jax = sys.modules.get("jax")
+        if was_seen or jax is None or is_building_graph():
+            return
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
+            self.recorder.add_result(f"{frame.f_locals['function']}() at {place}", result)
 
     def _on_assertion(self, frame: FrameType, place: str) -> None:
         sides = [value for name, value in arguments_of(frame) if name not in ("self", "cls")]
@@ -209,6 +224,7 @@ class Watcher:
         name = f"{call.function}() at {call.place}"
         if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
             name = f"an item of {name}"
+        self._last_place = call.place
         self.recorder.add_result(name, result)
         for name, value in arguments:
             self.recorder.add_argument(argument_name(name, call.place), value)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pytest_numgold.compare.findings import Explanation
     from pytest_numgold.compare.options import Options
     from pytest_numgold.environment.fields import Environment
-    from pytest_numgold.results import Check, Notice, Watched
+    from pytest_numgold.results import Accuracy, Check, Notice, Watched
     from pytest_numgold.store.manifest import Entry, Manifest
     from pytest_numgold.store.staged import StagedCapture
     from pytest_numgold.values.leaf import Leaves
@@ -79,6 +79,7 @@ class RunningTest:
         self.names: dict[str, None] = {}
         self.paths: set[str] = set()  # of all that it asserted
         self.checks: list[Check] = []
+        self.accuracies: list[Accuracy] = []
         self.notices: list[Notice] = []
         self.tolerance_notices: dict[str, list[Notice]] = {}
         self.agreements = 0  # how many calls of `assert_agrees` it has made
@@ -185,8 +186,7 @@ running: RunningTest | None = None
 
 def require_test(caller: str) -> RunningTest:
     """Return the running test, or raise if the caller doesn't belong to one."""
-    if running is None and before_assertions:
-        before_assertions[-1]()
+    activate_plugin()
     test = running
     watcher = threads.in_this_process()
     is_in_child = test.process != os.getpid() if test else watcher is None
@@ -218,3 +218,9 @@ def agreement_names(number: int) -> tuple[str, str]:
 
 def current_defaults() -> Defaults:
     return running.context.settings.defaults if running else Defaults()
+
+
+def activate_plugin() -> None:
+    """Load the rest of the plugin, which stands by in a run that has shown no need for it."""
+    if running is None and before_assertions:
+        before_assertions[-1]()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytest_numgold.compare.differences import Allowance, Difference, Element, Region
+from pytest_numgold.compare.shifts import Shifts
 from pytest_numgold.compare.sketch import has_sizes
 from pytest_numgold.values.dtypes import (
     Array,
@@ -62,12 +63,20 @@ class Pair:
         """Count the elements that differ or are beyond an allowance, and find the worst one."""
         found = Difference(path, self.actual.dtype, self.actual.shape, None, allowance, magnitude)
         worst_rank = (0.0, 0.0)
+        limits = float_format(self.dtype)
+        shifts = (
+            Shifts(limits, magnitude)
+            if limits and allowance.most_shifted and not self.expected.sketch_of
+            else None
+        )
         for offset, *blocks in paired_blocks(self.actual, self.expected):
             actual, expected = self.widen(*blocks)
             errors, at = block_errors(actual, expected, self.dtype)
             if not errors[at]:
                 continue
             self.changed_blocks.add(offset)
+            if shifts:
+                shifts.add(actual, expected, errors)
             changed = errors != 0
             found.changed += int(np.count_nonzero(changed))
             found.largest_error = max(found.largest_error, float(errors[at]))
@@ -90,6 +99,10 @@ class Pair:
                 here = float(limit[at] if limit.ndim else limit)
                 found.onset = self.element(offset, at, blocks, float(errors[at]), here)
         found.share = worst_rank[0]
+        if shifts and not found.beyond:
+            size = math.prod(self.actual.shape)
+            found.shifted = shifts.excess(size, allowance.most_shifted)
+            found.share = max(found.share, abs(found.shifted) / (allowance.most_shifted * size))
         return found
 
     def limits(self, allowance: Allowance, offset: int, expected: Array) -> Any:

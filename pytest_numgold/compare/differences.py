@@ -37,6 +37,8 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
     near_zero: bool = False  # the reference is nothing but rounding, so this limits only its size
     growth: Growth | None = None
     atols: tuple[float, ...] = ()  # tighter limits for each of a few elements
+    # In 16 bits, no more than this share may be clearly smaller, or larger, however small they are.
+    most_shifted: float = 0.0
 
 
 class Blindness(Enum):
@@ -114,6 +116,7 @@ class Difference(Struct):
     magnitude: float = 0.0
     changed: int = 0
     beyond: int = 0
+    shifted: int = 0  # how many more are larger than smaller, if that is why it fails
     largest_error: float = 0.0
     share: float = 0.0  # of the allowance, at the worst element
     worst: Element | None = None
@@ -134,7 +137,7 @@ class Difference(Struct):
     @property
     def tolerated(self) -> bool:
         """Tell whether every element is within its allowance, whatever the bits are."""
-        return not self.problem and not self.beyond
+        return not (self.problem or self.beyond or self.shifted)
 
     @property
     def severity(self) -> tuple[bool, float]:

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from pytest_numgold.compare import shifts
 from pytest_numgold.compare.differences import Allowance, Blindness
 from pytest_numgold.compare.rule import (
     DEFAULT_TOLERANCES,
@@ -67,7 +68,8 @@ def resolve(
     if "tol" in rule:
         return Allowance(terms, atol)
     origin = "ini" if is_set else "default"
-    return Allowance(f"{origin} {terms}", atol)
+    is_by_size = shifts.applies_to(limits) and not (is_set or floor)
+    return Allowance(f"{origin} {terms}", atol, most_shifted=shifts.USUAL_SHARE * is_by_size)
 
 
 def allowed_at(allowance: Allowance, size: float) -> float:

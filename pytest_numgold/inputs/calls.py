@@ -8,9 +8,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import islice
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -20,10 +18,10 @@ from pytest_numgold.capture.arguments import changeable
 from pytest_numgold.capture.definitions import Definition
 from pytest_numgold.capture.passive import read_internals, read_passively
 from pytest_numgold.capture.samples import MOST_BYTES, Call, Sample, load, resolve
+from pytest_numgold.inputs.guards import Guard
 from pytest_numgold.inputs.slots import Changes, Slots, replace_slots, slots_of
 from pytest_numgold.moved import Obstacle
 from pytest_numgold.noise.probes import Probe, Trial, setup_of
-from pytest_numgold.runtime.imports import is_inquiry
 from pytest_numgold.runtime.operators import uncompiled
 from pytest_numgold.runtime.variables import gpu_started, started_xla_backends
 from pytest_numgold.values.dtypes import Array
@@ -33,16 +31,7 @@ from pytest_numgold.values.libraries import arrays_in, is_tensor
 RESULT = "result"
 
 _MOST_ITEMS = 1000  # that are taken from a generator, which may have no end
-_MOST_MEMORY = 2 << 30  # that one call may add, which is 500 times its arguments
 _LARGEST_RESULT = 8 * MOST_BYTES
-# With other numbers, such a call would reach another process, port or job than its test did.
-_OUTSIDE = frozenset(
-    """
-    os.exec os.fork os.forkpty os.kill os.killpg os.posix_spawn os.spawn os.startfile os.system
-    socket.bind socket.connect socket.getaddrinfo socket.sendmsg socket.sendto subprocess.Popen
-    """.split()  # noqa: SIM905
-)
-_refused: list[list[str]] = []  # the events of the call that is running, if any is
 
 
 class Function(NamedTuple):
@@ -112,17 +101,12 @@ class Attempt:
         outcome.has_torch = "torch" in sys.modules
         _seed_generators()
         start = time.perf_counter()
-        refused: list[str] = []
+        guard = Guard()
         try:
             with ExitStack() as stack:
                 probes = setup_of(self.trial, self.function.packages).in_tests
-                for guard in (
-                    _as_in_sample(call),
-                    *probes,
-                    _limited_memory(),
-                    _refusing_outside(refused),
-                ):
-                    stack.enter_context(guard)
+                for manager in (_as_in_sample(call), *probes, guard):
+                    stack.enter_context(manager)
                 if self.trial.probe in (Probe.PLAIN, Probe.REPEAT):
                     stack.enter_context(_watching(self.function.edited, outcome))
                 result = _result_of(function, call)
@@ -135,7 +119,7 @@ class Attempt:
             return {}
         finally:
             outcome.seconds = time.perf_counter() - start
-            if refused:
+            if guard.has_refused:
                 outcome.obstacle = Obstacle.OUTSIDE
         if started_xla_backends():
             jax = sys.modules["jax"]
@@ -198,45 +182,6 @@ def _as_in_sample(call: Call) -> Iterator[None]:
     torch = sys.modules.get("torch")
     with uncompiled(), torch.set_grad_enabled(call.records_gradients) if torch else nullcontext():
         yield
-
-
-@contextmanager
-def _limited_memory() -> Iterator[None]:
-    """Make a call raise where it would fill memory. A GPU's driver maps far more than it uses."""
-    if sys.platform != "linux" or gpu_started():
-        yield
-        return
-    import resource
-
-    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    usual, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = used + _MOST_MEMORY
-    is_limited = usual != resource.RLIM_INFINITY
-    resource.setrlimit(resource.RLIMIT_DATA, (min(limit, usual) if is_limited else limit, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (usual, hard))
-
-
-@contextmanager
-def _refusing_outside(refused: list[str]) -> Iterator[None]:
-    _install_refusal()
-    _refused.append(refused)
-    try:
-        yield
-    finally:
-        _refused.pop()
-
-
-@cache
-def _install_refusal() -> None:
-    def refuse(event: str, arguments: object) -> None:
-        if _refused and event in _OUTSIDE and not is_inquiry():
-            _refused[-1].append(event)
-            raise PermissionError(f"{event} is refused for other inputs")
-
-    sys.addaudithook(refuse)
 
 
 @contextmanager

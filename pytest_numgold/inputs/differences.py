@@ -134,6 +134,9 @@ def _sides(old: Evidence, new: Evidence, baseline: Baseline) -> tuple[verdict.Si
     for side in (old, new):
         for repeat in (x for x in side.probed.get(Probe.REPEAT, ()) if x.has_returned):
             left_out |= unsteady_parts(side.plain, repeat)
+    if _has_gaps(old.plain.arrays) and not _has_gaps(baseline.arrays):
+        # A NaN has no gradient, so each form of a function gives it another.
+        left_out |= {path for path in old.plain.arrays if ".grad" in path}
     masks: dict[str, Array] = {}
     for path, array in old.plain.arrays.items():
         if format_of(array):
@@ -154,6 +157,10 @@ def _sides(old: Evidence, new: Evidence, baseline: Baseline) -> tuple[verdict.Si
         return verdict.Side(arrays(evidence.plain), probed)
 
     return side_of(old), side_of(new)
+
+
+def _has_gaps(arrays: Arrays) -> bool:
+    return any(np.isnan(*flat_numbers(x)).any() for x in arrays.values() if format_of(x))
 
 
 def unsteady_parts(first: Outcome, second: Outcome) -> set[str]:

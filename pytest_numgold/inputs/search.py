@@ -97,9 +97,13 @@ class Search:
         self._alignments: dict[int, Changes] = {}  # which give the new version the same numbers
         self._baselines: dict[int, Baseline] = {}
         self._costs: list[int] = []
+        self._unseen: Finding | None = None  # on a sample as it is
 
     def run(self) -> Finding | None:
         self.obstacle = self._try_samples()
+        if self._unseen:
+            self.obstacle = None
+            return self._unseen
         if self.obstacle:
             return None
         subject = self._subject
@@ -160,7 +164,13 @@ class Search:
         elif not old.digests.keys() - left_out:
             obstacle = obstacle or (Obstacle.NO_REPEAT if old.digests else Obstacle.NO_NUMBERS)
         elif not obstacle and differences.may_differ(again, aligned, baseline):
-            obstacle = Obstacle.DIFFERS if self._judge(_Tried(unchanged, again, aligned)) else None
+            tried = _Tried(unchanged, again, aligned)
+            found = self._judge(tried)
+            obstacle = Obstacle.DIFFERS if found else None
+            # The tests' results are known to agree, but no test has asked for this gradient.
+            if found and ".grad" in found.path and not alignment:
+                snippet = self._snippet(unchanged, found)
+                self._unseen = Finding(found, True, {}, snippet, aligned.lines, has_raised=False)
         if obstacle:
             del self._slots[sample], self._baselines[sample]
             return obstacle

@@ -112,7 +112,8 @@ class WriteTest:
         source.name_of(self.attempt.function.module, self.attempt.function.path)
         imports = sorted(used | source.imports, key=lambda x: (x.startswith("from"), x))
         body = "".join(f"    {line}".rstrip() + "\n" for line in [*imports, "", *lines])
-        test = f"def test_{self._name.strip('_')}_as_before():\n{body}"
+        name = re.sub(r"[._]+", "_", self.attempt.function.path).strip("_").lower()
+        test = f"def test_{name}_as_before():\n{body}"
         return Snippet(self._expression(texts, keywords), test)
 
     @property

@@ -1,5 +1,6 @@
 """This writes the arguments of a call as Python source."""
 
+import base64
 import inspect
 from typing import Any
 
@@ -41,8 +42,9 @@ class Source:
             if len(self._open) > 1 and isinstance(error, _EntangledError):
                 raise
             del self.lines[start:]
-            self.imports.add("import pickle")
-            return f"pickle.loads({cloudpickle.dumps(value)!r})"
+            self.imports |= {"import base64", "import pickle"}
+            text = base64.b64encode(cloudpickle.dumps(value)).decode()
+            return f"pickle.loads(base64.b64decode({text!r}))"
         finally:
             self._open.pop()
 

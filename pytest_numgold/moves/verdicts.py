@@ -112,9 +112,10 @@ class Inquiry:
         if found:
             return found
         has_torch = any(run.result and run.result.has_torch for run in plain)
+        can_widen = has_torch or any(run.result and run.result.has_jax for run in plain)
         # A run in float64 says most, but only of what was computed in fewer bits.
         is_narrow = dtypes != {"float64"}
-        in_float64 = (yield from self._in_float64()) if has_torch and is_narrow else None
+        in_float64 = (yield from self._in_float64()) if can_widen and is_narrow else None
         if in_float64 and in_float64.ground is not Ground.OTHER_INPUTS:
             return self._by_names(in_float64)
         if not in_float64 and (found := verdict.by_last_bits(*self._plain_arrays())):
@@ -123,7 +124,7 @@ class Inquiry:
         found = yield from self._by_probes(trials)
         if found.verdict is Verdict.CHANGED:
             return self._by_names(found)
-        if has_torch and not is_narrow and found.move > _NARROW_MOVE:
+        if can_widen and not is_narrow and found.move > _NARROW_MOVE:
             in_float64 = yield from self._in_float64()
         if in_float64 is None or in_float64.verdict is Verdict.UNDECIDED:
             # What differs even in float64 isn't shown to be rounding by its small size.
@@ -143,13 +144,13 @@ class Inquiry:
             trial = Trial(Probe.FLOAT64, number, self._question.shared)
             yield {trial}
             old, new = (self._run(x.version, trial).reach.widening for x in self._operands)
-            has_wide_draws = old.has_wide_draws or new.has_wide_draws
-            found = verdict.by_float64(*self.sides({trial}), has_wide_draws=has_wide_draws)
+            widening = old | new
+            found = verdict.by_float64(*self.sides({trial}), widening)
             if found and found.verdict is Verdict.CHANGED and old.outside != new.outside:
                 return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.OTHER_INPUTS)
             if found:
                 self.evidence = {trial}
-            if found or not has_wide_draws:
+            if found or not widening.has_wide_draws:
                 return found
         return None
 

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from pytest_numgold.compare.rule import Defaults
+from pytest_numgold.compare.shifts import SHIFT
 from pytest_numgold.compare.tolerance import default_tolerance
 from pytest_numgold.moved import Unreached
 from pytest_numgold.noise.probes import SAMPLES, Probe
@@ -74,6 +75,18 @@ class Elements(NamedTuple):
     directed: Array  # the signed moves of the first pair, in two rows
 
 
+class Errors(NamedTuple):
+    """This sums up the errors of several runs against float64."""
+
+    deviation: Array  # of each element, flat
+    has_erred: Array  # whether it had an error in every run
+    runs: int
+    variation: float  # of the runs' mean errors, over their mean
+    # These are the mean and the deviation over the runs of each of its `Trends`.
+    bias: Array
+    scatter: Array
+
+
 @dataclass(frozen=True, kw_only=True)
 class Noise:
     """This is the rounding noise of one array. Its figures are absolute, and peaks unless named."""
@@ -91,11 +104,13 @@ class Noise:
     smallest: float = math.inf  # the least size that isn't zero
     moving: int = 0  # how many elements moved
     jumping: int = 0
+    shaky: float = 0.0  # the share of elements that moved by half of a clear change of size
     is_one_mode: bool = False  # all moved in step, so they are a single sample
     pairs: int = 1  # how many pairs of directed runs it rests on
     elements: Elements | None = None  # if they were asked for
     runs: Array | None = None  # with `elements`, the array in each run, a row each
     exact: Array | None = None  # with `elements`, the array in float64
+    errors: Errors | None = None  # in place of `elements`, where no run was kept
 
     @property
     def samples(self) -> int:
@@ -326,7 +341,7 @@ def _summary(blocks: Iterable[Elements], method: Method, scale: Scale) -> Noise:
     norms = np.zeros(2)
     products = np.zeros((2, 2))
     smallest = math.inf
-    count = moving = jumping = 0
+    count = moving = jumping = shaky = 0
     for block in blocks:
         moved = np.maximum(block.lean, block.spread)
         is_normal = moved > scale.limits.tiny
@@ -342,6 +357,7 @@ def _summary(blocks: Iterable[Elements], method: Method, scale: Scale) -> Noise:
         smallest = min(smallest, float(block.sizes[block.sizes > 0].min(initial=math.inf)))
         count += len(moved)
         moving += int(np.count_nonzero(moved))
+        shaky += int(np.count_nonzero(moved > SHIFT / 2 * block.sizes))
         jumping += int(np.count_nonzero(block.jumps))
     centred, lean, spread, relative, residue = peaks.astype(float).tolist()
     rms, lean_rms = (norms / math.sqrt(count or 1)).tolist()
@@ -358,6 +374,7 @@ def _summary(blocks: Iterable[Elements], method: Method, scale: Scale) -> Noise:
         smallest=smallest,
         moving=moving,
         jumping=jumping,
+        shaky=shaky / (count or 1),
         is_one_mode=_are_in_step(products),
     )
 

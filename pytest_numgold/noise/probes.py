@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pytest_numgold.moved import Unreached
 from pytest_numgold.runtime.float64 import Float64
+from pytest_numgold.runtime.jax64 import JaxFloat64
 from pytest_numgold.runtime.nudging import NudgedFunctions
 from pytest_numgold.runtime.random_rounding import RandomRounding
 from pytest_numgold.runtime.rounding import (
@@ -26,7 +27,7 @@ class Probe(Enum):
     """The slowest probes come first, so that they start first."""
 
     RANDOM = "random"  # each torch operator in a wider type, rounded at random
-    FLOAT64 = "float64"  # each torch operator in float64
+    FLOAT64 = "float64"  # each operator of torch and JAX in float64
     PORTABLE = "portable"  # on the oldest instruction set
     PLAIN = "plain"  # as the test ran, at its own width
     REPEAT = "repeat"  # the same, in another process
@@ -76,7 +77,8 @@ def setup_of(trial: Trial, packages: Collection[str] = ()) -> Setup:
     if probe is Probe.FLOAT64:
         widening = Float64(keeps_wide_draws=number > 0, shared=trial.shared)
         # Only this process was traced, so what it shares says nothing of others.
-        return Setup(in_process=(widening,), is_serial=False, is_inherited=not trial.shared)
+        both = widening, JaxFloat64(keeps_wide_draws=number > 0)
+        return Setup(in_process=both, is_serial=False, is_inherited=not trial.shared)
     if probe is Probe.RANDOM:
         return Setup(
             in_tests=(RandomRounding(number),), is_inherited=False, unreached=_BEYOND_TORCH

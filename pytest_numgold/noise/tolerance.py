@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
+from pytest_numgold.compare import shifts
 from pytest_numgold.compare.arrays import in_region
 from pytest_numgold.compare.differences import Allowance, Region
 from pytest_numgold.compare.tolerance import round_up
@@ -33,6 +34,8 @@ _MOST_INDICES = 64
 _QUIET_QUANTILE = 0.4
 # The gap between two values is a sample of both their errors, so it needs no wider margin.
 _ADVISED_MARGIN = 4
+# Another machine may move twice as many elements clearly as the probes moved half as far.
+_MORE_SHAKY = 2
 # An array that is zero but for rounding needs a floor, once its own tolerance would pass 0.1%.
 _LARGEST_ADVISED_TOL = 1e-3
 
@@ -79,6 +82,14 @@ def of_unmoved(noise: Noise, usual: float) -> Allowance | None:
     # A zero has no size of its own, so it is held to what the smallest element is.
     atol = max(MARGIN_BY_ELEMENT * limits.tiny, tol * noise.smallest)
     return Allowance(SOURCE, round_up(atol), tol, round_up(usual))
+
+
+def with_shifts(noise: Noise, allowance: Allowance) -> Allowance:
+    """Let no more elements change their size in one direction than its noise could account for."""
+    share = max(shifts.USUAL_SHARE, round_up(_MORE_SHAKY * noise.shaky))
+    if not shifts.applies_to(noise.scale.limits) or share >= 1 or allowance.near_zero:
+        return allowance
+    return replace(allowance, most_shifted=share)
 
 
 def _bad_luck(noise: Noise) -> float:

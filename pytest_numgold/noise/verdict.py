@@ -30,6 +30,7 @@ from pytest_numgold.noise.gaps import (
 )
 from pytest_numgold.noise.measure import Method, Noise, Scale, measure
 from pytest_numgold.noise.probes import Probe
+from pytest_numgold.runtime.float64 import Widening
 from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name
 from pytest_numgold.values.leaf import Leaf
 
@@ -113,8 +114,9 @@ def by_form(old: Arrays, new: Arrays, *, may_differ_in_dtype: bool = False) -> J
     return None
 
 
-def by_float64(old: Side, new: Side, *, has_wide_draws: bool = False) -> Judgement | None:
+def by_float64(old: Side, new: Side, widening: Widening | None = None) -> Judgement | None:
     """Judge by each version's run in float64. Return None if those runs are no evidence."""
+    widening = widening or Widening()
     wide = [next(iter(side.probed.get(Probe.FLOAT64, ())), None) for side in (old, new)]
     old64, new64 = wide
     if old64 is None or new64 is None:
@@ -122,15 +124,17 @@ def by_float64(old: Side, new: Side, *, has_wide_draws: bool = False) -> Judgeme
     if problem := _other_form(old.arrays, new.arrays):
         return problem if _other_form(old64, new64) else None
     paths = moved_paths(old.arrays, new.arrays)
-    if not _were_widened(paths, (old.arrays, old64), (new.arrays, new64)):
+    if not _were_widened(paths, widening, (old.arrays, old64), (new.arrays, new64)):
         return None
     judgements = []
     for path in paths:
         scale = scale_of(old.arrays[path], new.arrays[path])
         first, second = flat_numbers(old.arrays[path], new.arrays[path])
         found = _against_float64(first, second, old.noise(path, scale), new.noise(path, scale))
+        if widening.is_partial and found.verdict is Verdict.CHANGED:
+            found = _beside_a_kernel(found, scale.limits)
         # A draw in another type gives other numbers, and so an error that no rounding has.
-        if has_wide_draws and min(found.before, found.after) > math.sqrt(
+        if widening.has_wide_draws and min(found.before, found.after) > math.sqrt(
             max(scale.limits.eps, _EPS32)
         ):
             return None
@@ -138,15 +142,15 @@ def by_float64(old: Side, new: Side, *, has_wide_draws: bool = False) -> Judgeme
     return worst(judgements)
 
 
-def _were_widened(paths: list[str], *sides: tuple[Arrays, Arrays]) -> bool:
-    """Tell whether torch computed the moved arrays, and not NumPy or another program."""
+def _were_widened(paths: list[str], widening: Widening, *sides: tuple[Arrays, Arrays]) -> bool:
+    """Tell whether torch or JAX computed the moved arrays, and not NumPy or another program."""
     for plain, wide in sides:
         if not all(has_form_of(wide.get(path), plain[path]) for path in paths):
             return False
         if any(eps_of(wide[path]) >= _EPS32 for path in paths):
             return False
         is_narrow_result = any(eps_of(plain[path]) >= _EPS32 for path in paths)
-        if is_narrow_result and not moved_paths(plain, wide):
+        if is_narrow_result and not (widening.has_jax or moved_paths(plain, wide)):
             return False  # it was only cast
     return any(moved_paths(plain, wide) for plain, wide in sides)
 
@@ -169,6 +173,21 @@ def _against_float64(old: Array, new: Array, old_noise: Noise, new_noise: Noise)
     )
     losses = [each for each in ranges if each.verdict is Verdict.LESS_ACCURATE]
     return replace(_whole_unless_worse(whole, losses), apart=apart)
+
+
+def _beside_a_kernel(found: Judgement, limits: FloatFormat) -> Judgement:
+    """Hold what is left in float64 against the noise of the code around a kernel."""
+    assert found.apart is not None
+    noise = max(found.before, found.after, limits.eps / 2)
+    move = max(found.apart, found.move)
+    if move > _CLEAR * _CLEAR * noise or move > _SATURATED:
+        return found
+    verdict = (
+        Verdict.ROUNDING
+        if move <= (_WORSE_IN_16_BITS if limits.is_narrow else _CLEAR) * noise
+        else Verdict.UNDECIDED
+    )
+    return replace(found, verdict=verdict, ground=Ground.KERNEL)
 
 
 def _whole_unless_worse(whole: Judgement, ranges: Iterable[Judgement]) -> Judgement:

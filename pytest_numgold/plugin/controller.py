@@ -315,7 +315,7 @@ class Controller(Session):
 
     def _summary_lines(self) -> Iterator[str]:
         runs = self.ledger.in_order()
-        if self.late or self.explained or any(run.checks or run.notices for run in runs):
+        if self.late or self.explained or any(x.checks or x.notices or x.accuracies for x in runs):
             from pytest_numgold.report.summary import summary_lines
 
             yield from summary_lines(self._results(), self.explained, strict=self.settings.strict)

@@ -16,9 +16,13 @@ def report_operands(module: ast.Module) -> None:
     imports = (x for x in module.body if isinstance(x, ast.Import))
     for statement in (x for x in imports if x.names[-1].asname == "@pytest_ar"):
         statement.names.append(ast.copy_location(ast.alias(operands.__name__, _ALIAS), statement))
-    for node in list(_compound_statements(module)):
+    nodes = list(_compound_statements(module))
+    uses_jax = any(_imports_jax(x) for node in nodes for x in getattr(node, "body", ()))
+    for node in nodes:
         for field in ("body", "orelse", "finalbody"):
             if statements := getattr(node, field, None):
+                for statement in statements if uses_jax and node is not module else ():
+                    _report_result(statement)
                 setattr(node, field, list(_with_calls(statements)))
 
 
@@ -29,6 +33,23 @@ def _compound_statements(node: ast.AST) -> Iterator[ast.AST]:
         for child in getattr(node, field, ()):
             if hasattr(child, "body") or hasattr(child, "cases"):
                 yield from _compound_statements(child)
+
+
+def _imports_jax(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Import):
+        return any(alias.name.partition(".")[0] == "jax" for alias in statement.names)
+    return isinstance(statement, ast.ImportFrom) and f"{statement.module}.".startswith("jax.")
+
+
+def _report_result(statement: ast.stmt) -> None:
+    """Hand over what a bare call returns, since no Python runs in a call of a jitted function."""
+    if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+        name = getattr(call.func, "attr", getattr(call.func, "id", "function"))
+        function = ast.Attribute(ast.Name(_ALIAS, ast.Load()), "dropped", ast.Load())
+        statement.value = ast.copy_location(
+            ast.Call(function, [call, ast.Constant(name)], []), call
+        )
+        ast.fix_missing_locations(statement)
 
 
 def _with_calls(statements: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -22,7 +22,7 @@ from pytest_numgold.plugin.markers import deterministic_seed, golden_options, re
 from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
 from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.fixed import starting_at
-from pytest_numgold.runtime.variables import gpu_started, variables_set
+from pytest_numgold.runtime.variables import gpu_started, started_xla_backends, variables_set
 from pytest_numgold.runtime.working_tree import as_in_working_tree
 
 __tracebackhide__ = True
@@ -202,6 +202,7 @@ class Runner:
             if (
                 is_wanted
                 or test.names
+                or test.accuracies
                 or test.notices
                 or test.explanations
                 or attempt.unresized_pools
@@ -349,6 +350,8 @@ class Attempt:
             failure=self._failure,
             seconds=self._seconds,
             has_torch="torch" in sys.modules,
+            has_jax=bool(started_xla_backends()),
+            accuracies=test.accuracies or (),
             has_gpu=gpu_started() or any(x.environment["device"] != "cpu" for x in test.checks),
             unresized_pools=self.unresized_pools,
             environment=self.environment,

@@ -41,6 +41,7 @@ from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.runtime.working_tree import as_in_working_tree, run_in_copy
 from pytest_numgold.store.layout import path_from
 from pytest_numgold.versions.site import sitecustomize
+from pytest_numgold.versions.writers import announce_writes
 
 # These would make the child distribute tests, wait for input, or overwrite the parent's files.
 _SILENCED: dict[str, object] = {
@@ -73,6 +74,7 @@ def serve(incoming: BinaryIO, outgoing: BinaryIO) -> NoReturn:
             _enter_sandbox(*job.place)
         if job.stands_for:
             run_in_copy(*job.stands_for)
+            announce_writes()
         sys.path[:] = job.import_path
         arguments = job.arguments
         with ExitStack() as stack:

@@ -11,6 +11,7 @@ from pytest_numgold.compare.differences import (
     worst_first,
 )
 from pytest_numgold.compare.pairing import point_to_blame
+from pytest_numgold.compare.shifts import SHIFT
 from pytest_numgold.compare.values import MOST_EXPLAINED
 from pytest_numgold.report import words
 
@@ -85,6 +86,11 @@ def _counts(found: Difference, other: str) -> str:
     if found.sketched:
         return f"it differs {'beyond' if found.beyond else 'within'} tolerance"
     total = math.prod(found.shape)
+    if found.shifted:
+        return (
+            f"{abs(found.shifted) / total:.0%} of its elements are over {SHIFT:.0%} too "
+            f"{'large' if found.shifted > 0 else 'small'}, which rounding doesn't explain"
+        )
     return f"{found.changed:,} of {total:,} differ, {found.beyond:,} beyond tolerance"
 
 

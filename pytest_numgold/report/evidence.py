@@ -46,7 +46,7 @@ _DOUBTS = {
     Ground.SATURATED: ", which leaves too little of it to tell",
     Ground.FLIPPED: ", and a probe flipped a branch with a like effect",
     Ground.FEW_ELEMENTS: ", in too few elements to tell",
-    Ground.OTHER_INPUTS: ", but the two versions gave torch other rounded inputs",
+    Ground.OTHER_INPUTS: ", but the two versions gave the library other rounded inputs",
 }
 
 
@@ -66,6 +66,9 @@ def evidence(found: Judgement) -> str:
     if found.ground is Ground.UNREACHED:
         places = " or ".join(_PLACES[place] for place in found.unreached)
         return f"{text}, which may be noise, since no probe reaches {places}"
+    if found.ground is Ground.KERNEL:
+        doubt = _DOUBTS[Ground.TOO_NEAR] * (found.verdict is Verdict.UNDECIDED)
+        return f"{text}; float64 doesn't reach a kernel, and the noise around it {errors}{doubt}"
     if found.apart is not None:
         text += f", and by {found.apart:.1e} in float64"
         if found.verdict is not Verdict.CHANGED and found.ground is not Ground.OTHER_INPUTS:

@@ -8,6 +8,7 @@ import jinja2
 from pytest_numgold.compare.differences import worst_first
 from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report import (
+    accuracy,
     changes,
     charts,
     explanations,
@@ -57,6 +58,7 @@ def html_report(report: Report) -> bytes:
         undefined=jinja2.StrictUndefined,
     )
     templates.globals.update(
+        accuracy=accuracy,
         array_lines=array_lines,
         inputs=inputs,
         moves=moves,
@@ -109,7 +111,8 @@ def _cell(result: TestRun) -> Cell:
         text = f"passed: tolerance {words.share(share)}, as {'; '.join(reasons)}"
     else:
         state = "passed"
-        text = f"passed: {' + '.join(sorted(methods)) or 'no golden'}"
+        kinds = [*sorted(methods), *["accurate"] * bool(result.accuracies)]
+        text = f"passed: {' + '.join(kinds) or 'no golden'}"
     return Cell(state, text, share, test_label(result))
 
 

@@ -26,7 +26,7 @@ _OBSTACLES = {
     Obstacle.NO_SAMPLE: "no call of it was seen on both versions with real arguments",
     Obstacle.NO_NUMBERS: "it takes or gives no numbers that can be varied and compared",
     Obstacle.NO_REPEAT: "its calls raise or don't repeat apart from their tests",
-    Obstacle.OUTSIDE: "it starts or signals a process, or uses the network",
+    Obstacle.OUTSIDE: "it uses another process, the network, or files from compiled code",
     Obstacle.TOO_SLOW: "one call takes too long, or gives too much to compare",
     Obstacle.DIFFERS: "its results differ on the tests' own calls already",
 }
@@ -47,7 +47,8 @@ def difference_text(found: OtherInput) -> str:
     place = (found.path or "result") + (words.index(tuple(found.index)) if found.index else "")
     now = "and now the call ends with" if found.has_raised else "and is"
     new = words.clipped(str(found.new), _LONGEST_CALL)
-    return f"with {' and '.join(varied)}, {place} was {found.old} {now} {new}"
+    inputs = " and ".join(varied) or "a test's own inputs"
+    return f"with {inputs}, {place} was {found.old} {now} {new}"
 
 
 def test_lines(found: OtherInput) -> list[str]:

@@ -14,7 +14,7 @@ from pytest_numgold.report.model import Report, environment_changes
 from pytest_numgold.results import GoldenRevision
 
 REPORT_VERSION = 1
-_TEST_FIELDS = ("test", "width", "passed", "checks", "notices", "explanations")
+_TEST_FIELDS = ("test", "width", "passed", "checks", "accuracies", "notices", "explanations")
 
 
 def json_report(content: Report) -> bytes:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_numgold.moved import MovedValues, Review, Verdict
-from pytest_numgold.report import inputs, moves, review, words
+from pytest_numgold.report import accuracy, inputs, moves, review, words
 from pytest_numgold.report.changes import change_details, change_label, change_totals, groups_of
 from pytest_numgold.report.evidence import example_text
 from pytest_numgold.report.model import (
@@ -74,6 +74,11 @@ def _blocks(report: Report) -> Iterator[str]:
     yield _table(["Failed", "Golden", "Cause"], failures)
     if report.moved and not report.review:
         yield from _move_blocks(report.moved, strict=report.is_strict)
+    dtypes, ratios = accuracy.table_of(report.results)
+    yield _table(
+        ["Error over the reference's", "Shape", *dtypes],
+        ([_text(x), _text(shape), *map(accuracy.cell_text, row)] for x, shape, row in ratios),
+    )
     notices = notices_by_test(report.results)
     yield _table(["Test", "Notice"], ([_text(test), _text(x.text)] for test, x in notices))
     yield _table(

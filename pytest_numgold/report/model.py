@@ -13,7 +13,7 @@ from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
 from pytest_numgold.moved import MovedValues, Review
 from pytest_numgold.report import words
-from pytest_numgold.results import Change, Check, Notice, TestRun
+from pytest_numgold.results import Accuracy, Change, Check, Notice, TestRun
 
 # A group of failures gets these words for its pattern, or else the pattern's own value.
 _CAUSES = {
@@ -81,7 +81,9 @@ def reported_runs(
     for key, notice in notices.items():
         results.append(TestRun(test=key, nodeid=key, width=None, passed=True, notices=[notice]))
     return [
-        run for run in results if run.checks or run.notices or run.explanations or run.has_failed
+        run
+        for run in results
+        if run.checks or run.accuracies or run.notices or run.explanations or run.has_failed
     ]
 
 
@@ -147,6 +149,7 @@ class Failure(NamedTuple):
     checks: list[Check]  # the worst first
     widths: list[int | None]
     error: str = ""
+    accuracy: Accuracy | None = None  # of the `assert_accurate` that failed it
 
 
 def failures_of(results: Sequence[TestRun]) -> list[Failure]:
@@ -158,7 +161,8 @@ def failures_of(results: Sequence[TestRun]) -> list[Failure]:
     for result in (result for result in results if result.has_failed):
         checks = [check for check in result.checks if not check.passed]
         if not checks:
-            failure = Failure(result.test, failure_of(result), [], [], result.failure)
+            inaccurate = next((x for x in reversed(result.accuracies) if x.problem), None)
+            failure = Failure(result.test, failure_of(result), [], [], result.failure, inaccurate)
             failures.setdefault(failure[:2], failure).widths.append(result.width)
         for check in checks:
             cause = cause_of(check)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_numgold.compare.findings import Explanation
-from pytest_numgold.report import words
+from pytest_numgold.report import accuracy, words
 from pytest_numgold.report.commands import mv_commands
 from pytest_numgold.report.explanations import explained_lines
 from pytest_numgold.report.model import environment_changes, movements
@@ -20,6 +20,7 @@ def summary_lines(
     results: Sequence[TestRun], explained: Mapping[str, Explanation], *, strict: bool
 ) -> Iterator[str]:
     yield from _check_lines(results)
+    yield from accuracy.summary_lines(results)
     yield from notice_lines(results, strict=strict)
     yield from explained_lines(explained)
 

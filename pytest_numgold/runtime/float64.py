@@ -3,15 +3,16 @@
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import xxhash
 
-from pytest_numgold.runtime.imports import on_import
+from pytest_numgold.runtime.imports import Author, author_of, on_import
 from pytest_numgold.runtime.lineage import fingerprint
 from pytest_numgold.runtime.operators import (
     Call,
+    gives_numbers,
     intercepted,
     is_inexact,
     is_plain,
@@ -25,6 +26,8 @@ from pytest_numgold.runtime.operators import (
 _ASKED = "_numgold_asked"
 _DIGEST = "_numgold_digest"
 _SHARED = "_numgold_shared"
+# This one is true from its allocation until one of torch's own operators writes it.
+_UNWRITTEN = "_numgold_unwritten"
 
 
 @dataclass
@@ -36,9 +39,23 @@ class Widening:
     outside: set[str] = field(default_factory=set)
     # A draw in float64 may be meant so, or may only follow the dtype of a tensor that was widened.
     has_wide_draws: bool = False
+    has_jax: bool = False  # which leaves a narrow array narrow, unless it computes with it
+    is_partial: bool = False  # a kernel has run that computes in a type of its own
+
+    def __or__(self, other: "Widening") -> "Widening":
+        """Return what holds for either of two runs."""
+        return Widening(*(a | b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 _widening = Widening()  # of the test that is running, or else of the imports
+
+
+def current_widening() -> Widening:
+    return _widening
+
+
+def note_outside(content: bytes) -> None:
+    _widening.outside.add(xxhash.xxh3_64_hexdigest(content))
 
 
 @contextmanager
@@ -46,7 +63,7 @@ def widening_of_test() -> Iterator[Widening]:
     """Collect the facts of one test, which begin with those of the imports."""
     global _widening
     of_imports = _widening
-    _widening = Widening(set(of_imports.outside), of_imports.has_wide_draws)
+    _widening = replace(of_imports, outside=set(of_imports.outside))
     try:
         yield _widening
     finally:
@@ -56,13 +73,21 @@ def widening_of_test() -> Iterator[Widening]:
 class Float64:
     """This context manager computes every torch operator in float64."""
 
-    def __init__(self, *, keeps_wide_draws: bool = False, shared: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        keeps_wide_draws: bool = False,
+        shared: Collection[str] = (),
+        restores: bool = False,
+    ) -> None:
         """Draws that ask for float64 get the default dtype, unless `keeps_wide_draws`.
 
         Tensors whose `fingerprint` is among `shared` are rounded as they are in a plain run.
+        Parameters are widened in place, and only if it `restores` do they get their data back.
         """
         self.keeps_wide_draws = keeps_wide_draws
         self.shared = shared
+        self.restores = restores
 
     def __enter__(self) -> None:
         self._stack = ExitStack()
@@ -81,21 +106,45 @@ class Float64:
             def __torch_function__(
                 self, function: Any, types: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
+                widen_parameters(args, kwargs)
                 return _call_function(function, args, kwargs or {}, shared)
 
-        shared = self.shared
+        shared, widen_parameters = self.shared, self._widen_parameters
+        self._originals: list[tuple[Any, Any]] = []
+        self._stack.callback(self._restore)
         for mode in (uncompiled(), Mode(), intercepted(self._run)):
             self._stack.enter_context(mode)
+
+    def _widen_parameters(self, *arguments: Any) -> None:
+        """Widen them above autograd, which notes the type of a leaf."""
+        for tensor in tensors_in(arguments):
+            if isinstance(tensor, sys.modules["torch"].nn.Parameter) and _is_narrow(tensor):
+                if self.restores:
+                    self._originals.append((tensor, tensor.data))
+                tensor.data = tensor.data.to(_wide_type(tensor.dtype))
+
+    def _restore(self) -> None:
+        for tensor, data in self._originals:
+            tensor.data = data
 
     def _run(self, call: Call) -> Any:
         """Run one operator. Autocast needs nothing, since it passes over float64."""
         if call.name == "lift_fresh":  # as from NumPy
             return _marked(_widened(call.args[0]), call.args[0].dtype)
         operator = call.operator
-        if operator.namespace != "aten" or operator.is_view or _is_loading(call):
+        if operator.namespace != "aten":
+            _widening.is_partial |= (
+                any(map(is_inexact, call.inputs)) and operator.namespace != "prim"
+            )
             return call.run()
-        if _is_draw(call):
-            return self._draw(call)
+        if operator.is_view or _is_loading(call):
+            return call.run()
+        result = self._draw(call) if _is_draw(call) else self._compute(call)
+        if not call.name.startswith(("empty", "new_empty")) or is_plain(result):
+            _note_writes(call, result)
+        return result
+
+    def _compute(self, call: Call) -> Any:
         as_shared = self._as_shared(call) if self.shared else None
         result = _run_wide(call)
         for tensor in filter(is_plain, call.results(result)):
@@ -197,12 +246,11 @@ def _plain_type(tensor: Any) -> Any:
 def _call_function(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shared: Collection[str]
 ) -> Any:
-    """Widen parameters and literals above autograd, which notes the type of a leaf."""
+    """Widen a literal before it is rounded, and note a kernel that takes a tensor's address."""
     import torch
 
-    for tensor in tensors_in((args, kwargs)):
-        if _is_narrow(tensor) and isinstance(tensor, torch.nn.Parameter):  # as it was loaded
-            tensor.data = tensor.data.to(_wide_type(tensor.dtype))
+    if function is torch.Tensor.data_ptr and _is_launching():
+        _widening.is_partial = True
     result = function(*args, **kwargs)
     is_literal = bool(args) and isinstance(args[0], float | list | tuple)
     if not (function in (torch.tensor, torch.as_tensor) and is_literal and is_inexact(result)):
@@ -210,6 +258,28 @@ def _call_function(
     if shared and fingerprint(result) in shared:
         return result
     return function(*args[:1], **kwargs | {"dtype": _wide_type(result.dtype)})
+
+
+def _is_launching() -> bool:
+    """Tell whether code other than torch's or this package's is asking for an address."""
+    caller = sys._getframe(3)  # above `_call_function` and the mode
+    return author_of(caller.f_code.co_filename) is not Author.FRAMEWORK
+
+
+def _note_writes(call: Call, result: Any) -> None:
+    """Notice a tensor that is read although no operator wrote it, as after a compiled kernel."""
+    if call.name.startswith(("empty", "new_empty")):
+        setattr(result.untyped_storage(), _UNWRITTEN, is_inexact(result))
+        return
+    for tensor in filter(is_plain, call.written):
+        setattr(tensor.untyped_storage(), _UNWRITTEN, False)
+    if (
+        gives_numbers(call.operator)
+        and not call.name.endswith("_like")
+        and not call.name.startswith("new_")
+    ):
+        storages = (x.untyped_storage() for x in call.inputs if is_plain(x) and x.numel())
+        _widening.is_partial |= any(getattr(x, _UNWRITTEN, False) for x in storages)
 
 
 def _wide_type(dtype: Any) -> Any:

@@ -1,5 +1,6 @@
 """A trace is a value made of named points, which are copied in the order in which they come."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -30,6 +31,12 @@ class Trace(Points):
 
     def add(self, name: str, value: object) -> None:
         """Add a copy of `value` as the next point. A name's second use becomes `name#2`."""
+        jax = sys.modules.get("jax")
+        if jax and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            raise TypeError(
+                f"the point {name!r} has no numbers yet, since JAX is tracing it. A trace doesn't "
+                "work under jit, grad or vmap. Run a jitted function inside jax.disable_jit()."
+            )
         unique = self._append(str(name), self.leaves_of(value), {})
         for twin in self.twins.values():
             twin._append(str(name), twin.leaves_of(value), self.points[unique])

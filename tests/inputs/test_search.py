@@ -1,5 +1,7 @@
 """Which edits differ on other inputs, and which of those inputs are near."""
 
+import sys
+
 import pytest
 
 from pytest_numgold.moved import Obstacle, Verdict
@@ -427,3 +429,38 @@ def test_an_argument_that_cannot_be_copied_is_named(versions, argument, obstacle
 def test_a_probe_that_the_function_rejects_hides_no_difference(versions):
     source = "def f(x):\n  assert 1 + 1e-30 * x - 1 == 0\n  return x if x < 4 else 2 * x"
     assert versions(source, "< 4", "< 4.5").search("f(1.0), f(9.0)").found.is_near
+
+
+def test_a_gradient_that_no_test_asks_for_is_compared_on_their_own_inputs(versions):
+    both = versions(TORCH + "def f(x, g): return x * g * g", "g * g", "g")
+    found = both.search(f"f({T}, torch.ones(4, requires_grad=True))").found
+    assert (found.is_near, found.varieties) == (True, {})
+    assert [both.passes(side, found.snippet.test) for side in (0, 1)] == [True, False]
+
+
+def test_the_gradient_of_a_nan_does_not_count(versions):
+    both = versions(TORCH + "def f(x): return x.clamp(min=-1e9) * 2", "clamp(min=-1e9)", "add(0)")
+    found = both.search(f"f({T}.requires_grad_())").found
+    assert not (found and found.is_near)
+
+
+def test_the_state_of_an_optimiser_counts(versions):
+    source = TORCH + "def f(o, p, x): o.state[p]['m'] = p.data * max(x, 0.0)"
+    test = f"p = {T}.requires_grad_(); f(torch.optim.SGD([p]), p, 2.5)"
+    assert ".state" in versions(source, "max(x, 0.0)", "x").search(test).found.judgement.path
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on open files")
+@pytest.mark.parametrize("when", ["True", "step != 10"])
+def test_compiled_code_writes_no_file_that_a_number_names(versions, tmp_path, when):
+    (tmp_path / "0.pt").write_text("mine")
+    source = f"""{TORCH}
+def f(x, step, folder):
+    open(folder + "/0.pt").close()
+    if {when}:
+        torch.save(torch.tensor(x), f"{{folder}}/{{step}}.pt")
+    return x * 2"""
+    search = versions(source, "x * 2", "x + x").search(f"f(1.5, 10, {str(tmp_path)!r})")
+    assert search.found is None and bool(search.calls) != bool(search.obstacle)
+    assert {x.name for x in tmp_path.glob("*.pt")} <= {"0.pt", "10.pt"}
+    assert (tmp_path / "0.pt").read_text() == "mine"

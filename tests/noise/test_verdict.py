@@ -296,6 +296,52 @@ def test_by_float64(name):
     assert (found.verdict.value, found.ground) == (verdict, Ground.FLOAT64), evidence(found)
 
 
+@torch.library.custom_op("numgold_tests::squares", mutates_args=())
+def squares(x: torch.Tensor, block: int) -> torch.Tensor:
+    terms = np.square(x.numpy(), dtype="f4").reshape(len(x), -1, block)
+    return torch.from_numpy(terms.sum(1).sum(1)).to(x.dtype)
+
+
+def through_an_address(x, block):
+    out = x.new_empty(len(x))
+    out.data_ptr()
+    out.numpy()[:] = np.square(x.numpy(), dtype="f4").reshape(len(x), -1, block).sum(1).sum(1)
+    return out
+
+
+@pytest.mark.parametrize("kernel", [squares, through_an_address])
+@pytest.mark.parametrize(("count", "verdict"), [(512, "rounding"), (511, "changed")])
+def test_a_kernel_that_float64_does_not_reach_is_judged_by_the_noise(kernel, count, verdict):
+    def norm(block, count):
+        return of(lambda: torch.randn(32, 512), lambda x: x.T * (kernel(x, block) / count).rsqrt())
+
+    assert (
+        judged(two_versions(norm(64, 512), norm(256, count), has_torch=True)).verdict.value
+        == verdict
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ("x / jnp.sqrt(7.0)", "jax.jit(lambda y: y * 7.0**-0.5)(x)", "rounding"),
+        ("x * (1 - 1e-5)", "x * 1.0", "changed"),
+        ("(x.astype('bfloat16') / 3).sum(0)", "x.astype('bfloat16').sum(0) / 3", "rounding"),
+        ("x.astype('bfloat16') / 3", "x.astype('bfloat16') / 3.01", "changed"),
+        ("jnp.expm1(x / 1e4)", "jnp.exp(x / 1e4) - 1", "less accurate"),
+    ],
+)
+def test_jax_is_judged_in_float64_with_the_same_draws(old, new, verdict):
+    jax = pytest.importorskip("jax")
+
+    def version(text):
+        names = {"jax": jax, "jnp": jax.numpy}
+        return lambda: eval(text, names | {"x": jax.random.normal(jax.random.key(0), (16, 64))})
+
+    found = judged(two_versions(version(old), version(new), has_torch=True))
+    assert (found.verdict.value, found.ground) == (verdict, Ground.FLOAT64), evidence(found)
+
+
 def test_a_few_numbers_whose_error_grew_a_little_are_undecided():
     old, new = (
         of(lambda: torch.full((3,), 1.0), x) for x in (lambda x: x / 3, lambda x: x / 3 + 16 - 16)

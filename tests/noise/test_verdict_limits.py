@@ -17,6 +17,7 @@ from pytest_numgold.noise.verdict import (
     by_names,
     by_probes,
 )
+from pytest_numgold.runtime.float64 import Widening
 
 EPS, EPS32 = 2.0**-52, 2.0**-23
 UNIT = 2.0**-36
@@ -251,9 +252,18 @@ def test_errors_as_large_as_the_result_say_nothing():
     assert around(0.1, judge) == ("changed", "SATURATED")
 
 
+@pytest.mark.parametrize(
+    ("steps", "verdict"), [(3, "rounding"), (5, "undecided"), (31, "undecided"), (33, "changed")]
+)
+def test_what_a_kernel_leaves_in_float64_is_held_against_the_noise_around_it(steps, verdict):
+    sides = [widened(x, x + EPS32 / 4) for x in (1, 1 + steps * EPS32)]
+    assert by_float64(*sides).verdict is Verdict.CHANGED
+    assert by_float64(*sides, Widening(is_partial=True)).verdict.value == verdict
+
+
 def test_after_a_draw_in_float64_a_large_error_is_no_evidence():
     def judge(error, **facts):
-        return by_float64(*(widened(x, 1 - error) for x in (1, 1 + EPS32)), **facts)
+        return by_float64(*(widened(x, 1 - error) for x in (1, 1 + EPS32)), Widening(**facts))
 
     limit = math.sqrt(EPS32)
     assert judge(limit * BELOW, has_wide_draws=True) and judge(limit * ABOVE)

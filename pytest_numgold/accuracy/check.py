@@ -1,0 +1,203 @@
+"""This measures a reference's noise, and holds each array that a function computes against it."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pytest_numgold.accuracy import runs
+from pytest_numgold.accuracy.places import place_of
+from pytest_numgold.accuracy.runs import AFTERWARDS, GRADIENT, PARAMETER, Call, Outputs
+from pytest_numgold.compare.arrays import Pair
+from pytest_numgold.compare.diagnosis.picture import draw, spatial_axes
+from pytest_numgold.compare.differences import Allowance, Difference
+from pytest_numgold.noise.accuracy import MOST_RUNS, Assessment, Fault, Reference, assess
+from pytest_numgold.noise.gaps import has_form_of
+from pytest_numgold.noise.measure import Scale
+from pytest_numgold.noise.running import RunningNoise
+from pytest_numgold.report import accuracy as wording
+from pytest_numgold.results import Accuracy
+from pytest_numgold.values.dtypes import Array, float_format, is_integer, real_parts
+from pytest_numgold.values.encoding import identity
+from pytest_numgold.values.leaf import Leaf, Leaves
+
+__tracebackhide__ = True
+
+_EPS32 = 2.0**-23
+# Most functions are clearly right or wrong after the first round.
+_ROUNDS = range(8), range(8, MOST_RUNS)
+_FEWEST_RUNS = 6  # with fewer, the limits would be too wide to check anything
+# Rounding may choose an integer. A right function then errs about as often as its reference.
+_MORE_OFTEN = 2
+_COUNT_DEVIATIONS = 4
+
+
+class UnmeasurableError(Exception):
+    """The reference's noise can't be measured, and the message says why."""
+
+
+def check(
+    function: Callable[..., Any], reference: Callable[..., Any], inputs: tuple[Any, ...]
+) -> list[Accuracy]:
+    """Return the accuracy of each array. It raises UnmeasurableError if that can't be known."""
+    call = Call(reference, inputs)
+    actual, returned_inputs = runs.run_function(function, inputs)
+    plain = call.run().leaves
+    before = call.before()
+    left_out = runs.unchanged_inputs(before, actual, plain)
+    # A function may work in place where its reference returns a new array.
+    left_out |= returned_inputs & runs.unchanged_inputs(before, plain)
+    if _parameters_of(actual) != _parameters_of(plain):
+        left_out |= _parameters_of(actual) | _parameters_of(plain)
+    actual, plain = ({x: y for x, y in z.items() if x not in left_out} for z in (actual, plain))
+    if not any(leaf.array.size for leaf in plain.values()):
+        raise UnmeasurableError(wording.NOTHING_COMPUTED)
+    if unlike := list(_unlike(actual, plain)):
+        return unlike
+    exact = _exact(call, plain)
+    measured = {x: _Measured(x, y, exact.leaves[x], call) for x, y in plain.items()}
+    for numbers in _ROUNDS:
+        _sample(call, measured, numbers)
+        judged = [
+            x.judge(actual[label], is_partial=exact.is_partial) for label, x in measured.items()
+        ]
+        found = [accuracy for accuracy, _ in judged]
+        if any(x.problem for x in found) or not any(is_close for _, is_close in judged):
+            break
+    return found
+
+
+def _parameters_of(leaves: Leaves) -> set[str]:
+    return {label for label in leaves if label.startswith(GRADIENT + PARAMETER)}
+
+
+def _unlike(actual: Leaves, plain: Leaves) -> Iterator[Accuracy]:
+    for label in {**plain, **actual}:
+        own, other = actual.get(label), plain.get(label)
+        forms = [(x.dtype, x.shape) if x else None for x in (own, other)]
+        if forms[0] != forms[1]:
+            leaf = own or other
+            assert leaf is not None
+            yield Accuracy(label, leaf.dtype, leaf.shape, math.inf, wording.other_form(*forms))
+
+
+def _exact(call: Call, plain: Leaves) -> Outputs:
+    formats = [limits for x in plain.values() if (limits := float_format(x.dtype))]
+    if not any(limits.eps >= _EPS32 for limits in (*call.formats, *formats)):
+        raise UnmeasurableError(wording.NO_WIDER_TYPE)
+    try:
+        exact = call.run(is_wide=True)
+    except Exception as error:
+        raise UnmeasurableError(wording.no_float64(error)) from error
+    for label, leaf in plain.items():
+        wide = exact.leaves.get(label)
+        if wide is None or wide.shape != leaf.shape:
+            raise UnmeasurableError(wording.other_shape_in_float64(label))
+        if (limits := float_format(wide.dtype)) and limits.eps >= _EPS32:
+            raise UnmeasurableError(wording.not_widened(label, wide.dtype))
+    return exact
+
+
+def _sample(call: Call, measured: dict[str, "_Measured"], numbers: range) -> None:
+    for number in numbers:
+        try:
+            narrow, wide = (call.run(number, is_wide=x).leaves for x in (False, True))
+        except Exception:  # noqa: BLE001
+            continue  # it has refused these inputs, as for probabilities that no longer sum to 1
+        for label, each in measured.items():
+            each.add(narrow.get(label), wide.get(label))
+
+
+class _Measured:
+    """This holds one array of the reference, and gathers its noise."""
+
+    def __init__(self, label: str, plain: Leaf, exact: Leaf, call: Call) -> None:
+        self._label = label
+        self._plain = plain
+        self._exact = exact
+        self._call = call
+        self._limits = float_format(plain.dtype)
+        self._running = RunningNoise(_flat(exact) if self._limits else np.zeros(0))
+        self._misses: list[tuple[int, float]] = []  # of integers: how many, and how far
+
+    def add(self, narrow: Leaf | None, wide: Leaf | None) -> None:
+        if not (narrow and wide and narrow.shape == wide.shape == self._plain.shape):
+            return
+        if self._limits:
+            with np.errstate(all="ignore"):
+                self._running.add(_flat(narrow) - _flat(wide))
+        elif has_form_of(narrow.array, wide.array):
+            self._misses.append(_misses(narrow, wide))
+
+    def judge(self, actual: Leaf, *, is_partial: bool) -> tuple[Accuracy, bool]:
+        """Return the accuracy of the function's array, and whether more runs might fail it."""
+        found = Accuracy(self._label, actual.dtype, actual.shape, 0.0)
+        if not self._limits:
+            return self._judge_exactly(actual, found), False
+        exact = _flat(self._exact)
+        scale = Scale.of(self._limits, float(np.abs(exact[np.isfinite(exact)]).max(initial=0)))
+        while self._running.runs < _FEWEST_RUNS:  # where its inputs can't be varied
+            self.add(self._plain, self._exact)
+        call = self._call
+        terms = [*call.lengths, *(size // max(exact.size, 1) for size in call.sizes)]
+        reference = Reference(
+            exact=exact,
+            plain=_flat(self._plain),
+            noise=self._running.noise(scale),
+            trends=self._running.trends,
+            shape=actual.shape if exact.size == actual.array.size else (*actual.shape, 2),
+            longest_sum=max(terms, default=1),
+            has_narrow_inputs=any(limits.is_narrow for limits in call.formats),
+        )
+        with np.errstate(all="ignore"):
+            rounded = _flat(Leaf(self._exact.array.astype(actual.array.dtype), actual.dtype))
+        assessed = assess(_flat(actual), reference, rounded)
+        found.ratio = assessed.ratio
+        # Many a parameter has no gradient but rounding, as the bias of attention's keys.
+        is_excused = assessed.fault is Fault.SATURATED and self._label.startswith(
+            GRADIENT + PARAMETER
+        )
+        if assessed.fault and not is_excused:
+            scores = assessed.scores.reshape(reference.shape)
+            place = place_of(scores, assessed.allowed < np.abs(_flat(actual) - exact), assessed)
+            found.problem = wording.fault_text(
+                assessed.fault.name, found.ratio, place, is_partial=is_partial
+            )
+            found.difference = self._difference(actual, assessed)
+        if self._label.endswith(AFTERWARDS) and found.problem and not reference.noise.rms:
+            found.problem = wording.CHANGED_INPUT
+        return found, assessed.is_close
+
+    def _judge_exactly(self, actual: Leaf, found: Accuracy) -> Accuracy:
+        if any(identity(actual) == identity(x) for x in (self._plain, self._exact)):
+            return found
+        found.ratio, found.problem = math.inf, wording.OTHER_CONTENTS
+        if (is_integer(actual.dtype) or actual.dtype == "bool") and self._misses:
+            known = [*self._misses, _misses(self._plain, self._exact)]
+            usual = sum(count for count, _ in known) / len(known)
+            count, farthest = _misses(actual, self._exact)
+            most = _MORE_OFTEN * usual + _COUNT_DEVIATIONS * math.sqrt(usual)
+            found.ratio = count / usual if usual else math.inf
+            is_alike = count <= most and farthest <= _MORE_OFTEN * max(x for _, x in known)
+            found.problem = None if is_alike else wording.other_integers(count, farthest, usual)
+        return found
+
+    def _difference(self, actual: Leaf, assessed: Assessment) -> Difference:
+        allowed = assessed.allowed.reshape(*actual.shape, -1).max(axis=-1)
+        pair = Pair(actual, self._exact, np.nan_to_num(allowed, posinf=np.finfo(float).max))
+        allowance = Allowance(wording.SOURCE, float(np.median(allowed)))
+        found = pair.measure("", allowance, float(np.abs(np.nan_to_num(self._exact.array)).max()))
+        if found.worst and spatial_axes(actual):
+            found.picture = draw(pair, found)
+        return found
+
+
+def _flat(leaf: Leaf) -> Array:
+    array = np.ascontiguousarray(leaf.array).reshape(-1)
+    return real_parts(array).astype(np.float64, copy=False)
+
+
+def _misses(narrow: Leaf, wide: Leaf) -> tuple[int, float]:
+    gaps = np.abs(_flat(narrow) - _flat(wide))
+    return int(np.count_nonzero(gaps)), float(gaps.max(initial=0))

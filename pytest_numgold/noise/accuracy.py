@@ -1,0 +1,208 @@
+"""These functions say whether an array's error is like the noise of its reference.
+
+The error is held against that noise overall, in each element, and in its trends. Each limit lets
+about one right array in 10,000 fail, and the reference itself never does. The limits narrow as more
+runs measure the noise.
+"""
+
+import math
+from enum import Enum, auto
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_numgold.compare.arrays import ulp
+from pytest_numgold.noise.gaps import rms
+from pytest_numgold.noise.measure import Errors, Noise
+from pytest_numgold.noise.running import Trends
+from pytest_numgold.values.dtypes import Array, FloatFormat
+
+MOST_RUNS = 32  # with which the limits are within a third of those for a noise that is known
+_ODDS = 10_000
+# Twice the reference's error is one bit, or what four times as many roundings give.
+_OVERALL = 2.0
+# Where one rounding moves all elements, as that of a mean does, the error of a run is a single
+# draw. The runs then vary by half their mean, and one in 10,000 is about eight times another.
+_PER_VARIATION = 6.0
+# A right function may err this many times as far as the reference's plain run happened to.
+_OVER_PLAIN = 2.0
+# A kernel sums in float32 in any order. Adding n terms in turn errs about sqrt(n / 3) times as much
+# as one rounding, and a few times less than that over adding them in pairs. It is a single draw, so
+# it gets a margin. Fast forms of exp and log take up to the least of these factors.
+_LEAST_ORDER = 16
+_MOST_ORDER = 256  # which is for 65,536 terms
+_IN_PAIRS = 3
+# An element counts for no more than this overall, since it has a limit of its own.
+_CLIPPED = 6.0
+# Eight runs overstate a scatter by more than half in one case of 40, so this share asks for more.
+_CLOSE = 0.67
+_EPS32 = 2.0**-23
+_MOST_SAMPLED = 10_000  # elements, for a median
+
+
+class Fault(Enum):
+    """This says in which way an error is unlike the noise."""
+
+    NOT_FINITE = auto()
+    SATURATED = auto()  # the reference's noise is as large as its values
+    OVERALL = auto()
+    ELEMENTS = auto()
+    TREND = auto()
+
+
+class Assessment(NamedTuple):
+    """This compares the error of one flat array with that of its reference."""
+
+    fault: Fault | None
+    ratio: float  # of the two root mean square errors
+    scores: Array  # each element's error over the deviation that is usual there
+    allowed: Array  # the error that each element may have
+    factor: float  # the array is about 1 + this times the exact one
+    is_factor: bool = False  # the error is nothing else
+    is_close: bool = False  # it passes, but more runs might show that it shouldn't
+
+
+class Reference(NamedTuple):
+    """This is what the reference gave for one flat array."""
+
+    exact: Array
+    plain: Array
+    noise: Noise
+    trends: Trends
+    shape: tuple[int, ...]
+    longest_sum: int  # the most terms that an element may be made of
+    has_narrow_inputs: bool  # of 16 bits or fewer
+
+
+@np.errstate(all="ignore")
+def assess(actual: Array, reference: Reference, rounded: Array) -> Assessment:
+    """Judge an array. `rounded` is the exact result in its dtype, which may overflow."""
+    exact, plain, noise = reference[:3]
+    assert noise.errors is not None
+    is_finite = np.isfinite(rounded)
+    errors, own = actual - exact, plain - exact
+    if not (is_finite.all() and np.isfinite(actual).all() and np.isfinite(plain).all()):
+        are_alike = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))
+        is_wrong = np.where(is_finite, ~np.isfinite(actual), ~are_alike)
+        if is_wrong.any():
+            scores = np.where(is_wrong, math.inf, 0.0)
+            return Assessment(
+                Fault.NOT_FINITE, math.inf, scores, np.full(scores.shape, math.inf), 0
+            )
+        exact, errors = (np.where(is_finite, x, 0) for x in (exact, errors))
+        own = np.where(is_finite & np.isfinite(own), own, 0)
+    limits = _Limits(reference._replace(exact=exact), own)
+    runs = noise.errors.runs
+    fault = limits.fault(errors, runs)
+    usual = max(rms(np.abs(own)), rms(noise.errors.deviation), limits.least)
+    total = float(np.abs(exact).sum())
+    factor = float(reference.trends.of(errors)[0]) / total if total else 0.0
+    is_factor = bool(fault and exact.size > 1 and not limits.fault(errors - factor * exact, runs))
+    if not fault and noise.rms and usual >= rms(np.abs(exact)):
+        fault = Fault.SATURATED
+    return Assessment(
+        fault=fault,
+        ratio=rms(np.abs(errors)) / usual if usual else 0.0,
+        scores=np.abs(errors) / limits.pooled,
+        allowed=limits.allowed(runs),
+        factor=factor,
+        is_factor=is_factor,
+        is_close=not fault and runs < MOST_RUNS and bool(limits.fault(errors, MOST_RUNS, _CLOSE)),
+    )
+
+
+class _Limits:
+    """This holds how far a right array may be off, given the errors of the plain reference."""
+
+    def __init__(self, reference: Reference, own: Array) -> None:
+        noise, sizes = reference.noise, np.abs(reference.exact)
+        assert noise.errors is not None
+        errors = self._errors = noise.errors
+        limits, trends = noise.scale.limits, reference.trends
+        rounding = ulp(sizes, limits.name) / math.sqrt(12)
+        order = _order_term(reference, errors, sizes, limits)
+        floor = rounding + order
+        self.least = rms(rounding)
+        self.deviation = np.maximum(errors.deviation, floor)
+        self.pooled = np.maximum(_pooled(errors.deviation, sizes, reference.shape), floor)
+        self._trends = trends
+        self._scatter = np.maximum(errors.scatter, trends.by_chance(floor))
+        # The order of a sum may err in one direction, and so may a constant in float32.
+        self._drift = trends.at_most(order)
+        plain, own = trends.of(own), np.abs(own)
+        self._trends_of_plain = np.minimum(plain, 0), np.maximum(plain, 0)
+        self._overall = max(
+            _OVERALL * (1 + _PER_VARIATION * errors.variation), _OVER_PLAIN * self._score(own)
+        )
+        self._least_pooled = _OVER_PLAIN * _largest(own / self.pooled)
+        self._least_own = _OVER_PLAIN * _largest((own / self.deviation)[errors.has_erred])
+
+    def allowed(self, runs: int) -> Array:
+        """Return the largest error of each element, where so many runs have measured it."""
+        count = max(self.pooled.size, 1)
+        # One more deviation allows for tails that are heavier than normal ones.
+        pooled = max(_bound(count, runs * count) + 1, self._least_pooled)
+        allowed = pooled * self.pooled
+        own = max(_bound(count, runs) + 1, self._least_own) * self.deviation
+        # An element that some run gave exactly was clamped there, so its own noise says little.
+        return np.asarray(np.minimum(allowed, own, out=allowed, where=self._errors.has_erred))
+
+    def _score(self, sizes: Array) -> float:
+        """Return the root mean square of errors over their deviations, with rare ones clipped."""
+        return rms(np.minimum(sizes / self.deviation, _CLIPPED))
+
+    def fault(self, errors: Array, runs: int, share: float = 1) -> Fault | None:
+        """Return how errors pass a `share` of the limits for so many runs, if they do."""
+        sizes = np.abs(errors)
+        if self._score(sizes) > self._overall:
+            return Fault.OVERALL
+        if (sizes > self.allowed(runs)).any():
+            return Fault.ELEMENTS
+        # A function may share the reference's bias, or lack it.
+        margin = share * _bound(1, runs) * self._scatter + self._drift
+        bias, (lowest, highest) = self._errors.bias, self._trends_of_plain
+        low = np.minimum(np.minimum(share * bias, 0) - margin, lowest - self._drift)
+        high = np.maximum(np.maximum(share * bias, 0) + margin, highest + self._drift)
+        trends = self._trends.of(errors)
+        return Fault.TREND if ((trends < low) | (trends > high)).any() else None
+
+
+def _order_term(reference: Reference, errors: Errors, sizes: Array, limits: FloatFormat) -> Array:
+    """Return the error that another order of summation in float32 may add to each element."""
+    factor = min(math.sqrt(reference.longest_sum), _MOST_ORDER)
+    term = sizes * (max(factor, _LEAST_ORDER) * _EPS32 / 5)
+    if not (reference.has_narrow_inputs or limits.is_narrow):
+        term = np.maximum(term, max(factor / _IN_PAIRS, _LEAST_ORDER) * errors.deviation)
+    # A small element may be a sum of terms of the usual size. The median is no large element's.
+    sampled = term[:: term.size // _MOST_SAMPLED + 1]
+    return np.asarray(np.maximum(term, np.median(sampled[sampled > 0]) if sampled.any() else 0.0))
+
+
+def _pooled(deviation: Array, sizes: Array, shape: tuple[int, ...]) -> Array:
+    """Return each deviation, or that of its row, its column or its size if that is larger.
+
+    A few runs may show far too little of one element's noise, but not of so many.
+    """
+    if not deviation.size:
+        return deviation
+    pooled = np.maximum(deviation, sizes * (deviation.mean() / (sizes.mean() or 1)))
+    lengths = [length for length in shape if length > 1] or [1]
+    rows, by_row = (x.reshape(-1, lengths[-1]) for x in (deviation, pooled))
+    np.maximum(by_row, rows.mean(1, keepdims=True), out=by_row)
+    np.maximum(by_row, rows.mean(0), out=by_row)
+    return np.asarray(pooled)
+
+
+def _bound(count: int, runs: int) -> float:
+    """Return how many deviations the largest of so many errors stays within.
+
+    Each deviation rests on a few runs, so this approximates a quantile of Student's t.
+    """
+    normal = NormalDist().inv_cdf(1 / (2 * count * _ODDS))
+    freedom = max(runs - 1, 2)
+    return math.sqrt(freedom * math.expm1(normal**2 * (freedom - 1.5) / (freedom - 1) ** 2))
+
+
+def _largest(scores: Array) -> float:
+    return float(scores.max(initial=0))
