@@ -234,7 +234,6 @@ def compiled():
     )
     count_false_alarms("Inductor", cases)
     if importlib.util.find_spec("triton"):
-        os.environ["TRITON_INTERPRET"] = "1"
         from triton_kernels import PAIRS
 
         cases = (
@@ -269,6 +268,7 @@ def seconds(function, *arguments):
 
 
 if __name__ == "__main__":
+    os.environ["TRITON_INTERPRET"] = "1"  # before Inductor imports it
     for part in (rules, sizes, compiled, cost):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

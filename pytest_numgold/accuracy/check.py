@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,14 @@ from pytest_numgold.accuracy.runs import AFTERWARDS, GRADIENT, PARAMETER, Call, 
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis.picture import draw, spatial_axes
 from pytest_numgold.compare.differences import Allowance, Difference
-from pytest_numgold.noise.accuracy import MOST_RUNS, Assessment, Fault, Reference, assess
+from pytest_numgold.noise.accuracy import (
+    MOST_RUNS,
+    Assessment,
+    Fault,
+    Reference,
+    assess,
+    ratio_within_rounding,
+)
 from pytest_numgold.noise.gaps import has_form_of
 from pytest_numgold.noise.measure import Scale
 from pytest_numgold.noise.running import RunningNoise
@@ -57,6 +65,9 @@ def check(
         return unlike
     exact = _exact(call, plain)
     measured = {x: _Measured(x, y, exact.leaves[x], call) for x, y in plain.items()}
+    at_once = [each.pass_at_once(actual[label]) for label, each in measured.items()]
+    if all(at_once):
+        return list(filter(None, at_once))
     for numbers in _ROUNDS:
         _sample(call, measured, numbers)
         judged = [
@@ -121,6 +132,30 @@ class _Measured:
         self._running = RunningNoise(_flat(exact) if self._limits else np.zeros(0))
         self._misses: list[tuple[int, float]] = []  # of integers: how many, and how far
 
+    @cached_property
+    def _reference(self) -> Reference:
+        assert self._limits is not None
+        exact, shape, call = _flat(self._exact), self._plain.shape, self._call
+        terms = [*call.lengths, *(size // max(exact.size, 1) for size in call.sizes)]
+        return Reference(
+            exact=exact,
+            plain=_flat(self._plain),
+            limits=self._limits,
+            trends=self._running.trends,
+            shape=shape if exact.size == self._plain.array.size else (*shape, 2),
+            longest_sum=max(terms, default=1),
+            has_narrow_inputs=any(limits.is_narrow for limits in call.formats),
+            is_gradient=self._label.startswith(GRADIENT),
+        )
+
+    def pass_at_once(self, actual: Leaf) -> Accuracy | None:
+        """Return the accuracy of the function's array, if it passes with no noise measured."""
+        if self._limits:
+            ratio = ratio_within_rounding(_flat(actual), self._reference)
+        else:
+            ratio = 0.0 if identity(actual) == identity(self._exact) else None
+        return None if ratio is None else Accuracy(self._label, actual.dtype, actual.shape, ratio)
+
     def add(self, narrow: Leaf | None, wide: Leaf | None) -> None:
         if not (narrow and wide and narrow.shape == wide.shape == self._plain.shape):
             return
@@ -135,24 +170,15 @@ class _Measured:
         found = Accuracy(self._label, actual.dtype, actual.shape, 0.0)
         if not self._limits:
             return self._judge_exactly(actual, found), False
-        exact = _flat(self._exact)
+        reference = self._reference
+        exact = reference.exact
         scale = Scale.of(self._limits, float(np.abs(exact[np.isfinite(exact)]).max(initial=0)))
         while self._running.runs < _FEWEST_RUNS:  # where its inputs can't be varied
             self.add(self._plain, self._exact)
-        call = self._call
-        terms = [*call.lengths, *(size // max(exact.size, 1) for size in call.sizes)]
-        reference = Reference(
-            exact=exact,
-            plain=_flat(self._plain),
-            noise=self._running.noise(scale),
-            trends=self._running.trends,
-            shape=actual.shape if exact.size == actual.array.size else (*actual.shape, 2),
-            longest_sum=max(terms, default=1),
-            has_narrow_inputs=any(limits.is_narrow for limits in call.formats),
-        )
+        noise = self._running.noise(scale)
         with np.errstate(all="ignore"):
             rounded = _flat(Leaf(self._exact.array.astype(actual.array.dtype), actual.dtype))
-        assessed = assess(_flat(actual), reference, rounded)
+        assessed = assess(_flat(actual), reference, noise, rounded)
         found.ratio = assessed.ratio
         # Many a parameter has no gradient but rounding, as the bias of attention's keys.
         is_excused = assessed.fault is Fault.SATURATED and self._label.startswith(
@@ -165,7 +191,7 @@ class _Measured:
                 assessed.fault.name, found.ratio, place, is_partial=is_partial
             )
             found.difference = self._difference(actual, assessed)
-        if self._label.endswith(AFTERWARDS) and found.problem and not reference.noise.rms:
+        if self._label.endswith(AFTERWARDS) and found.problem and not noise.rms:
             found.problem = wording.CHANGED_INPUT
         return found, assessed.is_close
 

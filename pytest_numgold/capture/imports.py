@@ -33,9 +33,14 @@ def forgiving_imports(is_test: Callable[[str], bool]) -> Iterator[None]:
     def forgiving(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        module = usual(name, globals, locals, fromlist, level)
         if not fromlist or "*" in fromlist or not is_test((globals or {}).get("__file__") or "<"):
-            return module
+            return usual(name, globals, locals, fromlist, level)
+        try:
+            module = usual(name, globals, locals, fromlist, level)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}.") or "." not in str(error.name):
+                raise  # it is no new module of a package that the base has
+            return SimpleNamespace(**{x: _Missing(x, name) for x in fromlist})
         found = {x: getattr(module, x, _Missing(x, module.__name__)) for x in fromlist}
         return SimpleNamespace(**found)
 

@@ -33,10 +33,14 @@ _OVER_PLAIN = 2.0
 _LEAST_ORDER = 16
 _MOST_ORDER = 256  # which is for 65,536 terms
 _IN_PAIRS = 3
+# A backward kernel starts from saved results, which were rounded. So its error lies in other
+# elements than the reference's, as that of torch's own log_softmax does.
+_FOR_GRADIENTS = 4
 # An element counts for no more than this overall, since it has a limit of its own.
 _CLIPPED = 6.0
 # Eight runs overstate a scatter by more than half in one case of 40, so this share asks for more.
 _CLOSE = 0.67
+_CLEAR_OF_NOISE = 0.1  # a plain run with less error than this share shows that the values count
 _EPS32 = 2.0**-23
 _MOST_SAMPLED = 10_000  # elements, for a median
 
@@ -68,17 +72,41 @@ class Reference(NamedTuple):
 
     exact: Array
     plain: Array
-    noise: Noise
+    limits: FloatFormat
     trends: Trends
     shape: tuple[int, ...]
     longest_sum: int  # the most terms that an element may be made of
     has_narrow_inputs: bool  # of 16 bits or fewer
+    is_gradient: bool = False
 
 
 @np.errstate(all="ignore")
-def assess(actual: Array, reference: Reference, rounded: Array) -> Assessment:
+def ratio_within_rounding(actual: Array, reference: Reference) -> float | None:
+    """Return the ratio of the errors if an array would pass whatever the noise is, or else None.
+
+    Most kernels round only once or twice, and this spares them the runs that measure the noise.
+    """
+    sizes, errors = np.abs(reference.exact), actual - reference.exact
+    rounding = _rounding(sizes, reference.limits)
+    order = _order_term(reference, sizes, None)
+    floor = rounding + order
+    scores = np.abs(errors) / floor
+    if not (_largest(scores) <= _bound(1, MOST_RUNS) and rms(scores) <= _OVERALL):
+        return None
+    by_chance = reference.trends.by_chance(floor) * math.sqrt(_repeats(sizes))
+    margin = _CLOSE * _bound(1, MOST_RUNS) * by_chance + reference.trends.at_most(order)
+    usual = max(rms(np.abs(reference.plain - reference.exact)), rms(rounding))
+    if (np.abs(reference.trends.of(errors)) > margin).any() or not usual < _CLEAR_OF_NOISE * rms(
+        sizes
+    ):
+        return None
+    return rms(np.abs(errors)) / usual
+
+
+@np.errstate(all="ignore")
+def assess(actual: Array, reference: Reference, noise: Noise, rounded: Array) -> Assessment:
     """Judge an array. `rounded` is the exact result in its dtype, which may overflow."""
-    exact, plain, noise = reference[:3]
+    exact, plain = reference.exact, reference.plain
     assert noise.errors is not None
     is_finite = np.isfinite(rounded)
     errors, own = actual - exact, plain - exact
@@ -92,7 +120,7 @@ def assess(actual: Array, reference: Reference, rounded: Array) -> Assessment:
             )
         exact, errors = (np.where(is_finite, x, 0) for x in (exact, errors))
         own = np.where(is_finite & np.isfinite(own), own, 0)
-    limits = _Limits(reference._replace(exact=exact), own)
+    limits = _Limits(reference._replace(exact=exact), noise.errors, own)
     runs = noise.errors.runs
     fault = limits.fault(errors, runs)
     usual = max(rms(np.abs(own)), rms(noise.errors.deviation), limits.least)
@@ -115,19 +143,20 @@ def assess(actual: Array, reference: Reference, rounded: Array) -> Assessment:
 class _Limits:
     """This holds how far a right array may be off, given the errors of the plain reference."""
 
-    def __init__(self, reference: Reference, own: Array) -> None:
-        noise, sizes = reference.noise, np.abs(reference.exact)
-        assert noise.errors is not None
-        errors = self._errors = noise.errors
-        limits, trends = noise.scale.limits, reference.trends
-        rounding = ulp(sizes, limits.name) / math.sqrt(12)
-        order = _order_term(reference, errors, sizes, limits)
+    def __init__(self, reference: Reference, errors: Errors, own: Array) -> None:
+        self._errors = errors
+        sizes, trends = np.abs(reference.exact), reference.trends
+        rounding = _rounding(sizes, reference.limits)
+        order = _order_term(reference, sizes, errors.deviation)
         floor = rounding + order
         self.least = rms(rounding)
         self.deviation = np.maximum(errors.deviation, floor)
         self.pooled = np.maximum(_pooled(errors.deviation, sizes, reference.shape), floor)
         self._trends = trends
-        self._scatter = np.maximum(errors.scatter, trends.by_chance(floor))
+        self._scatter = np.maximum(
+            errors.scatter, trends.by_chance(floor) * math.sqrt(_repeats(sizes))
+        )
+        self._leeway = _FOR_GRADIENTS if reference.is_gradient else 1
         # The order of a sum may err in one direction, and so may a constant in float32.
         self._drift = trends.at_most(order)
         plain, own = trends.of(own), np.abs(own)
@@ -146,7 +175,8 @@ class _Limits:
         allowed = pooled * self.pooled
         own = max(_bound(count, runs) + 1, self._least_own) * self.deviation
         # An element that some run gave exactly was clamped there, so its own noise says little.
-        return np.asarray(np.minimum(allowed, own, out=allowed, where=self._errors.has_erred))
+        np.minimum(allowed, own, out=allowed, where=self._errors.has_erred)
+        return np.asarray(self._leeway * allowed)
 
     def _score(self, sizes: Array) -> float:
         """Return the root mean square of errors over their deviations, with rare ones clipped."""
@@ -160,7 +190,7 @@ class _Limits:
         if (sizes > self.allowed(runs)).any():
             return Fault.ELEMENTS
         # A function may share the reference's bias, or lack it.
-        margin = share * _bound(1, runs) * self._scatter + self._drift
+        margin = share * self._leeway * _bound(1, runs) * self._scatter + self._drift
         bias, (lowest, highest) = self._errors.bias, self._trends_of_plain
         low = np.minimum(np.minimum(share * bias, 0) - margin, lowest - self._drift)
         high = np.maximum(np.maximum(share * bias, 0) + margin, highest + self._drift)
@@ -168,15 +198,28 @@ class _Limits:
         return Fault.TREND if ((trends < low) | (trends > high)).any() else None
 
 
-def _order_term(reference: Reference, errors: Errors, sizes: Array, limits: FloatFormat) -> Array:
+def _rounding(sizes: Array, limits: FloatFormat) -> Array:
+    """Return the deviation of one rounding, which is uniform over a step."""
+    return np.asarray(ulp(sizes, limits.name) / math.sqrt(12))
+
+
+def _order_term(reference: Reference, sizes: Array, deviation: Array | None) -> Array:
     """Return the error that another order of summation in float32 may add to each element."""
     factor = min(math.sqrt(reference.longest_sum), _MOST_ORDER)
     term = sizes * (max(factor, _LEAST_ORDER) * _EPS32 / 5)
-    if not (reference.has_narrow_inputs or limits.is_narrow):
-        term = np.maximum(term, max(factor / _IN_PAIRS, _LEAST_ORDER) * errors.deviation)
+    if deviation is not None and not (reference.has_narrow_inputs or reference.limits.is_narrow):
+        term = np.maximum(term, max(factor / _IN_PAIRS, _LEAST_ORDER) * deviation)
     # A small element may be a sum of terms of the usual size. The median is no large element's.
     sampled = term[:: term.size // _MOST_SAMPLED + 1]
     return np.asarray(np.maximum(term, np.median(sampled[sampled > 0]) if sampled.any() else 0.0))
+
+
+def _repeats(sizes: Array) -> float:
+    """Return how many elements share a value, and so its error, as in a function of 16 bits."""
+    sampled = sizes[:: sizes.size // _MOST_SAMPLED + 1]
+    counts = np.unique(sampled[sampled > 0], return_counts=True)[1]
+    pairs = sampled.size * (sampled.size - 1)
+    return 1 + (sizes.size - 1) * float(counts @ (counts - 1)) / pairs if pairs else 1.0
 
 
 def _pooled(deviation: Array, sizes: Array, shape: tuple[int, ...]) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import traceback
 from collections import Counter
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 # In a child: what the parent saw of this test, and whether to keep its arrays.
 REPLAY = pytest.StashKey[Replay]()
 _OWN = ""  # in place of a fixture's name, for the test itself
+_MISSING = re.compile("cannot import name|No module named")
 _IN_SESSION = Replay(None, "digests")
 _real_path = cache(os.path.realpath)
 
@@ -99,7 +101,7 @@ class Watching:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         """Forgive a missing name, but only at a second try, since a module may catch the error."""
         report = yield
-        if self._is_base and report.failed and "cannot import name" in report.longreprtext:
+        if self._is_base and report.failed and _MISSING.search(report.longreprtext):
             with forgiving_imports(lambda file: self._side_of(file) is Side.TESTS):
                 return internals.collect_again(collector)
         return report

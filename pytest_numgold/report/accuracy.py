@@ -139,7 +139,8 @@ def table_of(results: Sequence[TestRun]) -> Table:
     """Put the cases of a parametrized test side by side, with the failures first."""
     cells: dict[tuple[str, tuple[int, ...]], dict[str, Accuracy]] = {}
     for run in results:
-        for found in run.accuracies:
+        # A test that passes has expected its failures.
+        for found in (x for x in run.accuracies if run.has_failed or not x.problem):
             row = cells.setdefault((run.test.partition("[")[0], found.shape), {})
             row[found.dtype] = max(found, row.get(found.dtype, found), key=lambda x: x.severity)
     dtypes = sorted({dtype for row in cells.values() for dtype in row}, reverse=True)
