@@ -104,6 +104,16 @@ def test_a_module_that_takes_only_integers_is_varied_by_its_parameters():
     failure(lambda x: model(x) * 1.05, model, torch.arange(9))
 
 
+def test_a_reference_with_no_float_to_vary_is_measured_by_its_one_run():
+    table = normal(64, 100) * 2
+
+    def logs(rows, exp=torch.exp):
+        return exp(table[rows]).sum(-1, keepdim=True).log() - table[rows]
+
+    assert_accurate(lambda rows: logs(rows, lambda x: (x / 2).exp() ** 2), logs, torch.arange(64))
+    failure(lambda rows: logs(rows) + 0.1, logs, torch.arange(64))
+
+
 def test_nests_and_inputs_that_are_changed_in_place_count():
     @dataclass
     class State:

@@ -33,6 +33,8 @@ RESULT = "result"
 _MOST_ITEMS = 1000  # that are taken from a generator, which may have no end
 _LARGEST_RESULT = 8 * MOST_BYTES
 
+_started: set[tuple[str, str]] = set()  # the functions that this process has called
+
 
 class Function(NamedTuple):
     """This says where a child finds a function, and which code it is to watch."""
@@ -73,15 +75,19 @@ class Attempt:
     sample: Sample
     changes: Changes = field(default_factory=dict)
     trial: Trial = Trial()  # noqa: RUF009
-    lists_slots: bool = False
+    is_first: bool = False  # it repeats a test's call, and lists the slots of that
 
     def __call__(self) -> Outcome:
+        # Libraries open files as they start, which only a test's own call may make them do.
+        if not self.is_first and self.function[:2] not in _started:
+            Attempt(self.function, self.sample, is_first=True)()
+        _started.add(self.function[:2])
         outcome = Outcome()
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             try:
                 call = self.prepared()
-                if self.lists_slots:
+                if self.is_first:
                     outcome.slots = slots_of(call.arguments, self.function.packages)
                     outcome.defaults = defaulted(call)
                 values = self.values(call, outcome)
@@ -101,7 +107,7 @@ class Attempt:
         outcome.has_torch = "torch" in sys.modules
         _seed_generators()
         start = time.perf_counter()
-        guard = Guard()
+        guard = Guard(allows_files=self.is_first)
         try:
             with ExitStack() as stack:
                 probes = setup_of(self.trial, self.function.packages).in_tests

@@ -93,10 +93,11 @@ def is_alike(known: Sequence[Outcome], other: Sequence[Outcome], baseline: Basel
     if not may_differ(other[0], other[1], baseline):
         return False
     errors = {(new.error or "").partition(":")[0] for _, new in (known, other)}
-    return len(errors) == 1 and _MARGIN * _largest_move(*other) >= min(_largest_move(*known), 1)
+    return len(errors) == 1 and _MARGIN * largest_move(*other) >= min(largest_move(*known), 1)
 
 
-def _largest_move(old: Outcome, new: Outcome) -> float:
+def largest_move(old: Outcome, new: Outcome) -> float:
+    """Return the largest move of any array over its size, which is infinite for another form."""
     pairs = (
         flat_numbers(old.arrays[x], new.arrays[x]) for x in moved_paths(old.arrays, new.arrays)
     )

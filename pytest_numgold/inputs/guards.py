@@ -35,8 +35,9 @@ class Guard:
     would overwrite that file unannounced, so it gets no file descriptor.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, allows_files: bool) -> None:
         self.has_refused = False
+        self._allows_files = allows_files
 
     def __enter__(self) -> None:
         _install_hook()
@@ -57,7 +58,9 @@ class Guard:
     def _allow_files(self, is_allowed: bool) -> None:
         if sys.platform != "win32":
             usual, hard = self._files
-            resource.setrlimit(resource.RLIMIT_NOFILE, (usual if is_allowed else 0, hard))
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (usual if is_allowed or self._allows_files else 0, hard)
+            )
 
     def hear(self, event: str) -> None:
         if event in _OUTSIDE and not is_inquiry():

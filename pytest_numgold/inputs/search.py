@@ -33,6 +33,7 @@ _SLOWDOWN = 20
 _PROBE_SLOWDOWN = 10  # times that
 _MOST_STOPPED = 3
 _MOST_JUDGED = 25  # calls that differ, near and far each. All of them may be rounding
+_LARGE_MOVE = 1e-4  # of a result, which rounding seldom reaches
 _MOST_SIMPLIFIED = 60  # calls, which halve 4,000 elements to two
 # Its callers may have converted the arguments of a private helper, and removed the NaNs.
 _UP_TO_CALLERS = frozenset({Variety.INTEGERS, Variety.NAN, Variety.LAYOUT})
@@ -118,7 +119,7 @@ class Search:
         differing, seeds = self._screen(variations)
         differing += self._screen(planner.around(seeds, most // 2))[0]
         for is_near in (True, False):
-            chosen = sorted((x for x in differing if self._is_near(x) == is_near), key=_complexity)
+            chosen = sorted((x for x in differing if self._is_near(x) == is_near), key=_priority)
             for tried in chosen[:_MOST_JUDGED]:
                 if found := self._judge(tried):
                     return self._finding(tried, found, is_near=is_near)
@@ -130,9 +131,7 @@ class Search:
         seconds = 0.0
         for sample, pair in enumerate(self._subject.pairs):
             functions = self._subject.old, self._subject.new
-            errands = [
-                [Attempt(x, y, lists_slots=True)] for x, y in zip(functions, pair, strict=True)
-            ]
+            errands = [[Attempt(x, y, is_first=True)] for x, y in zip(functions, pair, strict=True)]
             [old], [new] = self._outcomes(errands, self._limit)
             if obstacle := _obstacle_of(old) or _obstacle_of(new):
                 obstacles.append(obstacle)
@@ -333,6 +332,9 @@ def _shared_slots(old: Outcome, new: Outcome) -> tuple[Slots, Changes]:
     return slots, alignment
 
 
-def _complexity(tried: _Tried) -> tuple[bool, int, int]:
-    changes = tried.variation.changes
-    return tried.new.is_stopped, len(changes), sum(x.nbytes for x in tried.old.arrays.values())
+def _priority(tried: _Tried) -> tuple[bool, bool, int, int]:
+    """Rank the simplest call first, but a large difference before any small one."""
+    _, old, new = tried
+    is_small = differences.largest_move(old, new) < _LARGE_MOVE
+    size = sum(array.nbytes for array in old.arrays.values())
+    return new.is_stopped, is_small, len(tried.variation.changes), size

@@ -156,6 +156,9 @@ class _Limits:
         self._scatter = np.maximum(
             errors.scatter, trends.by_chance(floor) * math.sqrt(_repeats(sizes))
         )
+        if not errors.variation:  # as where no input is a float, so that all runs were one
+            self.deviation = self.pooled
+            self._scatter = np.maximum(trends.by_chance(self.pooled), np.abs(errors.bias))
         self._leeway = _FOR_GRADIENTS if reference.is_gradient else 1
         # The order of a sum may err in one direction, and so may a constant in float32.
         self._drift = trends.at_most(order)

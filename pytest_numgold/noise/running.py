@@ -80,7 +80,7 @@ class RunningNoise:
             deviation=self._sizes * (_DEVIATION / self.runs),
             has_erred=self._has_erred,
             runs=self.runs,
-            variation=float(np.std(self._means)) / mean if mean else 0.0,
+            variation=float(np.std(self._means)) / mean if np.ptp(self._means) else 0.0,
             bias=np.mean(self._trends, axis=0),
             scatter=np.std(self._trends, axis=0, ddof=1),
         )

@@ -53,7 +53,7 @@ def no_float64(error: Exception) -> str:
 def not_widened(label: str, dtype: str) -> str:
     return (
         f"the reference can't be widened: {label} is {dtype} for float64 inputs too. Cast to the "
-        "dtype of an input, as in x.dtype, and not to a fixed one."
+        "dtype of an input, as in x.dtype, and give the inputs as arrays of NumPy, torch or JAX."
     )
 
 

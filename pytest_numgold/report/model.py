@@ -195,6 +195,8 @@ def failures_of(results: Sequence[TestRun]) -> list[Failure]:
 
 def failure_of(result: TestRun) -> str:
     """Say in one line why a test failed, if none of its goldens did."""
+    if result.accuracies and (last := result.accuracies[-1]).problem:
+        return words.clipped(f"{last.label} {last.problem}", 100)
     return words.clipped(result.failure.strip().partition("\n")[0], 100) or "the test didn't pass"
 
 
