@@ -11,6 +11,7 @@ class _Missing:
     """This stands for a missing name, and raises the import's error when a test uses it."""
 
     def __init__(self, name: str, module: str) -> None:
+        self.__name__ = name  # which the id of a test often holds
         self._error = f"cannot import name {name!r} from {module!r}"
 
     def __call__(self, *arguments: object, **options: object) -> NoReturn:

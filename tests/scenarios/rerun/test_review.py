@@ -101,7 +101,9 @@ def test_new_tests_judge_the_old_code_or_say_why_they_cannot(suite):
 def test_a_new_module_stops_only_the_tests_that_use_it(project):
     project.file("pkg/__init__.py", "def old(): return 1.5\n").commit()
     project.file("pkg/fresh.py", "def new(): return 2.5\n")
-    tests = "import pkg\nfrom pkg.fresh import new\ndef test_a(): pkg.old()\ndef test_b(): new()\n"
+    tests = "import pkg\nfrom pkg.fresh import new\n"
+    tests += "@pytest.mark.parametrize('f', [pkg.old, new], ids=lambda f: f.__name__)\n"
+    tests += "def test_it(f): f()\n"
     review(project.write(tests), code=0, passed=2).expect("1 same bits", "1 test can't run")
 
 
