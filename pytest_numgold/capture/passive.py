@@ -92,6 +92,8 @@ class _PassiveWalk(Walk):
         elif issubclass(cls, _NO_DATA):
             if self._sees_all and cls is FunctionType:
                 self.visit(_enclosed(value), f"{path}.<closure>", device)
+            elif self._sees_all and issubclass(cls, type):  # as in a list of all the solvers
+                self._exact_string(value.__name__, path)
         elif issubclass(cls, np.memmap):
             self.unreadable.add(libraries.type_name(value))
         elif (plain := _as_plain(value)) is not value:

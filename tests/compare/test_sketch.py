@@ -64,6 +64,8 @@ def test_a_gross_error_shows(kind, shape, dtype, seed):
     array = drawn(shape, dtype, seed)
     wrong = ERRORS[kind](array, seed)
     assume(not np.array_equal(wrong, array))
+    # In 16 bits, the few sums of a short row may all stay within the tolerance by chance.
+    assume(array.dtype.itemsize != 2 or np.count_nonzero(wrong != array) > 64)
     assert sketch_failures(wrong, array)
 
 
