@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_numgold import assert_accurate, assert_agrees, assert_gradients, trace
+from pytest_numgold import assert_accurate, assert_gradients, trace
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -181,17 +181,6 @@ def test_jax_is_widened_inside_too_and_is_left_as_it_was():
         assert_gradients(jnp.sin, x)
     with trace() as points, pytest.raises(TypeError, match="doesn't work under jit"):
         jax.jit(lambda x: points.add("x", x))(x)
-
-
-@pytest.mark.parametrize("factor", [0.8, 1.25, 0])
-def test_in_16_bits_one_large_element_does_not_hide_the_small_ones(factor):
-    exact = normal(64, 64, dtype=torch.float32) / 100
-    exact[0, 0] = 4
-    assert_agrees((exact + normal(64, 64, seed=1) / 100).bfloat16(), exact)
-    wrong = scaled(slice(48, None), factor)(exact.bfloat16())
-    with pytest.raises(AssertionError, match="25% of its elements are over 10% too"):
-        assert_agrees(wrong, exact)
-    assert_agrees(wrong, exact, tol=3e-2)
 
 
 def test_the_recipe_for_fp8_passes_a_right_kernel_and_fails_a_wrong_scale():

@@ -77,6 +77,7 @@ def test_one_element_is_held_to_its_row_and_to_its_own_noise():
     assert ends_at(
         20 * NOISE * ONE, Fault.ELEMENTS, reference(10 * NOISE * np.roll(ONE, 1)), **wide
     )
+    assert ends_at(11.8 * NOISE * ONE, Fault.ELEMENTS, reference(5.9 * NOISE * ONE), **wide)
     quiet = wide | {"deviation": np.where(ONE, NOISE / 10, NOISE)}
     assert ends_at((bound(SIZE, 32) + 1) * NOISE / 10 * ONE, Fault.ELEMENTS, **quiet)
     assert ends_at(pooled * NOISE * ONE, Fault.ELEMENTS, has_erred=~ONE, **quiet)
@@ -149,6 +150,10 @@ def test_a_trend_by_chance_is_the_deviation_of_its_sum():
     draws = np.random.default_rng(0).standard_normal((3000, SIZE)) * deviation
     sums = np.array([trends.of(errors) for errors in draws])
     assert trends.by_chance(deviation) == pytest.approx(sums.std(axis=0), rel=0.05)
+    assert trends.by_chance(deviation * 1e-200) * 1e200 == pytest.approx(
+        trends.by_chance(deviation)
+    )
+    assert not trends.by_chance(deviation * 0).any()
     assert trends.at_most(np.ones(SIZE)) == pytest.approx([SIZE, *[256] * 4, SIZE, 887], rel=1e-3)
 
 
@@ -179,3 +184,36 @@ def test_elements_that_change_their_size_count_only_as_a_clear_majority(ratios, 
 def test_a_calibration_allows_as_many_shifts_as_its_noise_may_make(limits, shaky, share):
     noise = Noise(method=Method.PROBES, scale=Scale.of(limits, 1), shaky=shaky)
     assert with_shifts(noise, Allowance("", 1)).most_shifted == share
+
+
+def test_an_element_takes_the_noise_of_its_row_its_column_or_its_size():
+    deviation = np.array([[0.0, 0, 6], [0, 0, 0], [0, 0, 3]]).ravel()
+    sizes = np.array([0.0, 0, 0, 0, 18, 0, 0, 0, 0])
+    pooled = accuracy._pooled(deviation, sizes, (3, 1, 3, 1))
+    assert pooled.tolist() == [2, 2, 6, 0, 9, 3, 1, 1, 3]
+    assert accuracy._pooled(deviation[:1], sizes[:1], ()).tolist() == [0]
+
+
+def test_a_small_element_takes_the_usual_error_of_summation():
+    term = accuracy._order_term(reference(), np.array([0.0, 0, 0, 1, 5, 50]), None)
+    assert term * 2.0**23 * 5 / 16 == pytest.approx([5, 5, 5, 5, 5, 50])
+    assert not accuracy._order_term(reference(), np.zeros(2), None).any()
+
+
+@pytest.mark.parametrize(
+    ("actual", "fault"),
+    [
+        ((np.inf, np.nan, 1), None),
+        ((-np.inf, np.nan, 1), Fault.NOT_FINITE),
+        ((np.inf, 1, 1), Fault.NOT_FINITE),
+        ((np.inf, np.nan, np.nan), Fault.NOT_FINITE),
+        ((np.inf, np.nan, 2), Fault.ELEMENTS),
+    ],
+)
+def test_nans_and_infinities_are_those_of_the_exact_result(actual, fault):
+    exact = np.r_[np.inf, np.nan, 1, EXACT[3:]]
+    given = reference()._replace(exact=exact, plain=np.r_[exact[:2], np.inf, exact[3:]])
+    error = np.r_[0, 0, 0, NOISE * SIGNS[3:]]
+    errors = Errors(np.full(SIZE, NOISE), np.ones(SIZE, bool), 32, 1e-9, np.zeros(7), np.ones(7))
+    noise = Noise(method=Method.FLOAT64, scale=Scale.of(HALF, 2), rms=NOISE, errors=errors)
+    assert assess(np.r_[actual, exact[3:]] + error, given, noise, exact).fault is fault
