@@ -126,8 +126,9 @@ class EditSearch:
     def _unaccounted(self, moves: list[Move]) -> list[Move]:
         """Return the moves that the culprits so far don't give exactly."""
         known = frozenset[Edit]().union(*(culprit.after for culprit in self._judged))
-        # A test with another suspect needs no run to tell.
-        hopeful = [x for x in moves if known.issuperset(self._suspects(x.id.test) or ())]
+        # A test with only other suspects needs no run to tell. Those that call a culprit are
+        # suspects too, so one run spares a search in each of their tests.
+        hopeful = [x for x in moves if not known.isdisjoint(self._suspects(x.id.test) or known)]
         explained = set(hopeful) - set(self._unlike_now(self._judged, hopeful))
         return [move for move in moves if move not in explained]
 

@@ -99,6 +99,12 @@ def test_the_search_stays_among_the_suspects_and_out_of_tests_that_do_not_run_an
     assert runs.mixes.isdisjoint({("c", 0), ("a", 2), ("b", 1)})
 
 
+def test_a_culprit_clears_its_callers_in_other_tests_without_a_search(search):
+    runs = search([A, C], {"c(a(X))": "ac", "c(a(X)) + 1": "ac", "c(a(X)) + 2": "ac"})
+    assert runs.blames == {"a": [(test, "changed") for test in range(3)]}
+    assert sum(line.startswith("trying") for line in runs.said) == 1
+
+
 def test_suspects_may_need_an_edit_that_moves_nothing(search):
     edits = [("def c(x):", "def c(x, k=1):"), ("x * 5", "x * 5 * k"), ("x * 2", "c(x, 2)")]
     runs = search([*edits, ("x * 3", "c(x, 3)")], {"a(X) + b(X) + c(X)": "ab"})
