@@ -3,6 +3,7 @@ import os
 import pkgutil
 import runpy
 import sys
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import hypothesis
 import pytest
 
 import pytest_numgold
+from pytest_numgold.runtime import pools
 from support import Project
 
 collect_ignore = ["formats"]  # projects of their own, which a scenario runs
@@ -65,6 +67,8 @@ def project(gpu_project, monkeypatch):
     # Nor do the pools that earlier tests have fixed in this process belong to it.
     monkeypatch.setattr("pytest_numgold.runtime.fixed._POOLS", ())
     monkeypatch.delitem(sys.modules, "numba", raising=False)
+    # The scan for pools is kept by the number of modules, which is the same in many of these tests.
+    monkeypatch.setattr(pools, "_scan", lru_cache(maxsize=1)(pools._scan.__wrapped__))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     return gpu_project

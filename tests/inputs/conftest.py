@@ -5,6 +5,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from pytest_numgold.capture.definitions import Definition, DefinitionWatcher, InTest
@@ -70,7 +71,7 @@ class Versions:
 
     def passes(self, side, test):
         names = {}
-        with self.version(side):
+        with self.version(side), np.errstate(all="ignore"):
             exec(test, names)
             try:
                 next(x for name, x in names.items() if name.startswith("test_"))()
