@@ -21,8 +21,8 @@ from pytest_numgold.rerun.runs import Runs
 from pytest_numgold.rerun.versions import WORKING_TREE, Commit, Mix
 
 # All functions share this much work, which takes about three seconds. See `Outcome.work`.
-_WORK = 3_000_000
-_FEWEST_SHARES = 3
+_WORK = 1_300_000
+_MOST_WORK_FOR_ONE = 1_000_000
 _MOST_SAMPLES = 12
 
 
@@ -65,7 +65,7 @@ class _Trials:
         if not subjects:
             return
         self._runs.say(f"calling {words.count(len(subjects), 'function')} on other inputs")
-        work = _WORK // max(len(subjects), _FEWEST_SHARES)
+        work = min(_WORK // len(subjects), _MOST_WORK_FOR_ONE)
         tests = sorted(self._tests)
         with Errands(self._runs, [self._base, WORKING_TREE], tests) as errands:
             found = {x: self._search(x, y, errands, work) for x, y in subjects.items()}
