@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,7 @@ class JaxFloat64:
         self._stack.enter_context(_x64(is_on=True))
         self._stack.enter_context(jax.disable_jit())
         self._replace(Primitive, "bind", self._widening(Primitive.bind))
+        self._replace(jax, "jit", _converting(jax.jit))
         for name, function in list(vars(jax.random).items()):
             is_draw = (
                 inspect.isfunction(function) and "key" in inspect.signature(function).parameters
@@ -103,6 +104,27 @@ class JaxFloat64:
                 return _widened(drawn)
 
         return narrow_draw
+
+
+def _converting(jit: Callable[..., Any]) -> Callable[..., Any]:
+    """Hand a jitted function JAX's arrays for NumPy's, as `jit` does when it isn't disabled."""
+    jax = sys.modules["jax"]
+
+    def converted(leaf: Any) -> Any:
+        return jax.numpy.asarray(leaf) if type(leaf) is np.ndarray else leaf
+
+    def converting_jit(function: Any = None, /, **options: Any) -> Any:
+        if function is None:
+            return partial(converting_jit, **options)
+
+        @wraps(function)
+        def call(*args: Any, **keywords: Any) -> Any:
+            args, keywords = jax.tree.map(converted, (args, keywords))
+            return function(*args, **keywords)
+
+        return jit(call, **options)
+
+    return converting_jit
 
 
 def _x64(*, is_on: bool) -> Any:

@@ -325,6 +325,11 @@ def test_a_kernel_that_float64_does_not_reach_is_judged_by_the_noise(kernel, cou
     ("old", "new", "verdict"),
     [
         ("x / jnp.sqrt(7.0)", "jax.jit(lambda y: y * 7.0**-0.5)(x)", "rounding"),
+        (
+            "jax.jit(lambda y: y @ y.T / 7)(np.linspace(1, 2, 256, dtype='f').reshape(16, 16))",
+            "jax.jit(lambda y: y / 7 @ y.T)(np.linspace(1, 2, 256, dtype='f').reshape(16, 16))",
+            "rounding",
+        ),
         ("x * (1 - 1e-5)", "x * 1.0", "changed"),
         ("(x.astype('bfloat16') / 3).sum(0)", "x.astype('bfloat16').sum(0) / 3", "rounding"),
         ("x.astype('bfloat16') / 3", "x.astype('bfloat16') / 3.01", "changed"),
@@ -335,7 +340,7 @@ def test_jax_is_judged_in_float64_with_the_same_draws(old, new, verdict):
     jax = pytest.importorskip("jax")
 
     def version(text):
-        names = {"jax": jax, "jnp": jax.numpy}
+        names = {"jax": jax, "jnp": jax.numpy, "np": np}
         return lambda: eval(text, names | {"x": jax.random.normal(jax.random.key(0), (16, 64))})
 
     found = judged(two_versions(version(old), version(new), has_torch=True))

@@ -196,3 +196,12 @@ def test_a_shallow_clone_and_a_suite_without_code_are_refused(project):
     assert project.run("--golden-review=main").expect("no project code").code == 4
     project.git("clone", "--depth=1", project.root.as_uri(), "clone")
     assert project.run("clone", "--golden-review=HEAD^").expect("clone is shallow").code == 4
+
+
+@pytest.mark.thorough
+def test_what_a_jitted_function_returns_is_compared_although_the_test_drops_it(project):
+    pytest.importorskip("jax")
+    project.file("model.py", "import jax\ndef f(x): return x * 2\n")
+    project.write("import jax, model\ndef test_it(): model.f(jax.numpy.ones(3) / 3)").commit()
+    project.file("model.py", "import jax\n@jax.jit\ndef f(x): return x * 2.001\n")
+    assert review(project, code=1, passed=1).edits == [("f", "changed")]
