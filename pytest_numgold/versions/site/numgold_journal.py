@@ -147,10 +147,12 @@ def undo(folder: str, holders: str) -> bool:
             with FileIO(join(entry, _STATE)) as file:
                 claimed_at, facts = loads(file.readall())
             state = _State(*facts)
-            if _release(entry, own):
+            # This is read while it holds the entry, since the other child may end at any moment.
+            has_changed = _state_of(state.path) != state and not isdir(state.path)
+            is_last = _release(entry, own)
+            is_contested |= has_changed and not (is_last and len(own) == len(present))
+            if is_last:
                 released.append((state, claimed_at, entry))
-            elif _state_of(state.path) != state and not isdir(state.path):
-                is_contested = True
     # A folder comes before its files.
     for state, claimed_at, entry in sorted(released):
         with suppress(OSError):  # then the entry stays, with the only copy of the file
