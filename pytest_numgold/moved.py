@@ -56,6 +56,7 @@ class Obstacle(Enum):
     NO_SAMPLE = "no sample"
     NO_NUMBERS = "no numbers"
     NO_REPEAT = "no repeat"
+    NO_RESULT = "no result"  # on any variation
     OUTSIDE = "outside"  # it reaches beyond its process
     TOO_SLOW = "too slow"
     DIFFERS = "differs"  # on the tests' own calls

@@ -118,6 +118,8 @@ class Search:
             return None
         differing, seeds = self._screen(variations)
         differing += self._screen(planner.around(seeds, most // 2))[0]
+        if not self.calls:
+            self.obstacle = Obstacle.NO_RESULT
         for is_near in (True, False):
             chosen = sorted((x for x in differing if self._is_near(x) == is_near), key=_priority)
             for tried in chosen[:_MOST_JUDGED]:

@@ -85,8 +85,6 @@ class _Trials:
             review.stopped_calls[_name_of(edit)] = search.stopped
         if search.obstacle:
             review.untried.append(Untried(edit.file, str(edit.definition), search.obstacle))
-        elif not search.calls:
-            return None
         for other in review.other_edits:
             if (other.file, other.lines) == (edit.file, changed_lines(edit)):
                 other.other_calls = search.calls

@@ -182,6 +182,8 @@ def _beside_a_kernel(found: Judgement, limits: FloatFormat) -> Judgement:
     move = max(found.apart, found.move)
     if move > _CLEAR * _CLEAR * noise or move > _SATURATED:
         return found
+    if found.after > _worse(limits) * max(found.before, limits.eps / 2):
+        return replace(found, verdict=Verdict.LESS_ACCURATE, ground=Ground.KERNEL)
     verdict = (
         Verdict.ROUNDING
         if move <= (_WORSE_IN_16_BITS if limits.is_narrow else _CLEAR) * noise

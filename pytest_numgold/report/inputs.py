@@ -26,6 +26,7 @@ _OBSTACLES = {
     Obstacle.NO_SAMPLE: "no call of it was seen on both versions with real arguments",
     Obstacle.NO_NUMBERS: "it takes or gives no numbers that can be varied and compared",
     Obstacle.NO_REPEAT: "its calls raise or don't repeat apart from their tests",
+    Obstacle.NO_RESULT: "the old version gives no result for any variation of its calls",
     Obstacle.OUTSIDE: "it uses another process, the network, or files from compiled code",
     Obstacle.TOO_SLOW: "one call takes too long, or gives too much to compare",
     Obstacle.DIFFERS: "its results differ on the tests' own calls already",

@@ -402,6 +402,7 @@ def test_an_integer_grows_by_a_small_factor_at_most(versions):
     ("source", "test", "obstacle"),
     [
         ("def f(x): return len(x * 2) > 0", "f('a')", Obstacle.NO_NUMBERS),
+        ("def f(x): return {1.7: 0.0}[x] * 2", "f(1.7)", Obstacle.NO_RESULT),
         ("def f(x): print(x * 2)", "f(1.5)", Obstacle.NO_NUMBERS),
         ("LEFT = [1]\ndef f(x): return LEFT.pop() * 2", "f(1.5)", Obstacle.NO_REPEAT),
         (

@@ -261,6 +261,11 @@ def test_what_a_kernel_leaves_in_float64_is_held_against_the_noise_around_it(ste
     assert by_float64(*sides, Widening(is_partial=True)).verdict.value == verdict
 
 
+def test_a_loss_of_accuracy_beside_a_kernel_is_no_rounding():
+    sides = widened(1, 1 + EPS32 / 4), widened(1 + 1000 * EPS32, 1 + 2 * EPS32)
+    assert by_float64(*sides, Widening(is_partial=True)).verdict is Verdict.LESS_ACCURATE
+
+
 def test_after_a_draw_in_float64_a_large_error_is_no_evidence():
     def judge(error, **facts):
         return by_float64(*(widened(x, 1 - error) for x in (1, 1 + EPS32)), Widening(**facts))

@@ -104,3 +104,15 @@ def test_a_call_that_hangs_crashes_or_fills_memory_is_stopped_and_counted(review
     assert run.code == 0
     assert run.review["other_inputs"] == []
     assert run.review["stopped_calls"].keys() == {"model.py::slow", "model.py::large"}
+
+
+@pytest.mark.thorough
+def test_a_gradient_that_no_test_asks_for_fails_the_review(project):
+    pytest.importorskip("torch")
+    project.file("model.py", "def f(x, g): return x * g * g\n").write("""
+        import model, torch
+        def test_it(): model.f(torch.rand(3), torch.ones(3, requires_grad=True))
+    """)
+    project.commit().file("model.py", "def f(x, g): return x * g\n")
+    run = project.run("--golden-review=main", fresh=True)
+    assert run.expect("with a test's own inputs, g.grad", passed=1).code == 1
