@@ -26,13 +26,12 @@ from pytest_numgold.noise.measure import Scale
 from pytest_numgold.noise.running import RunningNoise
 from pytest_numgold.report import accuracy as wording
 from pytest_numgold.results import Accuracy
-from pytest_numgold.values.dtypes import Array, float_format, is_integer, real_parts
+from pytest_numgold.values.dtypes import EPS32, Array, float_format, is_integer, real_parts
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.leaf import Leaf, Leaves
 
 __tracebackhide__ = True
 
-_EPS32 = 2.0**-23
 # Most functions are clearly right or wrong after the first round.
 _ROUNDS = range(8), range(8, MOST_RUNS)
 _FEWEST_RUNS = 6  # with fewer, the limits would be too wide to check anything
@@ -95,7 +94,7 @@ def _unlike(actual: Leaves, plain: Leaves) -> Iterator[Accuracy]:
 
 def _exact(call: Call, plain: Leaves) -> Outputs:
     formats = [limits for x in plain.values() if (limits := float_format(x.dtype))]
-    if not any(limits.eps >= _EPS32 for limits in (*call.formats, *formats)):
+    if not any(limits.eps >= EPS32 for limits in (*call.formats, *formats)):
         raise UnmeasurableError(wording.NO_WIDER_TYPE)
     try:
         exact = call.run(is_wide=True)
@@ -105,7 +104,7 @@ def _exact(call: Call, plain: Leaves) -> Outputs:
         wide = exact.leaves.get(label)
         if wide is None or wide.shape != leaf.shape:
             raise UnmeasurableError(wording.other_shape_in_float64(label))
-        if (limits := float_format(wide.dtype)) and limits.eps >= _EPS32:
+        if (limits := float_format(wide.dtype)) and limits.eps >= EPS32:
             raise UnmeasurableError(wording.not_widened(label, wide.dtype))
     return exact
 

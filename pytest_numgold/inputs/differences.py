@@ -64,8 +64,9 @@ def may_differ(old: Outcome, new: Outcome, baseline: Baseline) -> bool:
     before, after = (side.arrays for side in _sides(Evidence(old), Evidence(new), baseline))
     if found := verdict.by_form(before, after):
         return found.verdict is not Verdict.ROUNDING
-    paths = moved_paths(before, after)
-    return _has_other_form(before, after) or any(_is_beyond_eps(before[x], after[x]) for x in paths)
+    if verdict.other_form(before, after):
+        return True
+    return any(_is_beyond_eps(before[x], after[x]) for x in moved_paths(before, after))
 
 
 def judge(old: Evidence, new: Evidence, baseline: Baseline) -> Judgement | None:
@@ -173,10 +174,6 @@ def _only(side: verdict.Side, path: str) -> verdict.Side:
         return {path: arrays[path]} if path in arrays else {}
 
     return verdict.Side(part(side.arrays), {x: list(map(part, y)) for x, y in side.probed.items()})
-
-
-def _has_other_form(old: Arrays, new: Arrays) -> bool:
-    return verdict.Side(old, {Probe.PLAIN: [new]}).has_unsteady_form
 
 
 def _is_beyond_eps(old: Array, new: Array) -> bool:

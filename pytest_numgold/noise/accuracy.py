@@ -16,7 +16,7 @@ from pytest_numgold.compare.arrays import ulp
 from pytest_numgold.noise.gaps import rms
 from pytest_numgold.noise.measure import Errors, Noise
 from pytest_numgold.noise.running import Trends
-from pytest_numgold.values.dtypes import Array, FloatFormat
+from pytest_numgold.values.dtypes import EPS32, Array, FloatFormat
 
 MOST_RUNS = 32  # with which the limits are within a third of those for a noise that is known
 _ODDS = 10_000
@@ -41,7 +41,6 @@ _CLIPPED = 6.0
 # Eight runs overstate a scatter by more than half in one case of 40, so this share asks for more.
 _CLOSE = 0.67
 _CLEAR_OF_NOISE = 0.1  # a plain run with less error than this share shows that the values count
-_EPS32 = 2.0**-23
 _MOST_SAMPLED = 10_000  # elements, for a median
 
 
@@ -209,7 +208,7 @@ def _rounding(sizes: Array, limits: FloatFormat) -> Array:
 def _order_term(reference: Reference, sizes: Array, deviation: Array | None) -> Array:
     """Return the error that another order of summation in float32 may add to each element."""
     factor = min(math.sqrt(reference.longest_sum), _MOST_ORDER)
-    term = sizes * (max(factor, _LEAST_ORDER) * _EPS32 / 5)
+    term = sizes * (max(factor, _LEAST_ORDER) * EPS32 / 5)
     if deviation is not None and not (reference.has_narrow_inputs or reference.limits.is_narrow):
         term = np.maximum(term, max(factor / _IN_PAIRS, _LEAST_ORDER) * deviation)
     # A small element may be a sum of terms of the usual size. The median is no large element's.

@@ -31,10 +31,9 @@ from pytest_numgold.noise.gaps import (
 from pytest_numgold.noise.measure import Method, Noise, Scale, measure
 from pytest_numgold.noise.probes import Probe
 from pytest_numgold.runtime.float64 import Widening
-from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name
+from pytest_numgold.values.dtypes import EPS32, Array, FloatFormat, dtype_name
 from pytest_numgold.values.leaf import Leaf
 
-_EPS32 = 2.0**-23
 # float64 keeps 29 more bits than float32. With a margin of 1,000 for chance and for functions that
 # are less exact there, two versions of the same mathematics differ by this share of their error.
 _FLOAT64_SHARE = 1000 * 2.0**-29
@@ -90,7 +89,7 @@ class Side(NamedTuple):
     @property
     def has_unsteady_form(self) -> bool:
         """Tell whether a probe changed its keys, shapes or text, as with adaptive steps."""
-        return any(_other_form(self.arrays, run) for runs in self.probed.values() for run in runs)
+        return any(other_form(self.arrays, run) for runs in self.probed.values() for run in runs)
 
 
 def worst(judgements: Iterable[Judgement]) -> Judgement:
@@ -109,7 +108,7 @@ def by_form(old: Arrays, new: Arrays, *, may_differ_in_dtype: bool = False) -> J
             return Judgement(Verdict.CHANGED, Ground.DTYPE, path, math.inf, dtypes=dtypes)
         if np.isinf(gaps_between(*flat_numbers(first, second))).any():
             return Judgement(Verdict.CHANGED, Ground.NOT_FINITE, path, math.inf)
-    if not (_other_form(old, new) or moved_paths(old, new)):
+    if not (other_form(old, new) or moved_paths(old, new)):
         return Judgement(Verdict.ROUNDING, Ground.SAME_NUMBERS)
     return None
 
@@ -121,8 +120,8 @@ def by_float64(old: Side, new: Side, widening: Widening | None = None) -> Judgem
     old64, new64 = wide
     if old64 is None or new64 is None:
         return None
-    if problem := _other_form(old.arrays, new.arrays):
-        return problem if _other_form(old64, new64) else None
+    if problem := other_form(old.arrays, new.arrays):
+        return problem if other_form(old64, new64) else None
     paths = moved_paths(old.arrays, new.arrays)
     if not _were_widened(paths, widening, (old.arrays, old64), (new.arrays, new64)):
         return None
@@ -135,7 +134,7 @@ def by_float64(old: Side, new: Side, widening: Widening | None = None) -> Judgem
             found = _beside_a_kernel(found, scale.limits)
         # A draw in another type gives other numbers, and so an error that no rounding has.
         if widening.has_wide_draws and min(found.before, found.after) > math.sqrt(
-            max(scale.limits.eps, _EPS32)
+            max(scale.limits.eps, EPS32)
         ):
             return None
         judgements.append(replace(found, path=path))
@@ -147,9 +146,9 @@ def _were_widened(paths: list[str], widening: Widening, *sides: tuple[Arrays, Ar
     for plain, wide in sides:
         if not all(has_form_of(wide.get(path), plain[path]) for path in paths):
             return False
-        if any(eps_of(wide[path]) >= _EPS32 for path in paths):
+        if any(eps_of(wide[path]) >= EPS32 for path in paths):
             return False
-        is_narrow_result = any(eps_of(plain[path]) >= _EPS32 for path in paths)
+        is_narrow_result = any(eps_of(plain[path]) >= EPS32 for path in paths)
         if is_narrow_result and not (widening.has_jax or moved_paths(plain, wide)):
             return False  # it was only cast
     return any(moved_paths(plain, wide) for plain, wide in sides)
@@ -163,7 +162,7 @@ def _against_float64(old: Array, new: Array, old_noise: Noise, new_noise: Noise)
     apart = rms(gaps_between(new_noise.exact, old_noise.exact)) / size
     before, after = old_noise.rms / size, new_noise.rms / size
     found = Judgement(Verdict.CHANGED, Ground.FLOAT64, "", move, before, after, apart)
-    if not apart <= min(_FLOAT64_SHARE * max(before, after, _EPS32), _LEFT_IN_FLOAT64 * move):
+    if not apart <= min(_FLOAT64_SHARE * max(before, after, EPS32), _LEFT_IN_FLOAT64 * move):
         if min(before, after) > _SATURATED and apart < _CLEAR * _WORSE * max(before, after):
             return replace(found, verdict=Verdict.UNDECIDED, ground=Ground.SATURATED)
         return found
@@ -216,7 +215,7 @@ def _accuracy(old: Array, new: Array, old_noise: Noise, new_noise: Noise) -> Jud
 @np.errstate(all="ignore")
 def by_last_bits(old: Arrays, new: Arrays) -> Judgement | None:
     """Return `rounding` if every range of sizes moved by less than any noise, or else None."""
-    if _other_form(old, new):
+    if other_form(old, new):
         return None
     judgements = []
     for path in moved_paths(old, new):
@@ -233,7 +232,7 @@ def by_last_bits(old: Arrays, new: Arrays) -> Judgement | None:
 
 def by_probes(old: Side, new: Side) -> Judgement:
     """Judge by the noise that the probes show in each version."""
-    if problem := _other_form(old.arrays, new.arrays):
+    if problem := other_form(old.arrays, new.arrays):
         if old.has_unsteady_form or new.has_unsteady_form:
             return replace(problem, verdict=Verdict.UNDECIDED, ground=Ground.UNSTEADY_FORM)
         return problem
@@ -371,7 +370,7 @@ def _sorted(arrays: Arrays, paths: Iterable[str]) -> bytes:
     return np.sort(np.concatenate(numbers)).tobytes()
 
 
-def _other_form(old: Arrays, new: Arrays) -> Judgement | None:
+def other_form(old: Arrays, new: Arrays) -> Judgement | None:
     """Return a verdict for a difference that isn't one of numbers."""
     for path in sorted(old.keys() | new.keys()):
         first, second = old.get(path), new.get(path)

@@ -19,6 +19,8 @@ X87_NAMES = (
     else {}
 )
 
+EPS32 = 2.0**-23
+
 
 class FloatFormat(NamedTuple):
     """These are the limits of a floating-point dtype, or of each part of a complex one."""
