@@ -39,6 +39,13 @@ class Listings:
     def listing(self, name: str) -> Listing:
         return dict(json.loads(self.get(name) or b""))
 
+    def put_parts(self, fingerprint: str, parts: Parts) -> None:
+        self.put(json.dumps(parts).encode(), f"parts of {fingerprint}")
+
+    def parts(self, fingerprint: str) -> Parts | None:
+        content = self.get(f"parts of {fingerprint}")
+        return dict(json.loads(content)) if content else None
+
     def put_array(self, digest: str, array: Array) -> None:
         self.put(pickle.dumps(array), digest)
 

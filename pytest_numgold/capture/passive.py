@@ -21,6 +21,7 @@ import numpy as np
 
 from pytest_numgold.values import converters, keys, libraries
 from pytest_numgold.values.attributes import class_of, is_native, is_private
+from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.leaf import Leaf, Leaves, Points, object_leaf
 from pytest_numgold.values.packing import LONGEST_RECORD
 from pytest_numgold.values.walk import MARKS, Walk
@@ -177,6 +178,12 @@ class _PassiveWalk(Walk):
         self.leaves[f"{path}<keys>"] = object_leaf(steps, "str")
         self._array(np.array(numbers), f"{path}<values>", "cpu")
 
+    def _array(self, array: Array, path: str, device: str) -> None:
+        """Pass over a column of text at once, since `add` would drop it after all the work."""
+        drops_text = array.dtype.kind == "O" and not (self.in_structure or self._sees_all)
+        if not (drops_text and type(array) is np.ndarray and _is_text(array)):
+            super()._array(array, path, device)
+
     def _sequence(self, items: Sequence[Any], path: str, device: str) -> None:
         """Keep a short one apart, so that a time in (loss, seconds) hides no loss."""
         is_series = self.in_structure or (len(items) > LONGEST_RECORD and _are_scalars(items))
@@ -269,6 +276,10 @@ def _are_scalars(items: Sequence[Any]) -> bool:
     if set(map(type, items)) <= {list, tuple}:
         items = list(chain.from_iterable(items))
     return _are_all(items, _SCALARS)
+
+
+def _is_text(array: Array) -> bool:
+    return array.size > 0 and set(map(type, array.flat)) <= {str, type(None)}
 
 
 def _are_all(items: Sequence[Any], classes: tuple[type, ...]) -> bool:

@@ -38,7 +38,8 @@ class Recorder:
         self._listing: Listing = {}
         self._listings = listings
         self._keep_arrays = keep_arrays
-        self._known: dict[bytes, Parts] = {}  # by fingerprint
+        self._known: dict[str, Parts] = {}  # by fingerprint
+        self._gap_count = 0  # of the values that weren't read whole
         self._counts: dict[str, int] = {}
         self._joined: dict[str, _Joined] = {}
 
@@ -69,12 +70,20 @@ class Recorder:
     def add(self, name: str, value: object, *, is_result: bool = False) -> None:
         """Add a value under a name that no other has."""
         fingerprint = _fingerprint(value)
-        if fingerprint and fingerprint in self._known:
-            self._listing[name] = self._known[fingerprint]
+        if fingerprint and (parts := self._known_parts(fingerprint)):
+            self._listing[name] = parts
             return
+        gaps = self._gap_count
         self._add_leaves(name, self._read(value, is_result=is_result))
-        if fingerprint and name in self._listing:
+        if fingerprint and name in self._listing and gaps == self._gap_count:
             self._known[fingerprint] = self._listing[name]
+            self._listings.put_parts(fingerprint, self._listing[name])
+
+    def _known_parts(self, fingerprint: str) -> Parts | None:
+        """Return the digests of a value that was read before, in any test or process."""
+        if fingerprint in self._known or self._keep_arrays:
+            return self._known.get(fingerprint)
+        return self._listings.parts(fingerprint)
 
     def add_golden(self, name: str, leaves: Leaves) -> None:
         self._add_leaves(f"the golden {name!r}", leaves)
@@ -129,6 +138,7 @@ class Recorder:
         if value is None or type(value) is str:
             return {}
         reading = read_passively(value)
+        self._gap_count += bool(reading.unreadable) or reading.is_cut
         # A test's variables and arguments hold all kinds of tools, which nobody expects us to read.
         if is_result:
             self.unreadable.update(reading.unreadable)
@@ -160,7 +170,7 @@ class _Joined:
                 self.arrays.setdefault(path, []).append(leaf.array.flatten())
 
 
-def _fingerprint(value: Any) -> bytes | None:
+def _fingerprint(value: Any) -> str | None:
     """Return a hash that two of pandas' values share only if they are the same.
 
     A test sees each of them several times, and to pickle one takes a fraction of reading it.
@@ -174,7 +184,7 @@ def _fingerprint(value: Any) -> bytes | None:
     hasher = xxhash.xxh3_128()
     with suppress(Exception):
         pickle.dump(value, SimpleNamespace(write=hasher.update), pickle.HIGHEST_PROTOCOL)
-        return hasher.digest()
+        return hasher.hexdigest()
     return None
 
 

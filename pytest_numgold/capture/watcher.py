@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CodeType, FrameType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_numgold.capture.arguments import (
     Arguments,
@@ -32,6 +32,8 @@ _DOCTEST = re.compile(r"<doctest .*\[(\d+)\]>")
 _idle_files: set[str] = set()
 # A thread that an earlier test has started notes its functions here too.
 _noted: dict[int, CodeType] = {}
+# This trace function runs no Python. A frame has no attribute "call", so it returns None.
+_ignore_call: Any = getattr
 
 
 class _Call(NamedTuple):
@@ -46,14 +48,26 @@ class _Call(NamedTuple):
 class Watcher:
     """This watches one test, or one fixture that tests share."""
 
-    def __init__(self, file: str, side_of: Callable[[str], Side], recorder: Recorder) -> None:
-        """Lines of the test's own `file` are named by their number alone."""
+    def __init__(
+        self,
+        file: str,
+        side_of: Callable[[str], Side],
+        recorder: Recorder,
+        *,
+        needs_functions: bool = True,
+    ) -> None:
+        """Lines of the test's own `file` are named by their number alone.
+
+        It is faster if nobody `needs_functions`, since it then ignores the project's inner calls.
+        """
         self.recorder = recorder
         self.has_compiled = False  # torch.compile may have run code without calling it
         self._file = file
         self._side_of = side_of
         self._codes: dict[int, CodeType] = {}  # hashing a code object is slow
+        self._needs_functions = needs_functions
         self._traces = True
+        self._listener: _Listener | None = None
         self._test_name = ""
         self._last_place: str | None = None  # of the latest result
         self._test: FrameType | None = None
@@ -85,11 +99,12 @@ class Watcher:
         threading.setprofile(_note_function)  # since other threads' calls have no fixed order
         if self._traces:
             listener = _without_idle_files(listener)
+        self._listener = listener
         put(listener)
         try:
             yield
         finally:
-            if get() == listener:
+            if get() in (listener, _ignore_call):
                 put(before if callable(before) else None)  # one in C can't be set from here
             else:
                 text = "the values after a debugger or a RecursionError had ended the watching"
@@ -116,9 +131,13 @@ class Watcher:
                 self._note(frame)
             if self._inside is None:
                 self._on_call(frame, code)
+                if self._inside and self._traces and not self._needs_functions:
+                    sys.settrace(_ignore_call)
         elif event == "return":
             if self._inside and frame is self._inside.frame:
                 call, self._inside = self._inside, None
+                if sys.gettrace() is _ignore_call:
+                    sys.settrace(self._listener)
                 self._record(call, argument)
             elif self._library and frame is self._library.frame:
                 call, self._library = self._library, None

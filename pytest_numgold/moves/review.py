@@ -48,6 +48,11 @@ class Reviewer:
         label = python.label if python else self._find_commit(str(context.settings.review))
         self._review = Review(base=label)
 
+    def prepare(self, reruns: Reruns) -> None:
+        """Start on the base while the tests run."""
+        if not self._python:
+            reruns.prepare_checkout(self._top, self._commit)
+
     def _find_commit(self, revision: str) -> str:
         """Find the base, and return its label."""
         try:

@@ -81,6 +81,7 @@ class Controller(Session):
 
             files = files_of_tests(self.config, self.context.root)
             self._reviewer = Reviewer(self.context, files, self._python(settings.review))
+            self._reviewer.prepare(self.reruns())
         if (settings.commits or settings.prune) and not self.config.option.collectonly:
             from pytest_numgold.store.writer import Writer
 

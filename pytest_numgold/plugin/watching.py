@@ -207,7 +207,10 @@ class Watching:
         elif states := self._listings.get(original.generators.get(owner, "none")):
             self._generators.restore(states)
         file = str(self._item.path) if owner == _OWN else ""
-        return Watcher(file, self._side_of, Recorder(self._listings, keep_arrays=keeps == "arrays"))
+        recorder = Recorder(self._listings, keep_arrays=keeps == "arrays")
+        # Edits are matched with the functions of the working tree.
+        needs_functions = not self._is_base if self._is_child else bool(self._edited)
+        return Watcher(file, self._side_of, recorder, needs_functions=needs_functions)
 
     def _end(self, owner: str, watcher: Watcher) -> None:
         from pytest_numgold.capture.parts import named_like

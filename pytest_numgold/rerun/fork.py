@@ -158,8 +158,8 @@ def _import_for_forks(incoming: BinaryIO) -> bool:
             with suppress(Exception):
                 import_module(name)
         signal.alarm(0)
-    if "numpy" in sys.modules:
-        _do_what_each_fork_would()
+        if "numpy" in sys.modules:
+            _do_what_each_fork_would()
     return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
 
 

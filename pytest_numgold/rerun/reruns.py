@@ -16,6 +16,7 @@ from pytest_numgold.check.context import Context, Role
 from pytest_numgold.check.threads import Origin
 from pytest_numgold.rerun import coverage
 from pytest_numgold.rerun.conditions import Batch, Conditions, Invocation, children_at_once
+from pytest_numgold.rerun.export import EarlyExport
 from pytest_numgold.rerun.fork import ForkServer
 from pytest_numgold.rerun.process import Child
 from pytest_numgold.rerun.protocol import AS_BEFORE, Job, Replay, Rerun, Status, Task, case_key
@@ -55,6 +56,7 @@ class Reruns:
         self._children: dict[object, Child] = {}
         self._failed_starts: dict[object, Rerun] = {}
         self._fork_servers: dict[object, ForkServer] = {}
+        self._exports: dict[str, EarlyExport] = {}
         # Conftests often set variables before they import a library, so a fork server needs them.
         self._inherited = {**SHARED_GPU, **os.environ, **process_start().for_children()}
         self._lock = threading.Lock()
@@ -70,6 +72,10 @@ class Reruns:
         journal = self._sandboxes.journal
         watchdog.call_at_end(numgold_journal.__file__, "close", journal, self.scratch.name)
 
+    def prepare_checkout(self, top: Path, commit: str) -> None:
+        """Start on the next `check_out` of a commit."""
+        self._exports[commit] = EarlyExport(top, commit, self.invocation.variables, self._watchdog)
+
     def check_out(self, commit: str) -> Checkout:
         """Check out a commit with its extensions, or raise GitError or BuildError."""
         own = own_code(self.context.root)
@@ -82,7 +88,8 @@ class Reruns:
         command = self.context.settings.build
         builder = Builder(command, builds, invocation.variables, invocation.say, self._watchdog)
         goldens = {Path(run.goldens[1]) for run in self.ledger.in_order() if run.goldens[1]}
-        checkout = Checkout(own, commit, self.scratch, self._sandboxes.libraries)
+        exported = self._exports.pop(commit).wait() if commit in self._exports else None
+        checkout = Checkout(own, commit, self.scratch, self._sandboxes.libraries, exported)
         checkout.add_products(builder, {self.context.files.root, *goldens})
         return checkout
 
@@ -183,6 +190,8 @@ class Reruns:
         self._stop()
         for child in self._children.values():
             child.close()
+        for export in self._exports.values():
+            export.stop()
         self._sandboxes.close()
 
     def prepare_forks(

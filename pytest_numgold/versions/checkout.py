@@ -48,12 +48,22 @@ class Checkout:
     No test runs in `folder` itself, so it stays as the revision has it.
     """
 
-    def __init__(self, own: OwnCode, commit: str, scratch: Path, libraries: list[str]) -> None:
-        """`libraries` are the folders in the working tree that aren't its source."""
+    def __init__(
+        self,
+        own: OwnCode,
+        commit: str,
+        scratch: Path,
+        libraries: list[str],
+        exported: Path | None = None,
+    ) -> None:
+        """`libraries` are the folders in the working tree that aren't its source.
+
+        It takes over the folder `exported`, if that has the revision's files already.
+        """
         self.own = own
         self.top = own.top
         self.commit = commit
-        self.folder = Path(tempfile.mkdtemp(dir=scratch), own.top.name)
+        self.folder = exported or Path(tempfile.mkdtemp(dir=scratch), own.top.name)
         self.packages = dict(own.packages)
         self.rebuilt = NOT_REBUILT
         # For tests that have another key there, by their golden's folder, its key and their case.
@@ -62,7 +72,8 @@ class Checkout:
         self._trees = Trees(str(self.top), str(self.folder), libraries)
         self._data: Plan = {}
         self._outer_links: dict[str, str] = {}
-        export(self.top, commit, self.folder)
+        if not exported:
+            export(self.top, commit, self.folder)
         self._files = self._plan_of_export()
         self._add_bytecode()
         self._add(own.version_files)

@@ -52,11 +52,13 @@ exec(compile(PROJECT, "project.py", "exec"), project := {"__name__": "project", 
 
 
 class Watched:
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
         self.listings = Listings(Staging(folder))
         self.recorder = recorder.Recorder(self.listings, keep_arrays=True)
         sides = {__file__: Side.TESTS, "project.py": Side.PROJECT}
-        self.watcher = watcher.Watcher(__file__, lambda x: sides.get(x, Side.OTHER), self.recorder)
+        self.watcher = watcher.Watcher(
+            __file__, lambda x: sides.get(x, Side.OTHER), self.recorder, **options
+        )
         self.watching = self.watcher.watching
 
     @property
@@ -76,12 +78,13 @@ class Watched:
         return [name for name, _ in self.values]
 
 
-@pytest.fixture(params=[None, lambda *event: None], ids=["alone", "beside a tracer"])
+@pytest.fixture(params=["alone", "without inner calls", "beside a tracer"])
 def watch(tmp_path, request):
     outer = sys.gettrace()
-    sys.settrace(request.param)
-    yield Watched(tmp_path)
-    assert sys.gettrace() is request.param
+    tracer = (lambda *event: None) if request.param == "beside a tracer" else None
+    sys.settrace(tracer)
+    yield Watched(tmp_path, needs_functions=request.param != "without inner calls")
+    assert sys.gettrace() is tracer
     sys.settrace(outer)
 
 
@@ -118,6 +121,22 @@ def test_the_functions_that_an_older_thread_calls_are_noted(tmp_path):
         with second.watcher.noting():
             pool.submit(project["inner"], 1).result()
     assert ("project.py", 2) in second.watcher.functions - first.watcher.functions
+
+
+def test_a_table_is_read_once_for_all_tests_but_its_arrays_are_kept_when_asked(tmp_path):
+    listings = Listings(Staging(tmp_path))
+    table = pd.DataFrame({"a": [1.0, 2.0]})
+
+    def listed(**options):
+        own = recorder.Recorder(listings, **options)
+        own.add("table", table)
+        return own.finish()["table"]
+
+    first = listed()
+    assert listed() == first == listed(keep_arrays=True)
+    assert listings.array(first["['data']['a']"]).tolist() == [1, 2]
+    table.loc[1, "a"] = 3
+    assert listed() != first
 
 
 def test_the_arguments_are_read_after_the_call(watch):
