@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -31,16 +32,18 @@ from pytest_numgold.compare.options import (
     make_options,
 )
 from pytest_numgold.compare.values import Comparison
-from pytest_numgold.environment.matching import voids_bitwise
+from pytest_numgold.environment.fields import Environment
+from pytest_numgold.environment.matching import on_accelerator, voids_bitwise
 from pytest_numgold.errors import DamagedGoldenError, GoldenError
 from pytest_numgold.report.failure import failure_text, missing_text
-from pytest_numgold.results import Check, Notice, Reason, Topic
+from pytest_numgold.results import Check, GpuDraws, Notice, Reason, Topic
+from pytest_numgold.runtime.determinism import is_deterministic
 from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.store.folder import Golden
 from pytest_numgold.store.jsontext import FORMAT_VERSION
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.store.names import manifest_path
-from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.store.staged import MOST_REPEATS, StagedCapture
 from pytest_numgold.values.leaf import Leaves, snapshot
 from pytest_numgold.values.walk import Flattened, flatten_ignoring
 
@@ -71,7 +74,8 @@ def assert_golden(
         tol, floor: Allow `|a - ref| <= tol * max(floor, max|ref|)` in each array.
         rtol, atol: Allow `|a - ref| <= atol + rtol * |ref|` instead. `atol` may be an array.
         bitwise: False for a value that varies from run to run, so that the tolerance applies in
-            recorded environments too.
+            recorded environments too. A recording finds that by itself where only the last bits
+            vary, unless this is True.
         ignore: Keys of parts that are neither stored nor compared. For text, also globs of lines.
         compare: A rule of `up_to`, or a function of `(actual, reference)` that returns the actual
             array aligned to the reference. It applies before the comparison within tolerance.
@@ -141,21 +145,48 @@ def _capture(
     options.require_matches(paths)
     test.paths.update(paths)
     environment = test.environment({leaf.device for leaf in flat.leaves.values()})
-    varies = Reason.CUDNN_BENCHMARK if voids_bitwise(environment) else None
-    if not next((x.bitwise for x in reversed(layers) if x.bitwise is not None), True):
-        varies = Reason.VARIES
     capture = Capture(
         name=name,
         value=flat,
         environment=environment,
         options=layers,
-        varies=varies,
+        varies=_why_it_varies(test, layers, entry, environment),
         case=test.case,
         given=value,
         like=entry,
         format=entry.format if entry and older else FORMAT_VERSION,
     )
     return capture, fresh.leaves if fresh else None
+
+
+def _why_it_varies(
+    test: RunningTest, layers: list[Options], entry: Entry | None, environment: Environment
+) -> Reason | None:
+    """Return why a value's bits aren't expected to repeat, or None if they are."""
+    if _asks_for_bits(layers) is False:
+        return Reason.VARIES
+    if voids_bitwise(environment):
+        return Reason.CUDNN_BENCHMARK
+    if entry and _has_varied(test, entry, environment) and not _must_repeat(test, layers):
+        return Reason.MEASURED_VARIATION
+    return None
+
+
+def _asks_for_bits(layers: Sequence[Options]) -> bool | None:
+    return next((x.bitwise for x in reversed(layers) if x.bitwise is not None), None)
+
+
+def _must_repeat(test: RunningTest, layers: Sequence[Options]) -> bool:
+    return bool(test.context.settings.repeat > 1 or _asks_for_bits(layers) or is_deterministic())
+
+
+def _has_varied(test: RunningTest, entry: Entry, environment: Environment) -> bool:
+    """Tell whether a recording has found the value's last bits to vary in this environment."""
+    if any(record.varies for record in entry.records):
+        with suppress(DamagedGoldenError):
+            look_up = test.context.folder.environment
+            return records_for(entry, test.case, environment, look_up).varies
+    return False
 
 
 def _readable_entry(test: RunningTest, name: str) -> Entry | None:
@@ -236,6 +267,8 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
     check = check_stored(capture, golden, context.settings)
     if context.settings.report or context.settings.reruns_failures:
         check = replace(check, golden=entry.revision(test.case))
+    if not check.passed:
+        check = replace(check, gpu_draws=_gpu_draws(test, check, entry))
     remarks = []
     if rest is not entry and len(rest.records_of(test.case)) < len(entry.records_of(test.case)):
         remarks.append(
@@ -257,6 +290,20 @@ def _check_entry(test: RunningTest, capture: Capture, entry: Entry) -> Check:
     return check
 
 
+def _gpu_draws(test: RunningTest, check: Check, entry: Entry) -> GpuDraws | None:
+    """Tell where random numbers were drawn on a GPU, if that may be why a check has failed."""
+    is_elsewhere = any(name in ("device", "gpu") for name, _, _ in check.drift)
+    if not is_elsewhere or all(found.problem or found.tolerated for found in check.failures):
+        return None
+    if test.gpus.has_drawn:
+        return "here"
+    if entry.has_gpu_draws:
+        return "in the recording"
+    return (
+        "perhaps here" if on_accelerator(check.environment) and test.gpus.may_have_drawn else None
+    )
+
+
 def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
     """Stage a capture for the commit of a recording, or for the comparison with other runs."""
     staging = test.context.staging
@@ -274,7 +321,9 @@ def _stage(test: RunningTest, capture: Capture, check: Check) -> None:
             if staged.conversion == []:
                 staged.entry.converted_from = entry.reference
         staged.own_rules = pickled_rules(capture)
-        staged.wants_probes = _may_calibrate(test, staged, entry)
+        staged.entry.has_gpu_draws = test.gpus.has_drawn
+        staged.must_repeat = _must_repeat(test, capture.options)
+        _ask_for_probes(test, staged, entry)
     if settings.against:
         staged.line = _calling_line()
     test.captures.append(staged)
@@ -297,20 +346,29 @@ def _conversion(test: RunningTest, capture: Capture, entry: Entry) -> list[Diffe
     return None
 
 
-def _may_calibrate(test: RunningTest, staged: StagedCapture, entry: Entry | None) -> bool:
-    """Tell whether the recording may need probes. It knows for certain only at its end."""
+def _ask_for_probes(test: RunningTest, staged: StagedCapture, entry: Entry | None) -> None:
+    """Note which reruns the recording may need. It knows for certain only at its end."""
     settings = test.context.settings
-    if settings.calibrate or not settings.probes:
-        return settings.calibrate
-    if entry is None or (staged.case and staged.case not in entry.cases):
-        return True
+    if not settings.probes:
+        return
+    has_varied = bool(entry and staged.digests and _has_varied(test, entry, staged.environment))
+    is_new = entry is None or bool(staged.case and staged.case not in entry.cases)
+    has_new_bits = is_new or has_varied or not (entry and _has_known_bits(test, staged, entry))
+    staged.wants_probes = settings.calibrate or is_new or (has_new_bits and settings.regenerates)
+    if has_varied:
+        staged.repeats = MOST_REPEATS
+    elif staged.wants_probes or (has_new_bits and staged.digests):
+        # Races are common on a GPU, and one repeat may miss them.
+        staged.repeats = 2 if on_accelerator(staged.environment) else 1
+
+
+def _has_known_bits(test: RunningTest, staged: StagedCapture, entry: Entry) -> bool:
     with suppress(DamagedGoldenError):
         look_up = test.context.folder.environment
         records = records_for(entry, staged.case, staged.environment, look_up)
         is_known = decide(staged, records) in (Decision.SAME, Decision.KNOWN)
-        if is_known and entry.structure.keys() == staged.entry.structure.keys():
-            return False
-    return settings.regenerates
+        return is_known and entry.structure.keys() == staged.entry.structure.keys()
+    return False
 
 
 def _calling_line() -> Line | None:

@@ -177,9 +177,9 @@ def _remember(leaves: Leaves) -> tuple[Leaves, dict[str, tuple[str, tuple[int, .
     identities = {}
     room = _MOST_COPIED_BYTES
     for path, leaf in leaves.items():
-        if leaf.array.nbytes <= room:
+        if leaf.nbytes <= room:
             copies[path] = leaf.copy()
-            room -= leaf.array.nbytes
+            room -= leaf.nbytes
         else:
             identities[path] = identity(leaf)
     return copies, identities
@@ -379,7 +379,7 @@ def _row_of(batch: Leaves, alone: Leaves, row: int, size: int) -> Leaves:
         head, bracket, tail = path.partition("[0]")
         if whole.shape and leaf.shape and whole.shape[0] == size * leaf.shape[0]:
             length = leaf.shape[0]
-            rows[path] = replace(whole, array=whole.array[row * length : (row + 1) * length])
+            rows[path] = replace(whole, data=whole.array[row * length : (row + 1) * length])
         elif bracket and f"{head}[1]{tail}" not in alone and f"{head}[{size - 1}]{tail}" in batch:
             rows[path] = batch[f"{head}[{row}]{tail}"]
         elif path in batch and (leaf.exact or not is_number(leaf.dtype)):

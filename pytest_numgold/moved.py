@@ -243,6 +243,7 @@ class Review(Struct, kw_only=True):
 
     base: str
     same: int = 0
+    within_variation: int = 0  # their last bits vary, and the versions differ by no more
     verdicts: dict[Verdict, int] = {}  # how many values moved, by their verdict
     unrepeatable: int = 0
     partly_unrepeatable: int = 0  # the rest of each was compared
@@ -264,7 +265,7 @@ class Review(Struct, kw_only=True):
 
     @property
     def has_compared(self) -> bool:
-        return bool(self.same or self.verdicts)
+        return bool(self.same or self.within_variation or self.verdicts)
 
     def has_failed(self, *, strict: bool) -> bool:
         if not (self.is_complete and self.has_compared):

@@ -32,6 +32,7 @@ class Reason(Enum):
     FORCED_TOLERANCE = "--golden-mode tolerance"
     VARIES = "bitwise=False"
     RECORDED_AS_VARYING = "it was recorded with bitwise=False"
+    MEASURED_VARIATION = "its last bits vary from run to run"
     CUDNN_BENCHMARK = "cudnn.benchmark is on"
 
 
@@ -73,6 +74,7 @@ class BaseVerdict(Enum):
     """This says what `--golden-against` found."""
 
     SAME = "same bits"
+    WITHIN_VARIATION = "within its variation"
     MOVED = "the code moved the bits"
     UNREPEATABLE = "the base doesn't repeat"
     RERECORDED = "the golden was recorded again"
@@ -103,6 +105,9 @@ class Rename(Struct, frozen=True):
     is_shift: bool = False  # the old id is in use, so they all have to move at once
 
 
+GpuDraws = Literal["here", "perhaps here", "in the recording"]
+
+
 class Check(Struct, frozen=True, kw_only=True):
     """This is the result of one call of `assert_golden`."""
 
@@ -119,6 +124,9 @@ class Check(Struct, frozen=True, kw_only=True):
     reference_is_own: bool = True  # False where this environment's bits aren't the reference's
     traced: bool = False
     known_bits: bool = False  # it passed its tolerance by having another environment's bits
+    allows_tf32: bool = False  # its tolerance was the one for TF32
+    # It failed on another device than the golden's, after random numbers were drawn on a GPU.
+    gpu_draws: GpuDraws | None = None
     golden: GoldenRevision | None = None
     against: Against | None = None
     move: Rename | None = None
@@ -231,7 +239,8 @@ class TestRun(Struct, kw_only=True, gc=False):
     seconds: float = 0.0
     has_torch: bool = False
     has_jax: bool = False  # its process had computed with it by its end
-    has_gpu: bool = False  # its process had started one by its end
+    has_gpu: bool = False  # it or its fixtures used one
+    has_started_gpu: bool = False  # its process, by its end
     unresized_pools: str = ""
     environment: Environment | None = None  # at its end, when that is news to a recording
     checks: Sequence[Check] = ()

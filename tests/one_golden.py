@@ -53,6 +53,9 @@ class OneGolden:
         golden = Golden(self.entry.without(capture.ignore), self.folder, manifest_path(KEY), case)
         return check_stored(capture, golden, Settings(mode=mode, action=Action[action]))
 
+    def opened(self, run):
+        return Golden(run.entry, self.folder, manifest_path(KEY))
+
     def records(self):
         """Such as "a b*", where a star marks one that is outdated."""
         names = (

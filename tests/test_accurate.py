@@ -98,6 +98,24 @@ def test_modules_keep_their_state_and_their_parameters_get_gradients():
     assert (reference.weight.dtype, reference.num_batches_tracked) == (torch.float32, 0)
 
 
+def test_parameters_with_other_names_are_paired_by_their_numbers():
+    class Renamed(torch.nn.Module):
+        def __init__(self, layer, share):
+            super().__init__()
+            self.offset, self.matrix = (
+                torch.nn.Parameter(x.detach()) for x in (layer.bias, layer.weight)
+            )
+            self.share = share
+
+        def forward(self, x):
+            matrix = self.matrix * self.share + self.matrix.detach() * (1 - self.share)
+            return torch.nn.functional.linear(x, matrix, self.offset)
+
+    reference, x = torch.nn.Linear(8, 8), torch.randn(20, 8, requires_grad=True)
+    assert_accurate(Renamed(reference, 1), reference, x)
+    assert "the gradient of the parameter weight" in failure(Renamed(reference, 0.5), reference, x)
+
+
 def test_a_module_that_takes_only_integers_is_varied_by_its_parameters():
     model = torch.nn.Sequential(torch.nn.Embedding(9, 16), torch.nn.LayerNorm(16)).bfloat16()
     assert_accurate(lambda x: model(x), model, torch.arange(9))

@@ -54,6 +54,28 @@ def test_array():
     bins = torch.arange(len(terms), device="cuda") % 256
     assert_golden(torch.zeros(256, device="cuda").index_add_(0, bins, terms))
 """
+POOL = "def pool(total, bins, terms):\n    return total.index_add_(0, bins, terms) / 400\n"
+POOLED = (
+    'torch.zeros(256, device="cuda").index_add_(0, bins, terms)',
+    '__import__("model").pool(torch.zeros(256, device="cuda"), bins, terms)',
+)
+
+CONVOLUTION = """
+import torch
+
+def test_array():
+    x, weight = np.random.default_rng(0).standard_normal((2, 32, 32, 16, 16), dtype=np.float32)
+    x, weight = (torch.tensor(y, device=os.environ.get("DEVICE", "cpu")) for y in (x, weight))
+    assert_golden(torch.conv2d(x, weight[..., :3, :3] / 17) + knob("SHIFT"))
+"""
+
+DROPOUT = """
+import torch
+
+def test_array():
+    torch.manual_seed(0)
+    assert_golden(torch.nn.functional.dropout(torch.ones(1000, device=os.environ["DEVICE"])))
+"""
 
 
 @pytest.fixture
@@ -62,9 +84,12 @@ def project(gpu_project, monkeypatch):
     if IS_FAKED:  # a fake card stops with its run, which therefore needs no new process
         run = gpu_project.run
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), os.pathsep)
-        gpu_project.run = lambda *flags, fresh, **variables: run(
-            "-pfaked_cuda", *flags, **variables
-        )
+
+        def run_with_card(*flags, fresh, **variables):
+            is_calibrated = not (gpu_project.root / "pytest.ini").exists()
+            return run("-pfaked_cuda", *flags, fresh=is_calibrated or None, **variables)
+
+        gpu_project.run = run_with_card
     return gpu_project
 
 
@@ -108,11 +133,45 @@ def test_the_examples_pass_against_their_cpu_goldens_then_repeat(project, pytest
     assert project.run(**options).expect(" bitwise, 0 by tolerance").code == 0
 
 
-def test_atomics_vary_from_run_to_run_until_deterministic_mode_is_on(project):
+def test_atomics_are_refused_where_equal_bits_are_asked_for(project):
     run = project.write(ATOMICS).run("--regen-goldens", "--golden-repeat", "5", fresh=True)
     assert run.expect("varies from run to run").code == 1
     project.record("--golden-repeat", "5", "--golden-deterministic", fresh=True)
     project.run("--golden-deterministic", fresh=True).expect("1 bitwise", passed=1)
+
+
+def test_atomics_need_no_argument(project):
+    project.without_settings().file("model.py", POOL).write(ATOMICS.replace(*POOLED))
+    run = project.record(fresh=True)
+    run.expect("can't be bitwise", "index_add at", "marker deterministic")
+    stored = project.commit().stored()
+    assert "can't be bitwise" not in project.record(fresh=True) and project.stored() == stored
+    project.run(fresh=True).expect("1 by tolerance: its last bits vary", passed=1)
+    project.run("--golden-repeat", "3", fresh=True).expect("varies from run to run", failed=1)
+    project.run("--golden-against", "main", fresh=True).expect("1 as near to main", passed=1)
+    project.file("model.py", POOL.replace("400", "400.1"))
+    run = project.run("--golden-explain", "--golden-review", "main", fresh=True)
+    assert "it varies from run to run" not in run.expect("changed: model.py:2", failed=1)
+
+
+def test_adding_a_gpu_to_a_cpu_golden_finds_its_variation(project):
+    source = ATOMICS.replace('"cuda"', 'os.environ.get("DEVICE", "cpu")')
+    project.without_settings().write(source).record("--golden-deterministic", fresh=True)
+    project.run("--add-goldens", fresh=True, DEVICE="cuda").expect("can't be bitwise", passed=1)
+    project.run(fresh=True, DEVICE="cuda").expect("its last bits vary", passed=1)
+
+
+def test_a_convolution_passes_its_cpu_golden(project):
+    project.without_settings().write(CONVOLUTION).record(fresh=True)
+    run = project.run(fresh=True, DEVICE="cuda").expect(passed=1)
+    assert ("the wider tolerance for TF32" in run) == (IS_FAKED or torch.cuda.is_tf32_supported())
+    project.run(fresh=True, DEVICE="cuda", SHIFT=0.02).expect(failed=1)
+
+
+@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_another_stream_of_random_numbers_is_named(project, first, second):
+    project.write(DROPOUT).record(fresh=True, DEVICE=first)
+    project.run(fresh=True, DEVICE=second).expect("random numbers on a GPU", failed=1)
 
 
 @REAL

@@ -1,6 +1,7 @@
 """This measures a reference's noise, and holds each array that a function computes against it."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from pytest_numgold.accuracy.runs import AFTERWARDS, GRADIENT, PARAMETER, Call, 
 from pytest_numgold.compare.arrays import Pair
 from pytest_numgold.compare.diagnosis.picture import draw, spatial_axes
 from pytest_numgold.compare.differences import Allowance, Difference
+from pytest_numgold.compare.statistics import summarize
 from pytest_numgold.noise.accuracy import (
     MOST_RUNS,
     Assessment,
@@ -21,13 +23,22 @@ from pytest_numgold.noise.accuracy import (
     assess,
     ratio_within_rounding,
 )
+from pytest_numgold.noise.backends import Numbers, largest, library_of, on_host
 from pytest_numgold.noise.gaps import has_form_of
 from pytest_numgold.noise.measure import Scale
 from pytest_numgold.noise.running import RunningNoise
 from pytest_numgold.report import accuracy as wording
 from pytest_numgold.results import Accuracy
-from pytest_numgold.values.dtypes import EPS32, Array, float_format, is_integer, real_parts
+from pytest_numgold.values.dtypes import (
+    EPS32,
+    Array,
+    float_format,
+    is_integer,
+    numpy_dtype,
+    real_parts,
+)
 from pytest_numgold.values.encoding import identity
+from pytest_numgold.values.gpu import GpuTensor
 from pytest_numgold.values.leaf import Leaf, Leaves
 
 __tracebackhide__ = True
@@ -49,16 +60,16 @@ def check(
 ) -> list[Accuracy]:
     """Return the accuracy of each array. It raises UnmeasurableError if that can't be known."""
     call = Call(reference, inputs)
-    actual, returned_inputs = runs.run_function(function, inputs)
+    actual, returned_inputs = runs.run_function(function, inputs, call.state)
     plain = call.run().leaves
     before = call.before()
     left_out = runs.unchanged_inputs(before, actual, plain)
     # A function may work in place where its reference returns a new array.
     left_out |= returned_inputs & runs.unchanged_inputs(before, plain)
-    if _parameters_of(actual) != _parameters_of(plain):
-        left_out |= _parameters_of(actual) | _parameters_of(plain)
+    # A parameter that only one of them has, such as a fused one, shows in the inputs' gradients.
+    left_out |= _parameters_of(actual) ^ _parameters_of(plain)
     actual, plain = ({x: y for x, y in z.items() if x not in left_out} for z in (actual, plain))
-    if not any(leaf.array.size for leaf in plain.values()):
+    if not any(leaf.size for leaf in plain.values()):
         raise UnmeasurableError(wording.NOTHING_COMPUTED)
     if unlike := list(_unlike(actual, plain)):
         return unlike
@@ -128,20 +139,41 @@ class _Measured:
         self._exact = exact
         self._call = call
         self._limits = float_format(plain.dtype)
-        self._running = RunningNoise(_flat(exact) if self._limits else np.zeros(0))
+        self._running = RunningNoise(self._flat(exact) if self._limits else np.zeros(0))
         self._misses: list[tuple[int, float]] = []  # of integers: how many, and how far
+
+    def _flat(self, leaf: Leaf) -> Numbers:
+        """Return an array in float64, on the GPU if the exact result lies there."""
+        like = self._exact.data
+        if not isinstance(like, GpuTensor):
+            return _flat(leaf)
+        torch = sys.modules["torch"]
+        if not isinstance(leaf.data, GpuTensor):
+            return torch.tensor(_flat(leaf), device=like.tensor.device)
+        tensor = leaf.data.tensor.resolve_conj()
+        reals = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return reals.to(like.tensor.device, torch.float64).reshape(-1)
+
+    def _rounded(self, actual: Leaf) -> Leaf:
+        """Return the exact result in the function's dtype, in which it may overflow."""
+        exact = self._exact.data
+        if isinstance(exact, GpuTensor):
+            dtype = getattr(sys.modules["torch"], actual.dtype)
+            return Leaf(GpuTensor(exact.tensor.to(dtype)), actual.dtype)
+        with np.errstate(all="ignore"):
+            return Leaf(self._exact.array.astype(numpy_dtype(actual.dtype)), actual.dtype)
 
     @cached_property
     def _reference(self) -> Reference:
         assert self._limits is not None
-        exact, shape, call = _flat(self._exact), self._plain.shape, self._call
-        terms = [*call.lengths, *(size // max(exact.size, 1) for size in call.sizes)]
+        exact, shape, call = self._flat(self._exact), self._plain.shape, self._call
+        terms = [*call.lengths, *(size // max(len(exact), 1) for size in call.sizes)]
         return Reference(
             exact=exact,
-            plain=_flat(self._plain),
+            plain=self._flat(self._plain),
             limits=self._limits,
             trends=self._running.trends,
-            shape=shape if exact.size == self._plain.array.size else (*shape, 2),
+            shape=shape if len(exact) == self._plain.size else (*shape, 2),
             longest_sum=max(terms, default=1),
             has_narrow_inputs=any(limits.is_narrow for limits in call.formats),
             is_gradient=self._label.startswith(GRADIENT),
@@ -150,7 +182,7 @@ class _Measured:
     def pass_at_once(self, actual: Leaf) -> Accuracy | None:
         """Return the accuracy of the function's array, if it passes with no noise measured."""
         if self._limits:
-            ratio = ratio_within_rounding(_flat(actual), self._reference)
+            ratio = ratio_within_rounding(self._flat(actual), self._reference)
         else:
             ratio = 0.0 if identity(actual) == identity(self._exact) else None
         return None if ratio is None else Accuracy(self._label, actual.dtype, actual.shape, ratio)
@@ -160,7 +192,7 @@ class _Measured:
             return
         if self._limits:
             with np.errstate(all="ignore"):
-                self._running.add(_flat(narrow) - _flat(wide))
+                self._running.add(self._flat(narrow) - self._flat(wide))
         elif has_form_of(narrow.array, wide.array):
             self._misses.append(_misses(narrow, wide))
 
@@ -171,21 +203,20 @@ class _Measured:
             return self._judge_exactly(actual, found), False
         reference = self._reference
         exact = reference.exact
-        scale = Scale.of(self._limits, float(np.abs(exact[np.isfinite(exact)]).max(initial=0)))
+        scale = Scale.of(self._limits, largest(abs(exact[library_of(exact).isfinite(exact)])))
         while self._running.runs < _FEWEST_RUNS:  # where its inputs can't be varied
             self.add(self._plain, self._exact)
         noise = self._running.noise(scale)
-        with np.errstate(all="ignore"):
-            rounded = _flat(Leaf(self._exact.array.astype(actual.array.dtype), actual.dtype))
-        assessed = assess(_flat(actual), reference, noise, rounded)
+        assessed = assess(self._flat(actual), reference, noise, self._flat(self._rounded(actual)))
         found.ratio = assessed.ratio
         # Many a parameter has no gradient but rounding, as the bias of attention's keys.
         is_excused = assessed.fault is Fault.SATURATED and self._label.startswith(
             GRADIENT + PARAMETER
         )
         if assessed.fault and not is_excused:
-            scores = assessed.scores.reshape(reference.shape)
-            place = place_of(scores, assessed.allowed < np.abs(_flat(actual) - exact), assessed)
+            scores = on_host(assessed.scores).reshape(reference.shape)
+            is_beyond = on_host(assessed.allowed < abs(self._flat(actual) - exact))
+            place = place_of(scores, is_beyond, assessed)
             found.problem = wording.fault_text(
                 assessed.fault.name, found.ratio, place, is_partial=is_partial
             )
@@ -209,10 +240,10 @@ class _Measured:
         return found
 
     def _difference(self, actual: Leaf, assessed: Assessment) -> Difference:
-        allowed = assessed.allowed.reshape(*actual.shape, -1).max(axis=-1)
+        allowed = on_host(assessed.allowed).reshape(*actual.shape, -1).max(axis=-1)
         pair = Pair(actual, self._exact, np.nan_to_num(allowed, posinf=np.finfo(float).max))
         allowance = Allowance(wording.SOURCE, float(np.median(allowed)))
-        found = pair.measure("", allowance, float(np.abs(np.nan_to_num(self._exact.array)).max()))
+        found = pair.measure("", allowance, summarize(self._exact).magnitude)
         if found.worst and spatial_axes(actual):
             found.picture = draw(pair, found)
         return found

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_numgold.compare.on_device import surely_agree
+from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.runtime.determinism import generators_kept
 from pytest_numgold.runtime.float64 import Float64, widening_of_test
 from pytest_numgold.runtime.jax64 import JaxFloat64
 from pytest_numgold.values.dtypes import FloatFormat, float_format
 from pytest_numgold.values.encoding import identity
-from pytest_numgold.values.leaf import Leaves
+from pytest_numgold.values.gpu import GpuTensor
+from pytest_numgold.values.leaf import Leaf, Leaves
 from pytest_numgold.values.libraries import is_instance, is_tensor
 from pytest_numgold.values.walk import flatten
 
@@ -46,12 +49,12 @@ class Call:
     def __init__(self, reference: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
         self._reference = reference
         self._inputs = mapped(inputs, _copied)
-        self._state: dict[str, Any] = {}
+        self.state: dict[str, Any] = {}
         if is_instance(reference, "torch.nn", "Module"):
             module: Any = reference
             state = dict(module.named_parameters()) | dict(module.named_buffers())
-            self._state = {name: _copied(tensor) for name, tensor in state.items()}
-        arrays = [x for _, x in labelled((self._inputs, self._state))]
+            self.state = {name: _copied(tensor) for name, tensor in state.items()}
+        arrays = [x for _, x in labelled((self._inputs, self.state))]
         self.formats = [limits for limits in map(format_of, arrays) if limits]
         self.lengths = [max(x.shape, default=1) for x in arrays]
         self.sizes = [int(np.prod(x.shape)) for x in arrays]
@@ -75,7 +78,7 @@ class Call:
             turn = (number + 1) * (2 * place + 1) * _GOLDEN_RATIO
             return _copied(value, _MOST_STEPS * (2 * (turn % 1) - 1))
 
-        inputs, state = mapped((self._inputs, self._state), prepared)
+        inputs, state = mapped((self._inputs, self.state), prepared)
         with ExitStack() as stack:
             stack.enter_context(generators_kept())
             widening = stack.enter_context(widening_of_test())
@@ -93,17 +96,48 @@ class Call:
         return Outputs(read(result, inputs, gradients), widening.is_partial)
 
 
-def run_function(function: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Leaves, set[str]]:
+def run_function(
+    function: Callable[..., Any], inputs: tuple[Any, ...], reference_state: dict[str, Any]
+) -> tuple[Leaves, set[str]]:
     """Call the function as it is. Also return the labels of the inputs that it has returned."""
+    state = _parameters_named_like(function, reference_state)
     with generators_kept():
         result = function(*inputs)
-        state = dict(function.named_parameters()) if hasattr(function, "named_parameters") else {}
         gradients = gradients_of(result, inputs, state)
     returned = [x for _, x in labelled(result)]
     labels = {
         _input_label(x) + AFTERWARDS for x, y in labelled(inputs) if any(y is z for z in returned)
     }
-    return {path: leaf.copy() for path, leaf in read(result, inputs, gradients).items()}, labels
+    return {path: _kept(leaf) for path, leaf in read(result, inputs, gradients).items()}, labels
+
+
+def _parameters_named_like(function: Any, reference_state: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's parameters. One with another name takes that of its like in the reference.
+
+    Among several with the same numbers, the order decides.
+    """
+    parameters = function.named_parameters() if hasattr(function, "named_parameters") else ()
+    own = {_plain_name(name): parameter for name, parameter in parameters}
+    theirs = {_plain_name(x): y for x, y in reference_state.items() if y.requires_grad}
+    unpaired = {name: tensor for name, tensor in theirs.items() if name not in own}
+    named = {}
+    for name, parameter in own.items():
+        alike = (x for x, y in unpaired.items() if y.equal(parameter.to(y.device, y.dtype)))
+        partner = name if name in theirs else next(alike, name)
+        unpaired.pop(partner, None)
+        named[partner] = parameter
+    return named
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # which torch.compile adds
+
+
+def _kept(leaf: Leaf) -> Leaf:
+    """Copy an array on its own device, since the reference may write to the same memory."""
+    if isinstance(leaf.data, GpuTensor):
+        return dataclasses.replace(leaf, data=GpuTensor(leaf.data.tensor.clone()))
+    return leaf.copy()
 
 
 def read(result: Any, inputs: tuple[Any, ...], gradients: dict[str, Any]) -> Leaves:
@@ -119,9 +153,12 @@ def inputs_of(inputs: tuple[Any, ...]) -> Leaves:
 
 
 def unchanged_inputs(before: Leaves, *runs: Leaves) -> set[str]:
-    return {
-        x for x, y in before.items() if all(x in z and identity(z[x]) == identity(y) for z in runs)
-    }
+    return {x for x, y in before.items() if all(x in z and _are_same(z[x], y) for z in runs)}
+
+
+def _are_same(first: Leaf, second: Leaf) -> bool:
+    is_sure = surely_agree(first, second, {}, Defaults(), bitwise=True)
+    return is_sure or identity(first) == identity(second)
 
 
 def gradients_of(result: Any, inputs: tuple[Any, ...], state: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +168,7 @@ def gradients_of(result: Any, inputs: tuple[Any, ...], state: dict[str, Any]) ->
         return {}
     for name, tensor in state.items():
         if tensor.requires_grad:
-            wanted[PARAMETER + name.replace("_orig_mod.", "")] = tensor
+            wanted[PARAMETER + _plain_name(name)] = tensor
     outputs = [x for _, x in labelled(result) if is_tensor(x) and format_of(x)]
     generator = np.random.default_rng(0)
     # Every float type holds these exactly, so that all runs get the same.

@@ -1,26 +1,21 @@
 """The widths of one recording may differ by rounding, and these functions refuse anything more."""
 
-from collections.abc import Sequence
-from itertools import combinations
-
 from pytest_numgold.compare.differences import Allowance, Difference, Pattern
 from pytest_numgold.compare.rounding import could_be_rounding
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, resolve, round_up, widest
-from pytest_numgold.environment.matching import matches, width_of
+from pytest_numgold.environment.matching import width_of
 from pytest_numgold.errors import CaseError, GoldenError
 from pytest_numgold.report.differences import difference_lines
 from pytest_numgold.report.explanations import EXPLAIN_ADVICE
 from pytest_numgold.store.manifest import StoredArray
 from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.dtypes import float_format
-from pytest_numgold.values.keys import keys_for
 
 SOURCE = "spread between widths"
 EXPECTED_ADVICE = "Next: if the difference is expected, pass tol= or floor= to cover it."
 # Other machines split a sum in yet other places, so they get this many times the widths' spread.
 _MARGIN = 4
-_MOST_KEYS = 10  # where more parts vary, it is the result itself that does
 _CONVENTIONS = (
     Pattern.FLIPPED_SIGNS,
     Pattern.PHASES,
@@ -29,31 +24,6 @@ _CONVENTIONS = (
     Pattern.RENUMBERED_LABELS,
     Pattern.WRAPPED_ANGLE,
 )
-
-
-def refuse_unrepeatable(runs: Sequence[StagedCapture]) -> None:
-    """Refuse a value of which two runs in one environment gave other bits."""
-    for first, second in combinations(runs, 2):
-        repeats = not (first.digests and second.digests) or first.digests == second.digests
-        if not repeats and matches(first.environment, second.environment):
-            raise CaseError(
-                first.case,
-                f"{first.name!r} varies from run to run: two runs in one environment (width "
-                f"{width_of(first.environment)}) gave other bits.\n"
-                f"{_varying_parts(first, second)}"
-                f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as the marker "
-                "deterministic does. If only its last bits vary, pass bitwise=False.",
-            )
-
-
-def _varying_parts(first: StagedCapture, second: StagedCapture) -> str:
-    """Return a line with the `ignore` to paste, where only a few parts of a value vary."""
-    paths = first.digests | second.digests
-    varying = [path for path in paths if first.digests.get(path) != second.digests.get(path)]
-    keys = keys_for(varying, paths)
-    if not 0 < len(keys) <= _MOST_KEYS:
-        return ""
-    return f"If what varies is no result, as a time or an address isn't, add ignore={keys!r}.\n"
 
 
 def is_rounding(found: Difference) -> bool:

@@ -27,7 +27,7 @@ from pytest_numgold.errors import CaseError
 from pytest_numgold.moved import Unreached
 from pytest_numgold.noise import chaos, tolerance
 from pytest_numgold.noise.measure import Noise, Scale, measure
-from pytest_numgold.noise.probes import DIRECTED, SAMPLES, Probe, unreached_by_all
+from pytest_numgold.noise.probes import DIRECTED, PRECISIONS, SAMPLES, Probe, unreached_by_all
 from pytest_numgold.report import calibration as remarks
 from pytest_numgold.report.calibration import Remark
 from pytest_numgold.report.differences import difference_lines
@@ -58,6 +58,7 @@ def calibrate(
     structure = runs[0].entry.structure
     if any(run.entry.structure != structure for run in runs):
         return  # the check of the spread refuses this
+    probes = [run for run in probes if run.probe not in PRECISIONS]
     # One direction alone has crossed a threshold, as in np.arange(0, 0.9, 0.3) rounded up.
     reshaped = [
         x for x in probes if x.probe not in SAMPLES and x.capture.entry.structure != structure
@@ -215,7 +216,8 @@ class _Calibration:
         if not self.scale.may_be_zero:
             self._refuse_variation(tolerance.UNSEEDED_SHARE * self.scale.magnitude)
         for run, again, value in self._repeats():
-            if error := self._difference(again, value, EXACT).largest_error:
+            error = self._difference(again, value, EXACT).largest_error
+            if error and not run.has_variation:  # which has a note of its own
                 yield remarks.variation(self.label, width_of(run.environment), error)
         noise = self._noise()
         limit = tolerance.explained_spread(noise, self.usual)

@@ -94,7 +94,7 @@ class Calls:
         self.is_hidden |= reading.is_cut or bool(reading.unreadable)
         try:
             for path, leaf in reading.leaves.items():
-                self.work += _WORK_OF_A_PART + leaf.array.nbytes // _BYTES_FOR_A_UNIT
+                self.work += _WORK_OF_A_PART + leaf.nbytes // _BYTES_FOR_A_UNIT
                 hasher.update(ascii((path, digest(leaf))).encode())
         except Exception:  # noqa: BLE001
             self.is_hidden = True

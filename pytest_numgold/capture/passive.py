@@ -116,15 +116,14 @@ class _PassiveWalk(Walk):
             self.unreadable.add(libraries.type_name(value))
 
     def _tensor(self, tensor: Any, path: str) -> None:
-        # A tensor that NumPy has seen can never be resized.
-        super()._dispatch(tensor.detach().clone(), path, "cpu")
+        super()._dispatch(_own_view(tensor), path, "cpu")
         if tensor.is_floating_point() or tensor.is_complex():
             self.leaves[f"{path}.requires_grad"] = _FLAGS[tensor.requires_grad]
         if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad):
             if tensor.grad is None:
                 self.leaves[f"{path}.grad"] = NOTHING
             else:
-                super()._dispatch(tensor.grad.detach().clone(), f"{path}.grad", "cpu")
+                super()._dispatch(_own_view(tensor.grad), f"{path}.grad", "cpu")
 
     def _attributes_of(self, value: object) -> dict[str, Any]:
         """Return the attributes that a test can see, in the order of their names."""
@@ -198,6 +197,11 @@ class _PassiveWalk(Walk):
         """Add an array. Text counts only where it labels numbers."""
         if leaf.dtype not in _TEXT or self.in_structure or self._sees_all:
             super().add(path, leaf)
+
+
+def _own_view(tensor: Any) -> Any:
+    """Return a tensor to read. One that NumPy has seen can never be resized, so that is a copy."""
+    return tensor.detach().clone() if tensor.is_cpu else tensor.detach()
 
 
 def _gather_scalars(mapping: Mapping[Any, Any], path: str, entries: dict[str, Any]) -> bool:

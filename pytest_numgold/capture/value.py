@@ -51,7 +51,7 @@ class Value:
 
     @property
     def may_vary(self) -> bool:
-        """Tell whether its assertion says that its bits aren't expected to repeat."""
+        """Tell whether its assertion or its golden says that its bits aren't expected to repeat."""
         return self.asserted is not None and not self.asserted.capture.digests
 
     def without(self, left_out: Container[str], masks: Masks | None = None) -> "Value":
@@ -69,14 +69,15 @@ class Value:
         return replace(self, digests=digests, load=lambda x: masked[x] if x in masked else load(x))
 
     def differing_parts(self, other: "Value") -> set[str]:
-        """Return the paths with other bits, or beyond their tolerance where the bits may vary."""
+        """Return the paths with other bits."""
         paths = self.digests.keys() | other.digests.keys()
-        differing = {x for x in paths if self.digests.get(x) != other.digests.get(x)}
-        if differing and self.may_vary and self.asserted and other.asserted:
-            sources, references = self.asserted.staged.sources, other.asserted.staged.references
-            found = self.asserted.comparison.run(sources, references)
-            differing -= {x.path for x in found if x.tolerated}
-        return differing
+        return {x for x in paths if self.digests.get(x) != other.digests.get(x)}
+
+    def array(self, path: str, like: "Value") -> Array | None:
+        """Read one of its arrays as `arrays` does, or return None if it has no such array."""
+        if path not in self.digests or not (self.load or self.asserted):
+            return None
+        return replace(self, digests={path: self.digests[path]}).arrays(like)[path]
 
     def arrays(self, like: "Value") -> dict[str, Array]:
         """Read its arrays, aligned to those of `like` where its assertion has a rule for that."""

@@ -36,6 +36,7 @@ def excuse(
 ) -> BaseVerdict | None:
     """Return why a value isn't compared with the base, or None if it is.
 
+    `may_vary` is for a report, whose digests say nothing of a value that varies.
     `old_golden` is its golden at the base. `is_computed` says whether the base gave the value, and
     `is_expected` whether it should have.
     """

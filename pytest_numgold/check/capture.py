@@ -189,6 +189,7 @@ def stage(
         entry=entry,
         environment=capture.environment,
         digests={} if capture.varies else digests,
+        has_variation=capture.varies is Reason.MEASURED_VARIATION,
         at_hand=at_hand,
         case=capture.case,
         ignore=capture.ignore,
@@ -200,7 +201,7 @@ def _remarks(capture: Capture) -> Iterator[str]:
     """Say what a new golden checks otherwise than the user may expect."""
     yield from capture.value.remarks
     for path, leaf in capture.leaves.items():
-        if leaf.dtype != "str" or leaf.is_label or leaf.array.size > _MOST_NAMES:
+        if leaf.dtype != "str" or leaf.is_label or leaf.size > _MOST_NAMES:
             continue
         strings = [text for text in leaf.array.ravel().tolist() if text]
         if file := next(filter(_names_a_file, strings), None):
@@ -264,7 +265,7 @@ def warn_of_nans(capture: Capture, arrays: list[StoredArray]) -> None:
     """Warn of each array that is recorded with nothing but NaN."""
     for array in arrays:
         leaf = capture.leaves[array.path]
-        candidate = array.min is None and leaf.array.size and float_format(leaf.dtype)
+        candidate = array.min is None and leaf.size and float_format(leaf.dtype)
         is_attribute = "['attrs']" in array.path  # such as netCDF's _FillValue
         if candidate and not is_attribute and all(np.isnan(block).all() for block in leaf.blocks()):
             message = f"{capture.name}{array.path} is all NaN, so its golden checks no number"

@@ -13,6 +13,7 @@ from pytest_numgold.check import threads
 from pytest_numgold.check.context import Context
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.errors import GoldenError
+from pytest_numgold.runtime.gpus import GpuUse
 from pytest_numgold.runtime.real_open import real_files
 from pytest_numgold.runtime.start import before_assertions
 from pytest_numgold.runtime.subprocesses import Spawning
@@ -70,6 +71,7 @@ class RunningTest:
         self.marked = marked
         self.repeat = repeat
         self.spawning = Spawning(width)
+        self.gpus = GpuUse()
         self.wide_fixtures: list[str] = []
         self.process = os.getpid()
         self.thread = threading.current_thread()

@@ -63,6 +63,7 @@ class Records(NamedTuple):
     entry: Entry
     usable: list[tuple[Record, Environment]]  # made for its present reference
     own: list[Record]  # those of them that hold bits of this environment
+    varies: bool  # a recording has found that its bits don't repeat here
 
     @property
     def is_outdated(self) -> bool:
@@ -83,8 +84,9 @@ def records_for(
         if record.case == case and record.reference == reference
         if (other := look_up(record.environment)) is not None
     ]
-    own = [record for record, other in usable if record.bits and matches(other, environment)]
-    return Records(entry, usable, own)
+    here = [record for record, other in usable if matches(other, environment)]
+    own = [record for record in here if record.bits]
+    return Records(entry, usable, own, not own and any(record.varies for record in here))
 
 
 def decide(value: Value, records: Records) -> Decision:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pytest_numgold.check.capture import Capture
 from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Decision, Records, decide, records_for
+from pytest_numgold.compare.differences import TF32_SOURCE
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.environment import matching
 from pytest_numgold.environment.suspects import by_suspicion
@@ -25,6 +26,7 @@ _UNRECORDED = (Reason.UNRECORDED, Reason.UNRECORDED_CASE)
 def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
     """Check a capture, which must follow the rules of the golden's format."""
     environment = capture.environment
+    golden = golden.for_environment(environment)
     records = records_for(golden.entry, capture.case, environment, golden.folder.environment)
     # Hashing a large value takes time, and here its bits don't count.
     decision = Decision.VARYING if settings.mode == "tolerance" else decide(capture, records)
@@ -70,6 +72,7 @@ def check_stored(capture: Capture, golden: Golden, settings: Settings) -> Check:
         reference_is_own=reference_is_own,
         traced=capture.traced,
         known_bits=known_bits,
+        allows_tf32=any(x.allowance and x.allowance.source == TF32_SOURCE for x in differences),
         points=[*capture.leaves] if is_reported and capture.traced and not passed else [],
     )
 

@@ -102,7 +102,7 @@ def _whole(source: Source) -> Leaf:
 def _holding(leaf: Leaf, array: Any) -> Leaf:
     """Return a leaf like this one that holds other numbers, in the same dtype."""
     held = np.asarray(array).astype(numpy_dtype(leaf.dtype), copy=False)
-    return replace(leaf, array=held)
+    return replace(leaf, data=held)
 
 
 def _wide(array: Array) -> Array:

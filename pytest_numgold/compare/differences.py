@@ -10,6 +10,7 @@ from msgspec import Struct
 Region = tuple[tuple[int, ...] | None, ...]
 
 NEW, GONE, RENAMED = UNPAIRED = "is new", "is gone", "has another name"
+TF32_SOURCE = "calibration for TF32"
 
 
 class Growth(Struct, frozen=True):

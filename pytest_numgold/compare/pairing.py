@@ -83,7 +83,7 @@ def shaped_like(source: _Point, other: Source) -> _Point:
     """Reshape a point like its partner, since one model may drop an axis of length 1."""
     sides = [[side for side in x.shape if side != 1] for x in (source, other)]
     if isinstance(source, Leaf) and not source.sketch_of and sides[0] == sides[1]:
-        return replace(source, array=source.array.reshape(other.shape))
+        return replace(source, data=source.array.reshape(other.shape))
     return source
 
 

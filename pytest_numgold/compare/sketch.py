@@ -1,6 +1,7 @@
 """Reduces a large array to a few numbers. What they are is part of the stored format."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -10,7 +11,13 @@ import numpy as np
 import xxhash
 
 from pytest_numgold.compare.statistics import outlier_bound, summarize
-from pytest_numgold.values.dtypes import Array, arithmetic_dtype, float_format, is_number
+from pytest_numgold.values.dtypes import (
+    Array,
+    arithmetic_dtype,
+    float_format,
+    is_number,
+    numpy_dtype,
+)
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.leaf import BLOCK_SIZE, Leaf, Outline, Shape, Source, gather
 
@@ -38,7 +45,7 @@ _WEIGHT_PERIOD = 65521  # a prime, so that rows don't repeat each other's weight
 def stays_whole(leaf: Leaf) -> bool:
     """Tell whether an array is stored as it is, even where a sketch was asked for."""
     largest = _LARGEST_WHOLE_FLOATS if float_format(leaf.dtype) else _LARGEST_WHOLE_INTEGERS
-    return leaf.array.size <= largest or not is_number(leaf.dtype)
+    return leaf.size <= largest or not is_number(leaf.dtype)
 
 
 def sketch(leaf: Leaf, bound: float | None = None) -> Leaf:
@@ -51,7 +58,7 @@ def sketch(leaf: Leaf, bound: float | None = None) -> Leaf:
         return leaf
     with np.errstate(all="ignore"):
         if not float_format(leaf.dtype) or leaf.exact:
-            return replace(leaf, array=ranges(leaf), sketch_of=Outline(leaf.shape, digest(leaf)))
+            return replace(leaf, data=ranges(leaf), sketch_of=Outline(leaf.shape, digest(leaf)))
         if bound is None:
             statistics = summarize(leaf)
             bound = outlier_bound(statistics.magnitude, statistics.has_outliers)
@@ -59,7 +66,7 @@ def sketch(leaf: Leaf, bound: float | None = None) -> Leaf:
         sizes = ranges(leaf, np.abs)[1::2].repeat(2) if "complex" in leaf.dtype else np.abs(ends)
         sums, pattern = _sums(leaf, bound)
         table = np.concatenate([np.stack([ends, sizes], axis=1), sums.astype(ends.dtype)])
-    return replace(leaf, array=table, sketch_of=Outline(leaf.shape, pattern))
+    return replace(leaf, data=table, sketch_of=Outline(leaf.shape, pattern))
 
 
 def has_sizes(source: Source) -> bool:
@@ -73,11 +80,21 @@ def ranges(leaf: Leaf, part: Callable[[Array], Array] = np.real) -> Array:
     Complex numbers go by one `part`, since they have no order that rounding keeps.
     """
     dtype = arithmetic_dtype(leaf.dtype)
-    ends = []
-    for run in np.array_split(leaf.array.ravel(), _RANGES):
-        reals = part(run.astype(dtype))
-        ends += [reals.min(), reals.max()]
-    return np.array(ends).astype(leaf.array.dtype)
+    length, longer = divmod(leaf.size, _RANGES)
+    starts = [run * length + min(run, longer) for run in range(_RANGES)]
+    lows: list[list[Array]] = [[] for _ in starts]
+    highs: list[list[Array]] = [[] for _ in starts]
+    offset = 0
+    for block in leaf.blocks():
+        reals = part(block.astype(dtype))
+        for run in range(bisect(starts, offset) - 1, bisect(starts, offset + len(block) - 1)):
+            stop = starts[run] + length + (run < longer)
+            piece = reals[max(starts[run] - offset, 0) : stop - offset]
+            lows[run].append(piece.min())
+            highs[run].append(piece.max())
+        offset += len(block)
+    ends = [(np.min(low), np.max(high)) for low, high in zip(lows, highs, strict=True)]
+    return np.array(ends).ravel().astype(numpy_dtype(leaf.dtype))
 
 
 def _sums(leaf: Leaf, bound: float) -> tuple[Array, str]:

@@ -138,7 +138,7 @@ def _in_common_order(
         ]
     )
     for path, leaf in now.items():
-        leaf.array = leaf.array.take(order, rules[path].axis).reshape(leaf.shape)
+        leaf.data = leaf.array.take(order, rules[path].axis).reshape(leaf.shape)
     return now
 
 
@@ -167,8 +167,8 @@ def _sparse(rule: Order, now: Leaves, was: Leaves, allowed: Allowed) -> Leaves:
     places = now[indices].array
     places[axis] = renumbered[rows.searchsorted(places[axis])]
     entries = np.lexsort(places[::-1])
-    now[indices].array = places[:, entries]
-    now[data].array = now[data].array[entries]
+    now[indices].data = places[:, entries]
+    now[data].data = now[data].array[entries]
     return now
 
 

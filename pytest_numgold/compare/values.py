@@ -22,6 +22,7 @@ from pytest_numgold.compare.differences import (
     worst_first,
 )
 from pytest_numgold.compare.equivalences import Offset, name_of
+from pytest_numgold.compare.on_device import surely_agree
 from pytest_numgold.compare.pairing import (
     blame_unpaired,
     paired_points,
@@ -45,6 +46,7 @@ from pytest_numgold.values.dtypes import float_format, is_integer, is_number, la
 from pytest_numgold.values.encoding import identity
 from pytest_numgold.values.leaf import (
     BLOCK_SIZE,
+    DeviceArray,
     Leaf,
     Leaves,
     Source,
@@ -269,6 +271,11 @@ class Comparison(NamedTuple):
 
     def run_live(self, actual: Leaves, expected: Leaves, *, bitwise: bool) -> list[Difference]:
         """Compare two values in memory, and return the arrays that fail."""
+        if actual.keys() == expected.keys() and not self.rules.up_to:
+            done = {x for x in actual if self._surely_agree(x, actual[x], expected[x], bitwise)}
+            if done and not has_trace(actual):  # whose other points show where it went wrong
+                actual = {path: leaf for path, leaf in actual.items() if path not in done}
+                expected = {path: expected[path] for path in actual}
         same = {
             path
             for path, leaf in actual.items()
@@ -283,6 +290,13 @@ class Comparison(NamedTuple):
         comparison = self._replace(traced=has_trace(actual), advises=not bitwise)
         differences = comparison.run(actual, references, same=same if bitwise else None)
         return [each for each in differences if each.failed]
+
+    def _surely_agree(self, path: str, actual: Leaf, expected: Leaf, bitwise: bool) -> bool:
+        if not isinstance(actual.data, DeviceArray) or self.rules.error_bars(path) is not None:
+            return False
+        if actual.dtype != expected.dtype and not self.mixed_dtypes:
+            return False
+        return surely_agree(actual, expected, self.rules.of(path), self.defaults, bitwise=bitwise)
 
     def _problem(self, actual: Source, expected: Source) -> str | None:
         """Say why the elements of two arrays can't be compared, if they can't."""

@@ -101,13 +101,13 @@ class _RowSearch:
         elif shape and len(shape) == len(leaf.shape) - 1:  # A batch of one was squeezed away.
             for axis, length in enumerate(leaf.shape):
                 if length == self.size and shape == (*leaf.shape[:axis], *leaf.shape[axis + 1 :]):
-                    yield replace(leaf, array=leaf.array.take(self.row, axis))
+                    yield replace(leaf, data=leaf.array.take(self.row, axis))
         for axis, length in enumerate(shape):
             if leaf.shape == (*shape[:axis], length * self.size, *shape[axis + 1 :]):
                 # In a merged axis, the batch may vary slowly or fast.
                 start = self.row * length
                 for part in (slice(start, start + length), slice(self.row, None, self.size)):
-                    yield replace(leaf, array=leaf.array[(slice(None),) * axis + (part,)])
+                    yield replace(leaf, data=leaf.array[(slice(None),) * axis + (part,)])
 
 
 def _measure(divergence: _Divergence, visit: Visit, step: Step) -> None:

@@ -1,14 +1,14 @@
 """Describes the accelerator that a value may have come from.
 
-Once a process has started one, any value may have been computed there and moved back, so the
-accelerator belongs to the environment of every later assertion.
+A value may have been computed there and moved back, so an accelerator belongs to the environment
+of each assertion whose test or fixtures have used it.
 """
 
 import ctypes
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
@@ -25,7 +25,8 @@ from pytest_numgold.environment.fields import (
     XLA_HOLDS_VALUE,
     Environment,
 )
-from pytest_numgold.runtime.start import GPU_VARIABLES, process_start
+from pytest_numgold.runtime import gpus
+from pytest_numgold.runtime.start import GPU_VARIABLES, MPS_VARIABLES, process_start
 from pytest_numgold.runtime.variables import cuda_started, started_xla_backends
 
 # NVIDIA's cards have TF32 from this major compute capability on.
@@ -37,31 +38,40 @@ _STEADY_XLA = re.compile(
 
 
 def accelerator_fields(devices: set[str]) -> Environment:
-    """Return the fields of each accelerator that has started.
+    """Return the fields of each accelerator that the running test has used.
 
     `devices` are the accelerators that hold the asserted arrays, if any do.
     """
     kinds = {device.partition(":")[0] for device in devices}
+    used = gpus.used_gpus()
     fields: Environment = {}
     torch: Any = sys.modules.get("torch")
-    if cuda_started():
+    if gpus.CUDA in used or ("cuda" in kinds and cuda_started() and gpus.CUPY not in used):
         kinds.add("cuda")
         fields |= _cuda(torch, devices)
-    if hasattr(torch, "xpu") and torch.xpu.is_initialized():
+    if "xpu" in kinds or gpus.XPU in used:
         kinds.add("xpu")
         fields["xpu"] = _names(map(torch.xpu.get_device_name, range(torch.xpu.device_count())))
-    if platforms := set(started_xla_backends()) - {"cpu"}:
+    if "mps" in kinds or gpus.MPS in used:
+        kinds.add("mps")
+        fields |= _variables(MPS_VARIABLES)
+    platforms = set(started_xla_backends()) - {"cpu"}
+    if platforms and (gpus.JAX in used or not kinds.isdisjoint({"gpu", "tpu"})):
         kinds = (kinds - {"gpu"}) | platforms
         fields |= _jax(sys.modules["jax"], platforms, devices)
-    if "cupy" in sys.modules and (cupy_fields := _cupy(sys.modules["cupy"])):
+    is_cupys = "cupy" in sys.modules and "cuda" in kinds and not fields
+    if gpus.CUPY in used or is_cupys:
         kinds.add("cuda")
-        fields |= cupy_fields
+        fields |= _cupy(sys.modules["cupy"])
     if "cuda" in kinds:
-        fields |= {VARIABLE + name: process_start().variables[name] for name in GPU_VARIABLES}
-        fields |= _driver()
+        fields |= _variables(GPU_VARIABLES) | _driver()
     if kinds:
         fields["value_held_on"] = "accelerator" if devices else "cpu"
     return fields | {"device": "+".join(sorted(kinds)) or "cpu"}
+
+
+def _variables(names: Iterable[str]) -> Environment:
+    return {VARIABLE + name: process_start().variables[name] for name in names}
 
 
 def _cuda(torch: Any, devices: set[str]) -> Environment:
@@ -112,6 +122,8 @@ def _cuda_getters(torch: Any) -> dict[str, Callable[[], object]]:
         "cuda.blas_library": lambda: cuda.preferred_blas_library().name,
         "cuda.linalg_library": lambda: cuda.preferred_linalg_library().name,
         "torch.attention.order": lambda: torch._C._get_sdp_priority_order(),
+        "cudnn.depthwise_kernel": lambda: torch.backends.cudnn.depthwise_kernel,
+        "miopen.immediate": lambda: torch.backends.miopen.immediate,
         "cublas.workspace": lambda: cuda.cublas_workspace_size(),
         "cublaslt.workspace": lambda: cuda.cublaslt_workspace_size(),
         **{f"cuda.matmul.{name}": partial(getattr, cuda.matmul, name) for name in split_k},
@@ -160,12 +172,6 @@ def _jax(jax: Any, platforms: set[str], holders: set[str]) -> Environment:
 
 
 def _cupy(cupy: Any) -> Environment:
-    # Before the driver starts, this fails and starts nothing.
-    try:
-        if not cupy.cuda.driver.ctxGetCurrent():
-            return {}
-    except RuntimeError:
-        return {}
     runtime = cupy.cuda.runtime
     card = runtime.getDeviceProperties(runtime.getDevice())
     name = _card(card["name"].decode(), card["major"], card["minor"], card["multiProcessorCount"])

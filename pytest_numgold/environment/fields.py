@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import xxhash
 
 Environment = dict[str, str | int | bool]
+# TF32 is on for convolutions and recurrent layers by default, and on request for all products.
+Tf32 = Literal["convolutions", "products"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A field's name begins with one of these, where the rest is not ours to choose.

@@ -19,6 +19,7 @@ from pytest_numgold.environment.fields import (
     XLA_AUTOTUNES,
     XLA_HOLDS_VALUE,
     Environment,
+    Tf32,
     environment_id,
     remembered,
 )
@@ -32,7 +33,8 @@ _THREADS = ".threads"
 _STUBBORN_POOLS = (*fixed.NAMES, "numba", subprocesses.POOL_NAME)
 # These fields say most about a machine.
 _FIRST = ("device", "gpu", "cuda.version", "cpu", BLAS)
-_JAX_TF32 = ("default", "high", "tensorfloat32")
+JAX_TF32 = "jax_default_matmul_precision"
+_JAX_TF32_VALUES = ("default", "high", "tensorfloat32")
 # Others choose the ends of these fields' names, so those mean nothing to us.
 _FREELY_NAMED = (PROJECT, PACKAGE, LIBRARY, HELPERS)
 
@@ -160,17 +162,31 @@ def tf32_switches(environment: Environment) -> list[str]:
         and environment.get("$NVIDIA_TF32_OVERRIDE") != "0"
     )
     onednn = "xpu" in device or environment.get(CPU_HAS_TF32)
-    acts = {"cuda": gpu, "cudnn": gpu, "mkldnn": onednn}
+    by_torch = gpu and "cuda.version" in environment
+    acts = {
+        "cuda": by_torch,
+        "cudnn": by_torch and environment.get("cudnn.enabled", True),
+        "mkldnn": onednn,
+    }
     switches = [
         name.removesuffix(".fp32_precision")
         for name, value in environment.items()
         if value == "tf32" and acts.get(name.partition(".")[0])
     ]
-    if gpu and "jax.device" in environment and environment.get("jax.matmul_precision") in _JAX_TF32:
-        switches.append("jax_default_matmul_precision")
+    by_jax = gpu and "jax.device" in environment
+    if by_jax and environment.get("jax.matmul_precision") in _JAX_TF32_VALUES:
+        switches.append(JAX_TF32)
     if environment.get(CUPY_TF32):
         switches.append("CUPY_TF32")
     return switches
+
+
+def tf32_extent(environment: Environment) -> Tf32 | None:
+    """Return what computes in TF32 here, of the work whose noise a calibration measures."""
+    switches = [x for x in tf32_switches(environment) if x != "CUPY_TF32"]
+    if any("matmul" in switch for switch in switches):
+        return "products"
+    return "convolutions" if switches else None
 
 
 def completed(environment: Environment, seen: Iterable[Environment]) -> Environment:

@@ -13,7 +13,7 @@ from pytest_numgold.environment.fields import Environment
 Getters = dict[str, Callable[[], Any]]
 
 _FLAGS = {
-    "mkldnn": ["enabled"],
+    "mkldnn": ["enabled", "deterministic"],
     "cudnn": ["enabled", "deterministic", "benchmark"],
     "cuda.matmul": [
         "allow_fp16_reduced_precision_reduction",
@@ -32,6 +32,7 @@ _SETTINGS = {
     "torch._dynamo.config": {"torch.compile.disable": "disable"},
     "jax": {
         "jax.disable_jit": "config.jax_disable_jit",
+        "jax.enable_x64": "config.jax_enable_x64",
         "jax.matmul_precision": "config.jax_default_matmul_precision",
         "jax.threefry_partitionable": "config.jax_threefry_partitionable",
     },

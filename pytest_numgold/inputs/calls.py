@@ -22,8 +22,9 @@ from pytest_numgold.inputs.guards import Guard
 from pytest_numgold.inputs.slots import Changes, Slots, replace_slots, slots_of
 from pytest_numgold.moved import Obstacle
 from pytest_numgold.noise.probes import Probe, Trial, setup_of
+from pytest_numgold.runtime.gpus import gpu_started
 from pytest_numgold.runtime.operators import uncompiled
-from pytest_numgold.runtime.variables import gpu_started, started_xla_backends
+from pytest_numgold.runtime.variables import started_xla_backends
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.encoding import digest
 from pytest_numgold.values.libraries import arrays_in, is_tensor
@@ -168,7 +169,7 @@ def _read(values: dict[str, Any], outcome: Outcome) -> None:
     for name, value in values.items():
         reading = read_internals(value) if type(value) is str else read_passively(value)
         for path, leaf in reading.leaves.items():
-            size += leaf.array.nbytes
+            size += leaf.nbytes
             if size > _LARGEST_RESULT:
                 outcome.obstacle = Obstacle.TOO_SLOW
                 return

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pytest_numgold.runtime.gpus import gpu_started
 from pytest_numgold.runtime.imports import is_inquiry
-from pytest_numgold.runtime.variables import gpu_started
 
 if sys.platform != "win32":
     import resource

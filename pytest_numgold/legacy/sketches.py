@@ -23,14 +23,14 @@ def sketch_as(version: int, leaf: Leaf) -> Leaf | None:
         numbers, pattern = _sketch_2(leaf)
     else:
         return None
-    return dataclasses.replace(leaf, array=numbers, sketch_of=Outline(leaf.shape, pattern))
+    return dataclasses.replace(leaf, data=numbers, sketch_of=Outline(leaf.shape, pattern))
 
 
 def _sketch_1(leaf: Leaf) -> Array:
     """Return the minimum, maximum and a signed sum of each of 256 runs."""
     limits = float_format(leaf.dtype)
     rows = []
-    all_signs = np.where(scrambled(leaf.array.size // 256 + 1) >> np.uint64(63), 1, -1)
+    all_signs = np.where(scrambled(leaf.size // 256 + 1) >> np.uint64(63), 1, -1)
     for run in np.array_split(leaf.array.ravel(), 256):
         run = run.astype(arithmetic_dtype(leaf.dtype))
         signs = all_signs[: len(run)]
@@ -53,7 +53,7 @@ def _sketch_2(leaf: Leaf) -> tuple[Array, str]:
 
 def _sums_2(leaf: Leaf) -> tuple[Array, str]:
     """Return weighted sums over runs and columns, and a digest of the places that they omit."""
-    size = leaf.array.size
+    size = leaf.size
     width = leaf.shape[-1]
     limits = float_format(leaf.dtype)
     assert limits is not None

@@ -144,7 +144,7 @@ class Walk3(NestWalk):
         globs = self._globs(text)
         self.ignored += [f"{path}[{glob!r}]" for glob in dict.fromkeys(globs + self._wildcards)]
         leaves = text.leaves(globs)
-        if globs and not leaves[LINES].array.size:
+        if globs and not leaves[LINES].size:
             raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
         self.ignoring.added.update((path + WORDS, path + LINES))
         for inner, leaf in leaves.items():

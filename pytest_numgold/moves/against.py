@@ -183,7 +183,7 @@ class BaseCheck:
         verdict = baseline.excuse(
             golden,
             old_golden,
-            may_vary=value.may_vary or bool(theirs and theirs.may_vary),
+            may_vary=bool(self._reported) and (value.may_vary or bool(theirs and theirs.may_vary)),
             is_computed=theirs is not None,
             is_expected=is_expected,
         )
@@ -223,7 +223,8 @@ class BaseCheck:
         run.checks = [check if each is before else each for each in run.checks]
         if check.method != "tolerance":
             run.tolerance_notices.pop(capture.name, None)
-        if check.passed or not (answer.verdict is BaseVerdict.SAME or answer.value):
+        agrees = answer.verdict in (BaseVerdict.SAME, BaseVerdict.WITHIN_VARIATION)
+        if check.passed or not (agrees or answer.value):
             return None
         return Mismatch(
             failure_text(check), capture.line, None if before.passed else headline(before)
@@ -247,6 +248,10 @@ def _answer_of(move: Move, *, is_accepted: bool) -> _Answer:
     formats = {value.asserted.capture.entry.format for value in (old, new) if value.asserted}
     if len(formats) > 1 and old.digests.keys() != new.digests.keys():
         return _Answer(BaseVerdict.CANT_RUN, problem=wording.OTHER_FORMAT)
+    if move.kind is Kind.VARIES and not move.is_random:
+        return _Answer(BaseVerdict.WITHIN_VARIATION)
+    if move.kind is not Kind.MOVED and new.may_vary:
+        return _Answer(BaseVerdict.VARIES)
     if move.kind is not Kind.MOVED:
         return _Answer(BaseVerdict.UNREPEATABLE, old)
     if move.judgement and move.judgement.verdict is Verdict.ROUNDING:

@@ -161,8 +161,12 @@ class Explainer:
         elif move.kind is Kind.ONE_SIDED:
             text = problem or wording.not_computed_text(label, move.old.details)
             self._explain_without_edit(move.id, value, Cause.UNKNOWN, text)
-        elif move.varies_here:
+        elif move.varies_here and self._fails_for_variation(move, value):
             self._collector.add(move.id, Cause.VARIATION, wording.VARIATION)
+        elif move.kind is Kind.VARIES and not move.is_random:
+            cause = Cause.UNKNOWN if problem else Cause.ENVIRONMENT
+            text = problem or wording.within_variation_text(label)
+            self._explain_without_edit(move.id, value, cause, text)
         elif move.kind is Kind.VARIES:
             self._explain_without_edit(
                 move.id, value, Cause.UNKNOWN, wording.base_varies_text(label)
@@ -177,6 +181,17 @@ class Explainer:
                 self._collector.note(
                     wording.beyond_at_base_text(name, self._runs.tests[test].test, label)
                 )
+
+    def _fails_for_variation(self, move: Move, value: Value) -> bool:
+        """Tell whether its variation may be why a value fails, since that isn't always so."""
+        if move.is_random:
+            return True
+        if move.kind is Kind.MOVED:
+            return False
+        passes, is_tolerated = self._against_golden(move.id.test, value)
+        if is_tolerated:
+            return not (passes and value.may_vary)
+        return not all(variation.is_by_order for variation in move.variations.values())
 
     def _explain_disagreement(self, test: int) -> None:
         number = self._runs.tests[test].disagreement
@@ -218,6 +233,8 @@ class Explainer:
             return
         if cause is Cause.ENVIRONMENT and check:
             evidence += wording.drift_text(check.drift)
+            if check.gpu_draws:
+                evidence += f". {wording.gpu_draws_text(check.gpu_draws)}"
         self._collector.add(value_id, cause, evidence)
 
     def _passing_width(self, value_id: ValueId, value: Value) -> int | None:

@@ -23,7 +23,7 @@ from pytest_numgold.noise.verdict import worst
 from pytest_numgold.report import words
 from pytest_numgold.report.review import early_lines
 from pytest_numgold.rerun.runs import OutOfTimeError, Request, Run, Runs
-from pytest_numgold.rerun.versions import WORKING_TREE, Base, Commit
+from pytest_numgold.rerun.versions import WORKING_TREE, Base, Commit, Report
 from pytest_numgold.versions.interpreter import Interpreter
 
 # A value that is drawn at random may repeat by chance. A coin then passes for a move only if so
@@ -41,7 +41,7 @@ _ERRATIC = (
 class Depth(IntEnum):
     """This says how far a comparison goes."""
 
-    BITS = auto()  # which values moved. Only the base runs again
+    BITS = auto()  # which values moved. The working tree runs again only to rule out a race
     VERDICTS = auto()  # and whether that is rounding
     CAUSES = auto()  # and which edits or lines did it
 
@@ -105,11 +105,16 @@ class _Comparison:
             # With no rerun of the working tree, nothing would show that a process is unfit.
             self.runs.escalate_fully(differing)
         while differing:
+            both = self.depth > Depth.BITS
             differing = self._look_closer(
-                [History(x, self.runs.session(x), first_looks[x]) for x in differing]
+                [
+                    History(x, self.runs.session(x), first_looks[x], reruns_both=both)
+                    for x in differing
+                ]
             )
             self._say_what_moved(doubtful=self._beside_variation())
         if self.depth is Depth.BITS:
+            self._rule_out_variation()
             return
         self._confirm(self._beside_variation())
         self._say_what_moved()
@@ -161,7 +166,7 @@ class _Comparison:
         self._repeat(histories)
         again = [history for history in histories if not history.has_repeated]
         if self.depth is Depth.BITS:
-            again = [history for history in again if self._moves_in(history)]
+            again = [x for x in again if not all(map(_is_settled, self._moves_in(x)))]
         self._repeat(again)
         unfit = [history for history in histories if history.needs_other_process]
         # The other tests of such a file may have repeated by chance.
@@ -183,16 +188,33 @@ class _Comparison:
         """Add a run of each version to the histories."""
         wanted = []
         for history in histories:
-            count = len(history.olds)
-            trial = Trial(Probe.REPEAT, count) if count else Trial()
-            wanted.append((history.olds, Request(self.base, history.test, trial)))
-            if self.depth > Depth.BITS:
-                wanted.append((history.news, Request(WORKING_TREE, history.test, trial)))
+            wanted.append((history.olds, Request(self.base, history.test, _next(history.olds))))
+            if history.reruns_both:
+                request = Request(WORKING_TREE, history.test, _next(history.news))
+                wanted.append((history.news, request))
             elif not history.news:
                 history.news.append(history.session)
         results = self.runs.run(request for _, request in wanted)
         for runs, request in wanted:
             runs.append(results[request])
+
+    def _rule_out_variation(self) -> None:
+        """Run the working tree too, before its code is blamed for what a race may have done."""
+        if isinstance(self.base, Report):
+            return
+        slight = [x for x in self._moved() if x.could_be_variation]
+        histories = [self.found.histories[test] for test in sorted({x.id.test for x in slight})]
+        reruns = self.runs.run(Request(WORKING_TREE, history.test) for history in histories)
+        for history, rerun in zip(histories, reruns.values(), strict=True):
+            if rerun.values.keys() >= history.session.values.keys():
+                history.news, history.reruns_both = [rerun], True
+                self._moves[history.test] = self._moves_in(history)
+        suspects = {history.test for history in histories if self._may_race(history)}
+        self._confirm(move for move in self._seeming() if move.id.test in suspects)
+
+    def _may_race(self, history: History) -> bool:
+        may_vary = any(value.may_vary for value in history.session.values.values())
+        return may_vary or history.has_varied or self.runs.tests[history.test].has_gpu
 
     def _moves_in(self, history: History) -> list[Move]:
         return [move for move in history.moves() if self.only is None or move.id in self.only]
@@ -271,3 +293,12 @@ class _Comparison:
             self._confirm(search.run(moved))
             self._judge()
         search.blame_variation([x for x in self._seeming() if x.kind is Kind.STOPPED_REPEATING])
+
+
+def _next(runs: Sequence[Run]) -> Trial:
+    return Trial(Probe.REPEAT, len(runs)) if runs else Trial()
+
+
+def _is_settled(move: Move) -> bool:
+    """Tell a value that agrees with the base within its variation, as more runs would confirm."""
+    return move.kind is Kind.VARIES and not move.is_random

@@ -13,6 +13,7 @@ from pytest_numgold.capture.parts import incidental_parts, unpaired
 from pytest_numgold.capture.value import Masks, Value, ValueId
 from pytest_numgold.moved import Example, Judgement
 from pytest_numgold.noise.gaps import are_near, example_of, format_of
+from pytest_numgold.noise.variation import Variation, measure_variation
 from pytest_numgold.rerun.protocol import Status
 from pytest_numgold.rerun.runs import Run
 from pytest_numgold.values.dtypes import Array
@@ -27,8 +28,8 @@ _LEAST_STEADY_SHARE = 0.01
 class Kind(Enum):
     """This says how a value differs between the versions."""
 
-    MOVED = auto()  # in a part that repeats on both
-    VARIES = auto()  # in no part that repeats
+    MOVED = auto()  # in a part that repeats on both, or by more than a part varies
+    VARIES = auto()  # in no such part
     STOPPED_REPEATING = auto()  # the same, but on the base it does, as after the loss of a seed
     ONE_SIDED = auto()  # only one of them computes it
     ECHO = auto()  # it is an earlier value's move again, as in a variable that holds a result
@@ -47,6 +48,9 @@ class Move:
     varies_at_base: bool = False
     judgement: Judgement | None = None
     masks: Masks = field(default_factory=dict)  # the elements that vary, in its other parts
+    # These are the parts that vary only slightly. Those that moved by no more are left out.
+    variations: Mapping[str, Variation] = field(default_factory=dict)
+    is_random: bool = False  # some part varies by too much to be compared
 
     @property
     def is_unsteady(self) -> bool:
@@ -75,7 +79,8 @@ class Move:
     def compared(self) -> object:
         """Return a key that is equal for two moves if they compare the same elements."""
         masked = frozenset((path, int(mask.sum())) for path, mask in self.masks.items())
-        return self.id, self.kind, self.left_out, masked
+        spreads = frozenset((path, x.rms) for path, x in self.variations.items())
+        return self.id, self.kind, self.left_out, masked, spreads
 
     @cached_property
     def digests(self) -> frozenset[tuple[str | None, str | None]]:
@@ -109,7 +114,19 @@ class Move:
         one, other = self.value_in(first), self.value_in(second)
         if one is None or other is None:
             return None
-        return not one.differing_parts(other)
+        differing = one.differing_parts(other)
+        return all(_is_covered(x, self.variations.get(x), one, other) for x in differing)
+
+    @property
+    def could_be_variation(self) -> bool:
+        """Tell whether it is known to vary, or has moved no more than a rare race might do."""
+        old, new = self.value_in(self.old), self.value_in(self.new)
+        if not (old and new and self.kind is Kind.MOVED):
+            return False
+        if self.variations or old.may_vary or new.may_vary:
+            return True
+        pairs = ((old.array(x, old), new.array(x, old)) for x in old.differing_parts(new))
+        return all((found := measure_variation(x)) and found.is_by_order for x in pairs)
 
 
 @dataclass
@@ -123,6 +140,7 @@ class History:
     olds: list[Run] = field(default_factory=list)
     # A review can do without the session's own run, where no rerun computes what that did.
     trusts_session: bool = True
+    reruns_both: bool = True  # if not, the session's run stands for the working tree's
 
     @property
     def has_repeated(self) -> bool:
@@ -192,19 +210,61 @@ class History:
         name, news = value_id.name, self.news
         if self.trusts_session and name in self.session.values:
             news = [*news, self.session]
-        here, at_base = _unsteady_parts(name, news), _unsteady_parts(name, self.olds)
+        here, at_base = _unsteady_parts(name, news), _unsteady_parts(name, self._olds_for(name))
         old, new = self.olds[0], self.news[0]
-        masks = self._varying_elements(name, here | at_base)
-        left_out = (here | at_base) - masks.keys()
+        variations = self._variations(name, here | at_base)
+        random = (here | at_base) - variations.keys()
+        masks = self._varying_elements(name, random)
+        left_out = random - masks.keys()
+        for path, variation in variations.items():
+            if _is_covered(path, variation, old.values[name], new.values[name]):
+                left_out.add(path)
         parts = _watched_parts(name, new), _watched_parts(name, old)
         left_out |= incidental_parts(*parts, is_attribute=names.is_global(name))
         move = Move(value_id, Kind.MOVED, old, new, frozenset(left_out), bool(here), bool(at_base))
-        move = replace(move, masks=masks)
+        move = replace(move, masks=masks, variations=variations, is_random=bool(random))
         if move.is_same_in(new, old) is False:
             return move
         if here and name != names.OUTCOME and self._has_stopped_repeating(name):
             return replace(move, kind=Kind.STOPPED_REPEATING)
         return replace(move, kind=Kind.VARIES) if move.is_unsteady else None
+
+    def _variations(self, name: str, paths: Iterable[str]) -> dict[str, Variation]:
+        """Measure those of the parts that vary so little that they can still be compared."""
+        like = self.olds[0].values.get(name)
+        if like is None or name == names.OUTCOME:
+            return {}
+
+        def measured(path: str, news: Sequence[Run]) -> Variation | None:
+            def arrays(runs: Sequence[Run]) -> Iterator[Array | None]:
+                return (run.values.get(name, Value({})).array(path, like) for run in runs)
+
+            return measure_variation(arrays(self._olds_for(name)), arrays(news))
+
+        own = self.session.values.get(name)
+        # Of a review's values, the session keeps only digests.
+        news = [*self.news, self.session] if own and own.asserted else self.news
+        may_vary = self._may_vary(name)
+        in_reruns = _unsteady_parts(name, self.olds) | _unsteady_parts(name, self.news)
+        variations = {}
+        for path in paths:
+            found = measured(path, news)
+            if not (found and (may_vary or found.may_be_rounding)):
+                continue
+            if not (may_vary or path in in_reruns):
+                # Only the session differs, which may be due to its process. The reruns must agree.
+                found = measured(path, self.news)
+            assert found is not None
+            variations[path] = found
+        return variations
+
+    def _may_vary(self, name: str) -> bool:
+        return any(x.values.get(name, Value({})).may_vary for x in (self.session, self.olds[0]))
+
+    def _olds_for(self, name: str) -> list[Run]:
+        """Return the base's runs. The first look may have other bits for its kind of process."""
+        counts = self._may_vary(name) and name in self.first_look.values
+        return [*self.olds, self.first_look] if counts else self.olds
 
     def _varying_elements(self, name: str, paths: Iterable[str]) -> Masks:
         """Return the elements that vary, of the watched arrays in which the others repeat."""
@@ -234,6 +294,14 @@ class History:
             return False
         news = (run.values.get(name) for run in self.news)
         return not all(new and are_near(arrays, new.arrays(old)) for new in news)
+
+
+def _is_covered(path: str, variation: Variation | None, first: Value, second: Value) -> bool:
+    """Tell whether a part differs between two values by no more than it varies."""
+    if variation is None:
+        return False
+    one, other = first.array(path, first), second.array(path, first)
+    return one is not None and other is not None and variation.covers(one, other)
 
 
 def _may_repeat_by_chance(arrays: Iterable[Array]) -> bool:

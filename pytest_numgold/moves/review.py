@@ -197,11 +197,13 @@ class Reviewer:
         if judgement:
             collector.add_judged(move.id, cause, judgement, base=review.base, is_reviewed=True)
             review.verdicts[judgement.verdict] = review.verdicts.get(judgement.verdict, 0) + 1
-            review.partly_unrepeatable += move.kind is Kind.MOVED and move.is_unsteady
+            review.partly_unrepeatable += move.kind is Kind.MOVED and move.is_random
         elif move.kind is Kind.ECHO or move.id.name == OUTCOME:
             return
         elif move.kind is Kind.ONE_SIDED:
             review.on_one_side += not move.old.has_stopped(history.session)
+        elif not move.is_random:
+            review.within_variation += 1
         elif all((value := move.value_in(run)) and value.digests for run in (move.old, move.new)):
             review.same += 1
             review.partly_unrepeatable += 1

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_numgold.compare.arrays import ulp
-from pytest_numgold.noise.gaps import rms
+from pytest_numgold.noise.backends import Numbers, largest, library_of, mean, on_host, rms
 from pytest_numgold.noise.measure import Errors, Noise
 from pytest_numgold.noise.running import Trends
 from pytest_numgold.values.dtypes import EPS32, Array, FloatFormat
@@ -59,8 +58,8 @@ class Assessment(NamedTuple):
 
     fault: Fault | None
     ratio: float  # of the two root mean square errors
-    scores: Array  # each element's error over the deviation that is usual there
-    allowed: Array  # the error that each element may have
+    scores: Numbers  # each element's error over the deviation that is usual there
+    allowed: Numbers  # the error that each element may have
     factor: float  # the array is about 1 + this times the exact one
     is_factor: bool = False  # the error is nothing else
     is_close: bool = False  # it passes, but more runs might show that it shouldn't
@@ -69,8 +68,8 @@ class Assessment(NamedTuple):
 class Reference(NamedTuple):
     """This is what the reference gave for one flat array."""
 
-    exact: Array
-    plain: Array
+    exact: Numbers
+    plain: Numbers
     limits: FloatFormat
     trends: Trends
     shape: tuple[int, ...]
@@ -80,58 +79,58 @@ class Reference(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def ratio_within_rounding(actual: Array, reference: Reference) -> float | None:
+def ratio_within_rounding(actual: Numbers, reference: Reference) -> float | None:
     """Return the ratio of the errors if an array would pass whatever the noise is, or else None.
 
     Most kernels round only once or twice, and this spares them the runs that measure the noise.
     """
-    sizes, errors = np.abs(reference.exact), actual - reference.exact
+    sizes, errors = abs(reference.exact), actual - reference.exact
     rounding = _rounding(sizes, reference.limits)
     order = _order_term(reference, sizes, None)
     floor = rounding + order
-    scores = np.abs(errors) / floor
-    if not (_largest(scores) <= _bound(1, MOST_RUNS) and rms(scores) <= _OVERALL):
+    scores = abs(errors) / floor
+    if not (largest(scores) <= _bound(1, MOST_RUNS) and rms(scores) <= _OVERALL):
         return None
     by_chance = reference.trends.by_chance(floor) * math.sqrt(_repeats(sizes))
     margin = _CLOSE * _bound(1, MOST_RUNS) * by_chance + reference.trends.at_most(order)
-    usual = max(rms(np.abs(reference.plain - reference.exact)), rms(rounding))
-    if (np.abs(reference.trends.of(errors)) > margin).any() or not usual < _CLEAR_OF_NOISE * rms(
+    usual = max(rms(abs(reference.plain - reference.exact)), rms(rounding))
+    if (abs(reference.trends.of(errors)) > margin).any() or not usual < _CLEAR_OF_NOISE * rms(
         sizes
     ):
         return None
-    return rms(np.abs(errors)) / usual
+    return rms(abs(errors)) / usual
 
 
 @np.errstate(all="ignore")
-def assess(actual: Array, reference: Reference, noise: Noise, rounded: Array) -> Assessment:
+def assess(actual: Numbers, reference: Reference, noise: Noise, rounded: Numbers) -> Assessment:
     """Judge an array. `rounded` is the exact result in its dtype, which may overflow."""
     exact, plain = reference.exact, reference.plain
     assert noise.errors is not None
-    is_finite = np.isfinite(rounded)
+    xp = library_of(exact)
+    is_finite = xp.isfinite(rounded)
     errors, own = actual - exact, plain - exact
-    if not (is_finite.all() and np.isfinite(actual).all() and np.isfinite(plain).all()):
-        are_alike = (actual == rounded) | (np.isnan(actual) & np.isnan(rounded))
-        is_wrong = np.where(is_finite, ~np.isfinite(actual), ~are_alike)
+    if not (is_finite.all() and xp.isfinite(actual).all() and xp.isfinite(plain).all()):
+        are_alike = (actual == rounded) | (xp.isnan(actual) & xp.isnan(rounded))
+        is_wrong = xp.where(is_finite, ~xp.isfinite(actual), ~are_alike)
         if is_wrong.any():
-            scores = np.where(is_wrong, math.inf, 0.0)
-            return Assessment(
-                Fault.NOT_FINITE, math.inf, scores, np.full(scores.shape, math.inf), 0
-            )
-        exact, errors = (np.where(is_finite, x, 0) for x in (exact, errors))
-        own = np.where(is_finite & np.isfinite(own), own, 0)
+            infinite = xp.full_like(exact, math.inf)
+            scores = xp.where(is_wrong, infinite, 0)
+            return Assessment(Fault.NOT_FINITE, math.inf, scores, infinite, 0)
+        exact, errors = (xp.where(is_finite, x, 0) for x in (exact, errors))
+        own = xp.where(is_finite & xp.isfinite(own), own, 0)
     limits = _Limits(reference._replace(exact=exact), noise.errors, own)
     runs = noise.errors.runs
     fault = limits.fault(errors, runs)
-    usual = max(rms(np.abs(own)), rms(noise.errors.deviation), limits.least)
-    total = float(np.abs(exact).sum())
+    usual = max(rms(abs(own)), rms(noise.errors.deviation), limits.least)
+    total = float(abs(exact).sum())
     factor = float(reference.trends.of(errors)[0]) / total if total else 0.0
-    is_factor = bool(fault and exact.size > 1 and not limits.fault(errors - factor * exact, runs))
-    if not fault and noise.rms and usual >= rms(np.abs(exact)):
+    is_factor = bool(fault and len(exact) > 1 and not limits.fault(errors - factor * exact, runs))
+    if not fault and noise.rms and usual >= rms(abs(exact)):
         fault = Fault.SATURATED
     return Assessment(
         fault=fault,
-        ratio=rms(np.abs(errors)) / usual if usual else 0.0,
-        scores=np.abs(errors) / limits.pooled,
+        ratio=rms(abs(errors)) / usual if usual else 0.0,
+        scores=abs(errors) / limits.pooled,
         allowed=limits.allowed(runs),
         factor=factor,
         is_factor=is_factor,
@@ -142,51 +141,51 @@ def assess(actual: Array, reference: Reference, noise: Noise, rounded: Array) ->
 class _Limits:
     """This holds how far a right array may be off, given the errors of the plain reference."""
 
-    def __init__(self, reference: Reference, errors: Errors, own: Array) -> None:
+    def __init__(self, reference: Reference, errors: Errors, own: Numbers) -> None:
         self._errors = errors
-        sizes, trends = np.abs(reference.exact), reference.trends
+        self._xp = xp = library_of(own)
+        sizes, trends = abs(reference.exact), reference.trends
         rounding = _rounding(sizes, reference.limits)
         order = _order_term(reference, sizes, errors.deviation)
         floor = rounding + order
         self.least = rms(rounding)
-        self.deviation = np.maximum(errors.deviation, floor)
-        self.pooled = np.maximum(_pooled(errors.deviation, sizes, reference.shape), floor)
+        self.deviation = xp.maximum(errors.deviation, floor)
+        self.pooled = xp.maximum(_pooled(errors.deviation, sizes, reference.shape), floor)
         self._trends = trends
         self._scatter = np.maximum(
             errors.scatter, trends.by_chance(floor) * math.sqrt(_repeats(sizes))
         )
         if not errors.variation:  # as where no input is a float, so that all runs were one
             self.deviation = self.pooled
-            self._scatter = np.maximum(trends.by_chance(self.pooled), np.abs(errors.bias))
+            self._scatter = np.maximum(trends.by_chance(self.pooled), abs(errors.bias))
         self._leeway = _FOR_GRADIENTS if reference.is_gradient else 1
         # The order of a sum may err in one direction, and so may a constant in float32.
         self._drift = trends.at_most(order)
-        plain, own = trends.of(own), np.abs(own)
+        plain, own = trends.of(own), abs(own)
         self._trends_of_plain = np.minimum(plain, 0), np.maximum(plain, 0)
         self._overall = max(
             _OVERALL * (1 + _PER_VARIATION * errors.variation), _OVER_PLAIN * self._score(own)
         )
-        self._least_pooled = _OVER_PLAIN * _largest(own / self.pooled)
-        self._least_own = _OVER_PLAIN * _largest((own / self.deviation)[errors.has_erred])
+        self._least_pooled = _OVER_PLAIN * largest(own / self.pooled)
+        self._least_own = _OVER_PLAIN * largest((own / self.deviation)[errors.has_erred])
 
-    def allowed(self, runs: int) -> Array:
+    def allowed(self, runs: int) -> Numbers:
         """Return the largest error of each element, where so many runs have measured it."""
-        count = max(self.pooled.size, 1)
+        count = max(len(self.pooled), 1)
         # One more deviation allows for tails that are heavier than normal ones.
         pooled = max(_bound(count, runs * count) + 1, self._least_pooled)
         allowed = pooled * self.pooled
         own = max(_bound(count, runs) + 1, self._least_own) * self.deviation
         # An element that some run gave exactly was clamped there, so its own noise says little.
-        np.minimum(allowed, own, out=allowed, where=self._errors.has_erred)
-        return np.asarray(self._leeway * allowed)
+        return self._leeway * self._xp.where(self._errors.has_erred & (own < allowed), own, allowed)
 
-    def _score(self, sizes: Array) -> float:
+    def _score(self, sizes: Numbers) -> float:
         """Return the root mean square of errors over their deviations, with rare ones clipped."""
-        return rms(np.minimum(sizes / self.deviation, _CLIPPED))
+        return rms((sizes / self.deviation).clip(max=_CLIPPED))
 
-    def fault(self, errors: Array, runs: int, share: float = 1) -> Fault | None:
+    def fault(self, errors: Numbers, runs: int, share: float = 1) -> Fault | None:
         """Return how errors pass a `share` of the limits for so many runs, if they do."""
-        sizes = np.abs(errors)
+        sizes = abs(errors)
         if self._score(sizes) > self._overall:
             return Fault.OVERALL
         if (sizes > self.allowed(runs)).any():
@@ -200,43 +199,51 @@ class _Limits:
         return Fault.TREND if ((trends < low) | (trends > high)).any() else None
 
 
-def _rounding(sizes: Array, limits: FloatFormat) -> Array:
+def _rounding(sizes: Numbers, limits: FloatFormat) -> Numbers:
     """Return the deviation of one rounding, which is uniform over a step."""
-    return np.asarray(ulp(sizes, limits.name) / math.sqrt(12))
+    normal = sizes.clip(min=limits.tiny)
+    fractions, _ = library_of(sizes).frexp(normal)
+    # This is each size with its fraction cut to a half, which is the next lower power of two.
+    return normal / (2 * fractions) * (limits.eps / math.sqrt(12))
 
 
-def _order_term(reference: Reference, sizes: Array, deviation: Array | None) -> Array:
+def _order_term(reference: Reference, sizes: Numbers, deviation: Numbers | None) -> Numbers:
     """Return the error that another order of summation in float32 may add to each element."""
     factor = min(math.sqrt(reference.longest_sum), _MOST_ORDER)
     term = sizes * (max(factor, _LEAST_ORDER) * EPS32 / 5)
     if deviation is not None and not (reference.has_narrow_inputs or reference.limits.is_narrow):
-        term = np.maximum(term, max(factor / _IN_PAIRS, _LEAST_ORDER) * deviation)
+        term = library_of(term).maximum(term, max(factor / _IN_PAIRS, _LEAST_ORDER) * deviation)
     # A small element may be a sum of terms of the usual size. The median is no large element's.
-    sampled = term[:: term.size // _MOST_SAMPLED + 1]
-    return np.asarray(np.maximum(term, np.median(sampled[sampled > 0]) if sampled.any() else 0.0))
+    sampled = _sample_of(term)
+    return term.clip(min=float(np.median(sampled[sampled > 0])) if sampled.any() else 0.0)
 
 
-def _repeats(sizes: Array) -> float:
+def _sample_of(array: Numbers) -> Array:
+    return on_host(array[:: len(array) // _MOST_SAMPLED + 1])
+
+
+def _repeats(sizes: Numbers) -> float:
     """Return how many elements share a value, and so its error, as in a function of 16 bits."""
-    sampled = sizes[:: sizes.size // _MOST_SAMPLED + 1]
+    sampled = _sample_of(sizes)
     counts = np.unique(sampled[sampled > 0], return_counts=True)[1]
     pairs = sampled.size * (sampled.size - 1)
-    return 1 + (sizes.size - 1) * float(counts @ (counts - 1)) / pairs if pairs else 1.0
+    return 1 + (len(sizes) - 1) * float(counts @ (counts - 1)) / pairs if pairs else 1.0
 
 
-def _pooled(deviation: Array, sizes: Array, shape: tuple[int, ...]) -> Array:
+def _pooled(deviation: Numbers, sizes: Numbers, shape: tuple[int, ...]) -> Numbers:
     """Return each deviation, or that of its row, its column or its size if that is larger.
 
     A few runs may show far too little of one element's noise, but not of so many.
     """
-    if not deviation.size:
+    if not len(deviation):
         return deviation
-    pooled = np.maximum(deviation, sizes * (deviation.mean() / (sizes.mean() or 1)))
+    xp = library_of(deviation)
+    pooled = xp.maximum(deviation, sizes * (mean(deviation) / (mean(sizes) or 1)))
     lengths = [length for length in shape if length > 1] or [1]
     rows, by_row = (x.reshape(-1, lengths[-1]) for x in (deviation, pooled))
-    np.maximum(by_row, rows.mean(1, keepdims=True), out=by_row)
-    np.maximum(by_row, rows.mean(0), out=by_row)
-    return np.asarray(pooled)
+    xp.maximum(by_row, rows.mean(1)[:, None], out=by_row)
+    xp.maximum(by_row, rows.mean(0), out=by_row)
+    return pooled
 
 
 def _bound(count: int, runs: int) -> float:
@@ -247,7 +254,3 @@ def _bound(count: int, runs: int) -> float:
     normal = NormalDist().inv_cdf(1 / (2 * count * _ODDS))
     freedom = max(runs - 1, 2)
     return math.sqrt(freedom * math.expm1(normal**2 * (freedom - 1.5) / (freedom - 1) ** 2))
-
-
-def _largest(scores: Array) -> float:
-    return float(scores.max(initial=0))

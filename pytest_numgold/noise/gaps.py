@@ -9,7 +9,8 @@ import numpy as np
 from pytest_numgold.compare.diagnosis.causes import coarsest_fit
 from pytest_numgold.compare.rounding import looks_like_rounding
 from pytest_numgold.moved import Example
-from pytest_numgold.noise.measure import Scale, norm
+from pytest_numgold.noise.backends import rms
+from pytest_numgold.noise.measure import Scale
 from pytest_numgold.values.dtypes import Array, FloatFormat, dtype_name, float_format
 
 # These are the arrays of one value in one run, by their paths.
@@ -101,10 +102,6 @@ def gaps_between(first: Array, second: Array) -> Array:
     """Return how far each pair of elements is apart. That is infinite if only one is finite."""
     are_same = (first == second) | (np.isnan(first) & np.isnan(second))
     return np.where(are_same, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf))
-
-
-def rms(sizes: Array) -> float:
-    return norm(sizes) / math.sqrt(sizes.size or 1)
 
 
 def relative_move(old: Array, new: Array) -> float:

@@ -13,7 +13,8 @@ from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.shifts import SHIFT
 from pytest_numgold.compare.tolerance import default_tolerance
 from pytest_numgold.moved import Unreached
-from pytest_numgold.noise.probes import SAMPLES, Probe
+from pytest_numgold.noise.backends import norm
+from pytest_numgold.noise.probes import PRECISIONS, SAMPLES, Probe
 from pytest_numgold.values.dtypes import Array, FloatFormat, arithmetic_dtype
 from pytest_numgold.values.leaf import Source
 
@@ -23,7 +24,7 @@ Probed = Mapping[Probe, Sequence[Source]]
 # Real noise is at most so many times what was measured. The largest of many errors varies little
 # between environments, but for a single normal error 12 times is passed once in 200.
 _MARGIN_FOR_MANY = 4
-_MARGIN_FOR_ONE = 12
+MARGIN_FOR_ONE = 12
 # An element that is tightened on its own has only its own few samples, so it keeps more margin.
 MARGIN_BY_ELEMENT = 16
 # Errors that correlate so well are one error, amplified, as in a Kalman filter.
@@ -39,7 +40,7 @@ _CANCELLED = 1e-5
 class Method(Enum):
     """This says what a noise was measured by."""
 
-    FLOAT64 = auto()  # the error against a run in float64
+    FLOAT64 = auto()  # the error against a run in another precision, most often float64
     PROBES = auto()
     SAMPLES = auto()  # the probes, and many more runs of a chaotic result
     NONE = auto()  # no probe gave the array, so nothing is known
@@ -120,7 +121,7 @@ class Noise:
     @property
     def margin(self) -> float:
         """Return how many times the measured noise another machine may differ by."""
-        return max(_MARGIN_FOR_MANY, _MARGIN_FOR_ONE / float(self.samples**0.25))
+        return max(_MARGIN_FOR_MANY, MARGIN_FOR_ONE / float(self.samples**0.25))
 
     @property
     def has_cancelled(self) -> bool:
@@ -246,7 +247,7 @@ def _runs(plain: Source, probed: Probed, serial: Source | None) -> _Runs[Source]
         random=of(Probe.RANDOM),
         nearest=of(Probe.PLAIN, Probe.REPEAT),
         samples=of(*SAMPLES),
-        float64=of(Probe.FLOAT64)[:1],
+        float64=of(Probe.FLOAT64, *PRECISIONS)[:1],
         has_one_direction=not (of(Probe.DOWN) and of(Probe.UP)),
     )
 
@@ -388,11 +389,3 @@ def _are_in_step(products: Array) -> bool:
     if lesser * _DWARFED**2 < greater:
         return False
     return bool(mixed**2 > _IN_STEP**2 * of_sum * of_difference)
-
-
-def norm(sizes: Array) -> float:
-    """Return the Euclidean norm of some sizes, also where their squares would overflow."""
-    largest = float(sizes.max(initial=0))
-    if not 0 < largest < math.inf:
-        return largest
-    return largest * math.sqrt(np.sum((sizes / largest) ** 2))

@@ -18,6 +18,7 @@ from pytest_numgold.runtime.rounding import (
     can_direct_rounding,
     portable_variables,
 )
+from pytest_numgold.runtime.tf32 import JaxTf32, TorchTf32
 from pytest_numgold.values.dtypes import float_format
 
 Instrument = AbstractContextManager[Any]
@@ -29,6 +30,10 @@ class Probe(Enum):
     RANDOM = "random"  # each torch operator in a wider type, rounded at random
     FLOAT64 = "float64"  # each operator of torch and JAX in float64
     PORTABLE = "portable"  # on the oldest instruction set
+    TF32 = "TF32"  # the factors of all convolutions and products in 10 bits
+    TF32_CONVOLUTIONS = "TF32 in convolutions"  # as torch has it on a GPU by default
+    WITHOUT_TF32 = "without TF32"  # for JAX on a GPU, which no other probe reaches
+    DETERMINISTIC = "deterministic"  # under --golden-deterministic
     PLAIN = "plain"  # as the test ran, at its own width
     REPEAT = "repeat"  # the same, in another process
     DOWN = "down"  # every operation rounded down
@@ -39,6 +44,7 @@ class Probe(Enum):
 
 DIRECTED = (Probe.DOWN, Probe.UP)
 SAMPLES = (Probe.SAMPLE, Probe.OPERATOR_SAMPLE)
+PRECISIONS = (Probe.TF32, Probe.TF32_CONVOLUTIONS, Probe.WITHOUT_TF32)
 # No probe takes more seeds than this, so the samples begin after them.
 _FIRST_SAMPLE = 100
 
@@ -57,6 +63,7 @@ class Setup(NamedTuple):
     in_tests: tuple[Instrument, ...] = ()  # entered around each test
     in_process: tuple[Instrument, ...] = ()  # entered once, before the project is imported
     variables: Mapping[str, str] = {}
+    options: Mapping[str, object] = {}  # of pytest
     is_serial: bool = True  # a rounding mode belongs to one thread
     is_inherited: bool = True  # by the Python processes that a test starts
     unreached: frozenset[Unreached] = frozenset()  # if the test uses them
@@ -71,6 +78,10 @@ def setup_of(trial: Trial, packages: Collection[str] = ()) -> Setup:
     probe, number, _ = trial
     if probe in (Probe.PLAIN, Probe.REPEAT):
         return Setup(is_serial=False, unreached=frozenset(Unreached))
+    if probe is Probe.DETERMINISTIC:
+        return Setup(options={"golden_deterministic": True}, is_serial=False)
+    if probe in PRECISIONS:
+        return _in_other_precision(probe)
     if probe is Probe.PORTABLE:
         unreached = frozenset({Unreached.PROGRAMS, Unreached.GPU, Unreached.IMPORTS})
         return Setup(variables=portable_variables(), unreached=unreached)
@@ -89,6 +100,14 @@ def setup_of(trial: Trial, packages: Collection[str] = ()) -> Setup:
         shaken = ShakenRounding(_FIRST_SAMPLE + number)
         return Setup(in_tests=(shaken,), unreached=_BEYOND_CPU | {Unreached.IMPORTS})
     return _directed(probe, number, packages)
+
+
+def _in_other_precision(probe: Probe) -> Setup:
+    if probe is Probe.WITHOUT_TF32:
+        return Setup(variables={"JAX_DEFAULT_MATMUL_PRECISION": "highest"}, is_serial=False)
+    in_torch = TorchTf32(in_products=probe is Probe.TF32)
+    in_jax = (JaxTf32(),) if probe is Probe.TF32 else ()
+    return Setup(in_tests=(in_torch,), in_process=in_jax, is_serial=False, is_inherited=False)
 
 
 def _directed(probe: Probe, number: int, packages: Collection[str]) -> Setup:

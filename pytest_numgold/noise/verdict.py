@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pytest_numgold.moved import Ground, Judgement, Unreached, Verdict
+from pytest_numgold.noise.backends import rms
 from pytest_numgold.noise.gaps import (
     Arrays,
     eps_of,
@@ -23,7 +24,6 @@ from pytest_numgold.noise.gaps import (
     has_form_of,
     moved_paths,
     relative_move,
-    rms,
     scale_of,
     size_of,
     size_ranges,

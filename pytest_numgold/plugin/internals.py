@@ -161,6 +161,11 @@ def fixtures_used(item: Any) -> list[str]:
     return list(getattr(getattr(item, "_request", None), "fixturenames", ()))
 
 
+def fixture_definitions(item: Any) -> list[object]:
+    """Return the definitions of the fixtures that a test has got so far."""
+    return list(getattr(getattr(item, "_request", None), "_fixture_defs", {}).values())
+
+
 def tear_down_fixtures(session: pytest.Session, but_for: pytest.Item | None = None) -> None:
     """Tear down all fixtures, except those that the test `but_for` shares."""
     session._setupstate.teardown_exact(but_for)

@@ -16,13 +16,15 @@ from pytest_numgold.check import current
 from pytest_numgold.check.context import Context, Role
 from pytest_numgold.check.current import Repeat, RunningTest
 from pytest_numgold.check.threads import MAILBOX_VARIABLE, Origin, ThreadWatcher, watching
+from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.collection import CollectedTests, key_of
 from pytest_numgold.plugin.markers import deterministic_seed, golden_options, require_keys_to_match
 from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
 from pytest_numgold.results import Check, TestRun
 from pytest_numgold.runtime.fixed import starting_at
-from pytest_numgold.runtime.variables import gpu_started, started_xla_backends, variables_set
+from pytest_numgold.runtime.gpus import GpuUse, as_running_test, gpu_started
+from pytest_numgold.runtime.variables import started_xla_backends, variables_set
 from pytest_numgold.runtime.working_tree import as_in_working_tree
 
 __tracebackhide__ = True
@@ -53,6 +55,7 @@ class Runner:
         self._attempt: Attempt | None = None
         self._setup_error: Exception | None = None
         self._environments: list[Environment] = []
+        self._gpus: dict[object, set[str]] = {}  # that each file and shared fixture has used
 
     def pytest_sessionstart(self) -> None:
         stack = ExitStack()
@@ -65,6 +68,16 @@ class Runner:
         """Clean up after a test whose teardown never came. Its width must not outlive pytest."""
         if self._attempt:
             self._attempt.cleanups.close()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, object, object]:
+        use = GpuUse()
+        report = yield
+        if isinstance(collector, pytest.File) and (used := use.used):
+            self._gpus[collector.path] = used
+        return report
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.threads.share_threads(before=set())
@@ -109,10 +122,16 @@ class Runner:
             marked=partial(golden_options, item),
             repeat=Repeat(repeats.values, item is repeats.item) if repeats else None,
         )
+        test.gpus.inherited = partial(self._gpus_before, item)
         self._attempt = Attempt(
             item, key_of(item, self.context.root), case.position, test, self.threads
         )
         self._attempt.begin(always_deterministic=self.settings.deterministic)
+
+    def _gpus_before(self, item: pytest.Item) -> set[str]:
+        """Return the GPUs that a test's module and its shared fixtures used as they were set up."""
+        owners = (item.path, *internals.fixture_definitions(item)) if self._gpus else ()
+        return {gpu for owner in owners for gpu in self._gpus.get(owner, ())}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -124,9 +143,14 @@ class Runner:
             return (yield)
         self._enter_wide_fixture(fixturedef.argname)
         threads = set(threading.enumerate())
+        use = GpuUse()
         try:
             return (yield)
         finally:
+            if used := use.used:
+                self._gpus[fixturedef] = used
+            else:
+                self._gpus.pop(fixturedef, None)
             self.threads.share_threads(before=threads)
             self.pytest_fixture_post_finalizer(fixturedef)
             # The last finalizer added runs first, just before the fixture's own teardown.
@@ -241,6 +265,7 @@ class Attempt:
         self.cleanups.callback(setattr, current, "running", current.running)
         self.cleanups.callback(self.threads.end_test, Origin(self.key, self.item.nodeid))
         current.running = self.test
+        self.cleanups.enter_context(as_running_test(self.test.gpus))
         self._seed = deterministic_seed(self.item, always_deterministic)
         option = self.item.config.option
         if self._seed is not None and getattr(option, "randomly_reset_seed", False):
@@ -352,7 +377,8 @@ class Attempt:
             has_torch="torch" in sys.modules,
             has_jax=bool(started_xla_backends()),
             accuracies=test.accuracies or (),
-            has_gpu=gpu_started() or any(x.environment["device"] != "cpu" for x in test.checks),
+            has_gpu=bool(test.gpus.used) or any(on_accelerator(x.environment) for x in test.checks),
+            has_started_gpu=gpu_started(),
             unresized_pools=self.unresized_pools,
             environment=self.environment,
             checks=test.checks if is_needed_whole else tuple(map(_slimmed, test.checks)),

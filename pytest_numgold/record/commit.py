@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
-from pytest_numgold.calibration.probed import Probed
+from pytest_numgold.calibration.probed import Probed, VariationCause
 from pytest_numgold.check.context import Context
 from pytest_numgold.check.decide import Update
 from pytest_numgold.compare.values import Comparison
@@ -147,6 +147,7 @@ class Commit:
                 case = CaseRuns(
                     runs=captures,
                     probes=probes.get(name, []),
+                    cause=self.probed.causes.get(runs[0].test, VariationCause()),
                     width_count=len(runs),
                     left_out=_left_out_widths(runs[0]),
                     is_first=runs[0].position == 0,

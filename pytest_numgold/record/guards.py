@@ -39,7 +39,7 @@ def distance(
 ) -> list[Difference]:
     """Compare a run with the reference, and return the arrays that have other bits."""
     comparison = Comparison(run.rules, defaults, mixed_dtypes=golden.case is not None)
-    return differences(staged, golden, comparison)
+    return differences(staged, golden.for_environment(run.environment), comparison)
 
 
 def _advice(settings: Settings) -> str:
@@ -62,6 +62,15 @@ def cover_spread(golden: Golden, runs: UnvettedRuns, settings: Settings) -> Iter
                     "tolerance given, so it may fail on other machines"
                 )
                 yield Note(text, is_warning=True)
+
+
+def require_repeats_within(
+    golden: Golden, repeats: Sequence[tuple[StagedCapture, Golden]], defaults: Defaults
+) -> None:
+    """Refuse a value that varies, if one of its other runs would have failed."""
+    for run, staged in repeats:
+        if failures := [x for x in distance(run, staged, golden, defaults) if not x.tolerated]:
+            raise CaseError(run.case, refusals.beyond_tolerance_text(run, failures))
 
 
 def require_agreement(

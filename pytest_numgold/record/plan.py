@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from pytest_numgold.calibration import spread
-from pytest_numgold.calibration.probed import ProbeRun
+from pytest_numgold.calibration.probed import ProbeRun, VariationCause
+from pytest_numgold.calibration.tf32 import calibrate_tf32
 from pytest_numgold.calibration.tolerances import calibrate
+from pytest_numgold.calibration.variation import settle_variation
 from pytest_numgold.check.context import Settings
 from pytest_numgold.check.decide import Decision, Records, Update, decide, records_for, update_for
 from pytest_numgold.compare.differences import Allowance
@@ -41,6 +43,7 @@ class CaseRuns:
 
     runs: list[StagedCapture]  # of each width that reached it, the reference's first
     probes: Sequence[ProbeRun] = ()
+    cause: VariationCause = field(default_factory=VariationCause)
     width_count: int = 1
     # The widths that were asked for but deselected; None where only a pasted id or --lf named any.
     left_out: Sequence[int] | None = ()
@@ -49,6 +52,10 @@ class CaseRuns:
     @property
     def case(self) -> str | None:
         return self.runs[0].case
+
+    @property
+    def repeats(self) -> list[StagedCapture]:
+        return [run.capture for run in self.probes if run.probe is Probe.REPEAT]
 
     @property
     def has_all_widths(self) -> bool:
@@ -87,9 +94,7 @@ class Planner:
 
         Raises GoldenError if the entry can't be recorded.
         """
-        for case in cases:
-            repeats = [run.capture for run in case.probes if run.probe is Probe.REPEAT]
-            spread.refuse_unrepeatable([*case.runs, *repeats])
+        on_variation = [self._settle_variation(case) for case in cases]
         reference = self._reference_case(whole, cases)
         # A later case may ignore parts that the others still check.
         stored = whole.without(reference.runs[0].ignore) if whole and reference else whole
@@ -127,6 +132,8 @@ class Planner:
             for case in cases:
                 if reference is None or case.case != reference.case:
                     notes += self._record_later(entry, old, case, has_reference=bool(reference))
+        if _varying_records(entry) - _varying_records(old):
+            notes += filter(None, on_variation)
         restored = self.damaged & {x.digest for x in entry.arrays} or lost & self.known.keys()
         return Plan(
             entry=entry,
@@ -136,6 +143,22 @@ class Planner:
             is_repaired=old != stored or bool(restored),
             some_widths=self._some_widths(entry, reference),
         )
+
+    def _staged(self, run: StagedCapture) -> Golden:
+        return self.golden(run.entry)._replace(at_hand=run.at_hand)
+
+    def _settle_variation(self, case: CaseRuns) -> Note | None:
+        """Mark the runs of a case whose last bits vary, and refuse any other variation."""
+        case.runs[:], note = settle_variation(case.runs, case.repeats, case.cause, self._staged)
+        return note
+
+    def _varying_repeats(self, case: CaseRuns) -> list[tuple[StagedCapture, Golden]]:
+        has_variation = any(run.has_variation for run in case.runs)
+        return [(run, self._staged(run)) for run in case.repeats if has_variation]
+
+    def _calibrate(self, golden: Golden, case: CaseRuns) -> Iterator[Note]:
+        yield from calibrate(golden, case.runs, case.probes, self.settings.defaults)
+        calibrate_tf32(golden, case.runs[0], case.probes, self.settings.defaults)
 
     def _reference_case(self, stored: Entry | None, cases: list[CaseRuns]) -> CaseRuns | None:
         """Return the case that gives the reference, or None if that didn't run."""
@@ -216,9 +239,12 @@ class Planner:
             _forget_tolerances(entry, tolerance.SOURCE)
         if self._measures_spread(case):
             _forget_tolerances(entry, spread.SOURCE)
-        staged = self.golden(first.entry)
         golden = self.golden(entry)
-        moved = guards.distance(first, staged, golden, self.settings.defaults)
+        moved = [
+            found
+            for run, staged in [(first, self._staged(first)), *self._varying_repeats(case)]
+            for found in guards.distance(run, staged, golden, self.settings.defaults)
+        ]
         return all(each.tolerated and not each.is_blind for each in moved)
 
     def _measures_spread(self, case: CaseRuns) -> bool:
@@ -266,7 +292,7 @@ class Planner:
             entry.cases[case.case] = entry.dtypes
         again = self._measures_spread(case) and _forget_tolerances(entry, spread.SOURCE)
         if settings.calibrate or (case.probes and update is Update.REPLACE):
-            yield from calibrate(golden, runs, case.probes, settings.defaults)
+            yield from self._calibrate(golden, case)
         unvetted = self._unvetted(entry, runs, again=again)
         if settings.regenerates or update is Update.REPLACE:
             yield from guards.cover_spread(golden, unvetted, settings)
@@ -275,6 +301,7 @@ class Planner:
             unproven, notes = guards.hold_to_reference(golden, unvetted, settings)
             runs = [run for run in runs if run not in unproven]
             yield from notes
+        guards.require_repeats_within(golden, self._varying_repeats(case), settings.defaults)
         if update is Update.RENEW_RECORD:
             _outdate(entry, case.case)
         if update is not Update.KEEP:
@@ -295,7 +322,7 @@ class Planner:
             entry.records = [record for record in entry.records if record.case != name]
         if settings.calibrate or (case.probes and (moved or name not in entry.cases)):
             own = runs[0].entry.copy()
-            measured = calibrate(self.golden(own), runs, case.probes, settings.defaults)
+            measured = self._calibrate(self.golden(own), case)
             notes += [note._replace(text=f"for {name}, {note.text}") for note in measured]
             _set_case_tolerances(entry, name, own, lambda array: array.tolerance)
         elif old and name not in entry.cases and self._decide(old, runs[0]) in _UNCHANGED:
@@ -304,6 +331,7 @@ class Planner:
         unvetted = self._unvetted(entry, runs, again=False)
         guards.require_agreement(golden, unvetted, settings, has_reference=has_reference)
         unproven, more = guards.hold_to_reference(golden, unvetted, settings)
+        guards.require_repeats_within(golden, self._varying_repeats(case), settings.defaults)
         if update is Update.RENEW_RECORD:
             _outdate(entry, name)
         if update is not Update.KEEP:
@@ -334,7 +362,7 @@ def add_records(entry: Entry, runs: Sequence[StagedCapture], known: dict[str, En
         here = run.environment
         usable = records_for(rest, run.case, here, known.get).usable
         own = [record for record, other in usable if matches(other, here)]
-        if any(not run.bits or (record.bits and not record.outdated) for record in own):
+        if any(_stands_for(record, run) for record in own):
             continue
         new = _record(entry, run)
         older = entry.records[added:]
@@ -347,6 +375,17 @@ def add_records(entry: Entry, runs: Sequence[StagedCapture], known: dict[str, En
         known[new.environment] = here
 
 
+def _stands_for(record: Record, run: StagedCapture) -> bool:
+    """Tell whether a record of a run's environment needs no successor."""
+    if run.has_variation:
+        return record.varies
+    return not run.bits or bool(record.bits and not record.outdated)
+
+
+def _varying_records(entry: Entry | None) -> set[str]:
+    return {record.name for record in entry.records if record.varies} if entry else set()
+
+
 def _record(entry: Entry, run: StagedCapture) -> Record:
     cuda = run.environment.get("cuda.version")
     return Record(
@@ -357,6 +396,7 @@ def _record(entry: Entry, run: StagedCapture) -> Record:
         environment=environment_id(run.environment),
         reference=entry.reference,
         bits=run.bits,
+        varies=run.has_variation,
         parts=entry.parts(run.digests) if run.digests else "",
     )
 

@@ -7,11 +7,15 @@ from typing import NamedTuple
 from pytest_numgold.compare.diagnosis import cures
 from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.equivalences import BuiltIn
+from pytest_numgold.compare.findings import Finding
 from pytest_numgold.compare.tolerance import widest
 from pytest_numgold.compare.values import Reference
+from pytest_numgold.environment.matching import width_of
 from pytest_numgold.report import words
+from pytest_numgold.report.explanations import culprits_text
 from pytest_numgold.report.notices import growth_text
 from pytest_numgold.results import Note
+from pytest_numgold.store.staged import StagedCapture
 from pytest_numgold.values.dtypes import FloatFormat
 
 # An allowance counts as wider than the default from this factor on, which is beyond rounding it up.
@@ -118,6 +122,22 @@ def unmoved(label: str) -> Remark:
 
 def variation(label: str, width: int | str, error: float) -> Remark:
     return Remark("varies", f"{label} varies from run to run at width {width}, by {error:.2g}")
+
+
+def variation_note(
+    run: StagedCapture, share: float, findings: Sequence[Finding], is_cured: bool
+) -> Note:
+    """Say that a value can't be bitwise, and why."""
+    text = (
+        f"{run.name} can't be bitwise at width {width_of(run.environment)} on "
+        f"{run.environment['device']}: it varies from run to run by {share:.1g} of its size, so it "
+        "is checked by tolerance"
+    )
+    if findings:
+        text += f". The cause is {culprits_text(findings)}"
+    if is_cured:
+        text += ". With the marker deterministic, which was tried, its bits repeat"
+    return Note(text, is_warning=True)
 
 
 def given_tolerance(label: str, measured: Allowance) -> Remark:

@@ -159,12 +159,29 @@ def same_bits_text(base: str) -> str:
     return f"{base} computes the same bits here"
 
 
+def within_variation_text(base: str) -> str:
+    return f"{base} computes the same here, but for last bits that vary from run to run"
+
+
 def beyond_at_base_text(name: str, test: str, base: str) -> str:
     return f"{name!r} of {test} is beyond its tolerance at {base} too."
 
 
 def passing_width_text(width: int, evidence: str) -> str:
     return f"it passes at width {width}, and {evidence}"
+
+
+def gpu_draws_text(when: str) -> str:
+    subject = {
+        "here": "The test draws",
+        "perhaps here": "This test or an earlier one draws",
+        "in the recording": "At the recording, the test drew",
+    }
+    return (
+        f"{subject[when]} random numbers on a GPU, as dropout does there, and one seed gives other "
+        "numbers on each kind of device. Draw them on the CPU and move them, put the model in "
+        "eval(), or give each device a golden of its own, with the device as a parameter."
+    )
 
 
 def drift_text(changes: Drift) -> str:

@@ -1,6 +1,6 @@
 """Words the lines of a message that say which operator or line changed the bits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_numgold.compare.findings import Explanation, Fault, Finding, Line
 from pytest_numgold.report import words
@@ -12,6 +12,10 @@ WHY_ADVICE = (
 AGREEMENT_ADVICE = (
     "Next: `pytest --lf --golden-explain` says whether it is only rounding, and measures a "
     "tolerance."
+)
+VARIATION_CURES = (
+    "If it draws random numbers, seed them, as deterministic() does. If only its last bits vary, "
+    "as under atomic additions, it can't be bitwise: use deterministic mode, or pass bitwise=False."
 )
 # A model may have hundreds of guilty operators. The terminal shows the first, and a report all.
 _MOST_FINDINGS = 12
@@ -47,6 +51,14 @@ def finding_lines(finding: Finding) -> Iterator[str]:
         yield f"  called from {_place(site.caller)}"
     if finding.cure:
         yield f"  Fix, which was tried and worked: {finding.cure}."
+
+
+def culprits_text(findings: Sequence[Finding]) -> str:
+    """Name the first operator or line of some, in a few words."""
+    first, *others = findings
+    place = _place(first.site.caller or first.site.line)
+    text = f"{first.operator} at {place}" if first.operator else f"at {place}"
+    return text + (f", and {words.count(len(others), 'more operator')}" if others else "")
 
 
 def _place(line: Line | None) -> str:

@@ -1,7 +1,7 @@
 """Words the message of a failed `assert_golden`."""
 
 from pytest_numgold.compare.differences import Difference, Pattern
-from pytest_numgold.compare.rounding import looks_like_rounding
+from pytest_numgold.compare.rounding import could_be_rounding, looks_like_rounding
 from pytest_numgold.compare.tolerance import EXACT
 from pytest_numgold.environment.accelerators import gpu_health
 from pytest_numgold.environment.fields import (
@@ -10,14 +10,14 @@ from pytest_numgold.environment.fields import (
     XLA_AUTOTUNES,
     Environment,
 )
-from pytest_numgold.environment.matching import Drift, width_of
+from pytest_numgold.environment.matching import Drift, on_accelerator, usual_width, width_of
 from pytest_numgold.environment.suspects import new_tf32_switches
 from pytest_numgold.moved import Judgement
 from pytest_numgold.report import words
 from pytest_numgold.report.commands import mv_command
 from pytest_numgold.report.differences import difference_lines
-from pytest_numgold.report.evidence import evidence
-from pytest_numgold.report.explanations import EXPLAIN_ADVICE, WHY_ADVICE
+from pytest_numgold.report.evidence import evidence, gpu_draws_text, within_variation_text
+from pytest_numgold.report.explanations import EXPLAIN_ADVICE, VARIATION_CURES, WHY_ADVICE
 from pytest_numgold.results import Against, BaseVerdict, Check, Reason, Rename
 from pytest_numgold.values.files import UNDECODED
 
@@ -30,6 +30,10 @@ _AUTOTUNER_CURES = {
     TUNABLE_OP_TUNES: ("TunableOp", "PYTORCH_TUNABLEOP_TUNING=0"),
     XLA_AUTOTUNES: ("XLA", "XLA_FLAGS=--xla_gpu_autotune_level=0"),
 }
+_RACE_ADVICE = (
+    "If another run gives other bits, they vary as under atomic additions, and can't be bitwise: "
+    "use deterministic mode, or pass bitwise=False."
+)
 # Pixels and audio samples are stored in these types.
 _SAMPLE_DTYPES = ("int8", "uint8", "int16", "uint16")
 
@@ -64,7 +68,7 @@ def failure_text(check: Check) -> str:
         *_drift_lines(check),
         *difference_lines(check.name, failures, other, traced=check.traced),
         *health_lines(check.environment, failures),
-        *tf32_lines(check.environment, failures, known_drift(check)),
+        *device_lines(check),
         *advice(check),
     ]
     return "\n".join(lines)
@@ -107,6 +111,8 @@ def base_lines(check: Check) -> list[str]:
     if check.against.verdict is BaseVerdict.SAME:
         cause = "no library" if check.against.is_python else "no edit since"
         return [f"  {check.against.base} computes the same bits here, so {cause} moved them"]
+    if check.against.verdict is BaseVerdict.WITHIN_VARIATION:
+        return [f"  {within_variation_text(check.against.base)}"]
     if check.against.verdict is BaseVerdict.MOVED:
         mover = _mover(check.against)
         return [f"  {mover} moved its bits since {check.against.base}, but only within tolerance"]
@@ -149,6 +155,15 @@ def health_lines(environment: Environment, failures: list[Difference]) -> list[s
     return [f"  {line}" for line in gpu_health(environment)] if suspected else []
 
 
+def device_lines(check: Check) -> list[str]:
+    """Say what a GPU does otherwise, if that may be why a check failed."""
+    if check.gpu_draws:
+        return [gpu_draws_text(check.gpu_draws)]
+    if check.allows_tf32:
+        return []
+    return tf32_lines(check.environment, check.failures, known_drift(check))
+
+
 def tf32_lines(
     environment: Environment, failures: list[Difference], drift: Drift | None = None
 ) -> list[str]:
@@ -176,12 +191,8 @@ def advice(check: Check) -> list[str]:
     failures = check.failures
     if check.move or check.method == "missing":
         return missing_advice(check.move)
-    base_varies = check.against and check.against.verdict is BaseVerdict.UNREPEATABLE
-    if check.method == "repeat" or base_varies:
-        return [
-            f"Next: {EXPLAIN_ADVICE} If it draws random numbers, seed them, as deterministic() "
-            "does. If the variation is harmless, pass bitwise=False and a tolerance that covers it."
-        ]
+    if check.method == "repeat" or _has_varied(check):
+        return [f"Next: {EXPLAIN_ADVICE} {VARIATION_CURES}"]
     widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
     at_widths = f" --widths {widths}" if "," in widths else ""
     regen = f"If the change is intended, record it with --regen-goldens{at_widths}."
@@ -208,6 +219,15 @@ def advice(check: Check) -> list[str]:
     return [verdict, *unseen, WHY_ADVICE, accept]
 
 
+def _has_varied(check: Check) -> bool:
+    """Tell whether the runs for `--golden-against` have shown why a check fails."""
+    verdict = check.against.verdict if check.against else None
+    is_slight = verdict is BaseVerdict.WITHIN_VARIATION and check.method == "bitwise"
+    return verdict is BaseVerdict.UNREPEATABLE or (
+        is_slight and all(found.tolerated for found in check.failures)
+    )
+
+
 def _integer_advice(failures: list[Difference]) -> list[str]:
     """Point to `atol` where small integers are one level off."""
     for found in failures:
@@ -223,13 +243,15 @@ def _integer_advice(failures: list[Difference]) -> list[str]:
 
 def unseen_cause_advice(environment: Environment, failures: list[Difference]) -> list[str]:
     """Say what else may have moved the last bits, when the environment is a recorded one."""
-    if not failures:
+    if not failures or any(found.problem for found in failures):
         return []
-    for found in failures:
-        if found.problem or not looks_like_rounding(
-            found.largest_error, found.magnitude, found.dtype
-        ):
-            return []
+    errors = [(found.largest_error, found.magnitude, found.dtype) for found in failures]
+    may_race = on_accelerator(environment) or usual_width(environment) != 1
+    race = []
+    if may_race and all(could_be_rounding(*error) for error in errors):
+        race = [_RACE_ADVICE]
+    if not all(looks_like_rounding(*error) for error in errors):
+        return race
     advice = [
         f"{tuner} chooses GPU kernels by timing, so its bits can differ between processes. "
         f"Start with {cure}, or pass bitwise=False."
@@ -240,4 +262,4 @@ def unseen_cause_advice(environment: Environment, failures: list[Difference]) ->
         "If your code hasn't changed, the cause may be missing from the environment: add a package "
         "with golden_packages, or anything else with the hook pytest_numgold_environment."
     )
-    return advice
+    return advice + race

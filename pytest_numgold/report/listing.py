@@ -48,6 +48,8 @@ def manifest_lines(
         for record in entry.records:
             fields = environments.get(record.environment, {})
             check = "bitwise" if record.bits else "tolerance only"
+            if record.varies:
+                check += ", since its last bits vary"
             if not fields:
                 check = "its environment's file is missing"
             elif record.reference != entry.reference:
@@ -83,6 +85,8 @@ def _array_lines(name: str, entry: Entry, array: StoredArray, defaults: Defaults
         yield f"    tolerance: {_allowance_text(allowance)}"
         for case, measured in array.case_tolerances.items():
             yield f"    tolerance for {case}: {_allowance_text(measured)}"
+        for extent, measured in sorted(array.tf32.items()):
+            yield f"    tolerance with {extent} in TF32: {_allowance_text(measured)}"
         if array.up_to:
             yield f"    compared under {array.up_to}"
 

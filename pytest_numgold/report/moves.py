@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pytest_numgold.moved import Cause, MovedValue, MovedValues, NamedEdit, Verdict
 from pytest_numgold.report import inputs, review, words
 from pytest_numgold.report.evidence import example_text
+from pytest_numgold.report.explanations import VARIATION_CURES
 
 # These limits keep one edit, and each list, within a screen. A JSON report has everything.
 _MOST_DIFF_LINES = 12
@@ -33,10 +34,7 @@ _ADVICE = {
         "--regen-goldens."
     ),
     Cause.WIDTH: "look at the operator or the line that depends on the width.",
-    Cause.VARIATION: (
-        "seed its random numbers, as deterministic() does. If the variation is harmless, pass "
-        "bitwise=False and a tolerance that covers it."
-    ),
+    Cause.VARIATION: f"look at the operator or the line that varies. {VARIATION_CURES}",
 }
 
 # These are edits that were judged together.

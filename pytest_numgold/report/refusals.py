@@ -1,12 +1,19 @@
 """Words the reasons for which a recording refuses a value."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
 
 from pytest_numgold.compare.differences import Difference
+from pytest_numgold.compare.findings import Explanation, Finding
 from pytest_numgold.environment.matching import width_of
 from pytest_numgold.report.differences import difference_lines
+from pytest_numgold.report.evidence import gpu_draws_text
+from pytest_numgold.report.explanations import explanation_lines
 from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.values.keys import keys_for
 
+_MOST_KEYS = 10  # where more parts vary, it is the result itself that does
 CALIBRATION_ADVICE = (
     "Next: calibration can tell rounding noise from a bug, so record with --calibrate-goldens. "
     "If the difference is expected, pass tol= or floor= to cover it."
@@ -29,7 +36,42 @@ def disagreement_text(
         f"{run.name!r} of the case {run.case!r} disagrees with the case {first_case!r}, which "
         f"gives the reference. At width {width_of(run.environment)}:",
         *difference_lines(run.name, failures, "reference", traced=run.entry.trace),
-        advice,
+        gpu_draws_text("here") if run.entry.has_gpu_draws else advice,
+    ]
+    return "\n".join(lines)
+
+
+def variation_text(
+    run: StagedCapture, paths: Collection[str], findings: Sequence[Finding], is_cured: bool
+) -> str:
+    """Say that a value varies from run to run in these parts, and what may cure that."""
+    lines = [
+        f"{run.name!r} varies from run to run: two runs in one environment (width "
+        f"{width_of(run.environment)}) gave other bits."
+    ]
+    lines += explanation_lines(Explanation([replace(x, cure=None) for x in findings]))
+    keys = keys_for(sorted(paths), {*run.digests, *paths})
+    if 0 < len(keys) <= _MOST_KEYS:
+        lines.append(
+            f"If what varies is no result, as a time or an address isn't, add ignore={keys!r}."
+        )
+    advice = "If it draws random numbers, seed them, as the marker deterministic does."
+    if is_cured:
+        advice = "Add the marker deterministic, which was tried and worked."
+    lines.append(
+        f"Next: {advice} If the variation is harmless, pass bitwise=False and a tolerance that "
+        "covers it."
+    )
+    return "\n".join(lines)
+
+
+def beyond_tolerance_text(run: StagedCapture, failures: list[Difference]) -> str:
+    """Say that a value varies from run to run by more than its tolerance allows."""
+    lines = [
+        f"{run.name!r} varies from run to run by more than its tolerance allows. In another run:",
+        *difference_lines(run.name, failures, "reference", traced=run.entry.trace),
+        "Next: use deterministic mode, or pass a tolerance that covers the variation. Where the "
+        "test gives none, --regen-goldens measures one.",
     ]
     return "\n".join(lines)
 

@@ -33,7 +33,7 @@ def early_lines(
 
 
 def headline(review: Review) -> str:
-    counts = [(review.same, "same bits")]
+    counts = [(review.same, "same bits"), (review.within_variation, "same but for variation")]
     counts += [(review.verdicts.get(verdict, 0), verdict.value) for verdict in reversed(Verdict)]
     counts += [
         (review.unrepeatable, "doesn't repeat" if review.unrepeatable == 1 else "don't repeat")

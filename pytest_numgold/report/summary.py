@@ -14,6 +14,13 @@ from pytest_numgold.results import BaseVerdict, Check, Reason, TestRun
 # Every run prints the summary, so its lists are short.
 _CLOSEST = 3
 _MOST_PROBLEMS = 3
+_COMPARED = (
+    BaseVerdict.SAME,
+    BaseVerdict.WITHIN_VARIATION,
+    BaseVerdict.MOVED,
+    BaseVerdict.UNREPEATABLE,
+    BaseVerdict.ACCEPTED,
+)
 
 
 def summary_lines(
@@ -65,6 +72,8 @@ def reason_lines(checks: Sequence[Check]) -> Iterator[str]:
         yield f"{number:,} by tolerance: {reason}"
     if known := sum(check.known_bits for check in checks):
         yield f"{known:,} of those had the same bits as a recorded environment"
+    if wider := sum(check.allows_tf32 for check in checks if check.method == "tolerance"):
+        yield f"{wider:,} of those got the wider tolerance for TF32, since that is on here"
 
 
 def _compared_total(checks: Sequence[Check]) -> Iterator[str]:
@@ -84,14 +93,15 @@ def _against_lines(results: Sequence[TestRun]) -> Iterator[str]:
         return
     base = found[0][1].base
     verdicts = Counter(against.verdict for _, against in found)
-    compared = (BaseVerdict.SAME, BaseVerdict.MOVED, BaseVerdict.UNREPEATABLE, BaseVerdict.ACCEPTED)
     passed = (x.against for result in results for x in result.checks if x.passed and x.against)
     yield f"  {sum(x.verdict is BaseVerdict.SAME for x in passed):,} bitwise against {base}"
+    if varying := verdicts[BaseVerdict.WITHIN_VARIATION]:
+        yield f"  {varying:,} as near to {base} as one run is to the next"
     if moved := verdicts[BaseVerdict.MOVED]:
         yield f"  {moved:,} moved since {base}"
     if accepted := verdicts[BaseVerdict.ACCEPTED]:
         yield f"  {accepted:,} moved by rounding since {base}, and the change was accepted"
-    for verdict in (x for x in BaseVerdict if verdicts[x] and x not in compared):
+    for verdict in (x for x in BaseVerdict if verdicts[x] and x not in _COMPARED):
         yield f"  {verdicts[verdict]:,} not compared with {base}: {verdict.value}"
         if verdict is BaseVerdict.CANT_RUN:
             problems = {x.problem: result.test for result, x in found if x.verdict is verdict}

@@ -13,6 +13,7 @@ from pytest_numgold.moved import Unreached
 from pytest_numgold.results import TestRun
 from pytest_numgold.runtime.float64 import Widening, widening_of_test
 from pytest_numgold.runtime.imports import is_inquiry
+from pytest_numgold.runtime.tf32 import convolutions_seen
 from pytest_numgold.runtime.variables import started_xla_backends, variables_set
 from pytest_numgold.versions.site import sitecustomize
 
@@ -67,6 +68,7 @@ class Reach:
 
     programs: set[str] = field(default_factory=set)  # that it started without the probe
     has_xla: bool = False
+    has_convolutions: bool = False  # which only the probe of TF32 tells
     widening: Widening = field(default_factory=Widening)
 
     def uses(self, run: TestRun) -> set[Unreached]:
@@ -91,12 +93,14 @@ class Probing:
         if not _programs:
             sys.addaudithook(_audit)
         _programs[:] = [self._reach.programs]
+        convolutions_seen.clear()
         self._stack.enter_context(self.instrument)
         return self._reach
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
         self._reach.has_xla = bool(started_xla_backends())
+        self._reach.has_convolutions = bool(convolutions_seen)
 
 
 _programs: list[set[str]] = []  # those of the latest test

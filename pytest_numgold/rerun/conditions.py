@@ -19,6 +19,7 @@ class Conditions:
     checkout: Checkout | None = None  # None for the working tree
     python: Interpreter | None = None  # in place of this one
     variables: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)  # of pytest
     # Calls with one number share a process, until `finish`. Otherwise each call gets a new one.
     replica: int | None = None
     may_fork: bool = False
@@ -61,7 +62,7 @@ def children_at_once(batches: Sequence[Batch], cores: int) -> int:
     """Return how many children may run these batches side by side."""
     for tests, conditions in batches:
         # A GPU's memory may not hold the model twice.
-        if any(test.has_gpu for test in tests):
+        if any(test.has_gpu or test.has_started_gpu for test in tests):
             return 1
         # This is the last resort for tests that didn't repeat, which may share a port or a lock.
         if conditions.after_earlier_tests:

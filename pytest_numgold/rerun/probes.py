@@ -12,22 +12,26 @@ from itertools import chain
 from pytest_numgold.calibration.probed import Probed, ProbeRun
 from pytest_numgold.calibration.tolerances import computed_in, scale_of
 from pytest_numgold.capture.value import Asserted
+from pytest_numgold.environment.matching import JAX_TF32, tf32_extent, tf32_switches
 from pytest_numgold.noise import chaos
 from pytest_numgold.noise.measure import measure, stays_within
-from pytest_numgold.noise.probes import SAMPLES, Probe, Trial, setup_of, trials_for
+from pytest_numgold.noise.probes import PRECISIONS, SAMPLES, Probe, Trial, setup_of, trials_for
 from pytest_numgold.noise.tolerance import UNSEEDED_SHARE
 from pytest_numgold.report import words
 from pytest_numgold.rerun.protocol import Status
 from pytest_numgold.rerun.reruns import Reruns
 from pytest_numgold.rerun.runs import Request, Run, Runs
+from pytest_numgold.rerun.variation import find_causes
 from pytest_numgold.rerun.versions import WORKING_TREE
 from pytest_numgold.results import TestRun
-from pytest_numgold.store.staged import StagedCapture
+from pytest_numgold.store.staged import MOST_REPEATS, StagedCapture
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Source
 
 _REPEAT = Trial(Probe.REPEAT)
 _PORTABLE = Trial(Probe.PORTABLE)
+_TF32 = Trial(Probe.TF32)
+_TF32_CONVOLUTIONS = Trial(Probe.TF32_CONVOLUTIONS)
 # A value whose bits vary has had other inputs if its statistics move by more than this share, which
 # is ten times float32's default tolerance.
 _OTHER_INPUTS = 1e-4
@@ -41,7 +45,7 @@ def prepare_probes(reruns: Reruns, run: TestRun | None = None) -> None:
     if run is None:
         trials = {_REPEAT} if reruns.invocation.cores > 1 else set()
     else:
-        trials = _trials_for(run) if _wants_probes(run) else set()
+        trials = _trials_for(run)
     if trials:
         reruns.prepare_forks({})
     if _PORTABLE in trials and (variables := _portable_variables()):
@@ -60,33 +64,80 @@ def run_probes(reruns: Reruns) -> Probed:
     # Only a repeat with the very same bits shows that forks compute as this process did.
     if any(x.may_vary for test in needs for x in runs.session(test).values.values()):
         reruns.end_forks()
-    if needs:
+    if any(trial.probe is not Probe.REPEAT for trials in needs.values() for trial in trials):
         runs.say(f"measuring the rounding noise of {words.count(len(needs), 'test')}")
+    elif needs:
+        runs.say(f"checking that the bits of {words.count(len(needs), 'test')} repeat")
     needs = _without_needless_repeats(runs, needs)
     results = _run(runs, needs)
-    odd = [test for test in needs if _REPEAT in needs[test]]
-    while odd := runs.escalate(x for x in odd if not _repeats(runs, x, results[x][_REPEAT])):
-        results |= _run(runs, {test: {_REPEAT} for test in odd})
+    varying = _settle_processes(runs, results)
+    needs = {x: own | _repeats_of(MOST_REPEATS * (x in varying)) for x, own in needs.items()}
     results = _run(runs, needs)
+    convolving = [x for x in needs if _needs_tf32_convolutions(runs.tests[x], results[x])]
+    for test, own in _run(runs, {x: {_TF32_CONVOLUTIONS} for x in convolving}).items():
+        results[test] |= own
     chaotic = [test for test in needs if _is_chaotic(runs, test, results[test])]
     if chaotic:
         tests = words.count(len(chaotic), "test")
         runs.say(f"rounding errors grow large in {tests}: taking {chaos.SAMPLES} more samples")
     for test, own in _run(runs, {test: _samples(needs[test]) for test in chaotic}).items():
         results[test] |= own
+    probed = _probed(runs, results)
+    probed.causes = find_causes(runs, varying)
     reruns.end_forks()
-    return _probed(runs, results)
+    return probed
+
+
+def _settle_processes(runs: Runs, results: Mapping[int, Mapping[Trial, Run]]) -> list[int]:
+    """Give each test a process that repeats the session, and return those for which none does."""
+    odd = [
+        test
+        for test, own in results.items()
+        if not all(_repeats(runs, test, y) for x, y in own.items() if x.probe is Probe.REPEAT)
+    ]
+    unsettled = set(odd)
+    while odd:
+        # Where two repeats differ, the test itself varies, and no process would do better.
+        twice = _run(runs, dict.fromkeys(odd, _repeats_of(2)))
+        odd = runs.escalate(x for x in odd if not _differ(*twice[x].values()))
+        again = _run(runs, dict.fromkeys(odd, _repeats_of(1)))
+        unsettled -= {test for test in odd if _repeats(runs, test, again[test][_REPEAT])}
+        odd = [test for test in odd if test in unsettled]
+    last = _run(runs, dict.fromkeys(sorted(unsettled), _repeats_of(1)))
+    return [test for test, own in last.items() if own[_REPEAT].status is Status.PASSED]
+
+
+def _differ(first: Run, second: Run) -> bool:
+    return first.status is second.status is Status.PASSED and first.signature != second.signature
+
+
+def _repeats_of(count: int) -> set[Trial]:
+    return {Trial(Probe.REPEAT, number) for number in range(count)}
 
 
 def _trials_for(run: TestRun) -> set[Trial]:
-    dtypes = (array.dtype for capture in run.captures for array in capture.entry.arrays)
+    trials = _repeats_of(max((capture.repeats for capture in run.captures), default=0))
+    if not any(capture.wants_probes for capture in run.captures):
+        return trials
+    dtypes = {array.dtype for capture in run.captures for array in capture.entry.arrays}
     has_torch = any("torch.version" in capture.environment for capture in run.captures)
-    trials = {_REPEAT, *trials_for(dtypes, has_torch=has_torch, has_gpu=run.has_gpu)}
+    trials |= trials_for(dtypes, has_torch=has_torch, has_gpu=run.has_gpu)
     if has_torch:  # fused kernels and other orders of summation
         trials.add(Trial(Probe.RANDOM))
     if not run.has_gpu and (Trial(Probe.DOWN) in trials or not has_torch):
         trials.add(_PORTABLE)
+    environment = run.captures[-1].environment
+    is_wide = any(limits and not limits.is_narrow for limits in map(float_format, dtypes))
+    if JAX_TF32 in tf32_switches(environment):
+        trials.add(Trial(Probe.WITHOUT_TF32))
+    elif (has_torch or run.has_jax) and is_wide and tf32_extent(environment) != "products":
+        trials.add(_TF32)
     return trials
+
+
+def _needs_tf32_convolutions(run: TestRun, results: Mapping[Trial, Run]) -> bool:
+    has_any = _TF32 in results and results[_TF32].reach.has_convolutions
+    return has_any and tf32_extent(run.captures[-1].environment) is None
 
 
 def _samples(trials: set[Trial]) -> set[Trial]:
@@ -95,23 +146,19 @@ def _samples(trials: set[Trial]) -> set[Trial]:
     return {Trial(probe, number) for number in range(chaos.SAMPLES)}
 
 
-def _wants_probes(run: TestRun) -> bool:
-    return any(capture.wants_probes for capture in run.captures)
-
-
 def _needs(tests: list[TestRun]) -> Needs:
     """Return the probes of each test. A later width is only repeated, if it has other bits."""
     failed = {run.test for run in tests if not run.passed}
     needs = {}
     bits: dict[str, list[list[str]]] = {}
     for test, run in enumerate(tests):
-        if run.test in failed or not _wants_probes(run):
+        if run.test in failed or not (trials := _trials_for(run)):
             continue
         own = [capture.entry.reference_bits for capture in run.captures]
         if run.width == run.selected_widths[0]:
-            needs[test] = _trials_for(run)
+            needs[test] = trials
         elif own not in bits.get(run.test, ()):
-            needs[test] = {_REPEAT}
+            needs[test] = {trial for trial in trials if trial.probe is Probe.REPEAT}
         bits.setdefault(run.test, []).append(own)
     return needs
 
@@ -123,7 +170,8 @@ def _without_needless_repeats(runs: Runs, needs: Needs) -> Needs:
     """
     if len(set().union(*needs.values())) <= runs.reruns.invocation.cores:
         return needs
-    others = {test: own - {_REPEAT} for test, own in needs.items() if _PORTABLE in own}
+    once = {x: own for x, own in needs.items() if Trial(Probe.REPEAT, 1) not in own}
+    others = {test: own - {_REPEAT} for test, own in once.items() if _PORTABLE in own}
     steady = {}
     for test, own in _run(runs, others).items():
         run = own[_PORTABLE]
@@ -162,22 +210,26 @@ def _assertions(run: Run) -> dict[str, Asserted]:
     return {name: value.asserted for name, value in run.values.items() if value.asserted}
 
 
-def _repeats(runs: Runs, test: int, again: Run, within: float = _OTHER_INPUTS) -> bool:
-    session = runs.session(test)
+def _repeats(runs: Runs, test: int, again: Run) -> bool:
+    """Compare a run with the session's by their bits, or by statistics where the bits may vary."""
     if again.status is not Status.PASSED:
         return False
+    session = runs.session(test)
     if again.signature == session.signature:
         return True
     first, second = _assertions(session), _assertions(again)
-    if first.keys() != second.keys():
-        return False
-    return all(_is_like(first[name].capture, second[name].capture, within) for name in first)
+    return first.keys() == second.keys() and all(
+        x.capture.bits == second[name].capture.bits
+        if x.capture.digests
+        else _is_like(x.capture, second[name].capture, _OTHER_INPUTS)
+        for name, x in first.items()
+    )
 
 
 def _is_like(first: StagedCapture, second: StagedCapture, within: float) -> bool:
-    """Compare two runs by their bits, or by their statistics where the bits may vary."""
-    if first.digests or first.entry.structure != second.entry.structure:
-        return first.bits is not None and first.bits == second.bits
+    """Tell whether the statistics of two runs differ by no more than a share of their size."""
+    if first.entry.structure != second.entry.structure:
+        return False
     for a, b in zip(first.entry.arrays, second.entry.arrays, strict=True):
         pairs = ((a.min, b.min), (a.max, b.max), (a.mean, b.mean))
         if any(abs((x or 0) - (y or 0)) > within * a.magnitude for x, y in pairs):
@@ -187,15 +239,19 @@ def _is_like(first: StagedCapture, second: StagedCapture, within: float) -> bool
 
 def _is_chaotic(runs: Runs, test: int, results: Mapping[Trial, Run]) -> bool:
     """Tell whether a test has a chaotic float for which it gives no tolerance and no rule."""
-    if _REPEAT in results and not _repeats(runs, test, results[_REPEAT], within=UNSEEDED_SHARE):
-        return False
+    own = {x: _assertions(run) for x, run in results.items() if x.probe not in PRECISIONS}
     for name, asserted in _assertions(runs.session(test)).items():
-        structure = asserted.capture.entry.structure
-        others = [(trial.probe, _assertions(run).get(name)) for trial, run in results.items()]
+        capture = asserted.capture
+        again = own.get(_REPEAT, {name: asserted}).get(name)
+        if not (again and _is_like(capture, again.capture, UNSEEDED_SHARE)):
+            return False
+        others = [(trial.probe, assertions.get(name)) for trial, assertions in own.items()]
         probed = [
-            (x, y.staged.sources) for x, y in others if y and y.capture.entry.structure == structure
+            (probe, other.staged.sources)
+            for probe, other in others
+            if other and other.capture.entry.structure == capture.entry.structure
         ]
-        if asserted.capture.wants_probes and probed and _has_chaotic_array(asserted, probed):
+        if capture.wants_probes and probed and _has_chaotic_array(asserted, probed):
             return True
     return False
 

@@ -24,8 +24,9 @@ from pytest_numgold.rerun.remote import folders_of
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.results import Ledger, TestRun
 from pytest_numgold.runtime.fixed import variables_for_new_process
+from pytest_numgold.runtime.gpus import release_gpu_memory
 from pytest_numgold.runtime.start import process_start
-from pytest_numgold.runtime.variables import SHARED_GPU, release_gpu_memory
+from pytest_numgold.runtime.variables import SHARED_GPU
 from pytest_numgold.versions.build import Builder
 from pytest_numgold.versions.checkout import Checkout
 from pytest_numgold.versions.interpreter import Interpreter
@@ -332,7 +333,11 @@ class Reruns:
         return Job(
             folders=folders_of(self.context),
             arguments=self.invocation.arguments,
-            options={**self.invocation.options, "basetemp": os.fspath(basetemp)},
+            options={
+                **self.invocation.options,
+                **conditions.options,
+                "basetemp": os.fspath(basetemp),
+            },
             import_path=list((conditions.python or process_start()).import_path),
             more_files=[],
             only_files=files,

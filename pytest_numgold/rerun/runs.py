@@ -291,6 +291,7 @@ class Runs:
             instrument=Probing(in_tests),
             process_instrument=in_process,
             variables={**conditions.variables, **setup.variables},
+            options=setup.options,
             width=1 if setup.is_serial else None,
             forgives=True,
             slowdown=_PROBE_SLOWDOWN,

@@ -19,6 +19,7 @@ from pytest_numgold.runtime.variables import CUBLAS_WORKSPACE, cuda_started, var
 __tracebackhide__ = True
 
 _TORCH_2_10 = "2.10.0.dev0"  # torch compares its version as one, and not as text
+_blocks: list[None] = []  # one for each that is open
 
 
 @contextmanager
@@ -31,6 +32,8 @@ def deterministic(seed: int = 0) -> Iterator[None]:
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise ValueError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
     with ExitStack() as stack:
+        _blocks.append(None)
+        stack.callback(_blocks.pop)
         _keep_plain_generators(stack)
         random.seed(int(seed))
         np.random.seed(seed)
@@ -43,6 +46,12 @@ def deterministic(seed: int = 0) -> Iterator[None]:
         steady_torch()
         stack.enter_context(on_import(["torch"], steady_torch))
         yield
+
+
+def is_deterministic() -> bool:
+    """Tell whether the running code has asked for results that repeat."""
+    torch: Any = sys.modules.get("torch")
+    return bool(_blocks or (torch and torch.are_deterministic_algorithms_enabled()))
 
 
 @contextmanager

@@ -30,6 +30,7 @@ KERNEL_VARIABLES = (
     "XLA_FLAGS",
 )
 GPU_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE")
+MPS_VARIABLES = ("PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")
 
 # This tells a child process which of its variables were changed in its parent, and from what.
 _CHANGES = "NUMGOLD_CHANGED_VARIABLES"
@@ -42,7 +43,8 @@ class Start:
     """
 
     def __init__(self) -> None:
-        variables = {name: os.environ.get(name, "") for name in KERNEL_VARIABLES + GPU_VARIABLES}
+        names = KERNEL_VARIABLES + GPU_VARIABLES + MPS_VARIABLES
+        variables = {name: os.environ.get(name, "") for name in names}
         for name, (original, inherited) in json.loads(os.environ.get(_CHANGES, "{}")).items():
             if variables.get(name) == inherited:
                 variables[name] = original

@@ -1,11 +1,10 @@
 """Handles the variables that libraries read as they load. It imports none of them."""
 
-import gc
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from numbers import Integral
 
 __tracebackhide__ = True
@@ -50,24 +49,6 @@ def usable_cores() -> int:
 def cuda_started() -> bool:
     cuda = sys.modules.get("torch.cuda")
     return cuda is not None and bool(cuda.is_initialized())
-
-
-def gpu_started() -> bool:
-    """Tell whether torch, JAX or CuPy has begun to use an accelerator, without starting one."""
-    xpu = sys.modules.get("torch.xpu")
-    if cuda_started() or (xpu is not None and xpu.is_initialized()):
-        return True
-    return "cupy" in sys.modules or bool(set(started_xla_backends()) - {"cpu"})
-
-
-def release_gpu_memory() -> None:
-    """Free what torch and CuPy keep for their next allocations, for another process."""
-    if cuda_started():
-        gc.collect()
-        sys.modules["torch.cuda"].empty_cache()
-    if pool := getattr(sys.modules.get("cupy"), "get_default_memory_pool", None):
-        with suppress(RuntimeError):  # no driver has started
-            pool().free_all_blocks()
 
 
 def started_xla_backends() -> list[str]:

@@ -240,7 +240,7 @@ def to_values(leaf: Leaf) -> list[Any] | None:
 
     Numbers that JSON tools would mangle are strings: "nan", "inf", "-0.0" and huge integers.
     """
-    if leaf.array.size > _MOST_VALUES:
+    if leaf.size > _MOST_VALUES:
         return None
     if leaf.dtype in OBJECT_DTYPES:
         items = objects_to_json(leaf)

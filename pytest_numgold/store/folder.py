@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from pytest_numgold.compare.values import Reference
-from pytest_numgold.environment.fields import Environment, environment_id
+from pytest_numgold.environment.fields import Environment, Tf32, environment_id
+from pytest_numgold.environment.matching import tf32_extent
 from pytest_numgold.errors import DamagedGoldenError, GoldenError, UnreadableManifestError
 from pytest_numgold.legacy import manifests
 from pytest_numgold.store import jsontext, names
@@ -79,6 +80,11 @@ class Golden(NamedTuple):
     path: str
     case: str | None = None  # whose tolerances apply
     at_hand: Mapping[str, bytes] = {}  # as in a `StagedCapture`
+    tf32: Tf32 | None = None  # what computes in it, for the value that is compared
+
+    def for_environment(self, environment: Environment) -> "Golden":
+        """Return it with the tolerances that apply to a value from there."""
+        return self._replace(tf32=tf32_extent(environment))
 
     @property
     def references(self) -> dict[str, Reference]:
@@ -87,7 +93,7 @@ class Golden(NamedTuple):
                 self._source_of(x),
                 x.magnitude,
                 x.has_outliers,
-                x.case_tolerances.get(self.case or "", x.tolerance),
+                x.measured(self.case, self.tf32),
                 x.typical,
             )
             for x in self.entry.arrays

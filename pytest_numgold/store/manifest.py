@@ -16,6 +16,8 @@ from msgspec.structs import replace
 from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.equivalences import BuiltIn, name_of
 from pytest_numgold.compare.rule import Rule, Rules, make_rule
+from pytest_numgold.compare.tolerance import widest
+from pytest_numgold.environment.fields import Tf32
 from pytest_numgold.errors import GoldenError
 from pytest_numgold.results import GoldenRevision
 from pytest_numgold.store import jsontext
@@ -54,6 +56,7 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
     asked: Rule | None = None  # where a key gave it another rule than its entry's
     up_to: BuiltIn | str | None = None  # of a user's own function, only the name
     case_tolerances: dict[str, Allowance] = {}
+    tf32: dict[Tf32, Allowance] = {}  # by what computes in it
     # Next to the digest, so that git won't merge a new array with an old array's tolerance.
     tolerance: Allowance | None = None
     digest: Digest
@@ -62,7 +65,8 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.asked:
             make_rule(**self.asked)
-        for measured in filter(None, (self.tolerance, *self.case_tolerances.values())):
+        others = (*self.case_tolerances.values(), *self.tf32.values())
+        for measured in filter(None, (self.tolerance, *others)):
             limits = [measured.atol, measured.rtol, measured.cap or 0.0, measured.region_atol]
             limits += measured.atols
             if growth := measured.growth:
@@ -72,7 +76,18 @@ class StoredArray(Struct, kw_only=True, omit_defaults=True):
 
     def measured_as(self, other: "StoredArray") -> "StoredArray":
         """Return a copy that has the measured tolerances of another array."""
-        return replace(self, tolerance=other.tolerance, case_tolerances={**other.case_tolerances})
+        return replace(
+            self,
+            tolerance=other.tolerance,
+            case_tolerances={**other.case_tolerances},
+            tf32={**other.tf32},
+        )
+
+    def measured(self, case: str | None, tf32: Tf32 | None) -> Allowance | None:
+        """Return the stored tolerance for a case, where so much computes in TF32."""
+        usual = self.case_tolerances.get(case or "", self.tolerance)
+        wider = tf32 and (self.tf32.get(tf32) or self.tf32.get("convolutions"))
+        return wider if wider and not (usual and widest(usual) > widest(wider)) else usual
 
     @property
     def magnitude(self) -> float:
@@ -93,6 +108,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     environment: EnvironmentId
     reference: str  # what these bits were checked against
     bits: Digest | None = None  # None where they aren't expected to repeat
+    varies: bool = False  # a recording has found that, where the test didn't say so
     outdated: bool = False  # a change was accepted since, which may have moved these bits
     parts: str = ""  # the start of each array's digest, to tell which of them moved
 
@@ -115,6 +131,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     # Under golden(across=...), the dtypes of each case. The first gave the reference.
     cases: dict[str, str] = {}
     some_widths: bool = False  # the test passes without it at others
+    has_gpu_draws: bool = False  # its test drew random numbers there
     trace: bool = False
     layout: Any = None  # how to rebuild inputs from the arrays
     asked: Rule = {}  # the caller's tolerance at the recording, for `numgold show` and `diff`

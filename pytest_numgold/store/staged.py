@@ -12,6 +12,9 @@ from pytest_numgold.environment.fields import Environment
 from pytest_numgold.store.manifest import Entry
 from pytest_numgold.values.keys import Key
 
+# With the first, so many runs give a usable measure of a variation.
+MOST_REPEATS = 4
+
 
 class StagedCapture(Struct, kw_only=True):
     """This is a value whose arrays lie in a staging folder, to be committed or compared."""
@@ -27,6 +30,9 @@ class StagedCapture(Struct, kw_only=True):
     remarks: Sequence[str] = ()  # on what of the value isn't checked
     own_rules: bytes = b""  # pickled, where they hold functions or arrays
     wants_probes: bool = False
+    repeats: int = 0  # how many more runs should show whether its bits repeat
+    must_repeat: bool = False  # as in deterministic mode, so that no variation is accepted
+    has_variation: bool = False  # it has no digests, since a recording has found that they vary
     line: Line | None = None  # of the assertion
     # Where it replaces a golden that an earlier format read otherwise: what moved by that reading.
     conversion: list[Difference] | None = None

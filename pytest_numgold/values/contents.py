@@ -75,7 +75,7 @@ def _add_text(walk: Walk, text: Text, path: str) -> None:
         return True
 
     leaves = text.leaves(globs, is_ignored)
-    if globs and not leaves[LINES].array.size:
+    if globs and not leaves[LINES].size:
         raise ValueError(f"ignore leaves no line of value{path}, so nothing would be checked")
     for inner, leaf in leaves.items():
         if leaf.is_label or names_a_block(inner):

@@ -89,7 +89,8 @@ def raw_digest(leaf: Leaf) -> str:
     if leaf.dtype in OBJECT_DTYPES:
         return digest(leaf)
     hasher = xxhash.xxh3_128(header(leaf.dtype, leaf.shape))
-    whole = leaf.array.flags.c_contiguous and leaf.array.dtype.isnative
+    data = leaf.data
+    whole = isinstance(data, np.ndarray) and data.flags.c_contiguous and data.dtype.isnative
     for block in [leaf.array.ravel()] if whole else leaf.blocks():
         hasher.update(block.view(np.uint8).data)
     return hasher.hexdigest()

@@ -1,6 +1,7 @@
 """A leaf is one array of a value. It is read in blocks, so that memory stays flat."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -96,11 +97,21 @@ def paired_blocks(
     return zip(offsets, first.blocks(only), second.blocks(only), strict=True)
 
 
+class DeviceArray(ABC):
+    """This is an array in a GPU's memory, which can be read without a whole copy of it."""
+
+    shape: Shape
+
+    @abstractmethod
+    def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
+        """Yield its blocks as a `Source` does."""
+
+
 @dataclass(slots=True)
 class Leaf:
     """A leaf is an array in memory, in any layout and byte order, and often the caller's own."""
 
-    array: Array
+    data: Array | DeviceArray
     dtype: str
     device: str = "cpu"
     sketch_of: Outline | None = None
@@ -111,11 +122,29 @@ class Leaf:
     axes: Axes | None = None
 
     @property
+    def array(self) -> Array:
+        """Return the whole array. One on a GPU is copied to the host for that."""
+        if isinstance(self.data, DeviceArray):
+            self.data = gather(self)
+        return self.data
+
+    @property
     def shape(self) -> Shape:
-        shape: Shape = self.array.shape
+        shape: Shape = self.data.shape
         return shape
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.data.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * numpy_dtype(self.dtype).itemsize
+
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
+        if isinstance(self.data, DeviceArray):
+            yield from self.data.blocks(only)
+            return
         native = numpy_dtype(self.dtype)
         if only is None and self.array.size > BLOCK_SIZE and _is_transposed(self.array):
             yield from _tiled_blocks(self.array, native)
@@ -125,7 +154,9 @@ class Leaf:
                 yield np.ascontiguousarray(self.array[index], native).ravel()
 
     def copy(self) -> "Leaf":
-        return replace(self, array=self.array.copy())
+        """Return a copy on the host."""
+        data = self.data
+        return replace(self, data=gather(self) if isinstance(data, DeviceArray) else data.copy())
 
 
 def _is_transposed(array: Array) -> bool:

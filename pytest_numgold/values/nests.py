@@ -191,15 +191,15 @@ class NestWalk(ABC):
         """Add an array, marked by what holds for its place in the value."""
         if path in self.leaves:
             raise ValueError(f"value{path} stands for two different items")
-        if leaf.array.dtype.kind in "mM":
-            leaf.array = self._times(leaf.array)
+        if leaf.dtype.startswith(("datetime64", "timedelta64")):
+            leaf.data = self._times(leaf.array)
             leaf.dtype = dtype_name(leaf.array.dtype)
         if self.in_structure:
             takes_tolerance = self.in_coordinates and leaf.array.dtype.kind == "f"
             leaf.is_label = True
             leaf.exact = leaf.exact or not takes_tolerance
         if self.axes:
-            is_whole = self.axes.names is None or len(self.axes.names) <= leaf.array.ndim
+            is_whole = self.axes.names is None or len(self.axes.names) <= len(leaf.shape)
             leaf.axes = self.axes if is_whole else self.axes._replace(names=())
         self.leaves[path] = leaf
 

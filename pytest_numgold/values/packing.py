@@ -53,7 +53,7 @@ class Packer:
             items = list(chain.from_iterable(items))
         leaf = self._pack_flat(items)
         if leaf:
-            leaf.array = leaf.array.reshape(shape)
+            leaf.data = leaf.array.reshape(shape)
         return leaf
 
     def masked_series(self, items: Sequence[Any]) -> Array | None:

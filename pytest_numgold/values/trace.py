@@ -87,9 +87,9 @@ class Trace(Points):
         for path, leaf in leaves.items():
             known = copies.get(path)
             if known and known.dtype == leaf.dtype and raw_digest(known) == raw_digest(leaf):
-                leaf.array = known.array if known.shape == leaf.shape else leaf.array.copy()
+                leaf.data = known.data if known.shape == leaf.shape else leaf.copy().data
             else:
                 # It is copied now, before an in-place operation further on can change it.
-                leaf.array = leaf.array.copy()
+                leaf.data = leaf.copy().data
         self.points[unique] = leaves
         return unique

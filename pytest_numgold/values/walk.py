@@ -15,6 +15,7 @@ from pytest_numgold.values.converters.converter import Converter
 from pytest_numgold.values.converters.tensors import bare_numbers
 from pytest_numgold.values.dtypes import float_format, is_number
 from pytest_numgold.values.encoding import identity
+from pytest_numgold.values.gpu import GpuTensor
 from pytest_numgold.values.leaf import Exact, Leaf, Leaves
 from pytest_numgold.values.nests import MAX_DEPTH, Flattened, NestWalk, unsupported
 from pytest_numgold.values.packing import Packer
@@ -80,7 +81,7 @@ class Walk(NestWalk):
     def add(self, path: str, leaf: Leaf) -> None:
         is_label = self.in_structure or leaf.is_label or leaf.exact
         if self.hides_text and leaf.dtype in ("str", "bytes") and not is_label:
-            leaf.array = attributes.digests_of(leaf.array)
+            leaf.data = attributes.digests_of(leaf.array)
             leaf.dtype = "str"
         super().add(path, leaf)
 
@@ -109,10 +110,15 @@ class Walk(NestWalk):
         return self._within(in_object=True, hides_text=True, objects=met)
 
     def _converted(self, value: Any, row: Converter, path: str, *, is_registered: bool) -> None:
+        device = libraries.device_of(value)
+        if not is_registered and (streamed := GpuTensor.of(value)):
+            self.add(path, Leaf(streamed, streamed.dtype, device))
+            if vars(value):
+                self._other_attributes(value, path, {})
+            return
         nest = row.convert(value)
         if nest is NotImplemented:
             raise unsupported(value, path)
-        device = libraries.device_of(value)
         if is_registered or isinstance(nest, str):
             # The user has chosen this text, or it spells a number or the name of an enum.
             with self._within(hides_text=False):

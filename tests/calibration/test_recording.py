@@ -1,33 +1,23 @@
 """A calibrated recording, from its probes to its checks, with the children run in this process."""
 
 import itertools
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
+from recording import TORCH, Recording
 
-from one_golden import KEY, OneGolden
-from pytest_numgold import results, up_to
+from one_golden import KEY
+from pytest_numgold import up_to
 from pytest_numgold.calibration.tolerances import computed_in
-from pytest_numgold.check.capture import stage
-from pytest_numgold.check.context import Settings
-from pytest_numgold.check.decide import Action
 from pytest_numgold.errors import GoldenError
-from pytest_numgold.record.plan import CaseRuns, Planner
-from pytest_numgold.rerun.probes import run_probes
-from pytest_numgold.rerun.protocol import Rerun, Status
 from pytest_numgold.runtime.rounding import can_direct_rounding
-from pytest_numgold.store.names import manifest_path
 from pytest_numgold.values.leaf import Leaf
 
 pytestmark = pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround")
 
 A, B = np.random.default_rng(0).standard_normal((2, 60, 60))
 TERMS = np.random.default_rng(0).random(100_003)
-SETTINGS = Settings(action=Action.REGEN, calibrate=True)
 
 
 def product(a, b, width):
@@ -37,63 +27,6 @@ def product(a, b, width):
 
 def directed():
     return bool(1 + 1e-30 * TERMS[0] > 1 or 1 - 1e-30 * TERMS[0] < 1)
-
-
-class Recording(OneGolden):
-    """It stands for `Reruns` too. `compute` takes the width, and returns the test's one value."""
-
-    def __init__(self, folder, compute, widths=(1,), fields=(), earlier_tests=0, **options):
-        super().__init__(folder)
-        self.compute, self.fields, self.options = compute, dict(fields), options
-        self.has_forked, self.batches, self.said, self.conditions = True, [], [], None
-        self.context = SimpleNamespace(staging=self.staging, settings=SETTINGS, root=folder)
-        self.invocation = SimpleNamespace(say=self.said.append, cores=2)
-        self.ledger = results.Ledger()
-        for number in range(earlier_tests):
-            self.ledger.add(results.TestRun(test=f"a.py::{number}", nodeid=f"{number}", width=1))
-        runs = [replace(self.run(width), selected_widths=widths) for width in widths]
-        for run in runs:
-            self.ledger.add(run)
-        self.probed = run_probes(self)
-        captures = [run.captures[0] for run in runs]
-        probes = self.probed.by_name(KEY).get("x", [])
-        planner = Planner(self.folder, self.staging, manifest_path(KEY), SETTINGS)
-        plan = planner.plan(None, [CaseRuns(runs=captures, probes=probes, width_count=len(widths))])
-        self.entry, self.notes = plan.entry, " ".join(note.text for note in plan.notes)
-        self.environments |= planner.known
-        self.tolerances = [array.tolerance for array in self.entry.arrays]
-
-    def run(self, width):
-        capture = self.capture(self.compute(width), "a", **self.options)
-        capture.environment.update(self.fields, **{"numpy.threads": width})
-        staged = replace(stage(capture, self.staging, KEY), wants_probes=True)
-        has_gpu = capture.environment["device"] != "cpu"
-        facts = {"golden": KEY, "passed": True, "captures": [staged], "has_gpu": has_gpu}
-        return results.TestRun(test=KEY, nodeid=f"{KEY}[{width}]", width=width, **facts)
-
-    def run_all(self, batches, on_progress):
-        self.batches += [conditions for _, conditions in batches]
-        return [[self.rerun(run, conditions) for run in runs] for runs, conditions in batches]
-
-    def rerun(self, run, conditions):
-        self.conditions = conditions
-        try:
-            with conditions.instrument or nullcontext() as observed:
-                again = self.run(conditions.width or run.width)
-        except ArithmeticError as error:
-            return Rerun(status=Status.FAILED, details=repr(error))
-        return Rerun(run=again, observed=observed)
-
-    def end_forks(self):
-        pass
-
-    def passes(self, value):
-        """Check a value on another machine."""
-        return self.check(value, "b", **self.options).passed
-
-    @property
-    def widest(self):
-        return max(x.atol if x.cap is None else x.cap for x in self.tolerances)
 
 
 @pytest.fixture
@@ -182,7 +115,7 @@ def test_an_unseeded_value_is_refused(record, widths, bitwise):
 def test_a_later_width_that_varies_is_named(record):
     counter = itertools.count()
     with pytest.raises(GoldenError, match=r"two runs in one environment \(width 8\)"):
-        record(lambda width: A + 2.0**-50 * (width > 1 and next(counter) + 1), (1, 8))
+        record(lambda width: A + 2.0**-20 * (width > 1 and next(counter) + 1), (1, 8))
 
 
 def test_variation_in_the_last_bits_counts_as_noise_where_it_is_allowed(record):
@@ -313,9 +246,6 @@ def test_a_statistic_with_a_tolerance_of_its_own_gets_no_samples(record):
     assert len(record(lambda _: lorenz(10_000)[:, 2].mean(), tol=0.1).batches) == 3
 
 
-TORCH = {"torch.version": torch.__version__}
-
-
 def test_autocast_gets_one_line_and_is_not_taken_for_chaos(record):
     def gradients(_):
         torch.manual_seed(0)
@@ -329,7 +259,7 @@ def test_autocast_gets_one_line_and_is_not_taken_for_chaos(record):
 
 
 def test_a_gpu_result_is_measured_with_tf32_as_it_is(record):
-    fields = TORCH | {"device": "cuda", "cudnn.conv.fp32_precision": "tf32"}
+    fields = TORCH | {"device": "cuda", "cuda.version": "12.8", "cudnn.conv.fp32_precision": "tf32"}
     golden = record(lambda _: torch.tensor(A).float() + 1e3 - 1e3, fields=fields)
     assert "measured with TF32 on (cudnn.conv" in golden.notes and "widened" in golden.notes
     assert not any(conditions.variables for conditions in golden.batches)

@@ -11,7 +11,6 @@ from pytest_numgold.check.capture import stage
 from pytest_numgold.compare.differences import Allowance, Difference, Pattern
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import EXACT, round_up
-from pytest_numgold.errors import GoldenError
 from pytest_numgold.noise.probes import Probe
 
 
@@ -23,35 +22,6 @@ def staged(tmp_path):
         return stage(golden.capture(value, machine, **options), golden.staging, KEY)
 
     return staged
-
-
-def refusal(*runs):
-    try:
-        spread.refuse_unrepeatable(runs)
-    except GoldenError as error:
-        return str(error)
-    return ""
-
-
-def test_only_other_bits_in_one_environment_are_refused(staged):
-    one, two, varying = staged(1.0), staged(2.0), staged(2.0, bitwise=False)
-    assert refusal(one, two) and refusal(two, staged(3.0, "b"), one)
-    assert not refusal(one, staged(1.0)) and not refusal(one, staged(2.0, "b"))
-    assert not refusal(one, varying) and not refusal(varying, one)
-    assert "ignore=" not in refusal(one, two)
-
-
-@pytest.mark.parametrize(("count", "is_listed"), [(1, True), (10, True), (11, False)])
-def test_up_to_ten_varying_parts_are_listed_to_ignore(staged, count, is_listed):
-    keys = list("abcdefghijk"[:count])
-    runs = (staged({"same": 0.5} | dict.fromkeys(keys, x)) for x in (1.0, 2.0))
-    text = refusal(*runs)
-    assert (f"add ignore={keys}." in text) == ("ignore=" in text) == is_listed
-
-
-def test_a_part_that_only_one_run_has_varies(staged):
-    runs = staged({"same": 0.5, "a": 1.0}), staged({"same": 0.5, "b": 1.0})
-    assert "ignore=['a', 'b']" in refusal(*runs)
 
 
 def difference(error=0.0, dtype="float64", **facts):

@@ -1,12 +1,13 @@
 """Reading a GPU's environment and health, with stand-ins for the cards and their driver."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from faked_cuda import start_cuda
+from faked_cuda import faked_card, start_cuda
 
 from pytest_numgold.compare.differences import Difference
 from pytest_numgold.environment.accelerators import gpu_health
@@ -18,12 +19,13 @@ from pytest_numgold.environment.matching import (
 )
 from pytest_numgold.environment.reading import read_environment
 from pytest_numgold.report.failure import unseen_cause_advice
+from pytest_numgold.runtime.gpus import GpuUse, as_running_test
 from support import ARRAY_TEST
 
 ONE_ULP = Difference("", "float32", (), magnitude=1.0, largest_error=2.0**-23)
 
 
-def test_a_started_gpu_is_part_of_every_value(monkeypatch):
+def test_a_gpu_that_was_used_is_part_of_every_value(monkeypatch):
     start_cuda(monkeypatch, "AB")
     held, moved = read_environment(["cuda:1"]), read_environment(["cpu"])
     assert (held["device"], held["cuda.version"]) == ("cuda", "12.8")
@@ -96,7 +98,7 @@ def test_inductors_autotuner_is_named_but_leaves_other_tests_bitwise(monkeypatch
     assert ["TORCHINDUCTOR_DETERMINISTIC" in text for text in advice] == [False, True]
     if hasattr(settings, "deterministic"):
         monkeypatch.setattr(settings, "deterministic", True)
-        assert unseen_cause_advice(read_environment(["cuda:0"]), [ONE_ULP]) == advice[:1]
+        assert unseen_cause_advice(read_environment(["cuda:0"]), [ONE_ULP])[0] == advice[0]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,9 @@ def test_xlas_autotuner_voids_the_bits_of_its_own_values(monkeypatch, flags, hol
     card = SimpleNamespace(platform="gpu", device_kind="A", compute_capability="9.0")
     card.client = SimpleNamespace(platform_version="cuda 12080")
     bridge = SimpleNamespace(_backends={"cuda": card.client})
-    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(devices=lambda platform: [card]))
+    card.memory_stats = lambda: {"num_allocs": 1}
+    jax = SimpleNamespace(devices=lambda platform: [card], local_devices=lambda backend: [card])
+    monkeypatch.setitem(sys.modules, "jax", jax)
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
     monkeypatch.setenv("XLA_FLAGS", flags)
     environment = read_environment([holder])
@@ -206,9 +210,92 @@ def test_cupys_switches(monkeypatch):
         getDevice=int, getDeviceProperties=lambda _: card, runtimeGetVersion=int
     )
     cuda = SimpleNamespace(driver=SimpleNamespace(ctxGetCurrent=lambda: 1), runtime=runtime)
+    cuda.MemoryHook = nullcontext
     core = SimpleNamespace(get_routine_accelerators=lambda: [1])
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda, _core=core))
     monkeypatch.setenv("CUPY_TF32", "1")
     environment = read_environment()
     assert environment["cupy.routine_accelerators"] == "[1]"
     assert "CUPY_TF32" in tf32_switches(environment)
+
+
+def device_in(work):
+    with as_running_test(GpuUse()):
+        work()
+        return read_environment()["device"]
+
+
+def test_a_gpu_belongs_only_to_the_tests_that_use_it():
+    with faked_card():
+        devices = [device_in(x) for x in (int, torch.ones(1).cuda, int, torch.ones(1).cuda)]
+    assert devices == ["cpu", "cuda", "cpu", "cuda"]
+
+
+def test_with_an_allocator_that_keeps_no_count_every_test_may_have_used_it(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "backend:cudaMallocAsync")
+    with faked_card():
+        assert [device_in(x) for x in (int, torch.ones(1).cuda, int)] == ["cpu", "cuda", "cuda"]
+
+
+def test_a_value_moved_off_mps_belongs_to_it(monkeypatch):
+    memory = [400_000]  # of the driver
+
+    def compute():
+        memory.append(memory[0] + (8 << 20))
+
+    def empty_cache():
+        memory.append(memory[0])
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: memory[-1])
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", int)
+    monkeypatch.setattr(torch.mps, "empty_cache", empty_cache)
+    assert [device_in(x) for x in (int, compute, compute, int)] == ["cpu", "mps", "mps", "cpu"]
+    assert read_environment(["mps:0"])["$PYTORCH_MPS_FAST_MATH"] == ""
+
+
+def test_the_draws_on_a_gpu_are_noticed():
+    with faked_card():
+        first = GpuUse()
+        assert not (first.has_drawn or first.may_have_drawn)
+        torch.nn.functional.dropout(torch.ones(9).cuda())
+        second = GpuUse()
+        assert first.has_drawn and second.may_have_drawn and not second.has_drawn
+
+
+def test_the_rarer_switches_are_fields(monkeypatch):
+    jax = pytest.importorskip("jax")
+    start_cuda(monkeypatch)
+    before = read_environment()
+    with torch.backends.mkldnn.flags(True, deterministic=True, allow_tf32=None):
+        assert differing_fields(before, read_environment()) == ["mkldnn.deterministic"]
+    with jax.enable_x64():
+        assert differing_fields(before, read_environment()) == ["jax.enable_x64"]
+    assert ("miopen.immediate" in before) == hasattr(torch.backends, "miopen")
+    assert ("cudnn.depthwise_kernel" in before) == hasattr(torch.backends.cudnn, "depthwise_kernel")
+
+
+USES = """
+    import torch
+    if knob("ON_IMPORT"):
+        torch.ones(1).cuda()
+
+    @pytest.fixture(scope="session")
+    def weights():
+        return torch.ones(3).cuda().cpu()
+
+    def test_gpu(): assert_golden(torch.ones(3).cuda().cpu())
+    def test_numpy(): assert_golden(np.ones(3))
+    def test_first(weights): assert_golden(weights)
+    def test_second(weights): assert_golden(weights)
+"""
+
+
+@pytest.mark.parametrize(("on_import", "device"), [(0, "cpu"), (1, "cuda")])
+def test_a_test_has_the_gpu_of_its_fixtures_and_its_module(gpu_project, on_import, device):
+    gpu_project.write(USES).write("def test_other(): assert_golden(1)", "test_other.py")
+    with faked_card():
+        gpu_project.record(ON_IMPORT=on_import)
+    names = ("test_gpu", "test_numpy", "test_first", "test_second", "test_other")
+    devices = [gpu_project.entries(name)["#1"]["records"][0]["device"] for name in names]
+    assert devices == ["cuda", device, "cuda", "cuda", "cpu"]

@@ -10,7 +10,7 @@ from pytest_numgold.environment.suspects import by_suspicion
 from pytest_numgold.report.failure import tf32_lines
 
 CPU = {"device": "cpu", "cudnn.conv.fp32_precision": "tf32", "mkldnn.matmul.fp32_precision": "tf32"}
-GPU = CPU | {"device": "cuda", "gpu": "A"}
+GPU = CPU | {"device": "cuda", "gpu": "A", "cuda.version": "12.8"}
 MATMUL = {"cuda.matmul.fp32_precision": "tf32"}
 JAX = {"device": "cuda", "jax.device": "A", "jax.matmul_precision": "default"}
 

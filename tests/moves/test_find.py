@@ -167,7 +167,64 @@ def test_a_review_does_without_a_session_that_no_rerun_is_like(watches):
     runs = scripted("sx", "y")
     runs.watches = watches
     [move] = find_moves(runs, BASE, [0], Depth.VERDICTS).moves
-    assert (move.kind is Kind.MOVED, move.varies_here) == (watches, not watches)
+    assert (move.kind, move.varies_here) == (Kind.MOVED, not watches)
+
+
+TERMS = np.random.default_rng(0).random((500, 40), "f4")
+WIDE = np.float32(10.0) ** np.arange(-20, 20, dtype="f4").clip(-12, 12)
+
+
+def racing(old, new):
+    """Return runs of a sum in any order, which each version then gives to a function."""
+    orders = np.random.default_rng(0)
+
+    def compute(version, test):
+        return {"x": (old if version is BASE else new)(orders.permutation(TERMS).cumsum(0)[-1])}
+
+    return FakeRuns(compute)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        (lambda x: x / 400, lambda x: x * np.float32(0.0025), None),
+        (lambda x: x[0] / 400, lambda x: x[0] / 400, None),
+        (lambda x: x / 400, lambda x: x / 400.1, "changed"),
+        (lambda x: x[0] / 400, lambda x: x[0] / 401, "changed"),
+        (lambda x: x, lambda x: x + (np.arange(40) == 7).astype("f4"), "changed"),
+        (
+            lambda x: x * WIDE,
+            lambda x: x * WIDE * np.where(WIDE < 1e-9, 2, 1).astype("f4"),
+            "changed",
+        ),
+        (lambda x: x, lambda x: x.astype("f8"), "changed"),
+    ],
+)
+def test_a_value_whose_last_bits_vary_is_judged_against_that(old, new, verdict):
+    [move] = find_moves(racing(old, new), BASE, [0], Depth.VERDICTS).moves
+    assert (move.judgement and move.judgement.verdict.value) == verdict
+    assert move.kind is (Kind.MOVED if verdict else Kind.VARIES) and not move.is_random
+
+
+@pytest.mark.parametrize(("factor", "kind"), [(1, Kind.VARIES), (1.00005, Kind.MOVED)])
+def test_so_it_is_for_the_bits(factor, kind):
+    runs = racing(lambda x: x, lambda x: x * np.float32(factor))
+    [move] = find_moves(runs, BASE, [0], Depth.BITS, {ValueId(0, "x")}).moves
+    assert move.kind is kind and not move.is_random
+
+
+@pytest.mark.parametrize(("new", "kind"), [("b", Kind.MOVED), ("ba", Kind.VARIES)])
+def test_a_race_that_only_the_session_lost_is_not_blamed_on_the_code(new, kind):
+    runs = scripted(new, "a", lambda letter: X * (1 + ord(letter) * 2.0**-50))
+    [move] = find_moves(runs, BASE, [0], Depth.BITS, {ValueId(0, "x")}).moves
+    assert move.kind is kind and not move.is_random
+
+
+def test_a_duration_is_not_judged():
+    clock = np.random.default_rng(0)
+    runs = FakeRuns(lambda version, _: {"x": (1 + (version is BASE)) * clock.uniform(1, 1.01)})
+    [move] = find_moves(runs, BASE, [0], Depth.VERDICTS).moves
+    assert move.kind is Kind.VARIES and move.is_random
 
 
 LIB = """import numpy as np

@@ -8,7 +8,8 @@ import pytest
 from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.moved import Ground, Verdict
 from pytest_numgold.noise import chaos, gaps
-from pytest_numgold.noise.measure import Method, Noise, Scale, measure, norm, stays_within
+from pytest_numgold.noise.backends import norm
+from pytest_numgold.noise.measure import Method, Noise, Scale, measure, stays_within
 from pytest_numgold.noise.probes import Probe
 from pytest_numgold.noise.verdict import Side, by_float64, by_form, by_last_bits, by_probes
 from pytest_numgold.values.dtypes import float_format

@@ -10,7 +10,8 @@ from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.tolerance import round_up
 from pytest_numgold.moved import Unreached
 from pytest_numgold.noise import chaos, tolerance
-from pytest_numgold.noise.measure import Elements, Method, Noise, Scale, measure, norm, stays_within
+from pytest_numgold.noise.backends import norm
+from pytest_numgold.noise.measure import Elements, Method, Noise, Scale, measure, stays_within
 from pytest_numgold.noise.probes import Probe
 from pytest_numgold.values.dtypes import float_format
 from pytest_numgold.values.leaf import Leaf

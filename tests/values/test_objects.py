@@ -23,7 +23,8 @@ import torch
 
 from one_golden import KEY, OneGolden
 from pytest_numgold import register_type
-from pytest_numgold.calibration.spread import refuse_unrepeatable
+from pytest_numgold.calibration.probed import VariationCause
+from pytest_numgold.calibration.variation import settle_variation
 from pytest_numgold.capture.passive import read_passively
 from pytest_numgold.check.capture import stage
 from pytest_numgold.errors import CaseError
@@ -292,9 +293,8 @@ def test_a_part_that_does_not_repeat_is_refused_with_the_ignore_that_works(tmp_p
     def refuse(**options):
         golden = OneGolden(tmp_path)
         fits = (Plain(x=X, _times=[n + 0.5] * 2, log=Plain(at=str(n), loss=1.5)) for n in (0, 1))
-        refuse_unrepeatable(
-            [stage(golden.capture(x, "a", **options), golden.staging, KEY) for x in fits]
-        )
+        runs = [stage(golden.capture(x, "a", **options), golden.staging, KEY) for x in fits]
+        settle_variation(runs, [], VariationCause(), golden.opened)
 
     with pytest.raises(CaseError, match=r"add ignore=\['_times', 'log.at'\]"):
         refuse()
