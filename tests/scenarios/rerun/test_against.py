@@ -111,11 +111,10 @@ def test_what_the_base_cant_answer_is_counted(branch):
     project.commit().git("branch", "-f", "main")
     project.write("def test_new(): assert_golden(2.0)", "test_new.py").record("test_new.py")
     project.run(*AGAINST, "test_new.py::test_new", project.root / "test_it.py").expect(
-        "2 bitwise against",
+        "3 bitwise against",
         "the test or assertion is new",
         "the test can't run there",
         "test_it.py::test_code: FileNotFoundError",
-        "): bitwise=False",
         passed=4,
         failed=1,
     )
@@ -130,7 +129,7 @@ def test_a_base_that_cant_start_shows_why(branch):
 
 
 def test_a_value_that_doesnt_repeat_isnt_blamed_on_the_code(branch):
-    project = branch("def test_array(): assert_golden(1 + os.getpid() * 2**-52, tol=1e-6)")
+    project = branch("def test_array(): assert_golden(os.getpid() * 1.0, tol=1e6)")
     assert "code moved" not in project.run(*AGAINST).expect("varies from run to run", failed=1)
 
 

@@ -126,7 +126,7 @@ def test_the_setting_calibrates_only_what_is_new(project, logs):
     (logs / "runs").unlink()
     for arguments in ([], ["--regen-goldens"], ["--add-goldens", "--widths", "2"]):
         project.run(*arguments, fresh=True).expect(passed=1)
-    assert (logs / "runs").read_text() == "xxx"
+    assert (logs / "runs").read_text() == "xxxx"  # the fourth shows that the new bits repeat
     project.record(BUG=1e9, fresh=True)
     assert not project.tolerance().get("near_zero")
 
