@@ -384,4 +384,4 @@ def _raise_if_failed(test: RunningTest, check: Check) -> None:
         file = test.context.files.show(manifest_path(test.key))
         raise AssertionError(missing_text(check.name, file, check.move))
     if not check.passed:
-        raise AssertionError(failure_text(check))
+        raise AssertionError(failure_text(check, is_explained=test.context.settings.explain))

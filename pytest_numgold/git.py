@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -186,11 +186,11 @@ def export(top: Path, commit: str, target: Path) -> None:
                 export(top / path, facts.split()[1], target / path)
 
 
-def export_folder(top: Path, tree: str, folder: str, target: Path) -> None:
-    """Check out all of one folder, with the files that Git LFS keeps."""
+def export_paths(top: Path, tree: str, paths: Sequence[str], target: Path) -> None:
+    """Check out those of some files and folders that exist, with what Git LFS keeps."""
     with _scratch_checkout(top, target) as run:
         run("read-tree", "--no-sparse-checkout", tree)
-        run("checkout-index", "-z", "--stdin", stdin=run("ls-files", "-z", "--", folder))
+        run("checkout-index", "-z", "--stdin", stdin=run("ls-files", "-z", "--", *paths))
 
 
 @contextmanager

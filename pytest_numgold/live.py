@@ -96,7 +96,9 @@ def assert_agrees(
         headline = (
             "the two values don't have the same bits" if bitwise else "the two values disagree"
         )
-        advice = [AGREEMENT_ADVICE] if "PYTEST_CURRENT_TEST" in os.environ else []
+        is_explained = current.running and current.running.context.settings.explain
+        can_explain = "PYTEST_CURRENT_TEST" in os.environ and not is_explained
+        advice = [AGREEMENT_ADVICE] if can_explain else []
         _fail(headline, *lines, *tf32_lines(environment, failures), *advice)
 
 

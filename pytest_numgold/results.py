@@ -168,6 +168,7 @@ ChangeKind = Literal[
     "moved within tolerance",
     "moved beyond tolerance",
     "changed",
+    "weakened",
     "repaired",
     "unchanged",
 ]
@@ -193,11 +194,26 @@ class Change(Struct):
     has_warning: bool = False
     old_test: str | None = None
     points: list[str] = []  # of a trace, in order
+    weakenings: list[str] = []  # each way in which it now checks less
+
+    def classify(self, action: ChangeKind) -> None:
+        """Set the action. A weaker check outranks everything but another value."""
+        is_other_value = action in ("moved beyond tolerance", "changed")
+        self.action = "weakened" if self.weakenings and not is_other_value else action
 
     def add_notes(self, notes: Iterable[Note]) -> None:
         for note in notes:
             self.notes.append(f"warning: {note.text}" if note.is_warning else note.text)
             self.has_warning |= note.is_warning
+
+
+class TestError(Struct):
+    """This is what one phase of a test has failed with."""
+
+    message: str
+    phase: str = "call"
+    place: str | None = None  # the file and line of the project's last frame
+    is_mismatch: bool = False  # one of this package's assertions raised it
 
 
 class Watched(Struct, kw_only=True, gc=False):
@@ -235,7 +251,7 @@ class TestRun(Struct, kw_only=True, gc=False):
     passed: bool = False  # from setup to teardown
     skipped: bool = False  # or it is xfail
     is_xfail: bool = False
-    failure: str = ""  # the start of its first error
+    errors: Sequence[TestError] = ()  # for a report
     seconds: float = 0.0
     has_torch: bool = False
     has_jax: bool = False  # its process had computed with it by its end
@@ -295,7 +311,7 @@ class Ledger:
         for run in self._latest.values():
             if run.nodeid in self.failures:
                 run.passed = run.skipped = False
-                run.failure = run.failure or self.failures[run.nodeid]
+                run.errors = run.errors or [TestError(self.failures[run.nodeid])]
         return list(self._latest.values())
 
     def by_test(self) -> dict[str, list[TestRun]]:

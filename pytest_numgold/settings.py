@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Lookup = Callable[[str], Any]
 
 # These are pytest's configuration files in its own order, with the sections that hold settings.
-_CONFIGURATIONS = {
+CONFIGURATIONS = {
     "pytest.toml": ["pytest"],
     ".pytest.toml": ["pytest"],
     "pytest.ini": ["pytest"],
@@ -30,7 +30,7 @@ _CONFIGURATIONS = {
 
 def configuration_in(folder: Path) -> Lookup | None:
     """Return the settings of the first file in a folder that pytest would take."""
-    for name, sections in _CONFIGURATIONS.items():
+    for name, sections in CONFIGURATIONS.items():
         if (folder / name).is_file():
             table = _section(folder / name, sections)
             if table is not None or "pytest" in name:

@@ -2,46 +2,48 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from pytest_numgold.cli.locate import defaults_in, main_goldens
+from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.errors import GitError, UsageError
-from pytest_numgold.git import export_folder, git, revision_label
+from pytest_numgold.git import export_paths, git, revision_label, top_of
 from pytest_numgold.record.changes import describe_change
+from pytest_numgold.record.weakening import Version
 from pytest_numgold.report.changes import change_lines
 from pytest_numgold.report.markdown import markdown_report
 from pytest_numgold.report.model import Report
 from pytest_numgold.results import Change
-from pytest_numgold.store.survey import Address, Found, goldens_in, origins_of
+from pytest_numgold.settings import CONFIGURATIONS
+from pytest_numgold.store.layout import GoldensFolder, goldens_around
+from pytest_numgold.store.survey import goldens_in, origins_of
+
+
+class _Side(NamedTuple):
+    """A side is one of the two versions: its goldens, its settings and its name in a heading."""
+
+    folder: Path
+    defaults: Defaults
+    label: str
 
 
 def diff(options: Namespace) -> int:
     """Print what changed between the goldens of two revisions or folders."""
     goldens = main_goldens()
-    golden_dir = (options.golden_dir or goldens.folder).resolve()
-    with ExitStack() as stack:
-
-        def side(name: str | None) -> tuple[Path, str]:
-            """Return the folder of one side, and its name in a heading."""
-            if name is None:
-                return golden_dir, "the working tree"
-            if Path(name).is_dir() and not _is_revision(name, golden_dir):
-                return Path(name), name
-            scratch = Path(stack.enter_context(TemporaryDirectory()))
-            return _export(name, golden_dir, scratch), revision_label(golden_dir, name) or name
-
-        old, old_name = side(options.old)
-        new, new_name = side(options.new)
-        if not (old.is_dir() or new.is_dir()):
-            raise UsageError(f"found no goldens at {golden_dir}; name them with --golden-dir")
-        comparison = Comparison(defaults=defaults_in(goldens), pictures=bool(options.html))
+    goldens = goldens._replace(folder=(options.golden_dir or goldens.folder).resolve())
+    with TemporaryDirectory() as scratch:
+        old = _side(options.old, goldens, Path(scratch, "old"))
+        new = _side(options.new, goldens, Path(scratch, "new"))
+        if not (old.folder.is_dir() or new.folder.is_dir()):
+            raise UsageError(f"found no goldens at {goldens.folder}; name them with --golden-dir")
+        comparison = Comparison(defaults=new.defaults, pictures=bool(options.html))
         # A revision has only the manifests, if git ignores the arrays.
-        is_revision = _is_revision(options.old, golden_dir)
-        changes = list(_changes(goldens_in(old), goldens_in(new), comparison, is_revision))
-    report = Report("Changes to goldens", f"From {old_name} to {new_name}.", changes=changes)
+        is_revision = _is_revision(options.old, goldens.folder)
+        changes = list(_changes(old, new, comparison, is_revision))
+    report = Report("Changes to goldens", f"From {old.label} to {new.label}.", changes=changes)
     if not changes:
         print("no golden changed")
     elif options.markdown:
@@ -56,13 +58,21 @@ def diff(options: Namespace) -> int:
     return 0
 
 
+def _side(name: str | None, goldens: GoldensFolder, scratch: Path) -> _Side:
+    if name is None:
+        return _Side(goldens.folder, defaults_in(goldens), "the working tree")
+    if Path(name).is_dir() and not _is_revision(name, goldens.folder):
+        around = goldens_around(Path(name).resolve().parent)
+        return _Side(Path(name), defaults_in(around or goldens), name)
+    copy = _export(name, goldens, scratch)
+    return _Side(copy.folder, defaults_in(copy), revision_label(goldens.folder, name) or name)
+
+
 def _changes(
-    before: dict[Address, Found],
-    after: dict[Address, Found],
-    comparison: Comparison,
-    may_lack_arrays: bool,
+    old: _Side, new: _Side, comparison: Comparison, may_lack_arrays: bool
 ) -> Iterator[Change]:
     """Describe each golden that differs, following those that moved to another test."""
+    before, after = goldens_in(old.folder), goldens_in(new.folder)
     origins = origins_of(before, after)
     left = set(origins.values())
     for spot in sorted(before.keys() | after.keys()):
@@ -83,9 +93,10 @@ def _changes(
             *versions,
             comparison._replace(rules=rules),
             may_lack_arrays=may_lack_arrays,
+            stored=Version(was.golden.entry, old.defaults) if was else None,
         )
         if was and spot in origins:
-            change.action = "moved to another test"
+            change.classify("moved to another test")
             change.old_test = was.test
             if was.test == latest.test:  # with its folder, and not yet recorded there
                 change.test = spot[0]
@@ -104,13 +115,16 @@ def _is_revision(name: str, near: Path) -> bool:
         return False
 
 
-def _export(revision: str, golden_dir: Path, scratch: Path) -> Path:
-    """Copy the goldens of a revision into `scratch`, and return their folder."""
-    top = Path(git(golden_dir, "rev-parse", "--show-toplevel"))
+def _export(revision: str, goldens: GoldensFolder, scratch: Path) -> GoldensFolder:
+    """Copy the goldens and the settings of a revision into `scratch`."""
+    top = top_of(goldens.folder)
     if not _is_revision(revision, top):
         raise UsageError(f"{revision!r} is neither a git revision nor a folder")
-    folder = golden_dir.relative_to(top.resolve()).as_posix()
-    tree = _tree(revision, top)
-    if git(top, "ls-tree", tree, "--", folder):
-        export_folder(top, tree, folder, scratch / "tree")
-    return scratch / "tree" / folder
+    folder = goldens.folder.relative_to(top)
+    if not goldens.root.resolve().is_relative_to(top):  # The goldens have their own repository.
+        export_paths(top, _tree(revision, top), [folder.as_posix()], scratch)
+        return goldens._replace(folder=scratch / folder)
+    root = goldens.root.resolve().relative_to(top)
+    paths = [folder, *(root / name for name in CONFIGURATIONS)]
+    export_paths(top, _tree(revision, top), [path.as_posix() for path in paths], scratch)
+    return GoldensFolder(scratch / root, scratch / folder)

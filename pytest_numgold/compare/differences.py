@@ -75,6 +75,7 @@ class Picture(Struct):
     limit: float | None = None  # where all elements have the same
     axes: list[tuple[str, int]] = []  # the name and the length of each that is drawn
     at: str = ""  # the slice of the other axes
+    over: str = ""  # the axes of colours, along which each cell has the largest error
 
 
 class Pattern(Enum):
@@ -96,6 +97,7 @@ class Pattern(Enum):
     PHASES = "phases"
     MIXED_EIGENVECTORS = "mixed eigenvectors"
     ROW_OFFSETS = "row offsets"
+    ONE_LEVEL = "one level"
 
 
 class TextLine(Struct):
@@ -126,6 +128,7 @@ class Difference(Struct):
     computed_in: str | None = None  # a coarser dtype that both arrays fit, which the ulps are of
     paired_with: str | None = None  # the other trace's name for this point
     other_bits: bool = False
+    is_jump: bool = False  # a trace has failed, and this is the point where its error jumps
     sketched: bool = False
     up_to: str | None = None  # the rule by which it was aligned first
     blindness: Blindness | None = None
@@ -152,7 +155,7 @@ class Difference(Struct):
 
     @property
     def failed(self) -> bool:
-        return self.other_bits or not self.tolerated
+        return self.other_bits or self.is_jump or not self.tolerated
 
     @property
     def relative_error(self) -> float:

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from pytest_numgold.compare.differences import GONE, NEW, UNPAIRED, Difference
-from pytest_numgold.compare.rounding import looks_like_rounding
+from pytest_numgold.compare.differences import GONE, NEW, RENAMED, UNPAIRED, Difference
+from pytest_numgold.compare.rounding import clear_of_rounding, looks_like_rounding
 from pytest_numgold.values.dtypes import Array, is_number
 from pytest_numgold.values.keys import key_of
 from pytest_numgold.values.leaf import Leaf, Leaves, Source, whole_shape
@@ -27,6 +27,8 @@ _RELATED = 0.3
 _SAME_NAME = 1.0
 _SAME_ENDING = 0.3
 _SAME_SIZE = 0.1
+# Rounding grows by a factor of 2 or 3 from one layer to the next.
+_JUMP = 8
 
 
 def paired_points(actual: Mapping[str, Source], expected: Mapping[str, Source]) -> dict[str, str]:
@@ -150,11 +152,31 @@ def _best_pairs(scores: Array) -> list[tuple[int, int]]:
     return pairs[::-1]
 
 
+def mark_jump(points: Sequence[Difference]) -> None:
+    """Mark where the error of a failed trace jumps, if that is before it passes its tolerance.
+
+    A later layer may amplify that error, and would otherwise get the blame. Errors are taken as
+    shares of the tolerance, which a calibration has widened where a layer amplifies noise.
+    """
+    if not any(found.failed for found in points):
+        return
+    largest = 0.0
+    for found in (x for x in points if x.problem not in (NEW, GONE)):
+        if found.beyond or found.shifted or found.problem not in (None, RENAMED):
+            return
+        is_large = found.relative_error > clear_of_rounding(found.dtype)
+        if is_large and found.share >= _JUMP * largest:
+            found.is_jump = True
+            return
+        largest = max(largest, found.share)
+
+
 def point_to_blame(points: Sequence[Difference]) -> Difference:
     """Return the first of a trace's failing points that isn't just rounding."""
+    jumps = (x for x in points if x.is_jump)
     beyond_tolerance = (x for x in points if not x.tolerated and x.problem not in UNPAIRED)
     beyond_rounding = (
         x for x in points if not looks_like_rounding(x.largest_error, x.magnitude, x.dtype)
     )
     unpaired = (x for x in points if x.problem in (NEW, GONE))
-    return next(chain(beyond_tolerance, beyond_rounding, unpaired, points))
+    return next(chain(jumps, beyond_tolerance, beyond_rounding, unpaired, points))

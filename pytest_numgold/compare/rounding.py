@@ -10,6 +10,7 @@ from pytest_numgold.values.dtypes import float_format
 
 # Summing in another order moves an ordinary result by a few eps. This leaves room for long sums.
 _USUAL_EPS = 64
+_ONE_LAYER_EPS = 16
 # Results of 16 bits are summed in float32 and rounded once, so they move far fewer of their steps.
 _USUAL_EPS_IN_16_BITS = 2
 _FLOAT16_EPS = 2.0**-10
@@ -25,6 +26,13 @@ def usual_rounding(dtype: str) -> float:
     if limits.eps >= _FLOAT16_EPS:
         return _USUAL_EPS_IN_16_BITS * limits.eps
     return _USUAL_EPS * max(limits.eps, _FLOAT64_EPS)
+
+
+def clear_of_rounding(dtype: str) -> float:
+    """Return an error that the rounding of one layer seldom reaches."""
+    limits = float_format(dtype)
+    eps = max(limits.eps, _FLOAT64_EPS) if limits else 0.0
+    return min(usual_rounding(dtype), _ONE_LAYER_EPS * eps)
 
 
 def most_rounding(dtype: str) -> float:

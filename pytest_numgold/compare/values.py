@@ -25,6 +25,7 @@ from pytest_numgold.compare.equivalences import Offset, name_of
 from pytest_numgold.compare.on_device import surely_agree
 from pytest_numgold.compare.pairing import (
     blame_unpaired,
+    mark_jump,
     paired_points,
     point_to_blame,
     shaped_like,
@@ -116,7 +117,7 @@ class Comparison(NamedTuple):
         if self.traced and actual.keys() != expected.keys():
             return self._run_paired(actual, expected, same)
         differences = []
-        pairs: dict[str, Pair] = {}  # of the arrays that failed
+        pairs: dict[str, Pair] = {}  # of the arrays that may need a diagnosis
         sources = {path: reference.source for path, reference in expected.items()}
         tables = OrderedTables(self.rules.up_to, sources)
         for path, source in actual.items():
@@ -135,9 +136,12 @@ class Comparison(NamedTuple):
                 found = self._measure(path, pair, reference)
                 differences.append(found)
                 found.other_bits = same is not None and path not in same
-                if found.failed and not found.problem and not is_spelling(path):
+                if (found.failed or self.traced) and not found.problem and not is_spelling(path):
                     pairs[path] = pair
-        self._explain_worst([x for x in differences if x.path in pairs], pairs, actual, sources)
+        if self.traced:
+            mark_jump(differences)
+        failures = [found for found in differences if found.failed and found.path in pairs]
+        self._explain_worst(failures, pairs, actual, sources)
         differences = with_lines(_with_missing(differences, actual, expected), actual, sources)
         if self.diagnoses and self.advises:
             self._advise(differences, actual, expected)
@@ -175,6 +179,7 @@ class Comparison(NamedTuple):
             if not found.failed:
                 found.problem = RENAMED
         blame_unpaired(differences, actual, {path: x.source for path, x in renamed.items()})
+        mark_jump(differences)
         return differences
 
     def _explain_worst(

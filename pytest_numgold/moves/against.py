@@ -226,9 +226,8 @@ class BaseCheck:
         agrees = answer.verdict in (BaseVerdict.SAME, BaseVerdict.WITHIN_VARIATION)
         if check.passed or not (agrees or answer.value):
             return None
-        return Mismatch(
-            failure_text(check), capture.line, None if before.passed else headline(before)
-        )
+        text = failure_text(check, is_explained=self._context.settings.explain)
+        return Mismatch(text, capture.line, None if before.passed else headline(before))
 
 
 def _commit_of(revision: str, root: Path) -> str:

@@ -23,6 +23,7 @@ from pytest_numgold.moves.verdicts import STOPPED_REPEATING
 from pytest_numgold.noise.verdict import worst
 from pytest_numgold.report import evidence as wording
 from pytest_numgold.report import words
+from pytest_numgold.report.moves import early_edit_lines
 from pytest_numgold.rerun.reruns import Reruns
 from pytest_numgold.rerun.runs import OutOfTimeError, Runs
 from pytest_numgold.rerun.versions import Commit
@@ -31,6 +32,8 @@ from pytest_numgold.versions.interpreter import Interpreter
 from pytest_numgold.versions.sources import is_compiled_source
 
 _LONGEST_REASON = 200  # characters, which is two lines of a terminal
+# With so many, it takes long to account for the quiet ones, so the others are printed first.
+_MANY_EDITS = 20
 
 
 class Reviewer:
@@ -137,14 +140,15 @@ class Reviewer:
         found = find_moves(runs, base, tests, Depth.CAUSES)
         review.is_complete, review.was_interrupted = found.is_complete, found.was_interrupted
         self._count(runs, found, collector)
-        try:
-            if isinstance(base, Commit) and found.is_complete:
-                assert found.evidence is not None
-                review.other_edits = account_for_edits(base.diff, runs.tests, found)
-                try_other_inputs(runs, base, found.evidence, found.findings, review)
-        finally:
-            self._draw(found.findings)
-            collector.add_findings(found.findings, review.base, is_python=self._python is not None)
+        self._draw(found.findings)
+        collector.add_findings(found.findings, review.base, is_python=self._python is not None)
+        if isinstance(base, Commit) and found.is_complete:
+            assert found.evidence is not None
+            if len(base.diff.edits) >= _MANY_EDITS:
+                for line in early_edit_lines(collector.result(None).groups):
+                    runs.say(line)
+            review.other_edits = account_for_edits(base.diff, runs.tests, found)
+            try_other_inputs(runs, base, found.evidence, found.findings, review)
 
     def _draw(self, findings: Findings) -> None:
         """Give each edit a picture of its worst move, if a page is to show it."""

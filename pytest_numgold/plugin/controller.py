@@ -16,10 +16,11 @@ from pytest_numgold.check.context import Context
 from pytest_numgold.compare.findings import Line
 from pytest_numgold.errors import UsageError
 from pytest_numgold.plugin import internals, standby, xdist
+from pytest_numgold.plugin.failures import message_of
 from pytest_numgold.plugin.options import as_usage_errors
-from pytest_numgold.plugin.runtest import ATTRIBUTE, error_of
+from pytest_numgold.plugin.runtest import ATTRIBUTE
 from pytest_numgold.plugin.session import Session, watchdog_of
-from pytest_numgold.results import Check, TestRun
+from pytest_numgold.results import Check, TestError, TestRun
 from pytest_numgold.runtime.imports import Author, author_of
 from pytest_numgold.store.files import Staging
 from pytest_numgold.store.layout import path_from
@@ -134,7 +135,7 @@ class Controller(Session):
             run.worker = worker
             self.add(run)
         elif report.failed and report.when not in ("setup", "call", "teardown"):
-            self.ledger.add_failure(report.nodeid, error_of(report))
+            self.ledger.add_failure(report.nodeid, message_of(report))
         if self.base:
             logged = self._logged.setdefault((report.nodeid, worker), internals.Logged(self.config))
             logged.add(report)
@@ -173,7 +174,7 @@ class Controller(Session):
                 errors = [(strict_failure_text(gaps), None, None)]
             if errors:
                 run.passed = run.skipped = False
-                run.failure = run.failure or errors[0][0]
+                run.errors = [TestError(errors[0][0]), *run.errors]
                 self._logged[run.nodeid, run.worker].fail(errors)
 
     def _shown(self, line: Line | None) -> tuple[str, int] | None:
@@ -262,7 +263,8 @@ class Controller(Session):
         ended = {run.nodeid for runs in tests.values() for run in runs}
         for nodeid, text in self.ledger.failures.items():
             if nodeid not in ended:  # its worker crashed
-                tests[nodeid] = [TestRun(test=nodeid, nodeid=nodeid, width=None, failure=text)]
+                errors = [TestError(text)]
+                tests[nodeid] = [TestRun(test=nodeid, nodeid=nodeid, width=None, errors=errors)]
         return reported_runs(tests, late, self.explained)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

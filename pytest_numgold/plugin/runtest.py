@@ -19,9 +19,11 @@ from pytest_numgold.check.threads import MAILBOX_VARIABLE, Origin, ThreadWatcher
 from pytest_numgold.environment.matching import on_accelerator
 from pytest_numgold.plugin import internals
 from pytest_numgold.plugin.collection import CollectedTests, key_of
+from pytest_numgold.plugin.failures import error_of
 from pytest_numgold.plugin.markers import deterministic_seed, golden_options, require_keys_to_match
+from pytest_numgold.plugin.repeats import REPEATS, RepeatedTest
 from pytest_numgold.plugin.widths import PLANNED_WIDTHS, SELECTED_WIDTHS, WIDTH
-from pytest_numgold.results import Check, TestRun
+from pytest_numgold.results import Check, TestError, TestRun
 from pytest_numgold.runtime.fixed import starting_at
 from pytest_numgold.runtime.gpus import GpuUse, as_running_test, gpu_started
 from pytest_numgold.runtime.variables import started_xla_backends, variables_set
@@ -31,16 +33,11 @@ __tracebackhide__ = True
 
 if TYPE_CHECKING:
     from pytest_numgold.environment.fields import Environment
-    from pytest_numgold.values.leaf import Leaves
 
 
 # This attribute of a teardown report carries a TestRun. Unlike user_properties, it stays out of
 # JUnit XML.
 ATTRIBUTE = "numgold"
-REPEATS: pytest.StashKey[RepeatedTest] = pytest.StashKey()
-
-# The error of every failed test is sent to the controller and kept there, so it is cut short.
-_LONGEST_ERROR = 4000
 
 
 class Runner:
@@ -210,13 +207,15 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         attempt = self._attempt
         if attempt is None or attempt.item is not item:
             return report
         attempt.on_report(report)
+        if report.failed and self.settings.report:
+            attempt.errors.append(error_of(report, call, self.context.root))
         if report.when == "teardown":
             self._attempt = None
             test = attempt.test
@@ -249,7 +248,7 @@ class Attempt:
         self.width = test.width
         self.cleanups = ExitStack()  # run after its teardown
         self.passed = True
-        self._failure = ""
+        self.errors: list[TestError] = []
         self.unresized_pools = ""
         self.environment: Environment | None = None
         self._seed: int | None = None
@@ -324,8 +323,6 @@ class Attempt:
                 report.outcome = "failed"
                 report.longrepr = strict_failure_text(gaps)
                 self.passed = False
-        if report.failed and not self._failure:
-            self._failure = error_of(report)
 
     @property
     def _is_green(self) -> bool:
@@ -372,7 +369,7 @@ class Attempt:
             passed=self.passed and self._called,
             skipped=self.passed and not self._called,
             is_xfail=self._expected_failure,
-            failure=self._failure,
+            errors=self.errors or (),
             seconds=self._seconds,
             has_torch="torch" in sys.modules,
             has_jax=bool(started_xla_backends()),
@@ -392,14 +389,6 @@ class Attempt:
         )
 
 
-def error_of(report: pytest.TestReport | pytest.CollectReport) -> str:
-    """Return the message of a failed report, without its traceback."""
-    crash = getattr(report.longrepr, "reprcrash", None)
-    # xdist reports a crashed worker as a plain string, and `longreprtext` puts a banner before it.
-    text = report.longrepr if isinstance(report.longrepr, str) else report.longreprtext
-    return str(crash.message if crash else text)[:_LONGEST_ERROR]
-
-
 def _slimmed(check: Check) -> Check:
     """Cut a check down to what the summary needs."""
     device = check.environment["device"]
@@ -414,33 +403,3 @@ def _slimmed(check: Check) -> Check:
 def _bitwise_pass(device: str) -> Check:
     """Return one shared record for all bitwise passes on a device."""
     return Check(name="", method="bitwise", passed=True, environment={"device": device})
-
-
-class RepeatedTest:
-    """Makes the unreported runs of `--golden-repeat`, whose values the test must match."""
-
-    def __init__(self, item: pytest.Item) -> None:
-        self.item = item  # the last run, and the one that is reported
-        self.values: dict[str, Leaves] = {}
-        self.failure: str | None = None
-        self._names: set[str] | None = None
-
-    def run_extra(self, total: int) -> None:
-        """Make all the runs but the last."""
-        for number in range(1, total):
-            for report in internals.run_unreported(internals.twin_of(self.item), self.item):
-                if report.failed:
-                    self.failure = f"run {number} of {total} failed:\n{report.longreprtext}"
-                if not report.passed:
-                    return
-
-    def end_call(self, item: pytest.Item, names: set[str]) -> None:
-        """Fail a run that asserted other names than the first, or whose repeats failed."""
-        if self._names is None:
-            self._names = names
-        if odd := sorted(names ^ self._names):
-            pytest.fail(f"{odd[0]!r} varies from run to run: only some assert it", pytrace=False)
-        if item is self.item and self.failure:
-            failure = self.failure
-            self.failure = None
-            pytest.fail(failure, pytrace=False)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from pytest_numgold.calibration import spread
-from pytest_numgold.compare.differences import NEW, Difference
-from pytest_numgold.compare.rule import Defaults
-from pytest_numgold.compare.tolerance import allowed_at, resolve, widest
+from pytest_numgold.compare.differences import GONE, NEW, Difference
+from pytest_numgold.compare.tolerance import widest
 from pytest_numgold.compare.values import Comparison
 from pytest_numgold.noise import tolerance
+from pytest_numgold.record.weakening import Version, tolerance_changes, tolerance_lines, weakenings
 from pytest_numgold.report import words
 from pytest_numgold.report.listing import record_labels
 from pytest_numgold.report.model import natural
@@ -18,7 +18,6 @@ from pytest_numgold.store.manifest import Entry, Record, StoredArray
 from pytest_numgold.store.names import array_path
 
 # A change is one entry in a long summary, so its lists are cut short.
-_MOST_LISTED = 6
 _MOST_TOLERANCES = 3
 
 
@@ -41,11 +40,13 @@ def describe_change(
     *,
     may_lack_arrays: bool = False,
     moved: list[Difference] | None = None,
+    stored: Version | None = None,
 ) -> Change:
     """Describe how one golden became another. Either may be missing.
 
     `comparison` has the rules of the new version. A move is judged by the old tolerance.
 
+    `stored` is the old entry, if it had other settings or parts that are now ignored.
     Across two formats, `moved` says how the value differs when it is read by the old one.
     """
     latest = new or old
@@ -58,6 +59,10 @@ def describe_change(
         if new:
             change.add_notes(_tolerance_notes(name, None, new.entry))
         return change
+    latest_version = Version(new.entry, comparison.defaults)
+    stored = stored or Version(old.entry, comparison.defaults)
+    change.weakenings = list(weakenings(name, stored, latest_version))
+    comparison = comparison._replace(defaults=stored.defaults)
     was, now = old.entry.rules, new.entry.rules
     if (was.whole, was.parts) != (now.whole, now.parts):
         comparison = comparison._replace(rules=was._replace(up_to=comparison.rules.up_to))
@@ -69,10 +74,12 @@ def describe_change(
         moved = absent or differences(new, old, comparison._replace(advises=False))
     if is_converted:
         moved = [found for found in moved if found.problem != NEW]
+    elif not (change.traced or any(found.problem == NEW for found in moved)):
+        moved = [found for found in moved if found.problem != GONE]  # those are weakenings
     change.differences = moved
     if change.traced and change.differences:
         change.points = [x.path for x in new.entry.arrays]
-    change.action = "changed" if absent else _action(old.entry, new.entry, change.differences)
+    change.classify("changed" if absent else _action(old.entry, new.entry, change.differences))
     before, after = ({x.name: x for x in each.entry.records} for each in (old, new))
     rerecorded = [x for key, x in after.items() if key in before and before[key].bits != x.bits]
     change.notes = [
@@ -81,7 +88,9 @@ def describe_change(
     ]
     if not (change.differences or is_converted):
         change.notes += _listed("other bits at", new, rerecorded)
-    change.add_notes(_asked_notes(name, old.entry, new.entry, comparison.defaults))
+    if (was.whole, was.parts) != (now.whole, now.parts):
+        tighter = [x for x in tolerance_changes(stored, latest_version) if not x.is_looser]
+        change.notes += tolerance_lines(name, tighter)
     change.add_notes(_tolerance_notes(name, old.entry, new.entry))
     paths = {found.path for found in change.differences if not found.up_to}
     for rule in sorted({str(x.up_to) for x in new.entry.arrays if x.up_to and x.path in paths}):
@@ -119,26 +128,6 @@ def _range(array: StoredArray) -> str:
     return f"from {array.min:.6g} to {array.max:.6g} with mean {array.mean:.6g}"
 
 
-def _asked_notes(name: str, old: Entry, new: Entry, defaults: Defaults) -> Iterator[Note]:
-    """Yield a note on the first array whose test asks for another tolerance than it did."""
-    before, after = old.rules, new.rules
-    for array in old.arrays:
-        if array.exact or before.of(array.path) == after.of(array.path):
-            continue
-        was, now = (
-            resolve(array.dtype, array.magnitude, x.of(array.path), defaults, array.tolerance)
-            for x in (before, after)
-        )
-        if was != now:
-            old_error, new_error = (allowed_at(x, array.magnitude) for x in (was, now))
-            text = (
-                f"the tolerance of {name}{array.path} was {was.source}, and is now {now.source}: "
-                f"it allowed an error of {old_error:.2g}, and allows {new_error:.2g}"
-            )
-            yield Note(text, is_warning=new_error > old_error)
-            return
-
-
 def _action(old: Entry, new: Entry, moved: list[Difference]) -> ChangeKind:
     """Name the most important thing that happened to an entry."""
     if moved:
@@ -159,8 +148,7 @@ def _listed(verb: str, version: Golden, records: list[Record]) -> list[str]:
         return []
     labels = record_labels(version.entry.records, version.folder)
     names = sorted((labels[record.name] for record in records), key=natural)
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return [f"{verb} {', '.join(names[:_MOST_LISTED])}{more}"]
+    return [f"{verb} {words.listed(names)}"]
 
 
 def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]:

@@ -18,6 +18,7 @@ from pytest_numgold.git import git
 from pytest_numgold.record.changes import describe_change
 from pytest_numgold.record.guards import LostNumbersError
 from pytest_numgold.record.plan import CaseRuns, Planner
+from pytest_numgold.record.weakening import Version
 from pytest_numgold.report import words
 from pytest_numgold.report.calibration import UNDER_LAUNCHER
 from pytest_numgold.report.changes import change_lines
@@ -215,9 +216,12 @@ class _Recording:
         )
         new = self.planner.golden(entry)
         moved = first.conversion if plan.update is Update.REPLACE else None
-        change = describe_change(self.manifest.test, key, old, new, comparison, moved=moved)
+        before = Version(stored, self.settings.defaults) if stored else None
+        change = describe_change(
+            self.manifest.test, key, old, new, comparison, moved=moved, stored=before
+        )
         if is_own and plan.is_repaired:
-            change.action = "repaired"
+            change.classify("repaired")
         change.add_notes(plan.notes)
         entries[key] = entry
         return change

@@ -111,8 +111,6 @@ class Planner:
         if update is Update.FAIL:
             raise GoldenError(f"the golden {cases[0].runs[0].name!r} was deleted during this run")
         notes = []
-        if whole is not stored:
-            notes.append(Note("deleted the parts that are now ignored"))
         if old and update is not Update.REPLACE:
             entry = self._kept(old, reference)
         else:

@@ -11,10 +11,11 @@ from pytest_numgold.report import words
 from pytest_numgold.report.model import cause_in, natural
 from pytest_numgold.results import Change, ChangeKind
 
-# Real changes come before rounding.
+# Real changes and weaker checks come before rounding.
 _ORDER: tuple[ChangeKind, ...] = (
     "moved beyond tolerance",
     "changed",
+    "weakened",
     "removed",
     "repaired",
     "added",
@@ -53,9 +54,14 @@ class Group(NamedTuple):
         """Return the changes to show: all of a small group, and else the most important."""
         if len(self.changes) <= _MOST_IN_FULL:
             return self.changes
-        warned = min(sum(change.has_warning for change in self.changes), _MOST_WARNED)
-        is_real = self.action in _ORDER[:3]
+        warned = min(sum(map(needs_attention, self.changes)), _MOST_WARNED)
+        is_real = self.action in _ORDER[:4]
         return self.changes[: max(warned, _MOST_IN_FULL if is_real else _EXAMPLES)]
+
+
+def needs_attention(change: Change) -> bool:
+    """Tell whether a change says more than the heading of its group."""
+    return change.has_warning or bool(change.weakenings and change.action != "weakened")
 
 
 def largest_share(change: Change) -> float:
@@ -68,9 +74,10 @@ def groups_of(changes: Sequence[Change]) -> list[Group]:
     groups: dict[tuple[ChangeKind, str | None], list[Change]] = {}
     listed = (change for change in changes if change.action != "unchanged" or change.notes)
     for change in sorted(
-        listed, key=lambda x: (not x.has_warning, -largest_share(x), natural(x.test))
+        listed, key=lambda x: (not needs_attention(x), -largest_share(x), natural(x.test))
     ):
-        cause = cause_in(change.differences) if change.differences else None
+        has_cause = change.differences and change.action != "weakened"
+        cause = cause_in(change.differences) if has_cause else None
         groups.setdefault((change.action, cause), []).append(change)
     found = [Group(action, cause, members) for (action, cause), members in groups.items()]
     return sorted(found, key=lambda x: (_ORDER.index(x.action), -x.share, len(x.changes)))
@@ -78,7 +85,9 @@ def groups_of(changes: Sequence[Change]) -> list[Group]:
 
 def change_totals(changes: Sequence[Change]) -> str:
     totals = Counter(change.action for change in changes)
-    return ", ".join(f"{totals[action]:,} {action}" for action in _ORDER if totals[action])
+    text = ", ".join(f"{totals[action]:,} {action}" for action in _ORDER if totals[action])
+    also = sum(bool(change.weakenings) for change in changes) - totals["weakened"]
+    return f"{text}; {also:,} of those that moved also weakened" if also else text
 
 
 def change_label(change: Change) -> str:
@@ -103,7 +112,8 @@ def change_lines(changes: Sequence[Change], *, all_of_them: bool) -> Iterator[st
 
 
 def change_details(change: Change) -> Iterator[str]:
-    """Yield the lines that say how far the worst arrays of a golden have moved."""
+    """Yield the lines that say what a golden no longer checks, and how far it has moved."""
+    yield from (f"weaker: {text}" for text in change.weakenings)
     moved = change.differences
     shown = [point_to_blame(moved)] if change.traced and moved else worst_first(moved)[:3]
     for found in shown:

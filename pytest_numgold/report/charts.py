@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_numgold.compare.differences import UNPAIRED, Difference, Picture
 from pytest_numgold.compare.pairing import point_to_blame
+from pytest_numgold.report import words
 from pytest_numgold.report.differences import point_name
 
 # A heat map has this many shades, each for errors 4 times as small as the last.
@@ -32,6 +33,8 @@ _ULP_LABELS = (
 _MOST_LAYERS = 40
 # One tiny error must not squeeze all the others into the top of a chart.
 _MOST_DECADES = 24
+# The names of two axes must fit below a chart.
+_LONGEST_NAME = 18
 
 
 class Bar(NamedTuple):
@@ -87,7 +90,8 @@ def charts_of(found: Difference) -> list[Chart]:
 
 
 def _index_ticks(length: int) -> list[tuple[float, str]]:
-    return [((x + 0.5) / length, f"{x:,}") for x in sorted({0, length // 2, length - 1})]
+    indices = sorted({0, length // 2, length - 1})
+    return [((x + 0.5) / length, f"{x:,}" if x < 10**7 else f"{x / 1e6:,.1f}M") for x in indices]
 
 
 def _kinds(picture: Picture) -> dict[tuple[int, int], str]:
@@ -111,7 +115,7 @@ def _error_curve(picture: Picture) -> Chart:
     if picture.limit is None:
         caption += "; each element has its own tolerance"
     name, length = picture.axes[-1]
-    title = re.sub(r"^axis \d+$", "index", name)
+    title = re.sub(r"^axis \d+$", "index", words.clipped(name, 2 * _LONGEST_NAME))
     line = scale.place(limit) or None
     return Chart(caption, title, _index_ticks(length), scale.ticks(), bars, line)
 
@@ -134,10 +138,12 @@ def _heat_map(picture: Picture) -> Chart:
             paths[style] = paths.get(style, "") + f"M{x} {y}h1v1h-1z"
     (down, height), (across, width) = picture.axes
     where = f" at {picture.at}, the worst slice" if picture.at else ""
+    if picture.over:
+        where += f", the largest along {picture.over}"
     limit = "" if picture.limit is None else f", and the tolerance {picture.limit:.3g}"
     return Chart(
         f"error by place{where}: the strongest colour is {top:.3g}{limit}",
-        f"{across} across, {down} down",
+        f"{words.clipped(across, _LONGEST_NAME)} across, {words.clipped(down, _LONGEST_NAME)} down",
         _index_ticks(width),
         [(1 - place, text) for place, text in _index_ticks(height)],
         grid=(len(picture.errors[0]), len(picture.errors)),

@@ -133,6 +133,8 @@ def _trace_lines(failures: list[Difference], other: str) -> list[str]:
         f"The first point that diverges is {point_name(first.path)}:",
         *array_lines(point_name(first.path), first, other),
     ]
+    if first.is_jump:
+        lines.append("Its error jumps there, although it is still within tolerance.")
     if earlier:
         moved = words.count(len(earlier), "earlier point")
         lines.append(f"{moved} moved within tolerance, from {point_name(earlier[0].path)} on.")

@@ -59,7 +59,7 @@ def _shift_advice(move: Rename) -> str:
     )
 
 
-def failure_text(check: Check) -> str:
+def failure_text(check: Check, *, is_explained: bool = False) -> str:
     failures = check.failures
     other = other_value(check)
     lines = [
@@ -69,7 +69,7 @@ def failure_text(check: Check) -> str:
         *difference_lines(check.name, failures, other, traced=check.traced),
         *health_lines(check.environment, failures),
         *device_lines(check),
-        *advice(check),
+        *advice(check, is_explained=is_explained),
     ]
     return "\n".join(lines)
 
@@ -186,20 +186,21 @@ def _is_within_tf32_tolerance(found: Difference) -> bool:
     return found.relative_error <= _TF32_TOLERANCE
 
 
-def advice(check: Check) -> list[str]:
-    """Say what to do next about a failed check."""
+def advice(check: Check, *, is_explained: bool) -> list[str]:
+    """Say what to do next about a failed check. `is_explained` is for `--golden-explain`."""
     failures = check.failures
+    why = [] if is_explained else [WHY_ADVICE]
     if check.move or check.method == "missing":
         return missing_advice(check.move)
     if check.method == "repeat" or _has_varied(check):
-        return [f"Next: {EXPLAIN_ADVICE} {VARIATION_CURES}"]
+        return [VARIATION_CURES if is_explained else f"Next: {EXPLAIN_ADVICE} {VARIATION_CURES}"]
     widths = ",".join(map(str, dict.fromkeys(check.recorded_widths)))
     at_widths = f" --widths {widths}" if "," in widths else ""
     regen = f"If the change is intended, record it with --regen-goldens{at_widths}."
     if check.against and check.against.is_accepted and check.reason is Reason.BASE:
         return _accepted_advice(check.against, regen)
     if check.method == "tolerance":
-        return [*_integer_advice(failures), WHY_ADVICE, regen]
+        return [*_integer_advice(failures), *why, regen]
     within = all(each.tolerated for each in failures)
     verdict = "It would fail the tolerance too."
     if within:
@@ -207,16 +208,16 @@ def advice(check: Check) -> list[str]:
     if not check.reference_is_own:
         verdict += " (Errors are against the reference, which another environment recorded.)"
     if not within:
-        return [verdict, WHY_ADVICE, regen]
+        return [verdict, *why, regen]
     accept = (
         "If you know why the bits moved, and mean them to, keep the reference and accept them "
         f"with --accept-goldens{at_widths}; or replace the reference with "
         f"--regen-goldens{at_widths}."
     )
     if check.reason is not Reason.RECORDED:
-        return [verdict, WHY_ADVICE, accept]
+        return [verdict, *why, accept]
     unseen = unseen_cause_advice(check.environment, failures)
-    return [verdict, *unseen, WHY_ADVICE, accept]
+    return [verdict, *unseen, *why, accept]
 
 
 def _has_varied(check: Check) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jinja2
 
 from pytest_numgold.compare.differences import worst_first
+from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.compare.pairing import point_to_blame
 from pytest_numgold.report import (
     accuracy,
@@ -41,6 +42,13 @@ class Cell(NamedTuple):
     test_id: str
 
 
+class Link(NamedTuple):
+    """A link leads to another place on the page."""
+
+    target: str
+    text: str
+
+
 def html_report(report: Report) -> bytes:
     results = report.results
     checks = report.checks
@@ -50,6 +58,8 @@ def html_report(report: Report) -> bytes:
         grid.setdefault(result.test, {})[result.width] = _cell(result)
     failures = model.failures_of(results)
     groups = changes.groups_of(report.changes)
+    errors = model.error_groups(results)
+    explained = [(test_label(x), x.test, each) for x in results for each in x.explanations]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pytest_numgold", "report"),
         autoescape=True,
@@ -84,12 +94,31 @@ def html_report(report: Report) -> bytes:
         reasons=list(summary.reason_lines(checks)),
         closest=[x for x in model.movements(results) if x.passed][:_CLOSEST],
         notices=notices_by_test(results),
-        explained=[(test_label(x), each) for x in results for each in x.explanations],
+        explained=explained,
+        findings=_findings(report, explained),
+        errors=errors,
+        real_failures=sum(each.severity[0] for each in failures),
+        charted=[n for n, each in enumerate(failures, 1) if each.has_picture][:_MOST_CHARTED],
         groups=groups,
         widths=sorted({result.width for result in results}, key=lambda width: width or 0),
         grid=sorted(grid.items(), key=lambda row: (_urgency(row[1]), natural(row[0]))),
     )
     return page.encode(errors="xmlcharrefreplace")
+
+
+def _findings(
+    report: Report, explained: list[tuple[str, str, Explanation]]
+) -> dict[str, list[Link]]:
+    """Return the links to what `--golden-explain` has found, by test."""
+    links: dict[str, list[Link]] = {}
+    for number, move in enumerate(moves.explained_moves(report.moved) if report.moved else [], 1):
+        link = Link(f"finding-{number}", f"{move.name!r}: {moves.move_text(move)}")
+        links.setdefault(move.test, []).append(link)
+    for number, (_, test, explanation) in enumerate(explained, 1):
+        if explanation.findings or explanation.notes:
+            link = Link(f"bits-{number}", "what changed its bits")
+            links.setdefault(test, []).append(link)
+    return links
 
 
 def _cell(result: TestRun) -> Cell:

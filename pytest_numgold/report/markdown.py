@@ -10,6 +10,7 @@ from pytest_numgold.report.evidence import example_text
 from pytest_numgold.report.model import (
     Report,
     environment_changes,
+    error_groups,
     failures_of,
     movements,
     outcome_lines,
@@ -72,6 +73,11 @@ def _blocks(report: Report) -> Iterator[str]:
             failures.append([_text(failure.test), "", _text(failure.cause)])
     failures += [[_text(test), "not recorded", _text(x)] for test, x in report.refusals.items()]
     yield _table(["Failed", "Golden", "Cause"], failures)
+    errors = ((group, group.members[0].error.place) for group in error_groups(report.results))
+    yield _table(
+        ["Failed otherwise", "Where", "Error"],
+        ([_text(x.label), _text(place) if place else "", _text(x.cause)] for x, place in errors),
+    )
     if report.moved and not report.review:
         yield from _move_blocks(report.moved, strict=report.is_strict)
     dtypes, ratios = accuracy.table_of(report.results)

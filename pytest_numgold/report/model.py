@@ -13,7 +13,7 @@ from pytest_numgold.compare.findings import Explanation
 from pytest_numgold.environment.fields import PACKAGE
 from pytest_numgold.moved import MovedValues, Review
 from pytest_numgold.report import words
-from pytest_numgold.results import Accuracy, Change, Check, Notice, TestRun
+from pytest_numgold.results import Accuracy, Change, Check, Notice, TestError, TestRun
 
 # A group of failures gets these words for its pattern, or else the pattern's own value.
 _CAUSES = {
@@ -24,7 +24,10 @@ _CAUSES = {
     Pattern.ORDER: "another order",
     Pattern.CONFINED: "an error in one place",
     Pattern.PHASES: "other phases",
+    Pattern.ONE_LEVEL: "samples one level off",
 }
+# This matches a number, an address, or a list of them.
+_NUMBERS = re.compile(r"(?:(?:0x[0-9a-f]+|[-+]?\d[\d.]*(?:e[-+]?\d+)?)[, ]*)+")
 
 
 class RunEnding(NamedTuple):
@@ -142,62 +145,119 @@ def natural(text: str) -> list[tuple[str, int]]:
 
 
 class Failure(NamedTuple):
-    """Holds an assertion at the widths where it fails alike, or a test that failed otherwise."""
+    """Holds an assertion at the widths where it fails alike."""
 
     test: str
     cause: str
     checks: list[Check]  # the worst first
     widths: list[int | None]
-    error: str = ""
-    accuracy: Accuracy | None = None  # of the `assert_accurate` that failed it
+    error: TestError | None = None  # of an assertion that has no golden
+    accuracy: Accuracy | None = None  # if that is `assert_accurate`
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return _severity(self.checks[0]) if self.checks else (True, math.inf)
+
+    @property
+    def has_picture(self) -> bool:
+        found = [x for check in self.checks for x in check.differences]
+        if self.accuracy and self.accuracy.difference:
+            found.append(self.accuracy.difference)
+        return any(x.picture for x in found) or any(check.traced for check in self.checks)
+
+
+def _severity(check: Check) -> tuple[bool, float]:
+    return max((found.severity for found in check.failures), default=(True, math.inf))
 
 
 def failures_of(results: Sequence[TestRun]) -> list[Failure]:
-    """Group and sort the failures of a run.
+    """Group and sort the failed assertions of a run.
 
     Real changes come before rounding, and those of one cause stay together.
     """
     failures: dict[tuple[object, ...], Failure] = {}
     for result in (result for result in results if result.has_failed):
         checks = [check for check in result.checks if not check.passed]
-        if not checks:
+        for error in (x for x in _errors_of(result) if x.is_mismatch):
             inaccurate = next((x for x in reversed(result.accuracies) if x.problem), None)
-            failure = Failure(result.test, failure_of(result), [], [], result.failure, inaccurate)
+            failure = Failure(result.test, failure_of(result, error), [], [], error, inaccurate)
             failures.setdefault(failure[:2], failure).widths.append(result.width)
         for check in checks:
             cause = cause_of(check)
             # A bitwise check also lists the arrays that a tolerant one lets pass.
-            key = (
-                result.test,
-                check.name,
-                cause,
-                *(x.path for x in check.failures if not x.tolerated),
-            )
+            beyond = (x.path for x in check.failures if not x.tolerated)
+            key = (result.test, check.name, cause, *beyond)
             failure = failures.setdefault(key, Failure(result.test, cause, [], []))
             failure.checks.append(check)
             failure.widths.append(result.width)
 
-    def severity(check: Check) -> tuple[bool, float]:
-        return max((found.severity for found in check.failures), default=(True, math.inf))
-
     worst: dict[str, tuple[bool, float]] = {}
     for failure in failures.values():
-        failure.checks.sort(key=severity, reverse=True)
-        own = severity(failure.checks[0]) if failure.checks else (True, math.inf)
-        worst[failure.cause] = max(own, worst.get(failure.cause, own))
+        failure.checks.sort(key=_severity, reverse=True)
+        worst[failure.cause] = max(failure.severity, worst.get(failure.cause, failure.severity))
 
     def urgency(failure: Failure) -> tuple[object, ...]:
-        is_real, share = severity(failure.checks[0]) if failure.checks else (True, math.inf)
+        is_real, share = failure.severity
         return not is_real, -worst[failure.cause][1], failure.cause, -share, natural(failure.test)
 
     return sorted(failures.values(), key=urgency)
 
 
-def failure_of(result: TestRun) -> str:
+class Raised(NamedTuple):
+    """Holds the error of one test, at the widths where it is the same."""
+
+    test: str
+    error: TestError
+    widths: list[int | None]
+
+
+class ErrorGroup(NamedTuple):
+    """Holds the tests whose errors differ only in their numbers."""
+
+    cause: str
+    members: list[Raised]
+
+    @property
+    def label(self) -> str:
+        tests = list(dict.fromkeys(member.test for member in self.members))
+        return f"{len(tests):,} tests, such as {tests[0]}" if len(tests) > 1 else tests[0]
+
+    @property
+    def widths(self) -> list[int | None]:
+        return [width for member in self.members for width in member.widths]
+
+
+def error_groups(results: Sequence[TestRun]) -> list[ErrorGroup]:
+    """Group the errors that aren't a failed check, the largest group first."""
+    groups: dict[tuple[str, str], ErrorGroup] = {}
+    members: dict[tuple[object, ...], Raised] = {}
+    failed = (result for result in results if result.has_failed)
+    for result in sorted(failed, key=lambda result: natural(result.test)):
+        for error in (x for x in _errors_of(result) if not x.is_mismatch):
+            key = (result.test, error.phase, error.place, error.message)
+            if key not in members:
+                members[key] = Raised(result.test, error, [])
+                kind = error.phase, _NUMBERS.sub("#", error.message.strip().partition("\n")[0])
+                group = groups.setdefault(kind, ErrorGroup(failure_of(result, error), []))
+                group.members.append(members[key])
+            members[key].widths.append(result.width)
+    return sorted(groups.values(), key=lambda group: -len(group.members))
+
+
+def _errors_of(result: TestRun) -> Sequence[TestError]:
+    """Return the errors of a failed run that its failed checks don't describe."""
+    if all(check.passed for check in result.checks):
+        return result.errors or [TestError("the test didn't pass")]
+    return [x for x in result.errors if x.phase != "call" and not x.is_mismatch]
+
+
+def failure_of(result: TestRun, error: TestError | None = None) -> str:
     """Say in one line why a test failed, if none of its goldens did."""
-    if result.accuracies and (last := result.accuracies[-1]).problem:
+    error = error or _errors_of(result)[0]
+    if error.is_mismatch and result.accuracies and (last := result.accuracies[-1]).problem:
         return words.clipped(f"{last.label} {last.problem}", 100)
-    return words.clipped(result.failure.strip().partition("\n")[0], 100) or "the test didn't pass"
+    phase = "" if error.phase == "call" else f"in {error.phase}, "
+    return words.clipped(phase + error.message.strip().partition("\n")[0], 100)
 
 
 def outcome_lines(report: Report) -> Iterator[str]:

@@ -70,6 +70,15 @@ def move_lines(found: MovedValues, *, strict: bool) -> Iterator[str]:
         yield from paragraph
 
 
+def early_edit_lines(groups: list[Group]) -> Iterator[str]:
+    """Yield the edits that move values, while a review still looks at the others."""
+    if groups:
+        yield f"found {words.count(len(groups), 'cause')} of the moves:"
+    yield from (f"  {edit_heading(group)}" for group in groups[:_MOST_VALUES])
+    if rest := groups[_MOST_VALUES:]:
+        yield f"  and {len(rest):,} more"
+
+
 def _places(group: Group) -> list[str]:
     """Return one place for each definition, with all its hunks."""
     compiled = []

@@ -8,6 +8,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Join the first of some names, and count the others."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if nbytes < 1000:

@@ -202,3 +202,55 @@ def test_each_bar_is_coloured_by_its_own_allowance():
         "beyond",
         "within",
     ] and not chart.limit
+
+
+def layers(*errors):
+    with trace() as points:
+        for number, error in enumerate(errors):
+            points.add(f"layer{number}", (X * (1 + error)).astype(np.float32))
+    return points
+
+
+@pytest.mark.parametrize("machine", ["a", "b"], ids=["bitwise", "tolerance"])
+@pytest.mark.parametrize(
+    ("errors", "blamed"),
+    [
+        ((0, 1e-7, 2e-7, 4e-6, 5e-6, 1e-3), 3),
+        ((0, 0, 4e-6, 1e-3), 2),
+        ((2e-7, 5e-7, 1.2e-6, 3e-6, 1e-3), 4),
+        ((1e-7, 1e-3, 0.1), 1),
+    ],
+)
+def test_a_trace_blames_the_point_where_its_error_jumps(said, errors, blamed, machine):
+    text = said(layers(*[0] * len(errors)), layers(*errors), machine)
+    assert f"diverges is layer{blamed}:" in text
+    assert ("still within tolerance" in text) == (errors[blamed] < 1e-5)
+
+
+def test_a_jump_within_tolerance_fails_nothing():
+    assert_agrees(layers(0, 4e-6, 5e-6), layers(0, 0, 0))
+    with pytest.raises(AssertionError, match="diverges is layer1:"):
+        assert_agrees(layers(0, 4e-6, 1e-3), layers(0, 0, 0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("scale", [32768, 32767, 255])
+def test_scaled_samples_that_are_one_level_off_are_no_corruption(said, scale, dtype):
+    levels = np.round(np.sin(np.arange(4000) / 7) * 0.9 * scale / 2) * 2
+    moved = levels.copy()
+    moved[[5, 700, 3000]] += 1
+    text = said(levels.astype(dtype) / scale, moved.astype(dtype) / scale)
+    assert f"integers over {scale:,}" in text and "pass atol=" in text
+    moved[700] += 4
+    assert "one level off" not in said(levels.astype(dtype) / scale, moved.astype(dtype) / scale)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_the_map_of_a_colour_image_shows_every_channel(axis):
+    image = np.ones((3, 32, 32))
+    moved = image.copy()
+    moved[0, 1, 1] += 0.5
+    moved[2, 16:, 16:] += 0.1
+    [found] = failures(np.moveaxis(moved, 0, axis), np.moveaxis(image, 0, axis), pictures=True)
+    assert len(found.picture.beyond) == 1 + 16 * 16
+    assert f"the largest along axis {axis}" in charts_of(found)[0].caption

@@ -17,6 +17,7 @@ from pytest_numgold.values.leaf import Source
 # The most specific comes first: a flipped bit is also an error confined to one place.
 _DETECTORS = (
     conventions.other_convention,
+    causes.one_level,
     causes.coarser_type,
     causes.last_printed_digit,
     causes.flipped_bits,

@@ -21,6 +21,10 @@ _NARROWER_EPS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _PRINTED_SAMPLE = 200
 # Any float64 can be written in 15 to 17 digits, so only far fewer show that it was printed.
 _MOST_PRINTED_DIGITS = 12
+# Samples of 8 and 16 bits are divided by one of these. Those of 24 bits are as fine as float32.
+_FULL_SCALES = (128, 127, 255, 256, 32768, 32767, 65535, 65536)
+# A few round numbers lie on every grid.
+_FEWEST_LEVELS = 8
 
 
 def flipped_bits(evidence: Evidence) -> Diagnosis | None:
@@ -172,6 +176,28 @@ def last_printed_digit(evidence: Evidence) -> Diagnosis | None:
     name, unit = ("atol", -printed.decimals) if is_fixed else ("rtol", 1 - printed.digits)
     text = f"the last printed digit flipped in {_elements(found.changed)}, as rounding may do"
     return Diagnosis(Pattern.LAST_DIGIT, text, {name: float(f"1.1e{unit}")})
+
+
+def one_level(evidence: Evidence) -> Diagnosis | None:
+    """Detect integer samples or pixels that were scaled to floats, and are one level off."""
+    found = evidence.found
+    if not evidence.limits or evidence.pair.dtype.startswith("complex"):
+        return None
+    slack = 4 * max(evidence.eps, _NARROWER_EPS["float32"]) * max(found.magnitude, 1)
+    scales = [x for x in _FULL_SCALES if abs(found.largest_error - 1 / x) <= slack < 0.1 / x]
+    first_block = next(evidence.finite_blocks(), None)
+    if not scales or first_block is None:
+        return None
+    levels = np.unique(np.concatenate(first_block).astype(np.float64))
+    for scale in scales:
+        is_on_grid = np.abs(levels - np.round(levels * scale) / scale).max() <= slack
+        if is_on_grid and len(levels) >= _FEWEST_LEVELS:
+            text = (
+                f"these are integers over {scale:,}, as scaled audio or pixels are, and rounding "
+                f"may put {_elements(found.changed)} one level off"
+            )
+            return Diagnosis(Pattern.ONE_LEVEL, text, {"atol": float(f"{1.1 / scale:.1e}")})
+    return None
 
 
 def coarser_type(evidence: Evidence) -> Diagnosis | None:

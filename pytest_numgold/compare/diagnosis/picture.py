@@ -19,6 +19,8 @@ _CURVE_POINTS = 128
 _ULP_EDGES = np.array([0, *(4.0**power for power in range(12))])
 # A last axis this short holds the colours of an image, as in RGBA.
 _MOST_CHANNELS = 4
+# An axis with another name, such as "time", is sliced however short it is.
+_COLOURS = re.compile(r"axis \d|c$|chan|band|colou?r|rgb", re.IGNORECASE)
 _SPATIAL = re.compile(r"lat\w*|lon\w*|[xy]|height|width|south_north|west_east", re.IGNORECASE)
 
 
@@ -32,6 +34,10 @@ def spatial_axes(source: Source) -> list[int]:
     return axes[-3:-1] if has_channels else axes[-2:]
 
 
+def _holds_colours(source: Source, axis: int) -> bool:
+    return source.shape[axis] <= _MOST_CHANNELS and bool(_COLOURS.match(_name_of(source, axis)))
+
+
 def _name_of(source: Source, axis: int) -> str:
     names = (source.axes.names if isinstance(source, Leaf) and source.axes else None) or ()
     return names[axis] if axis < len(names) and not names[axis].isdecimal() else f"axis {axis}"
@@ -39,7 +45,7 @@ def _name_of(source: Source, axis: int) -> str:
 
 @np.errstate(all="ignore")
 def draw(pair: Pair, found: Difference) -> Picture:
-    """Draw the plane that holds the worst element. Integers count 1 as an ulp."""
+    """Draw the plane that holds the worst element, in all colours. Integers count 1 as an ulp."""
     assert found.worst and found.allowance
     shape = pair.actual.shape
     plane = spatial_axes(pair.actual)
@@ -53,6 +59,8 @@ def draw(pair: Pair, found: Difference) -> Picture:
     counts = np.zeros(len(_ULP_EDGES) + 1, np.int64)
     is_uniform = True
     others = [axis for axis, side in enumerate(shape) if side > 1 and axis not in plane]
+    colours = [axis for axis in others if _holds_colours(pair.actual, axis)]
+    others = [axis for axis in others if axis not in colours]
     for offset, *blocks in paired_blocks(pair.actual, pair.expected, pair.changed_blocks):
         actual, expected = pair.widen(*blocks)
         errors = block_errors(actual, expected, pair.dtype)[0].astype(np.float64)
@@ -83,6 +91,7 @@ def draw(pair: Pair, found: Difference) -> Picture:
         limit=found.worst.allowed if is_uniform else None,
         axes=[(_name_of(pair.actual, axis), shape[axis]) for axis in plane],
         at=", ".join(f"{_name_of(pair.actual, axis)} = {worst[axis]}" for axis in others),
+        over=" and ".join(_name_of(pair.actual, axis) for axis in colours),
     )
 
 

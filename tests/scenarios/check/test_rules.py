@@ -62,7 +62,7 @@ def test_a_part_can_be_ignored_after_it_was_recorded(project):
     project.write(FIT + "def test_array(): assert_golden(fit(), ignore='seconds')")
     project.run("--widths", "1").expect("1 bitwise", passed=1)
     project.run("--widths", "1", X=1e-15).expect(failed=1)
-    project.run("--add-goldens", "--widths", "1,2").expect("now ignored", passed=2)
+    project.run("--add-goldens", "--widths", "1,2").expect("no longer checks", passed=2)
     assert "seconds" not in project.path().read_text()
     project.run("--widths", "1,2").expect("2 bitwise", passed=2)
 

@@ -48,12 +48,14 @@ def look(page, width, scheme):
     """A frame gives the page a width below the least that a headless window has."""
     script = Path(__file__).with_name("look.js").read_text()
     wrapper = page.with_name("wrapper.html")
+    page.with_name("elsewhere.html").write_text("another page")
     wrapper.write_text(
         f'<iframe src="{page.name}" style="width: {width}px; height: 800px; border: 0; '
         f'color-scheme: {scheme}"></iframe><script>{script}</script>'
     )
     options = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files"]
     options += ["--disable-background-networking", f"--user-data-dir={page.parent / 'profile'}"]
+    options += ["--virtual-time-budget=20000"]  # which lets the frame go back and forth
     done = subprocess.run(
         [CHROMIUM, *options, "--dump-dom", wrapper.as_uri()],
         capture_output=True,
@@ -66,11 +68,13 @@ def look(page, width, scheme):
 def assert_readable(seen, width, scheme):
     assert seen["pageWidth"] <= width and seen["narrowestName"] > 200
     assert seen["leastContrast"] >= 4.5 and seen["isDark"] == (scheme == "dark")
+    assert seen["clippedLabels"] == [] and seen["brokenLinks"] == 0
 
 
 LOOKS = [(390, "light"), (390, "dark"), (1280, "light"), (1280, "dark")]
 
 
+@pytest.mark.thorough
 def test_a_run_of_2000_tests(project):
     project.write(SUITE).record("--widths", "1", "-q", COUNT=1995, fresh=True)
     run = project.run(
@@ -81,7 +85,15 @@ def test_a_run_of_2000_tests(project):
         seen = look(project.root / "r.html", width, scheme)
         assert_readable(seen, width, scheme)
         assert len(seen["linksOnFirstScreen"]) == 5 and seen["linksOpenTheirCards"]
-        assert seen["filters"] == {"passed": 1995, "failed": 5, "pasted": 1, "cleared": 2000}
+        assert seen["filters"] == {
+            "passed": 1995,
+            "failed": 5,
+            "pasted": 1,
+            "verbose": 1,
+            "xdist": 1,
+            "nothing": [0, True],
+            "cleared": [2000, False],
+        }
     many = [f"test_it.py::test_many[{n}]" for n in (77, *range(12))]
     assert seen["rows"][5:18] == many
     for words in (
@@ -106,6 +118,7 @@ def test_mixed_changes(project):
         "test_shape", "test_form"
     )
     source = source.replace("np.nan", "9")
+    source = source.replace("assert_golden(1.5 + NEW)", "assert_golden(1.5, tol=0.1)")
     project.commit().write(source + "def test_new(): assert_golden(7)")
     project.record("--widths", "2", "--prune-goldens", COUNT=100, NEW=1)
     assert project.numgold("diff", "main", "--html", "d.html")[0] == 0
@@ -114,4 +127,67 @@ def test_mixed_changes(project):
         assert_readable(seen, width, scheme)
         first, *_, last = seen["linksOnFirstScreen"]
         assert "moved beyond tolerance" in first and "100 moved within tolerance" in last
+        kinds = ("moved beyond tolerance", "weakened", "moved within tolerance")
+        assert len({seen["borders"][kind] for kind in kinds}) == 3
+    assert "Weaker: the tolerance of #1 was default" in seen["text"]
     assert re.search(r"From main \(\w{8}\) to the working tree", seen["text"])
+
+
+RAISING = """
+import model
+
+@pytest.mark.parametrize("n", range(110))
+def test_raising(n):
+    model.check(n, knob("NEW"))
+
+@pytest.mark.parametrize("n", range(10))
+def test_numeric(n):
+    assert_golden(np.linspace(1, 2, 500) + knob("NEW") * np.geomspace(1e-15, 1e-6, 500))
+
+def test_long():
+    x = np.ones(12_000_000, np.int8)
+    x[-1] += int(knob("NEW"))
+    assert_golden(x)
+
+def test_tall():
+    x = np.ones((2_000_000, 5), np.int8)
+    x[-1] += int(knob("NEW"))
+    assert_golden(x)
+"""
+CHECK = """
+def check(n, is_new):
+    if is_new:
+        raise ValueError(f"the residual {n / 7:.3g} is too large\\nafter {n} steps")
+"""
+
+
+def test_tests_that_raise_bury_no_numeric_failure(project):
+    project.file("model.py", CHECK).write(SUITE + RAISING).record("-q", COUNT=0)
+    project.run("-q", "--tb=no", "--golden-report=r.html", COUNT=0, NEW=1).expect(
+        skipped=1, failed=127
+    )
+    for width, scheme in LOOKS[1:3]:
+        seen = look(project.root / "r.html", width, scheme)
+        assert_readable(seen, width, scheme)
+    assert len(seen["linksOnFirstScreen"]) == 18 and seen["linksOpenTheirCards"]
+    assert "110 tests, such as test_it.py::test_raising[0]" in seen["linksOnFirstScreen"]
+    assert seen["cards"]["test_numeric"]["charts"] == seen["cards"]["test_tall"]["charts"] == 2
+    assert re.search(
+        r"model.py:\d\s+ValueError: the residual 0.286 is too large\nafter 2 steps",
+        seen["cards"]["test_raising raises"]["text"],
+    )
+    assert "None" not in seen["text"]
+    assert seen["rowsAfterBack"] == 1 and seen["addressOpensItsCard"]
+    assert [seen["filters"][x] for x in ("nothing", "cleared")] == [[0, True], [127, False]]
+
+
+def test_a_card_links_to_its_finding(project):
+    project.file("model.py", "def f(x): return x * 2")
+    project.write("import model\ndef test_a(): assert_golden(model.f(np.arange(9.0)))").record()
+    project.commit().file("model.py", "def f(x): return x * 2.01")
+    run = project.run("--golden-explain", "--golden-report=r.html").expect(failed=1)
+    seen = look(project.root / "r.html", *LOOKS[2])
+    assert_readable(seen, *LOOKS[2])
+    card = seen["cards"]["test_a"]["text"]
+    assert "Explained: '#1': the code moved it" in card
+    assert "--golden-explain" not in card + run.text.partition("FAILURES")[2]

@@ -116,3 +116,36 @@ def test_a_diff_without_the_arrays_in_git_or_a_reader(project):
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_diff_judges_by_the_old_settings(project):
+    project.write("def test_a(): assert_golden(np.full(3, 1.5 + knob('BUG')))").record()
+    project.commit().ini("golden_tolerances = float64=1e-2")
+    assert "1 weakened" in project.numgold("diff")[1]
+    project.record(BUG=1e-3)
+    totals = project.numgold("diff")[1].splitlines()[0]
+    assert totals == "1 moved beyond tolerance; 1 of those that moved also weakened"
+
+
+def test_errors_are_grouped_and_placed_and_one_in_teardown_shows(project):
+    source = """
+        @pytest.fixture
+        def handle():
+            yield
+            assert not knob("BUG"), "can't close"
+        def test_closed(handle): assert_golden(1.5 + knob("BUG"))
+        @pytest.mark.parametrize("n", [9, 10, 11])
+        def test_many(n):
+            if knob("BUG"): np.ones(n).reshape(2, n)
+        """
+    project.write(source).record()
+    line = (
+        (project.root / "test_it.py")
+        .read_text()
+        .splitlines()
+        .index('    if knob("BUG"): np.ones(n).reshape(2, n)')
+    )
+    text = page(project, name="r.md", BUG=1)
+    assert f"| `3 tests, such as test_it.py::test_many[9]` | `test_it.py:{line + 1}` |" in text
+    assert "`test_it.py::test_closed` | `#1`" in text
+    assert "in teardown, AssertionError: can't close" in text
