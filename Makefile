@@ -84,7 +84,7 @@ $(VENV)/.has-%: $(VENV)/.has-project
 	$(BIN)/pip install -q --no-compile --group $*
 	touch $@
 
-# Other versions and platforms: see docs/platforms.md.
+# Other versions and platforms: see docs/development/platforms.md.
 .PHONY: test-newest test-oldest test-pytest90 test-arm test-windows test-gpu gpu-wheels
 .PRECIOUS: $(PLATFORMS)/%/.built
 

@@ -1,7 +1,7 @@
 """Work that calls real libraries as their users would, each piece with one small planted bug.
 
 A workload is a function of `bug` that returns a dict. Its options hold no number: only the rules
-that docs/recipes.md gives for its kind of result. Every third one is held out from tuning.
+that docs/values.md gives for its kind of result. Every third one is held out from tuning.
 """
 
 import numpy as np

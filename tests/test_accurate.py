@@ -202,7 +202,7 @@ def test_jax_is_widened_inside_too_and_is_left_as_it_was():
 
 
 def test_the_recipe_for_fp8_passes_a_right_kernel_and_fails_a_wrong_scale():
-    page = (Path(__file__).parents[1] / "docs/accuracy.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/tolerances.md").read_text(encoding="utf-8")
     [recipe] = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "float8" in x]
 
     def run(factor):

@@ -14,20 +14,18 @@ import yaml
 from pytest_numgold.runtime.rounding import portable_variables
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("C*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 # One small bug for each recipe.
 BUGS = {
     '"vectors": vectors}': '"vectors": vectors[:, ::-1]}',
-    '"scores": scores,': '"scores": scores * [1, 1, 1 + 1e-8],',
+    '"scores": scores}': '"scores": scores * [1, 1, 1 + 1e-8]}',
     '"labels": model.labels_,': '"labels": np.roll(model.labels_, 1),',
     "+ x @ x,": "+ x @ x + 1e-8,",
     "-9.81 *": "-9.81001 *",
     'coords={"lat": lat}': 'coords={"lat": -lat}',
     "(1.5, 1.5, 0)": "(1.5, 1.6, 0)",
-    "-0.3 * times": "-0.3000001 * times",
-    "-step / 7)": "-step / 7.00001)",
-    "output = model(**prompt)": "output = model(**prompt); output.logits[0, -1, 7] += 0.01",
-    "do_sample=False,": "do_sample=False, repetition_penalty=1.001,",
+    "-1 / 7)": "-1 / 7.00001)",
+    "1008)[None])": "1008)[None]); output.logits[0, -1, 7] += 0.01",
 }
 
 
@@ -38,7 +36,7 @@ def blocks(page, language):
 
 @pytest.mark.slow
 def test_the_recipes_pass_on_other_kernels_and_catch_their_bugs(project, distilgpt2):
-    source = "\n\n".join(blocks("docs/recipes.md", "python"))
+    source = "\n\n".join(blocks("docs/values.md", "python"))
     project.file("test_page.py", source).record("--widths", "1,8", "--golden-strict", fresh=True)
     for old, new in BUGS.items():
         assert source.count(old) == 1
@@ -84,7 +82,7 @@ def write_files(project, page):
 def test_the_commands_of_a_page_print_what_it_shows(project, shell, page):
     write_files(project, page)
     if page == "README.md":
-        project.without_settings().record("--widths", "1,8", fresh=True)
+        project.without_settings().record("test_model.py", "--widths", "1,8", fresh=True)
         project.commit()
         shutil.rmtree(project.goldens)
     steps = re.findall(r"^\$ (.*)\n((?:[^$\n].*\n)*)", "\n".join(blocks(page, "console")), re.M)
@@ -93,7 +91,7 @@ def test_the_commands_of_a_page_print_what_it_shows(project, shell, page):
         done = shell(command)
         fails = re.search("failed the|moved the bits|^changed:", shown)
         assert done.returncode == bool(fails), done.stdout
-        for line in shown.splitlines():
+        for line in shown.replace("0.44", "...").splitlines():  # a ratio depends on the kernel
             assert is_shown(line, done.stdout), done.stdout
 
 
@@ -110,22 +108,43 @@ def history(project, shell):
     return commits
 
 
-def commands_of(job):
-    steps = yaml.safe_load("".join(blocks("docs/ci.md", "yaml")))["jobs"][job]["steps"]
-    return [step["run"] for step in steps if "run" in step]
+def step(name):
+    steps = yaml.safe_load("".join(blocks("docs/upkeep.md", "yaml")))["jobs"]["test"]["steps"]
+    return next(step["run"] for step in steps if step.get("name") == name)
 
 
 @pytest.mark.slow
-def test_the_review_job_publishes_what_moves_an_example_script(project, shell):
-    write_files(project, "docs/review.md")
+def test_the_review_step_publishes_what_moves_an_example_script(project, shell):
+    write_files(project, "docs/comparing.md")
     project.ini("pythonpath = .").file("examples/plot.py", "import model\nprint(model.rate(2))")
     for rate in (0.51, 0.52):
         project.file("model.py", f"def rate(x): return {rate} * x").commit()
-    _, review, publish = commands_of("review")
-    assert shell(review).returncode == 1
-    assert shell(publish, GITHUB_STEP_SUMMARY="summary.md").returncode == 0
+    assert shell(step("Review"), BASE="HEAD^", GITHUB_STEP_SUMMARY="summary.md").returncode == 1
     summary = (project.root / "summary.md").read_text()
     assert "Changed results" in summary and "0.52 * x" in summary and "examples/plot.py" in summary
+
+
+def test_the_workflow_finds_a_base_for_every_event(project, shell, tmp_path):
+    def commit(message):
+        project.git("commit", "--allow-empty", "-m", message)
+        return project.git("rev-parse", "HEAD").stdout.strip()
+
+    def base(before):
+        clone = tmp_path / f"clone{len(list(tmp_path.iterdir()))}"
+        commands = f"git clone -q {project.root.as_uri()} {clone}; cd {clone}\n"
+        done = shell(commands + step("Find the base"), BEFORE=before, GITHUB_ENV="env")
+        assert done.returncode == 0, done.stdout
+        return (clone / "env").read_text().strip().removeprefix("BASE=")
+
+    first = commit("first")
+    assert base("0" * 40) == first  # a first push of one commit
+    second, third, replaced = map(commit, ["second", "third", "replaced"])
+    assert base("0" * 40) == base("HEAD^") == third  # a first push of several, and a pull request
+    assert base(first) == first  # a push of several commits, and a merge queue
+    project.git("reset", "--hard", second)
+    forced, _ = map(commit, ["forced", "more"])
+    assert base(replaced) == second
+    assert base("1" * 40) == forced  # the server has dropped the old commit
 
 
 @pytest.mark.slow
@@ -140,19 +159,18 @@ def test_the_readme_shows_the_review_of_the_example_branch(shell):
 
 @pytest.mark.slow
 def test_the_workflow_fails_on_moved_bits_and_passes_otherwise(project, shell, history):
-    install, check, summarise = commands_of("test")
-    assert install.startswith("pip install -e")
-    done = shell(check + summarise, BASE="HEAD^", GITHUB_STEP_SUMMARY="summary.md")
+    check = step("Check the goldens")
+    done = shell(check, BASE="HEAD^", GITHUB_STEP_SUMMARY="summary.md")
     assert done.returncode == 0 and "1 bitwise against" in done.stdout
     assert (project.root / "summary.md").read_text()
-    done = shell(check, BASE=history[0])
+    done = shell(check, BASE=history[0], GITHUB_STEP_SUMMARY="summary.md")
     assert done.returncode == 1 and "the code moved the bits" in done.stdout
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_actionlint_accepts_the_workflow():
     subprocess.run(
-        ["actionlint", "-"], input="".join(blocks("docs/ci.md", "yaml")), text=True, check=True
+        ["actionlint", "-"], input="".join(blocks("docs/upkeep.md", "yaml")), text=True, check=True
     )
 
 
@@ -163,7 +181,7 @@ def test_the_examples_of_divergence_run(project, distilgpt2):
     run = project.run("--regen-goldens", "--widths", "1", fresh=True)
     # Whether the batch size matters is up to the processor's kernels.
     differs = "is the first operator whose result depends on the batch" in run
-    run.expect(passed=11 - differs, failed=differs)
+    run.expect(passed=6 - differs, failed=differs)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""The switching recipes of docs/migration.md, run from the page's own code blocks."""
+"""The switching recipes of docs/upkeep.md, run from the page's own code blocks."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import pandas  # noqa: F401 (pytester would forget it after each test, and load it again)
 import pytest
 
-PAGE = (Path(__file__).parents[1] / "docs/migration.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/upkeep.md").read_text(encoding="utf-8")
 RECORD = re.search(r"Run `pytest (.*?)`", PAGE)[1].split()
 
 SOLVER = """
@@ -26,7 +26,9 @@ def recipe(old_call):
 
 def hand_kept_npy(project):
     np.save(project.root / "solve.npy", np.linspace(1, 2, 100))
-    return recipe("np.load"), "Not equal to tolerance"
+    old = "import numpy as np; np.testing.assert_allclose(result['field'], np.load('solve.npy'))"
+    source = recipe("num_regression").replace("num_regression.check(result)", old)
+    return source.replace("num_regression", ""), "Not equal to tolerance"
 
 
 def pytest_regressions(project):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 __tracebackhide__ = True
 
-# These are shares of an array's magnitude. docs/tolerances.md has the measurements behind them.
+# These are shares of an array's magnitude. docs/measurements.md shows how they fare.
 DEFAULT_TOLERANCES = {
     "float128": 1e-14,
     "float80": 1e-14,

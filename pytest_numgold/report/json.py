@@ -1,6 +1,6 @@
 """This writes a run as JSON, and reads it back as a base.
 
-docs/reports.md describes the form. Additions keep its version.
+docs/development/format.md describes the form. Additions keep its version.
 """
 
 import json
