@@ -86,7 +86,8 @@ def describe_change(
         *_listed("added", new, [x for key, x in after.items() if key not in before]),
         *_listed("dropped", old, [x for key, x in before.items() if key not in after]),
     ]
-    if not (change.differences or is_converted):
+    has_same_parts = old.entry.structure.keys() == new.entry.structure.keys()
+    if has_same_parts and not (change.differences or is_converted):
         change.notes += _listed("other bits at", new, rerecorded)
     if (was.whole, was.parts) != (now.whole, now.parts):
         tighter = [x for x in tolerance_changes(stored, latest_version) if not x.is_looser]
@@ -157,7 +158,8 @@ def _tolerance_notes(name: str, old: Entry | None, new: Entry) -> Iterator[Note]
     rules = new.rules
     before = {array.path: array.tolerance for array in old.arrays} if old else {}
     cure = {tolerance.SOURCE: "; --calibrate-goldens measures it again"}
-    for source in sorted({x.source for path, x in before.items() if x and not now.get(path)}):
+    dropped = (before.get(path) for path, x in now.items() if x is None)
+    for source in sorted({x.source for x in dropped if x}):
         yield Note(f"dropped the tolerance from {source}{cure.get(source, '')}")
     # A new golden's calibration speaks for itself.
     changed = [

@@ -47,7 +47,8 @@ class Group(NamedTuple):
     @property
     def heading(self) -> str:
         worst = self.share
-        used = f" (tolerance used: up to {words.share(worst)})" if 0 < worst < math.inf else ""
+        most = words.share(worst) if worst < 0.01 else f"up to {words.share(worst)}"
+        used = f" (tolerance used: {most})" if 0 < worst < math.inf else ""
         return f"{len(self.changes):,} {self.action}{f': {self.cause}' if self.cause else ''}{used}"
 
     def examples(self) -> list[Change]:

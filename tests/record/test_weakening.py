@@ -48,6 +48,8 @@ def change(tmp_path):
 def test_a_weaker_check_is_a_change_of_its_own(change, arguments, words):
     found = change(**arguments)
     assert found.action == "weakened" and words in found.weakenings[0]
+    if "no longer checks" in words:
+        assert found.notes == []
 
 
 @pytest.mark.parametrize(
