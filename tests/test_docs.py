@@ -35,6 +35,7 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_recipes_pass_on_other_kernels_and_catch_their_bugs(project, distilgpt2):
     source = "\n\n".join(blocks("docs/values.md", "python"))
     project.file("test_page.py", source).record("--widths", "1,8", "--golden-strict", fresh=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from pytest_numgold.capture.listings import Listings
@@ -33,7 +34,7 @@ from pytest_numgold.versions.sources import is_compiled_source
 
 _LONGEST_REASON = 200  # characters, which is two lines of a terminal
 # With so many, it takes long to account for the quiet ones, so the others are printed first.
-_MANY_EDITS = 20
+_MANY_EDITS = 10
 
 
 class Reviewer:
@@ -140,15 +141,21 @@ class Reviewer:
         found = find_moves(runs, base, tests, Depth.CAUSES)
         review.is_complete, review.was_interrupted = found.is_complete, found.was_interrupted
         self._count(runs, found, collector)
-        self._draw(found.findings)
-        collector.add_findings(found.findings, review.base, is_python=self._python is not None)
-        if isinstance(base, Commit) and found.is_complete:
-            assert found.evidence is not None
-            if len(base.diff.edits) >= _MANY_EDITS:
-                for line in early_edit_lines(collector.result(None).groups):
-                    runs.say(line)
-            review.other_edits = account_for_edits(base.diff, runs.tests, found)
-            try_other_inputs(runs, base, found.evidence, found.findings, review)
+        add_findings = partial(
+            collector.add_findings, found.findings, review.base, is_python=self._python is not None
+        )
+        try:
+            if isinstance(base, Commit) and found.is_complete:
+                assert found.evidence is not None
+                if len(base.diff.edits) >= _MANY_EDITS:
+                    add_findings()
+                    for line in early_edit_lines(collector.result(None).groups):
+                        runs.say(line)
+                review.other_edits = account_for_edits(base.diff, runs.tests, found)
+                try_other_inputs(runs, base, found.evidence, found.findings, review)
+        finally:
+            self._draw(found.findings)
+            add_findings()  # Accounting for the other edits may have added some.
 
     def _draw(self, findings: Findings) -> None:
         """Give each edit a picture of its worst move, if a page is to show it."""

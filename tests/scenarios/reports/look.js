@@ -39,6 +39,7 @@ window.addEventListener("load", async () => {
     },
   ]));
 
+  all("details").forEach(card => { card.open = true; });  // a closed one has no layout
   seen.clippedLabels = all("svg text").filter(text => {
     const inner = box(text), outer = box(text.closest("svg"));
     return inner.left < outer.left || inner.right > outer.right

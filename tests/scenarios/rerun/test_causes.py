@@ -217,6 +217,7 @@ def test_ranks(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forked ranks start much sooner")
+@pytest.mark.thorough
 def test_torch_code_and_live_values_are_judged_in_float64(project):
     project.ini("golden_widths = 1").write(TORCH).record("-k", "golden", fresh=True)
     project.commit().write(TORCH.replace("GELU()", "GELU('tanh')"))

@@ -92,6 +92,7 @@ def test_a_remote_worker_and_the_base_have_every_width_too(project):
     run(project.commit(), "--golden-against=main").expect("2 bitwise against", passed=4, skipped=2)
 
 
+@pytest.mark.thorough
 def test_jax_that_is_first_imported_in_a_test(project):
     project.write("""
         import glob

@@ -100,6 +100,7 @@ def test_no_probe_is_forked_after_an_import_that_forks_cant_share(install, on_im
     assert not forks()
 
 
+@pytest.mark.thorough
 def test_a_library_that_is_configured_before_its_import(install):
     project = install().write(TEST)
     expected = calibrate(project, SCALE=2**20)

@@ -120,6 +120,7 @@ def test_a_subtest_that_the_base_lacks_shifts_no_other_value(suite):
     review(suite, code=0).expect(" same bits\n", "1 test can't run to the end")
 
 
+@pytest.mark.thorough
 def test_a_value_that_depends_on_an_earlier_test_is_still_compared(suite):
     tests = """
     import model
@@ -131,6 +132,7 @@ def test_a_value_that_depends_on_an_earlier_test_is_still_compared(suite):
     assert review(suite, code=1, passed=2).edits == [("RATE", "changed")]
 
 
+@pytest.mark.thorough
 def test_random_choices_raise_no_alarm_and_a_failing_test_keeps_its_outcome(suite):
     suite.file("coin.py", "import os\ndef toss():\n    return os.urandom(1)[0] % 2\n")
     tests = """

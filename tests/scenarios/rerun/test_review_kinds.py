@@ -59,6 +59,7 @@ def test_every_edit_is_named_and_trailers_accept_the_changes(project):
     report = json.loads((project.root / ".git/r.json").read_text())
     verdicts = {x["definition"]: x["verdict"] for x in report["edits"]}
     assert verdicts == dict.fromkeys([*SEEN, "t"], "changed") | {"renewed": "undecided"}, run
+    assert run.text.index("  changed: lib.py:13 in speed") < run.text.index("on other inputs")
     states = {x["definition"]: x["state"] for x in report["review"]["other_edits"]}
     assert states == {"same": "same", "_inner": "internal", "drag": "not run"}
     [move] = (x for x in report["moves"] if x["name"].startswith("timed"))
