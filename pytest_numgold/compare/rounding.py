@@ -10,6 +10,7 @@ from pytest_numgold.values.dtypes import float_format
 
 # Summing in another order moves an ordinary result by a few eps. This leaves room for long sums.
 _USUAL_EPS = 64
+# One layer of a network has a single sum, so it needs less of that room.
 _ONE_LAYER_EPS = 16
 # Results of 16 bits are summed in float32 and rounded once, so they move far fewer of their steps.
 _USUAL_EPS_IN_16_BITS = 2

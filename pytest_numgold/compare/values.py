@@ -276,9 +276,10 @@ class Comparison(NamedTuple):
 
     def run_live(self, actual: Leaves, expected: Leaves, *, bitwise: bool) -> list[Difference]:
         """Compare two values in memory, and return the arrays that fail."""
-        if actual.keys() == expected.keys() and not self.rules.up_to:
+        # A trace keeps the points that agree, since they show where it went wrong.
+        if actual.keys() == expected.keys() and not (self.rules.up_to or has_trace(actual)):
             done = {x for x in actual if self._surely_agree(x, actual[x], expected[x], bitwise)}
-            if done and not has_trace(actual):  # whose other points show where it went wrong
+            if done:
                 actual = {path: leaf for path, leaf in actual.items() if path not in done}
                 expected = {path: expected[path] for path in actual}
         same = {

@@ -39,6 +39,8 @@ class ToleranceChange(NamedTuple):
 
 def weakenings(name: str, old: Version, new: Version) -> Iterator[str]:
     """Yield a sentence for each check that the new version has dropped or loosened."""
+    if old == new:
+        return
     was, now = old.entry, new.entry
     before = {array.path: array for array in was.arrays}
     after = {array.path: array for array in now.arrays}

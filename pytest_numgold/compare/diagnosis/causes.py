@@ -185,8 +185,8 @@ def one_level(evidence: Evidence) -> Diagnosis | None:
         return None
     slack = 4 * max(evidence.eps, _NARROWER_EPS["float32"]) * max(found.magnitude, 1)
     scales = [x for x in _FULL_SCALES if abs(found.largest_error - 1 / x) <= slack < 0.1 / x]
-    first_block = next(evidence.finite_blocks(), None)
-    if not scales or first_block is None:
+    first_block = next(evidence.finite_blocks(), None) if scales else None
+    if first_block is None:
         return None
     levels = np.unique(np.concatenate(first_block).astype(np.float64))
     for scale in scales:
