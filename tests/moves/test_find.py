@@ -106,6 +106,17 @@ def test_what_may_repeat_by_chance_has_not_lost_its_seed(value):
     assert kinds(found) == [("x", Kind.VARIES)]
 
 
+@pytest.mark.parametrize("start", [0.0, 3e4, 3e6, 1.8e9])
+@pytest.mark.parametrize(("factor", "kind"), [(1, Kind.VARIES), (1 + 1e-7, Kind.MOVED)])
+def test_a_clock_hides_no_move_and_is_none_wherever_it_starts(start, factor, kind):
+    clock = itertools.count(start)
+
+    def compute(version, test):
+        return {"x": {"seconds": next(clock), "field": X * (factor if version is BASE else 1)}}
+
+    assert kinds(find_moves(FakeRuns(compute), BASE, [0], Depth.VERDICTS)) == [("x", kind)]
+
+
 def test_a_coin_that_a_probe_turns_over_is_tossed_again():
     runs = scripted("aaab", "bbbba", ord)
     assert kinds(find_moves(runs, BASE, [0], Depth.VERDICTS)) == [("x", Kind.VARIES)]

@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround"),
 ]
 
-MODEL = """import time
+MODEL = """import random
 import numpy as np
 
 RATE = 0.51
@@ -28,7 +28,7 @@ def ramp():
     return np.linspace(1, 2, 50) / 3
 
 def timed():
-    return {"seconds": time.perf_counter(), "noise": np.random.rand(20) * RATE}
+    return {"seconds": random.SystemRandom().random(), "noise": np.random.rand(20) * RATE}
 
 def unused():
     return 1

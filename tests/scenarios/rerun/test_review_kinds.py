@@ -28,7 +28,7 @@ SEEN = {
     ),
     "element": ("def element(x): return x * 1.5", "np.vectorize(lib.element)([0.0, 1.0])"),
     "late": ("def late(i): return 1.5 if i == 170 else 1.0", "for i in range(200): lib.late(i)"),
-    "timed": ("def timed(): return np.array([1.5, time.perf_counter()])", "lib.timed()"),
+    "timed": ("def timed(): return np.array([1.5, time.time()])", "lib.timed()"),
     "speed": ("def speed(): return f'{1.5}'", "if lib.speed() > '2': pytest.skip()"),
 }
 OTHERS = """
