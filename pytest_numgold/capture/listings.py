@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import pickle
 from typing import TYPE_CHECKING
 
@@ -12,10 +13,23 @@ from pytest_numgold.store.files import Staging
 
 if TYPE_CHECKING:  # the conftests may not have set NumPy's variables yet
     from pytest_numgold.values.dtypes import Array
+    from pytest_numgold.values.leaf import Leaf
 
 # These give the digest of each array of a value by its path, and those of many by their names.
 Parts = dict[str, str]
 Listing = dict[str, Parts]
+
+_LITERAL_DTYPES = frozenset({"int64", "float32", "float64"})
+
+
+def literal_of(leaf: Leaf) -> str | None:
+    """Spell a single number, which then serves as its own digest and needs no file."""
+    if leaf.dtype not in _LITERAL_DTYPES or leaf.shape:
+        return None
+    array = leaf.array.astype(leaf.dtype, copy=False)
+    if math.isnan(array.item()):  # which has many spellings
+        return None
+    return f"{leaf.dtype}:{array.tobytes().hex()}"
 
 
 class Listings:
@@ -47,8 +61,14 @@ class Listings:
         return dict(json.loads(content)) if content else None
 
     def put_array(self, digest: str, array: Array) -> None:
-        self.put(pickle.dumps(array), digest)
+        if ":" not in digest and self._staging.size(digest) is None:
+            self._staging.write(digest, [pickle.dumps(array)])
 
     def array(self, digest: str) -> Array:
+        import numpy as np
+
+        dtype, is_literal, content = digest.partition(":")
+        if is_literal:
+            return np.ndarray((), dtype, bytearray.fromhex(content))
         array: Array = pickle.loads(self.get(digest) or b"")
         return array

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pytest_numgold.capture.listings import Listing, Parts
 from pytest_numgold.capture.names import OUTCOME, place_of_argument, place_of_result
@@ -13,6 +13,7 @@ from pytest_numgold.values.encoding import digest
 _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
 # Up to the last key that is a name, as in `.options['rate']`.
 _NAMED_KEY = re.compile(r".*\['[^']*'\]")
+_END_OF_STEP = re.compile(r"[.\[<]|\Z")
 _NOTHING = digest(NOTHING)
 _ARGUMENTS = "the arguments at "
 
@@ -23,23 +24,24 @@ def incidental_parts(new: Parts, old: Parts, *, is_attribute: bool = False) -> s
     They are the attributes that only one version has, and what a public attribute has gained.
     The value itself `is_attribute` if it is a module's.
     """
-    found = set()
-    for own, other in ((new, old), (old, new)):
+    emptied = {x for x, part in old.items() if part == _NOTHING and not x.endswith(".grad")}
+    found = emptied | {path for path in new if not emptied.isdisjoint(_with_outer_parts([path]))}
+    in_new, in_old = _with_outer_parts(new), _with_outer_parts(old)
+    for own, other, in_other in ((new, old, in_old), (old, new, in_new)):
         for path in own.keys() - other.keys():
-            if (match := _ATTRIBUTE.match(path)) and not any(_lies_in(x, match[0]) for x in other):
+            if (match := _ATTRIBUTE.match(path)) and match[0] not in in_other:
                 found.add(path)
-    for path in (x for x, part in old.items() if part == _NOTHING and not x.endswith(".grad")):
-        found |= {path, *(x for x in new if _lies_in(x, path))}
     for path in new.keys() - old.keys():
         match = _NAMED_KEY.match(path)
         is_public = match and "._" not in path and (is_attribute or _ATTRIBUTE.match(match[0]))
-        if match and is_public and not any(_lies_in(x, match[0]) for x in old):
+        if match and is_public and match[0] not in in_old:
             found.add(path)
     return found
 
 
-def _lies_in(path: str, outer: str) -> bool:
-    return path.startswith(outer) and path[len(outer) : len(outer) + 1] in ("", ".", "[", "<")
+def _with_outer_parts(paths: Iterable[str]) -> set[str]:
+    """Return some paths, and those of all the parts that they lie in."""
+    return {path[: end.start()] for path in paths for end in _END_OF_STEP.finditer(path)}
 
 
 def unpaired(

@@ -81,7 +81,11 @@ class _PassiveWalk(Walk):
         if self.room < 0 or id(value) in self.ancestors:
             return
         try:
-            super().visit(value, path, device)
+            # Most parts are floats or names, which take a tenth of the time this way.
+            if type(value) is float:
+                self.add(path, Leaf(np.array(value), "float64"))
+            elif type(value) is not str or self.in_structure or self._sees_all:
+                super().visit(value, path, device)
         except Exception:  # noqa: BLE001
             self.unreadable.add(libraries.type_name(value))
 
@@ -143,6 +147,8 @@ class _PassiveWalk(Walk):
     def _attribute(self, item: Any, path: str) -> None:
         if item is None:
             self.leaves[path] = NOTHING
+        elif type(item) in (float, int, bool, str):
+            self.visit(item, path, "cpu")
         elif id(item) not in self._held:
             # A view or a parent would give the same numbers again, as those of a graph do.
             if type(item) is dict or not (_is_inert(item) or converters.find(class_of(item))):

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from pytest_numgold.capture import names
-from pytest_numgold.capture.listings import Listing, Listings, Parts
-from pytest_numgold.capture.passive import MOST_PARTS, read_passively
+from pytest_numgold.capture.listings import Listing, Listings, Parts, literal_of
+from pytest_numgold.capture.passive import MOST_PARTS, NOTHING, read_passively
 from pytest_numgold.capture.printed import Printed
 from pytest_numgold.values.attributes import is_private, name_of
 from pytest_numgold.values.dtypes import Array
@@ -27,6 +27,7 @@ MOST_APART = 20
 MOST_ARGUMENTS = 100
 
 _EXACT_IN_FLOAT64 = 2**53
+_NOTHING = digest(NOTHING)
 
 
 class Recorder:
@@ -111,7 +112,7 @@ class Recorder:
     def _add_leaves(self, name: str, leaves: Leaves) -> None:
         """Add a value that has been read. One without numbers is listed, so that a loss shows."""
         try:
-            parts = {path: digest(leaf) for path, leaf in leaves.items()}
+            parts = {path: _digest(leaf) for path, leaf in leaves.items()}
             if self._keep_arrays:
                 for path, leaf in leaves.items():
                     self._listings.put_array(parts[path], leaf.array)
@@ -162,12 +163,18 @@ class _Joined:
 
     def add(self, leaves: Leaves) -> None:
         for path, leaf in leaves.items():
-            if path not in self.hashers and len(self.hashers) >= MOST_PARTS:
-                self.is_cut = True
-                continue
-            self.hashers.setdefault(path, xxhash.xxh3_128()).update(digest(leaf).encode())
+            if path not in self.hashers:
+                if len(self.hashers) >= MOST_PARTS:
+                    self.is_cut = True
+                    continue
+                self.hashers[path] = xxhash.xxh3_128()
+            self.hashers[path].update(_digest(leaf).encode())
             if self._keep_arrays:
                 self.arrays.setdefault(path, []).append(leaf.array.flatten())
+
+
+def _digest(leaf: Leaf) -> str:
+    return _NOTHING if leaf is NOTHING else literal_of(leaf) or digest(leaf)
 
 
 def _fingerprint(value: Any) -> str | None:

@@ -70,6 +70,8 @@ class Value:
 
     def differing_parts(self, other: "Value") -> set[str]:
         """Return the paths with other bits."""
+        if self.digests == other.digests:
+            return set()
         paths = self.digests.keys() | other.digests.keys()
         return {x for x in paths if self.digests.get(x) != other.digests.get(x)}
 

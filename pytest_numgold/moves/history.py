@@ -194,7 +194,7 @@ class History:
             _own_parts(new), _own_parts(old), has_failed=new.status is not old.status
         )
         for name in {**self.session.values, **new.values, **old.values}:
-            if name == names.OUTCOME:
+            if name == names.OUTCOME or (name not in shifted and self._is_the_same_in_all(name)):
                 continue
             value_id = ValueId(self.test, name)
             is_in_new = name in new.values or name in self.session.values
@@ -205,6 +205,14 @@ class History:
                     yield Move(value_id, Kind.ONE_SIDED, old, new)
             elif move := self._move(value_id):
                 yield move
+
+    def _is_the_same_in_all(self, name: str) -> bool:
+        """Tell a value that needs no closer look, as most of a test's do."""
+        runs = (self.session, self.first_look, *self.news, *self.olds)
+        first, *others = (run.values.get(name) for run in runs)
+        if not (first and first.digests):
+            return False
+        return all(other and other.digests == first.digests for other in others)
 
     def _move(self, value_id: ValueId) -> Move | None:
         name, news = value_id.name, self.news
