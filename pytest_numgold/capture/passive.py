@@ -81,8 +81,8 @@ class _PassiveWalk(Walk):
         if self.room < 0 or id(value) in self.ancestors:
             return
         try:
-            # Most parts are floats or names, which take a tenth of the time this way.
-            if type(value) is float:
+            # Most parts are floats or names, which take a third of the time this way.
+            if type(value) in (float, np.float64):
                 self.add(path, Leaf(np.array(value), "float64"))
             elif type(value) is not str or self.in_structure or self._sees_all:
                 super().visit(value, path, device)
@@ -92,7 +92,9 @@ class _PassiveWalk(Walk):
     def _dispatch(self, value: Any, path: str, device: str) -> None:
         # By its type alone, since a proxy may load its target to answer `isinstance`.
         cls: type = type(value)
-        if cls in converters.PLAIN_TYPES or cls in MARKS:
+        if cls in (list, tuple):
+            self._sequence(value, path, device)
+        elif cls in converters.PLAIN_TYPES or cls in MARKS:
             super()._dispatch(value, path, device)
         elif issubclass(cls, _NO_DATA):
             if self._sees_all and cls is FunctionType:

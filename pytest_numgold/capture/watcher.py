@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -206,15 +206,16 @@ class Watcher:
             self.recorder.add_result(f"{frame.f_locals['function']}() at {place}", result)
 
     def _on_assertion(self, frame: FrameType, place: str) -> None:
-        sides = [value for name, value in arguments_of(frame) if name not in ("self", "cls")]
         if frame.f_code is operands.__code__:
-            name = f"the assertion at {place}"
-        elif sides and not callable(sides[0]):
-            name = f"{frame.f_code.co_name}() at {place}"
-            del sides[2:]  # the rest are tolerances and messages
+            self._add_sides(frame.f_locals["values"], f"the assertion at {place}")
+            return
+        given = [value for name, value in arguments_of(frame) if name not in ("self", "cls")]
+        if given and not callable(given[0]):  # unlike assert_raises, which calls the project
             self._inside = _Call(self._awaited(frame))
-        else:
-            return  # as in assert_raises, which goes on to call the project
+            # The other arguments are tolerances and messages.
+            self._add_sides(given[:2], f"{frame.f_code.co_name}() at {place}")
+
+    def _add_sides(self, sides: Sequence[Any], name: str) -> None:
         for number, side in enumerate(sides, 1):
             if type(side).__module__.startswith("_pytest."):  # as `approx` gives
                 side = vars(side).get("expected")

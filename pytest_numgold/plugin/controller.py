@@ -194,6 +194,7 @@ class Controller(Session):
         if self.settings.explain:
             self.explained = Explainer(self.reruns(), self.base, collector).run()
         self.moved = reviewer.run(self.reruns(), collector) if reviewer else collector.result(None)
+        self.reruns().delete_copies()
         if review := self.moved.review:
             session.testsfailed += review.has_failed(strict=self.settings.strict)
             if review.was_interrupted:

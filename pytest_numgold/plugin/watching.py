@@ -244,7 +244,7 @@ class Watching:
             name, file = variables.get("__name__"), variables.get("__file__")
             if type(file) is str and name not in self._read_modules:
                 self._read_modules.add(name)
-                if self._is_edited(file) and self._side_of(file) is not Side.OTHER:
+                if self._side_of(file) is not Side.OTHER and self._is_edited(file):
                     found[name] = self._source_of(file)
         return tuple(sorted(found.items()))
 

@@ -149,8 +149,9 @@ def become_fork(incoming: BinaryIO, requests: socket.socket) -> None:
 
 def _import_for_forks(incoming: BinaryIO) -> bool:
     """Import the libraries, and tell whether they left no thread, open file or folder behind."""
-    events: set[str] = set()
-    sys.addaudithook(lambda event, _: events.add(event))
+    # Each fork keeps this hook, which is called even for `id()`, so it runs no Python.
+    unseen: dict[str, object] = {"tempfile.mkdtemp": None}
+    sys.addaudithook(unseen.pop)
     files = _open_files()
     while libraries := pickle.load(incoming):
         signal.alarm(STARTUP_SECONDS)
@@ -160,7 +161,7 @@ def _import_for_forks(incoming: BinaryIO) -> bool:
         signal.alarm(0)
         if "numpy" in sys.modules:
             _do_what_each_fork_would()
-    return "tempfile.mkdtemp" not in events and _open_files() == files and not _has_threads()
+    return bool(unseen) and _open_files() == files and not _has_threads()
 
 
 def _do_what_each_fork_would() -> None:

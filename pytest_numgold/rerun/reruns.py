@@ -35,7 +35,7 @@ from pytest_numgold.versions.sandbox import Sandbox, Sandboxes
 from pytest_numgold.versions.site import numgold_journal
 
 # Waking another process costs as much as a small test, so tests of this much time go together.
-_GROUP_SECONDS = 0.05
+_GROUP_SECONDS = 0.2
 _MOST_FAILED_ERRANDS = 2  # of one batch, since each costs its time limit and a new process
 
 
@@ -186,6 +186,11 @@ class Reruns:
         """Let the children that were kept tear down, and end."""
         for process in list(self._children):
             self._finish(process)
+
+    def delete_copies(self) -> None:
+        """Start to delete the copies of the project, while pytest goes on to its end."""
+        for folder in self._sandboxes.give_up_copies():
+            self._watchdog.delete(folder)
 
     def close(self) -> None:
         self._stop()

@@ -46,6 +46,10 @@ class Watchdog:
         _kill(pid)
         self.forget(pid)
 
+    def delete(self, folder: str) -> None:
+        """Have a part of the scratch folder deleted now, without waiting for that."""
+        self._send("delete", folder)
+
     def call_at_end(self, script: str, function: str, *arguments: str) -> None:
         """Have a function of a script called once the children have ended."""
         self._send("call", [script, function, arguments])
@@ -95,6 +99,8 @@ def _main() -> None:
             children.add(subject)
         elif verb == "forget":
             children.discard(subject)
+        elif verb == "delete":
+            shutil.rmtree(subject, ignore_errors=True)
         else:
             calls.append(subject)
     for pid in children:

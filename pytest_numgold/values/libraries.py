@@ -13,9 +13,9 @@ import numpy as np
 def is_instance(value: object, module: str, *classes: str) -> bool:
     """Tell whether a value has one of a library's classes, which it can't unless that's loaded."""
     library = sys.modules.get(module)
-    return library is not None and any(
-        isinstance(value, getattr(library, name, ())) for name in classes
-    )
+    if library is None:
+        return False
+    return isinstance(value, tuple([getattr(library, name, ()) for name in classes]))
 
 
 def is_tensor(value: object) -> bool:
@@ -39,8 +39,10 @@ def stored_attributes(value: object) -> dict[str, Any]:
     found: dict[str, Any] = {}
     cls: type = type(value)
     for slot in _slots(cls):
-        with suppress(AttributeError):
+        try:  # noqa: SIM105  # since `suppress` would take most of the time
             found[slot.__name__] = slot.__get__(value)
+        except AttributeError:
+            pass
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
     found |= found.get("__pydantic_private__") or {}

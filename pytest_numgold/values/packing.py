@@ -1,6 +1,7 @@
 """This module packs Python scalars, and lists of them, into arrays where that loses nothing."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -17,6 +18,7 @@ from pytest_numgold.values.leaf import Exact, Leaf, object_leaf
 LONGEST_RECORD = 16
 _MOST_DIMENSIONS = 32  # that every NumPy allows
 _EXACT_IN_FLOAT64 = 2**53
+_INTEGER_RANGES = {"int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1)}
 _PYTHON_KINDS = (bool, int, float, complex, str, bytes, type(None))
 _SCALARS = (*_PYTHON_KINDS, np.generic)
 
@@ -175,6 +177,7 @@ def _pack_python(items: Sequence[Any], kinds: set[type]) -> Leaf | None:
     return None
 
 
+@lru_cache(maxsize=1024)
 def _python_kind(cls: type) -> type:
     return next((kind for kind in _PYTHON_KINDS if issubclass(cls, kind)), cls)
 
@@ -189,8 +192,7 @@ def _is_mixed_series(items: Sequence[Any], kinds: set[type]) -> bool:
 
 def _pack_integers(items: Sequence[int]) -> Leaf:
     low, high = min(items), max(items)
-    for name in ("int64", "uint64"):
-        limits = np.iinfo(name)
-        if limits.min <= low and high <= limits.max:
+    for name, (least, most) in _INTEGER_RANGES.items():
+        if least <= low and high <= most:
             return Leaf(np.array(items, name), name)
     return object_leaf([int(item) for item in items], "bigint")

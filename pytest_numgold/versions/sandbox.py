@@ -195,6 +195,13 @@ class Sandboxes:
                     checkout.results.update(str(x.relative_to(sandbox.folder)) for x in inner)
                 self._idle[checkout.folder if checkout else None].append(sandbox.copy)
 
+    def give_up_copies(self) -> list[str]:
+        """Return the folders of the copies that no child uses, which are then used no more."""
+        with self._lock:
+            folders = [copy.folder for copies in self._idle.values() for copy in copies]
+            self._idle = {family: [] for family in self._idle}
+        return folders
+
     def close(self) -> None:
         numgold_journal.close(self.journal, self.scratch.name)
         if sys.pycache_prefix:
@@ -271,14 +278,16 @@ class Sandbox:
         folders = [self.copy.folder, str(self._scratch), owner.journal]
         own_folders = [os.path.realpath(x) + os.sep for x in folders]
         own_folders.append(str(owner.scratch.parent / EXCHANGE_PREFIX))
-        if owner.staging:
-            own_folders.append(os.path.realpath(owner.staging) + os.sep)
+        staging = os.path.realpath(owner.staging) if owner.staging else None
+        if staging:
+            own_folders.append(staging + os.sep)
         return Settings(
             trees=self._trees,
             caches=owner.caches,
             packages=self._packages if self.checkout else None,
             log=str(self._log) if self._log else None,
             own_folders=own_folders,
+            staging=staging,
             journal=(owner.journal, self.holder, str(owner.scratch / "saved")),
             run_started=process_start().time,
             child_started=time.time(),

@@ -144,6 +144,7 @@ class Settings(NamedTuple):
     packages: dict[str, str] | None  # of another revision: where it has each, by dotted name
     log: str | None  # of a base
     own_folders: Sequence[str]  # the starts of the paths that the child may change for good
+    staging: str | None  # the folder of the files that it exchanges with its parent
     journal: tuple[str, str, str]  # the arguments of its `Journal`
     run_started: float  # when the user's run did
     child_started: float
@@ -258,6 +259,9 @@ class _Auditor:
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if get_ident() in self._busy_threads:  # the journal opens files too
             return
+        path = arguments[0] if event == "open" else None
+        if type(path) is str and dirname(path) == self._settings.staging:
+            return  # each test opens several such files, and to resolve their paths takes long
         self._busy_threads.add(get_ident())
         try:
             if self._settings.log:
