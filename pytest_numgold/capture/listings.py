@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import pickle
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -18,6 +19,8 @@ if TYPE_CHECKING:  # the conftests may not have set NumPy's variables yet
 # These give the digest of each array of a value by its path, and those of many by their names.
 Parts = dict[str, str]
 Listing = dict[str, Parts]
+# This is the only part of a value that was pickled, and has yet to be read.
+PICKLED = "<pickled>"
 
 _LITERAL_DTYPES = frozenset({"int64", "float32", "float64"})
 
@@ -47,18 +50,21 @@ class Listings:
     def get(self, name: str) -> bytes | None:
         return self._staging.read(name, self._staging.size(name) or 0)
 
-    def put_listing(self, listing: Listing) -> str:
-        return self.put(json.dumps(listing).encode())
+    def put_listing(self, listing: Listing, pickles: Mapping[str, bytes]) -> str:
+        """Store a listing, with the pickles of those of its values that weren't read."""
+        content = json.dumps(listing).encode()
+        name = xxhash.xxh3_128_hexdigest(content)
+        if pickles:
+            self.put(pickle.dumps(pickles), f"pickles of {name}")
+        return self.put(content, name)
 
     def listing(self, name: str) -> Listing:
         return dict(json.loads(self.get(name) or b""))
 
-    def put_parts(self, fingerprint: str, parts: Parts) -> None:
-        self.put(json.dumps(parts).encode(), f"parts of {fingerprint}")
-
-    def parts(self, fingerprint: str) -> Parts | None:
-        content = self.get(f"parts of {fingerprint}")
-        return dict(json.loads(content)) if content else None
+    def pickles(self, name: str) -> dict[str, bytes]:
+        """Return the pickles of a listing, by their digests."""
+        content = self.get(f"pickles of {name}")
+        return pickle.loads(content) if content else {}
 
     def put_array(self, digest: str, array: Array) -> None:
         if ":" not in digest and self._staging.size(digest) is None:

@@ -14,7 +14,7 @@ _ATTRIBUTE = re.compile(r"(?:\[(?:'[^']*'|[^\]])*\]|\.\w+)*\.\w+")
 # Up to the last key that is a name, as in `.options['rate']`.
 _NAMED_KEY = re.compile(r".*\['[^']*'\]")
 _END_OF_STEP = re.compile(r"[.\[<]|\Z")
-_NOTHING = digest(NOTHING)
+NOTHING_DIGEST = digest(NOTHING)
 _ARGUMENTS = "the arguments at "
 
 
@@ -24,7 +24,7 @@ def incidental_parts(new: Parts, old: Parts, *, is_attribute: bool = False) -> s
     They are the attributes that only one version has, and what a public attribute has gained.
     The value itself `is_attribute` if it is a module's.
     """
-    emptied = {x for x, part in old.items() if part == _NOTHING and not x.endswith(".grad")}
+    emptied = {x for x, part in old.items() if part == NOTHING_DIGEST and not x.endswith(".grad")}
     found = emptied | {path for path in new if not emptied.isdisjoint(_with_outer_parts([path]))}
     in_new, in_old = _with_outer_parts(new), _with_outer_parts(old)
     for own, other, in_other in ((new, old, in_old), (old, new, in_new)):

@@ -1,20 +1,20 @@
 """A recorder turns the values that one test sees into a listing of their digests."""
 
 import pickle
-import sys
 from array import array
 from collections import Counter
-from contextlib import suppress
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from pytest_numgold.capture import names
-from pytest_numgold.capture.listings import Listing, Listings, Parts, literal_of
+from pytest_numgold.capture.listings import PICKLED, Listing, Listings, literal_of
+from pytest_numgold.capture.parts import NOTHING_DIGEST, named_like
 from pytest_numgold.capture.passive import MOST_PARTS, NOTHING, read_passively
 from pytest_numgold.capture.printed import Printed
+from pytest_numgold.capture.tables import pickled_table
 from pytest_numgold.values.attributes import is_private, name_of
 from pytest_numgold.values.dtypes import Array
 from pytest_numgold.values.encoding import digest
@@ -27,20 +27,26 @@ MOST_APART = 20
 MOST_ARGUMENTS = 100
 
 _EXACT_IN_FLOAT64 = 2**53
-_NOTHING = digest(NOTHING)
 
 
 class Recorder:
     """This records the values of one test, or of one fixture that tests share."""
 
-    def __init__(self, listings: Listings, *, keep_arrays: bool = False) -> None:
+    def __init__(
+        self, listings: Listings, *, keep_arrays: bool = False, original: Listing | None = None
+    ) -> None:
+        """A rerun follows the names of the `original` listing, and keeps no other pickles.
+
+        It may have another version of pandas, whose pickles its parent couldn't load.
+        """
+        self.pickles: dict[str, bytes] = {}  # by their digests
         self.unreadable = Counter[str]()  # values, by a type in them
         self.left_out: dict[str, None] = {}  # in words
         self._listing: Listing = {}
         self._listings = listings
         self._keep_arrays = keep_arrays
-        self._known: dict[str, Parts] = {}  # by fingerprint
-        self._gap_count = 0  # of the values that weren't read whole
+        self._original = original
+        self._known_pickles = {parts.get(PICKLED) for parts in (original or {}).values()}
         self._counts: dict[str, int] = {}
         self._joined: dict[str, _Joined] = {}
 
@@ -70,21 +76,13 @@ class Recorder:
 
     def add(self, name: str, value: object, *, is_result: bool = False) -> None:
         """Add a value under a name that no other has."""
-        fingerprint = _fingerprint(value)
-        if fingerprint and (parts := self._known_parts(fingerprint)):
-            self._listing[name] = parts
-            return
-        gaps = self._gap_count
-        self._add_leaves(name, self._read(value, is_result=is_result))
-        if fingerprint and name in self._listing and gaps == self._gap_count:
-            self._known[fingerprint] = self._listing[name]
-            self._listings.put_parts(fingerprint, self._listing[name])
-
-    def _known_parts(self, fingerprint: str) -> Parts | None:
-        """Return the digests of a value that was read before, in any test or process."""
-        if fingerprint in self._known or self._keep_arrays:
-            return self._known.get(fingerprint)
-        return self._listings.parts(fingerprint)
+        pickled = None if self._keep_arrays else pickled_table(value)
+        key = pickled and xxhash.xxh3_128_hexdigest(pickled)
+        if pickled and key and (self._original is None or key in self._known_pickles):
+            self.pickles[key] = pickled
+            self._listing[name] = {PICKLED: key}
+        else:
+            self._add_leaves(name, self._read(value, is_result=is_result))
 
     def add_golden(self, name: str, leaves: Leaves) -> None:
         self._add_leaves(f"the golden {name!r}", leaves)
@@ -133,13 +131,12 @@ class Recorder:
             if joined.is_cut:
                 self._note_cut()
         self._joined = {}
-        return self._listing
+        return named_like(self._listing, self._original) if self._original else self._listing
 
     def _read(self, value: object, *, is_result: bool) -> Leaves:
         if value is None or type(value) is str:
             return {}
         reading = read_passively(value)
-        self._gap_count += bool(reading.unreadable) or reading.is_cut
         # A test's variables and arguments hold all kinds of tools, which nobody expects us to read.
         if is_result:
             self.unreadable.update(reading.unreadable)
@@ -174,25 +171,17 @@ class _Joined:
 
 
 def _digest(leaf: Leaf) -> str:
-    return _NOTHING if leaf is NOTHING else literal_of(leaf) or digest(leaf)
+    return NOTHING_DIGEST if leaf is NOTHING else literal_of(leaf) or digest(leaf)
 
 
-def _fingerprint(value: Any) -> str | None:
-    """Return a hash that two of pandas' values share only if they are the same.
-
-    A test sees each of them several times, and to pickle one takes a fraction of reading it.
-    """
-    pandas = sys.modules.get("pandas")
-    if type(value) not in (getattr(pandas, "Series", None), getattr(pandas, "DataFrame", None)):
-        return None
-    # Pickling an object would run its code.
-    if value.attrs or any(block.dtype == object for block in value._mgr.blocks):
-        return None
-    hasher = xxhash.xxh3_128()
-    with suppress(Exception):
-        pickle.dump(value, SimpleNamespace(write=hasher.update), pickle.HIGHEST_PROTOCOL)
-        return hasher.hexdigest()
-    return None
+def whole_listing(listings: Listings, name: str) -> Listing:
+    """Return a stored listing in which the pickled values have been read too."""
+    tables = {}
+    for key, pickled in listings.pickles(name).items():
+        leaves = read_passively(pickle.loads(pickled)).leaves
+        tables[key] = {path: _digest(leaf) for path, leaf in leaves.items()}
+    listing = listings.listing(name)
+    return {x: tables[y[PICKLED]] if PICKLED in y else y for x, y in listing.items()}
 
 
 def _concatenated(arrays: list[Array]) -> Array:

@@ -156,7 +156,7 @@ class _Comparison:
     def _differs(self, test: int, first_look: Run) -> bool:
         session = self.runs.session(test)
         if self.only is None:
-            return session.signature != first_look.signature or first_look.has_stopped(session)
+            return not session.has_bits_of(first_look) or first_look.has_stopped(session)
         wanted = {x: y for x, y in session.values.items() if ValueId(test, x) in self.only}
         theirs = first_look.values
         return any(x not in theirs or y.differing_parts(theirs[x]) for x, y in wanted.items())

@@ -146,7 +146,7 @@ class History:
     def has_repeated(self) -> bool:
         """Tell whether the first reruns gave what the session and the first look did."""
         pairs = ((self.session, self.news[0]), (self.first_look, self.olds[0]))
-        return all(first.signature == again.signature for first, again in pairs)
+        return all(first.has_bits_of(again) for first, again in pairs)
 
     @property
     def has_varied(self) -> bool:

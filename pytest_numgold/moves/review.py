@@ -183,7 +183,8 @@ class Reviewer:
         listed = {move.id for move in found.moves}
         for test in found.compared:
             # The values of most tests are read only here, so they aren't kept.
-            values = runs.session(test).read().items()
+            session = runs.session(test)
+            values = (session.skim or session.read)().items()
             same = (x for name, x in values if name != OUTCOME and (test, name) not in listed)
             # A test sees most values several times: as a result, in a variable and in an assertion.
             review.same += len({tuple(value.digests.values()) for value in same} - {()})

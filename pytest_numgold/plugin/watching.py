@@ -19,7 +19,7 @@ import pytest
 
 from pytest_numgold.capture import names
 from pytest_numgold.capture.imports import forgiving_imports, uses_missing_name
-from pytest_numgold.capture.listings import Listings
+from pytest_numgold.capture.listings import Listing, Listings
 from pytest_numgold.capture.printed import Printed
 from pytest_numgold.capture.sources import Side, TestFiles
 from pytest_numgold.check import current
@@ -207,21 +207,25 @@ class Watching:
         elif states := self._listings.get(original.generators.get(owner, "none")):
             self._generators.restore(states)
         file = str(self._item.path) if owner == _OWN else ""
-        recorder = Recorder(self._listings, keep_arrays=keeps == "arrays")
+        recorder = Recorder(
+            self._listings, keep_arrays=keeps == "arrays", original=self._original_listing(owner)
+        )
         # Edits are matched with the functions of the working tree.
         needs_functions = not self._is_base if self._is_child else bool(self._edited)
         return Watcher(file, self._side_of, recorder, needs_functions=needs_functions)
 
     def _end(self, owner: str, watcher: Watcher) -> None:
-        from pytest_numgold.capture.parts import named_like
-
         self._ended.append(watcher)
         self._values.pop(owner, None)
-        listing, original = watcher.recorder.finish(), self._replay.original
-        if original and owner in original.listings:
-            listing = named_like(listing, self._listings.listing(original.listings[owner]))
-        if listing:
-            self._values[owner] = self._listings.put_listing(listing)
+        if listing := watcher.recorder.finish():
+            self._values[owner] = self._listings.put_listing(listing, watcher.recorder.pickles)
+
+    def _original_listing(self, owner: str) -> Listing | None:
+        """Return what a test or a fixture gave in the session, or None if this is the session."""
+        if (original := self._replay.original) is None:
+            return None
+        name = original.listings.get(owner)
+        return self._listings.listing(name) if name else {}
 
     def _add_modules(self, recorder: Recorder) -> Sequence[tuple[str, str]]:
         """Add the public values of the edited modules that fall to this test, and return those."""

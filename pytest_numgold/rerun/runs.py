@@ -12,7 +12,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_numgold.capture.listings import Listings
+from pytest_numgold.capture.listings import Listing, Listings
+from pytest_numgold.capture.recorder import whole_listing
 from pytest_numgold.capture.value import Asserted, Value
 from pytest_numgold.check.context import Context
 from pytest_numgold.compare.values import Comparison
@@ -77,6 +78,7 @@ class Run:
     unreached: frozenset[Unreached] = frozenset()
     reach: Reach = field(default_factory=Reach)
     read_sides: Callable[[], dict[str, Value]] = dict
+    skim: Callable[[], dict[str, Value]] | None = None  # in a review: `read`, but for the pickles
 
     @cached_property
     def values(self) -> dict[str, Value]:
@@ -86,6 +88,15 @@ class Run:
     def find(self, name: str) -> Value | None:
         """Return one of its values, or a side of one of its calls of `assert_agrees`."""
         return self.values.get(name) or self.read_sides().get(name)
+
+    def has_bits_of(self, other: "Run") -> bool:
+        """Tell whether both gave the same values. Only one may have pickled its tables."""
+        if self.signature == other.signature:
+            return True
+        if not (self.skim and other.skim):
+            return False
+        own, theirs = ({x: y.digests for x, y in run.read().items()} for run in (self, other))
+        return own == theirs
 
     def has_stopped(self, session: "Run") -> bool:
         """Tell whether it didn't get through a test that the session got through."""
@@ -346,10 +357,12 @@ class Runs:
             capture.environment = self._environments.setdefault(facts, capture.environment)
         reach = rerun.observed or Reach()
         signature: object
+        skim = None
         if self.watches:
             listings = result.watched.listings if result.watched else {}
             signature = files = {x: y for x, y in listings.items() if self._counts(test, x)}
-            read = partial(self._watched_values, files)
+            read = partial(self._watched_values, files, whole_listing)
+            skim = partial(self._watched_values, files, Listings.listing)
         else:
             signature = {x.name: x.digests or x.entry.reference_bits for x in _goldens(result)}
             read = partial(_asserted_values, self._context, result, _goldens(result))
@@ -357,7 +370,7 @@ class Runs:
         if rerun.observed:
             used &= reach.uses(result)
         sides = partial(_asserted_values, self._context, result, result.live_captures)
-        return Run(read, signature, rerun.status, rerun.details, result, used, reach, sides)
+        return Run(read, signature, rerun.status, rerun.details, result, used, reach, sides, skim)
 
     def _counts(self, test: int, fixture: str) -> bool:
         """Tell whether a fixture's values count for this test, which is only for its first."""
@@ -375,12 +388,14 @@ class Runs:
                     later.add((test, fixture))
         return later
 
-    def _watched_values(self, files: Mapping[str, str]) -> dict[str, Value]:
+    def _watched_values(
+        self, files: Mapping[str, str], load: Callable[[Listings, str], Listing]
+    ) -> dict[str, Value]:
         assert self._context.staging is not None
         listings = Listings(self._context.staging)
         values = {}
         for fixture, file in files.items():
-            for name, digests in listings.listing(file).items():
+            for name, digests in load(listings, file).items():
                 value = Value(digests, listings.array, is_shared=bool(fixture))
                 values[f"{name} in the fixture {fixture}" if fixture else name] = value
         return values

@@ -29,7 +29,8 @@ def scalar_leaf(value: object) -> Leaf | None:
         value = bytes(value)
     if not isinstance(value, _PYTHON_KINDS):
         return None
-    leaf = _pack_python([value], {_python_kind(type(value))})
+    cls: type = type(value)
+    leaf = _pack_python([value], {_python_kind(cls)})
     return leaf and Leaf(leaf.array.reshape(()), leaf.dtype)
 
 
