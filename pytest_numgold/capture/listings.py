@@ -27,12 +27,16 @@ _LITERAL_DTYPES = frozenset({"int64", "float32", "float64"})
 
 def literal_of(leaf: Leaf) -> str | None:
     """Spell a single number, which then serves as its own digest and needs no file."""
-    if leaf.dtype not in _LITERAL_DTYPES or leaf.shape:
+    if leaf.data.shape or leaf.dtype not in _LITERAL_DTYPES:
         return None
     array = leaf.array.astype(leaf.dtype, copy=False)
     if math.isnan(array.item()):  # which has many spellings
         return None
     return f"{leaf.dtype}:{array.tobytes().hex()}"
+
+
+def is_literal(digest: str) -> bool:
+    return ":" in digest
 
 
 class Listings:
@@ -67,14 +71,14 @@ class Listings:
         return pickle.loads(content) if content else {}
 
     def put_array(self, digest: str, array: Array) -> None:
-        if ":" not in digest and self._staging.size(digest) is None:
+        if not is_literal(digest) and self._staging.size(digest) is None:
             self._staging.write(digest, [pickle.dumps(array)])
 
     def array(self, digest: str) -> Array:
         import numpy as np
 
-        dtype, is_literal, content = digest.partition(":")
-        if is_literal:
+        if is_literal(digest):
+            dtype, content = digest.split(":")
             return np.ndarray((), dtype, bytearray.fromhex(content))
         array: Array = pickle.loads(self.get(digest) or b"")
         return array

@@ -82,8 +82,8 @@ class _PassiveWalk(Walk):
             return
         try:
             # Most parts are floats or names, which take a third of the time this way.
-            if type(value) in (float, np.float64):
-                self.add(path, Leaf(np.array(value), "float64"))
+            if type(value) in (float, np.float64) and path not in self.leaves:
+                self.leaves[path] = Leaf(np.array(value), "float64")
             elif type(value) is not str or self.in_structure or self._sees_all:
                 super().visit(value, path, device)
         except Exception:  # noqa: BLE001

@@ -6,7 +6,7 @@
 4. Mixes of the two versions name the edits that moved it.
 """
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
@@ -29,6 +29,9 @@ from pytest_numgold.versions.interpreter import Interpreter
 # A value that is drawn at random may repeat by chance. A coin then passes for a move only if so
 # many runs of each version agree, which happens once in 30,000 tests.
 _CONFIRMED_RUNS = 8
+# To run fewer and shorter tests again takes a few seconds, so a first list would only be noise.
+_MANY_TESTS = 20
+_LONG_SECONDS = 10
 _ERRATIC = (
     Ground.FLIPPED,
     Ground.UNSTEADY_FORM,
@@ -100,6 +103,7 @@ class _Comparison:
         differing = [test for test, run in first_looks.items() if self._differs(test, run)]
         self.found.compared = sorted(set(tests) - set(differing))
         if differing and self.runs.watches:
+            self._say_what_differs({test: first_looks[test] for test in differing})
             self.runs.say(f"comparing {words.count(len(differing), 'test')} again")
         if self.depth is Depth.BITS:
             # With no rerun of the working tree, nothing would show that a process is unfit.
@@ -265,19 +269,36 @@ class _Comparison:
         for test, moves in self._moves.items():
             self._moves[test] = [judged.get(move.id, move) for move in moves]
 
+    def _say_what_differs(self, first_looks: Mapping[int, Run]) -> None:
+        """Show what a review's first look has found, if it will take a while to confirm that."""
+        seconds = sum(self.runs.tests[test].seconds for test in first_looks)
+        if len(first_looks) < _MANY_TESTS and seconds < _LONG_SECONDS:
+            return
+        moves: list[Move] = []
+        for test, old in first_looks.items():
+            new = self.runs.session(test)
+            history = History(test, new, old, news=[new], olds=[old])
+            moves += (move for move in history.moves() if move.kind is Kind.MOVED)
+        repeated = echoes(moves)
+        self._say_moves([move for move in moves if move not in repeated], is_confirmed=False)
+
     def _say_what_moved(self, doubtful: Collection[Move] = ()) -> None:
-        """Show a review's new moves by the first of each test, since their verdicts take long."""
+        """Show a review's new moves, since their verdicts take long."""
         if not self.runs.watches:
             return
         skipped = self._said | {move.id for move in (*doubtful, *echoes(self._moved()))}
         moved = [move for move in self._moved() if move.id not in skipped]
         self._said |= {move.id for move in moved}
-        firsts = {move.id.test: move for move in reversed(moved)}
+        self._say_moves(moved, is_confirmed=True)
+
+    def _say_moves(self, moves: Sequence[Move], *, is_confirmed: bool) -> None:
+        """Count some moves, and show the first of each test."""
+        firsts = {move.id.test: move for move in reversed(moves)}
         examples = (
-            (self.runs.tests[test].nodeid, firsts[test].id.name, firsts[test].example())
-            for test in sorted(firsts)
+            (self.runs.tests[test].nodeid, move.id.name, move.example(has_arrays=is_confirmed))
+            for test, move in sorted(firsts.items())
         )
-        for line in early_lines(len(moved), len(firsts), examples):
+        for line in early_lines(len(moves), len(firsts), examples, is_confirmed=is_confirmed):
             self.runs.say(line)
 
     def _find_causes(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytest_numgold.capture import names
+from pytest_numgold.capture.listings import is_literal
 from pytest_numgold.capture.parts import incidental_parts, unpaired
 from pytest_numgold.capture.value import Masks, Value, ValueId
 from pytest_numgold.moved import Example, Judgement
@@ -98,14 +99,19 @@ class Move:
             return self.id
         return self.id.test, *old.digests.items(), None, *new.digests.items()
 
-    def example(self) -> Example | None:
-        """Return an element that has moved, before any probe has run."""
+    def example(self, *, has_arrays: bool = True) -> Example | None:
+        """Return an element that has moved, before any probe has run.
+
+        Until both versions have run again to keep their arrays, only single numbers are known.
+        """
         old, new = self.value_in(self.old), self.value_in(self.new)
         assert old and new
         if self.id.name == names.OUTCOME:
             return Example("", None, *map(str, self.outcomes))
         differing = old.differing_parts(new)
         path = min(differing)
+        if not (has_arrays or all(is_literal(x.digests.get(path, "")) for x in (old, new))):
+            return None
         old, new = (x.without(x.digests.keys() - {path}) for x in (old, new))
         return example_of(old.arrays(old), new.arrays(old), path)
 

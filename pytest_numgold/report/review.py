@@ -21,11 +21,16 @@ _STATES = {
 
 
 def early_lines(
-    values: int, tests: int, examples: Iterable[tuple[str, str, Example | None]]
+    values: int,
+    tests: int,
+    examples: Iterable[tuple[str, str, Example | None]],
+    *,
+    is_confirmed: bool,
 ) -> Iterator[str]:
     """Yield what has moved, before it is judged. Each example has a test and a value's name."""
     if values:
-        yield f"{words.count(values, 'value')} moved in {words.count(tests, 'test')}:"
+        doubt = "" if is_confirmed else ", unless some only vary from run to run"
+        yield f"{words.count(values, 'value')} moved in {words.count(tests, 'test')}{doubt}:"
     for test, name, example in islice(examples, _MOST_EARLY):
         yield f"  {test} {name!r}" + (f": {example_text(example)}" if example else "")
     if tests > _MOST_EARLY:

@@ -1,6 +1,7 @@
 """Another process exports a base's files while the tests run, since a large tree takes long.
 
-A thread would be simpler, but the tests would see it, and their mocks would reach it.
+It then compiles the edited modules, which each child would otherwise do. A thread would be
+simpler, but the tests would see it, and their mocks would reach it.
 """
 
 import subprocess
@@ -11,14 +12,20 @@ from pathlib import Path
 
 import pytest_numgold
 from pytest_numgold.rerun.watchdog import Watchdog
+from pytest_numgold.versions.checkout import bytecode_of
 
 _SCRIPT = """
-import pathlib, sys
-home, top, commit, folder = sys.argv[1:]
+import pathlib, py_compile, sys
+home, top, commit, folder, bytecode = sys.argv[1:]
 sys.path.append(home)
-from pytest_numgold.git import export
+from pytest_numgold.git import changed_files, export
 export(pathlib.Path(top), commit, pathlib.Path(folder))
-print("done")  # a test that waits for any child may take the exit status
+print("done", flush=True)  # a test that waits for any child may take the exit status
+for file in changed_files(pathlib.Path(top), commit):
+    if file.endswith(".py") and all(pathlib.Path(x, file).is_file() for x in (top, folder)):
+        # By its hash, since a mix may put another text of the same size and time in its place.
+        mode = py_compile.PycInvalidationMode.CHECKED_HASH
+        py_compile.compile(f"{folder}/{file}", f"{bytecode}/{file}c", invalidation_mode=mode)
 """
 
 
@@ -31,8 +38,9 @@ class EarlyExport:
         self._folder = Path(tempfile.mkdtemp(dir=watchdog.folder), top.name)
         self._watchdog = watchdog
         home = Path(pytest_numgold.__file__).parents[1]
+        arguments = map(str, [home, top, commit, self._folder, bytecode_of(self._folder)])
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", "-c", _SCRIPT, home, top, commit, self._folder],
+            [sys.executable, "-I", "-S", "-B", "-c", _SCRIPT, *arguments],
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -43,10 +51,13 @@ class EarlyExport:
 
     def wait(self) -> Path | None:
         """Return the folder, or None if git has failed. Another try then says why."""
-        output, _ = self._process.communicate()
-        self._watchdog.forget(self._process.pid)
+        assert self._process.stdout
+        output = self._process.stdout.readline()
+        self.stop()
         return self._folder if output.strip() == b"done" else None
 
     def stop(self) -> None:
-        self._watchdog.kill(self._process.pid)
+        if self._process.poll() is None:
+            self._watchdog.kill(self._process.pid)
+        self._watchdog.forget(self._process.pid)
         self._process.communicate()

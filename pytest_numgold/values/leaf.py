@@ -1,7 +1,6 @@
 """A leaf is one array of a value. It is read in blocks, so that memory stays flat."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -97,14 +96,14 @@ def paired_blocks(
     return zip(offsets, first.blocks(only), second.blocks(only), strict=True)
 
 
-class DeviceArray(ABC):
+class DeviceArray:
     """This is an array in a GPU's memory, which can be read without a whole copy of it."""
 
     shape: Shape
 
-    @abstractmethod
     def blocks(self, only: Container[int] | None = None) -> Iterator[Array]:
         """Yield its blocks as a `Source` does."""
+        raise NotImplementedError  # An abstract class would slow the check of every leaf.
 
 
 @dataclass(slots=True)

@@ -75,7 +75,7 @@ class Checkout:
         if not exported:
             export(self.top, commit, self.folder)
         self._files = self._plan_of_export()
-        self._add_bytecode()
+        self._add_bytecode(list(self._files))
         self._add(own.version_files)
         self._add_data(self._outer_links, process_start().time)
 
@@ -100,18 +100,22 @@ class Checkout:
                 plan[path] = Entry(Kind.LINK if self._is_shared(path) else Kind.FILE, str(file))
         return plan
 
-    def _add_bytecode(self) -> None:
-        """Take the working tree's bytecode of equal modules, which each child would compile."""
-        files = {Path(x) for x, entry in self._files.items() if entry.kind is Kind.FILE}
-        for folder in {file.parent for file in files if file.suffix == ".py"}:
-            pattern = f"__pycache__/*.{sys.implementation.cache_tag}*.pyc"
-            for compiled in (self.top / folder).glob(pattern):
+    def _add_bytecode(self, paths: Iterable[str]) -> None:
+        """Add what bytecode there is of some files, which each child would otherwise compile."""
+        files = {Path(x) for x in paths if x.endswith(".py") and self._files[x].kind is Kind.FILE}
+        tag = sys.implementation.cache_tag
+        for path in files:
+            if (compiled := bytecode_of(self.folder) / f"{path}c").exists():
+                place = path.parent / "__pycache__" / f"{path.stem}.{tag}.pyc"
+                self._files[str(place)] = Entry(Kind.FILE, str(compiled))
+        for folder in {file.parent for file in files}:
+            for compiled in (self.top / folder).glob(f"__pycache__/*.{tag}*.pyc"):
                 path = folder / f"{compiled.name.partition('.')[0]}.py"
                 is_usable = path in files and may_be_moved(compiled.name)
                 if is_usable and are_equal(self.top / path, self.folder / path):
                     shutil.copystat(self.top / path, self.folder / path)  # Python checks its time
-                    place = str(compiled.relative_to(self.top))
-                    self._files[place] = Entry(Kind.FILE, str(compiled))
+                    place = compiled.relative_to(self.top)
+                    self._files[str(place)] = Entry(Kind.FILE, str(compiled))
 
     def _is_shared(self, path: str) -> bool:
         if (self.folder / path).stat().st_size <= _LARGEST_COPIED or _is_code(self.folder / path):
@@ -196,6 +200,7 @@ class Checkout:
 
     def take(self, files: Iterable[str]) -> None:
         """Make these files as the working tree has them."""
+        taken = []
         for path in map(Path, files):
             source = self.top / path
             target = self.folder / path
@@ -206,7 +211,9 @@ class Checkout:
             if source.is_file() and is_own and not target.is_dir():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source, target)
-                self._files[str(path)] = Entry(Kind.EDIT, str(target))
+                self._files[str(path)] = Entry(Kind.FILE, str(target))
+                taken.append(str(path))
+        self._add_bytecode(taken)
 
     def variant(self, files: Mapping[str, str | Path | None]) -> "Checkout":
         """Return a version with other files. Each is a text, a file, or None to leave it out."""
@@ -305,6 +312,11 @@ class Checkout:
                 shutil.copy2(links[path], shared)
                 copies[path] = Entry(Kind.LINK, str(shared))
         return copies
+
+
+def bytecode_of(folder: Path) -> Path:
+    """Return where the edited modules of an export are compiled to, each as FILE.pyc."""
+    return folder.with_name(f"{folder.name}-bytecode")
 
 
 def may_be_moved(file: str) -> bool:
