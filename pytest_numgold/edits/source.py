@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -40,11 +41,11 @@ class Edit:
 
     @cached_property
     def old_words(self) -> set[str]:
-        return set(re.findall(r"\w+", "\n".join(self.old or ())))
+        return _words_of_code(self.old or ())
 
     @cached_property
     def new_words(self) -> set[str]:
-        return set(re.findall(r"\w+", "\n".join(self.new or ())))
+        return _words_of_code(self.new or ())
 
     @property
     def hunks(self) -> list["Edit"]:
@@ -100,6 +101,18 @@ def parse(text: str) -> ast.Module:
     with warnings.catch_warnings():  # the user's import has given them already
         warnings.simplefilter("ignore")
         return ast.parse(text)
+
+
+def _words_of_code(lines: Sequence[str]) -> set[str]:
+    """Return the words of some lines, but for those of their comments and docstrings."""
+    text = "\n".join(lines)
+    with suppress(SyntaxError, ValueError, RecursionError):  # a hunk may not stand alone
+        tree = parse(f"if 1:\n{text}" if text[:1].isspace() else text)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""
+        text = ast.unparse(tree).replace("\\n", " ")  # as it spells the lines of a string
+    return set(re.findall(r"\w+", text))
 
 
 def pieces_of(file: str, old: str, new: str) -> Pieces:

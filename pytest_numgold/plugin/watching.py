@@ -75,6 +75,7 @@ class Watching:
         # Of the test and of each shared fixture as it was last set up: its files in `_listings`.
         self._values: dict[str, str] = {}
         self._states: dict[str, str] = {}
+        self._last_generators: dict[str, str] = {}
         self._ended: list[Watcher] = []
         self._outcome = names.PASSED
         # The session reads the public values of each edited module once, after it has loaded.
@@ -261,9 +262,12 @@ class Watching:
         if not self._is_child:
             functions = {x for x in functions if self._edited and self._is_edited(x[0])}
         recorders = [watcher.recorder for watcher in self._ended]
+        generators = {x: self._states[x] for x in owners if x in self._states}
+        if generators != self._last_generators:  # most tests draw nothing, and can share one dict
+            self._last_generators = generators
         return Watched(
             listings={x: self._values[x] for x in owners if x in self._values},
-            generators={x: self._states[x] for x in owners if x in self._states},
+            generators=self._last_generators,
             examples=item.dtest.examples if _is_in_docstring(item) else (),
             functions=tuple((self._source_of(file), line) for file, line in functions),
             modules=modules,

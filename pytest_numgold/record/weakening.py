@@ -1,11 +1,13 @@
 """Finds the ways in which a new version of a golden checks less than the old one."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from pytest_numgold.compare.differences import Allowance
 from pytest_numgold.compare.rule import Defaults
 from pytest_numgold.compare.tolerance import allowed_at, resolve
+from pytest_numgold.environment.fields import Tf32
 from pytest_numgold.report import words
 from pytest_numgold.store.manifest import Entry, StoredArray
 
@@ -19,10 +21,10 @@ class Version(NamedTuple):
     entry: Entry
     defaults: Defaults
 
-    def allowance(self, array: StoredArray, case: str | None) -> Allowance:
+    def allowance(self, array: StoredArray, case: str | None, tf32: Tf32 | None) -> Allowance:
         rule = array.asked if array.asked is not None else self.entry.asked
         return resolve(
-            array.dtype, array.magnitude, rule, self.defaults, array.measured(case, None)
+            array.dtype, array.magnitude, rule, self.defaults, array.measured(case, tf32)
         )
 
 
@@ -84,8 +86,11 @@ def tolerance_changes(old: Version, new: Version) -> list[ToleranceChange]:
         was = before.get(now.path)
         if was is None or was.dtype != now.dtype or now.exact:
             continue
-        for case in cases if now.case_tolerances else [None]:
-            change = _compare(was, old.allowance(was, case), now, new.allowance(now, case))
+        # A first tolerance for TF32 replaces a check that no right result could pass there.
+        extents = [None, *(extent for extent in now.tf32 if extent in was.tf32)]
+        for case, tf32 in product(cases if now.case_tolerances else [None], extents):
+            allowances = old.allowance(was, case, tf32), new.allowance(now, case, tf32)
+            change = _compare(was, allowances[0], now, allowances[1])
             if change and (change.is_looser or now.path not in changes):
                 changes[now.path] = change
     return list(changes.values())

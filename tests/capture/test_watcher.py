@@ -123,22 +123,6 @@ def test_the_functions_that_an_older_thread_calls_are_noted(tmp_path):
     assert ("project.py", 2) in second.watcher.functions - first.watcher.functions
 
 
-def test_a_table_is_read_once_for_all_tests_but_its_arrays_are_kept_when_asked(tmp_path):
-    listings = Listings(Staging(tmp_path))
-    table = pd.DataFrame({"a": [1.0, 2.0]})
-
-    def listed(**options):
-        own = recorder.Recorder(listings, **options)
-        own.add("table", table)
-        return own.finish()["table"]
-
-    first = listed()
-    assert listed() == first == listed(keep_arrays=True)
-    assert listings.array(first["['data']['a']"]).tolist() == [1, 2]
-    table.loc[1, "a"] = 3
-    assert listed() != first
-
-
 def test_the_arguments_are_read_after_the_call(watch):
     with watch.watching():
         project["fill"](2.0, [1.0], (3, 4), out=np.zeros(2), other={"a": 5}, text="b")

@@ -69,6 +69,17 @@ CASES = {
         "import math\ndef g(): return math.pi\ndef f(): return g()\nresult = f()",
         ["f g math"],
     ),
+    "a new name that only its docstring and a comment mention": (
+        "class A:\n    def f(self): return 1\nresult = A().f()",
+        "order = 0\nrank = 0\nclass A:\n    def f(self):\n        'In order.'\n"
+        "        return 2  # the rank\nresult = A().f()",
+        ["A.f"],
+    ),
+    "a new helper that a string names": (
+        "def f(): return 1\nresult = f()",
+        "def g(): return 2\ndef f(): return globals()['g']()\nresult = f()",
+        ["f g"],
+    ),
     "a helper that is gone": (
         "def g(): return 1\ndef f(): return g()\nresult = f()",
         "def f(): return 2\nresult = f()",

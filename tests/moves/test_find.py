@@ -455,6 +455,20 @@ def test_what_moved_is_said_before_any_probe_and_kept_after_an_interrupt():
     assert found.was_interrupted and not found.is_complete and kinds(found) == [("x", Kind.MOVED)]
 
 
+@pytest.mark.parametrize(("count", "is_listed"), [(2, False), (20, True)])
+def test_many_moves_are_said_before_they_are_confirmed(count, is_listed):
+    clock = itertools.count(1)
+
+    def compute(version, test):
+        return {"x": X * (next(clock) if test == 0 else 2 if version is BASE else 3)}
+
+    find_moves(runs := FakeRuns(compute, count), BASE, range(count), Depth.VERDICTS)
+    again = runs.said.index(f"comparing {count} tests again")
+    first = [f"{count} values moved in {count} tests, unless some only vary from run to run:"]
+    assert runs.said[:again][:1] == first * is_listed
+    assert any(line.startswith(f"{count - 1} value") for line in runs.said[again:])
+
+
 def test_the_example_is_from_the_range_of_sizes_that_decided_the_verdict():
     def compute(version, test):
         return {"x": np.array([1e9, 2e-9] if version is BASE else [np.nextafter(1e9, 0), 1e-9])}

@@ -92,6 +92,17 @@ def test_a_new_measurement_is_weaker_only_if_it_is_clearly_wider(tmp_path, facto
     assert len(list(weakenings("x", version(1e-9), version(factor * 1e-9)))) == count
 
 
+@pytest.mark.parametrize(("old", "new", "count"), [(1, 1.9, 0), (1, 2.5, 1), (None, 2.5, 0)])
+def test_a_tolerance_for_tf32_is_weaker_if_it_was_clearly_narrower(tmp_path, old, new, count):
+    entry = OneGolden(tmp_path).record("REGEN", X, "a").entry
+
+    def version(factor):
+        tf32 = {"products": Allowance("TF32", factor * 1e-3)} if factor else {}
+        return Version(replace(entry, arrays=[replace(entry.arrays[0], tf32=tf32)]), Defaults())
+
+    assert len(list(weakenings("x", version(old), version(new)))) == count
+
+
 def test_a_sketch_in_place_of_an_array_is_weaker(change):
     large = np.linspace(1, 2, 400_000)
     [text] = change(after={"store": "sketch"}, value=large, old_value=large).weakenings

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_numgold.rerun.export import EarlyExport
 from pytest_numgold.rerun.watchdog import Watchdog
 from pytest_numgold.runtime.start import starting_now
 from pytest_numgold.versions import checkout as checkouts
@@ -191,6 +192,24 @@ def test_variants_never_share_bytecode(repository, begin, outside, has_prefix):
     for word in ("one", "two", "old"):
         variant = checkout.variant({} if word == "old" else {"src/model.py": f"VALUE = {word!r}"})
         assert run.rerun(code, variant, **variables) == (word, None)
+
+
+def test_a_base_starts_with_bytecode_of_its_own_edited_modules(repository, begin):
+    run = begin()
+    with closing(Watchdog(run.owner.scratch)) as watchdog:
+        early = EarlyExport(run.top, "HEAD", os.environ, watchdog)
+        while not any(run.owner.scratch.rglob("model.pyc")):
+            assert early._process.poll() is None or any(run.owner.scratch.rglob("model.pyc"))
+            time.sleep(0.01)
+        own = OwnCode(run.top, run.top)
+        checkout = Checkout(own, "HEAD", run.owner.scratch, run.owner.libraries, early.wait())
+        code = "sys.addaudithook(lambda event, _: event == 'compile' and print(event))\n"
+        code += "sys.path.append('src'); import model; print(model.VALUE)"
+        assert run.rerun(code, checkout) == ("old", None)
+        variant = checkout.variant({"src/model.py": "VALUE = 'one'"})
+        assert run.rerun(code, variant) == ("compile\none", None)
+        checkout.take(["src/model.py"])
+        assert run.rerun(code, checkout) == ("compile\nnew", None)
 
 
 def test_a_base_gets_ignored_data_but_no_code_and_no_results(repository, begin):

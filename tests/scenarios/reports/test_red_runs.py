@@ -122,6 +122,8 @@ def test_a_diff_judges_by_the_old_settings(project):
     project.write("def test_a(): assert_golden(np.full(3, 1.5 + knob('BUG')))").record()
     project.commit().ini("golden_tolerances = float64=1e-2")
     assert "1 weakened" in project.numgold("diff")[1]
+    comment = project.numgold("diff", "--markdown")[1]
+    assert "1 weakened" in comment and "weaker: the tolerance of" in comment
     project.record(BUG=1e-3)
     totals = project.numgold("diff")[1].splitlines()[0]
     assert totals == "1 moved beyond tolerance; 1 of those that moved also weakened"

@@ -97,3 +97,23 @@ def test_a_helper_of_the_tests_is_no_edit_unless_the_project_imports_it(project)
     assert project.run("--golden-review=main", fresh=True).expect("1 same bits").code == 0
     project.file("other.py", "from tests.cases import X")
     assert project.run("--golden-review=main", fresh=True).expect("changed: tests/cases").code == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("flags", [(), ("-p", "xdist", "-n", "2")], ids=["serial", "xdist"])
+def test_tables_are_compared_by_their_contents_and_attributes(project, flags):
+    library = """import pandas as pd
+def same(): return pd.DataFrame({"a": [1.0], "b": [2.0]})
+def moved(): return pd.Series([1.0, 1.5])
+def labelled():
+    table = pd.DataFrame({"a": [1.0]})
+    table.rate = 1.5
+    return table
+"""
+    tests = "".join(f"def test_{x}(): lib.{x}()\n" for x in ("same", "moved", "labelled"))
+    project.file("lib.py", library).write("import lib\n" + tests).commit()
+    # Its columns then lie in two blocks, so that it has another pickle.
+    library = library.replace(', "b": [2.0]})', "}).assign(b=2.0)").replace("1.5", "2.5")
+    run = project.file("lib.py", library).run("--golden-review=main", *flags, fresh=True)
+    run.expect("comparing 2 tests again", "changed: lib.py:3 in moved", "in labelled", passed=3)
+    assert run.expect("1 same bits, 2 changed").code == 1
