@@ -85,7 +85,7 @@ def compare(title, folder, *arguments, rounds=1):
     plain, review = map(min, zip(*runs, strict=True))
     assert " against HEAD" in review[2], review[2]
     print(
-        f"{title}: {plain[0]:.1f} s plain, {review[0] / plain[0]:.1f} times that with a review; "
+        f"{title}: {plain[0]:.1f} s plain, {review[0] / plain[0]:.2f} times that with a review; "
         f"{plain[1]:.0f} MiB and {review[1]:.0f} MiB"
     )
     for line in re.findall(r"^(?:.* against .*|changed: .*|\d+ (?:pass|fail).*)", review[2], re.M):

@@ -76,13 +76,13 @@ class Recorder:
 
     def add(self, name: str, value: object, *, is_result: bool = False) -> None:
         """Add a value under a name that no other has."""
-        pickled = None if self._keep_arrays else pickled_table(value)
-        key = pickled and xxhash.xxh3_128_hexdigest(pickled)
-        if pickled and key and (self._original is None or key in self._known_pickles):
-            self.pickles[key] = pickled
-            self._listing[name] = {PICKLED: key}
-        else:
-            self._add_leaves(name, self._read(value, is_result=is_result))
+        if not self._keep_arrays and (pickled := pickled_table(value)):
+            key = xxhash.xxh3_128_hexdigest(pickled)
+            if self._original is None or key in self._known_pickles:
+                self.pickles[key] = pickled
+                self._listing[name] = {PICKLED: key}
+                return
+        self._add_leaves(name, self._read(value, is_result=is_result))
 
     def add_golden(self, name: str, leaves: Leaves) -> None:
         self._add_leaves(f"the golden {name!r}", leaves)

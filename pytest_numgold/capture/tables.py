@@ -14,6 +14,7 @@ from pytest_numgold.values.attributes import class_of
 
 # A larger one would fill the disk, and takes no longer to read than to pickle.
 _MOST_ELEMENTS = 1000
+_MOST_BYTES = 1 << 16  # a slice of a large table may keep all of that one's labels
 # A pickle lacks any other attribute, such as one that a user has set.
 _OWN_ATTRIBUTES = {"_mgr", "_attrs", "_flags", "_name", "_is_copy", "_item_cache", "_cacher"}
 _PACKAGES = {"pandas", "numpy", "pyarrow", "pytz", "dateutil", "builtins", "datetime", "zoneinfo"}
@@ -32,7 +33,8 @@ def pickled_table(value: Any) -> bytes | None:
     stream = io.BytesIO()
     with suppress(Exception):
         _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
-        return stream.getvalue()
+        if stream.tell() <= _MOST_BYTES:
+            return stream.getvalue()
     return None
 
 
