@@ -24,7 +24,7 @@ def test_a_last_child_does_not_run_alone(cores, count, expected):
 @pytest.mark.parametrize(
     ("seconds", "widths", "is_shared", "sizes"),
     [
-        ([0.02] * 5, [1] * 5, False, [2, 2, 1]),
+        ([0.08] * 5, [1] * 5, False, [2, 2, 1]),
         ([0.001, 9, 0.001, 0.001], [1] * 4, False, [1, 1, 2]),
         ([0.001] * 3, [1, 2, 2], False, [1, 2]),
         ([0.001] * 3, [1] * 3, True, [1, 1, 1]),
