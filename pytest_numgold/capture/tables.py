@@ -8,6 +8,7 @@ import pickle
 import sys
 from contextlib import suppress
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 from pytest_numgold.values.attributes import class_of
@@ -39,16 +40,17 @@ def pickled_table(value: Any) -> bytes | None:
 
 
 class _Pickler(pickle.Pickler):
-    """This refuses a label of the project's own class, whose code would run on both ends."""
+    """This refuses a label that the project defines, which another process may fail to load."""
 
     def reducer_override(self, value: object) -> Any:
-        if not _is_known(class_of(value)):
+        is_pickled_by_name = issubclass(type(value), type | FunctionType)
+        if not _is_known(value if is_pickled_by_name else class_of(value)):
             raise pickle.PicklingError
         return NotImplemented
 
 
 @lru_cache(maxsize=1024)
-def _is_known(cls: type) -> bool:
-    """Tell the class of a table's part, or of the classes and functions that restore one."""
-    is_pickled_by_name = issubclass(cls, type) or cls.__name__ == "cython_function_or_method"
-    return is_pickled_by_name or str(cls.__module__).partition(".")[0] in _PACKAGES
+def _is_known(definition: Any) -> bool:
+    """Tell the class of a table's part, and a function that restores one."""
+    package = str(definition.__module__).partition(".")[0]
+    return package in _PACKAGES or definition.__name__ == "cython_function_or_method"

@@ -86,11 +86,19 @@ def with_attribute(table):
     [
         lambda: with_attribute(pd.DataFrame({"a": [1.0]})),
         lambda: pd.Series([1.0], [Label()]),
+        lambda: pd.Series([1.0, 2.0], [Label, with_attribute]),
         lambda: pd.Series([Label(), 1.0]),
         lambda: pd.Series(np.zeros(5000)),
         lambda: pd.Series(np.arange(50_000), dtype="category")[:2],
     ],
-    ids=["a user's attribute", "a label of the project's", "objects", "a large one", "a slice"],
+    ids=[
+        "a user's attribute",
+        "a label of the project's",
+        "its names",
+        "objects",
+        "a large one",
+        "a slice",
+    ],
 )
 def test_what_a_pickle_would_not_hold_is_read_at_once(listings, make):
     stored, _ = recorded(listings, make())
