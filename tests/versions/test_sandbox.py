@@ -203,8 +203,8 @@ def test_a_base_starts_with_bytecode_of_its_own_edited_modules(repository, begin
             time.sleep(0.01)
         own = OwnCode(run.top, run.top)
         checkout = Checkout(own, "HEAD", run.owner.scratch, run.owner.libraries, early.wait())
-        code = "sys.addaudithook(lambda event, _: event == 'compile' and print(event))\n"
-        code += "sys.path.append('src'); import model; print(model.VALUE)"
+        code = "sys.addaudithook(lambda x, y: x == 'compile' and 'model' in str(y[1]) and print(x))"
+        code += "\nsys.path.append('src'); import model; print(model.VALUE)"
         assert run.rerun(code, checkout) == ("old", None)
         variant = checkout.variant({"src/model.py": "VALUE = 'one'"})
         assert run.rerun(code, variant) == ("compile\none", None)
