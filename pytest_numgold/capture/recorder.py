@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from pytest_numgold.capture import names
-from pytest_numgold.capture.listings import PICKLED, Listing, Listings, literal_of
+from pytest_numgold.capture.listings import PICKLED, Listing, Listings, Parts, literal_of
 from pytest_numgold.capture.parts import NOTHING_DIGEST, named_like
 from pytest_numgold.capture.passive import MOST_PARTS, NOTHING, read_passively
 from pytest_numgold.capture.printed import Printed
@@ -110,7 +110,7 @@ class Recorder:
     def _add_leaves(self, name: str, leaves: Leaves) -> None:
         """Add a value that has been read. One without numbers is listed, so that a loss shows."""
         try:
-            parts = {path: _digest(leaf) for path, leaf in leaves.items()}
+            parts = _parts_of(leaves)
             if self._keep_arrays:
                 for path, leaf in leaves.items():
                     self._listings.put_array(parts[path], leaf.array)
@@ -174,12 +174,15 @@ def _digest(leaf: Leaf) -> str:
     return NOTHING_DIGEST if leaf is NOTHING else literal_of(leaf) or digest(leaf)
 
 
+def _parts_of(leaves: Leaves) -> Parts:
+    return {path: _digest(leaf) for path, leaf in leaves.items()}
+
+
 def whole_listing(listings: Listings, name: str) -> Listing:
     """Return a stored listing in which the pickled values have been read too."""
     tables = {}
     for key, pickled in listings.pickles(name).items():
-        leaves = read_passively(pickle.loads(pickled)).leaves
-        tables[key] = {path: _digest(leaf) for path, leaf in leaves.items()}
+        tables[key] = _parts_of(read_passively(pickle.loads(pickled)).leaves)
     listing = listings.listing(name)
     return {x: tables[y[PICKLED]] if PICKLED in y else y for x, y in listing.items()}
 

@@ -15,6 +15,7 @@ from pytest_numgold.values.attributes import class_of
 
 # A larger one would fill the disk, and takes no longer to read than to pickle.
 _MOST_ELEMENTS = 1000
+_MOST_COLUMNS = 200  # each has up to five parts
 _MOST_BYTES = 1 << 16  # a slice of a large table may keep all of that one's labels
 # A pickle lacks any other attribute, such as one that a user has set.
 _OWN_ATTRIBUTES = {"_mgr", "_attrs", "_flags", "_name", "_is_copy", "_item_cache", "_cacher"}
@@ -29,7 +30,11 @@ def pickled_table(value: Any) -> bytes | None:
     if value.attrs or not _OWN_ATTRIBUTES.issuperset(vars(value)):
         return None
     has_objects = any(block.dtype == object for block in value._mgr.blocks)
-    if has_objects or max(value.size, *value.shape) > _MOST_ELEMENTS:
+    if has_objects or max(value.size, len(value)) > _MOST_ELEMENTS:
+        return None
+    # The reading of a wide table may be cut short, and that of other labels may pass over some.
+    # A review must say so, which it can only for what it reads at once.
+    if sum(value.shape[1:]) > _MOST_COLUMNS or not all(map(_has_plain_labels, value.axes)):
         return None
     stream = io.BytesIO()
     with suppress(Exception):
@@ -37,6 +42,11 @@ def pickled_table(value: Any) -> bytes | None:
         if stream.tell() <= _MOST_BYTES:
             return stream.getvalue()
     return None
+
+
+def _has_plain_labels(axis: Any) -> bool:
+    levels = getattr(axis, "levels", [getattr(axis, "categories", axis)])
+    return all(x.dtype != object or x.inferred_type in ("string", "date") for x in levels)
 
 
 class _Pickler(pickle.Pickler):

@@ -59,5 +59,6 @@ class EarlyExport:
     def stop(self) -> None:
         if self._process.poll() is None:
             self._watchdog.kill(self._process.pid)
-        self._watchdog.forget(self._process.pid)
+        else:  # a test may have waited for it, and its id may then be another process's
+            self._watchdog.forget(self._process.pid)
         self._process.communicate()

@@ -105,6 +105,13 @@ def test_what_a_pickle_would_not_hold_is_read_at_once(listings, make):
     assert stored and PICKLED not in stored
 
 
+def test_what_is_left_out_of_a_table_is_noted(listings):
+    recorder = Recorder(listings)
+    recorder.add_result("labels", pd.Series([1.0], [frozenset({(1, 2), 3})]))
+    recorder.add_result("wide", pd.DataFrame(np.zeros((1, 300))))
+    assert recorder.unreadable == {"frozenset": 1} and not recorder.pickles
+
+
 def test_a_rerun_pickles_only_what_the_session_did(listings):
     table = pd.DataFrame({"a": [1.0, 2.0]})
     stored, read = recorded(listings, table)

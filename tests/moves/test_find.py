@@ -7,15 +7,19 @@ import numpy as np
 import pytest
 
 from fake_runs import BASE, BranchRuns, FakeRuns
+from pytest_numgold.capture.listings import Listings
 from pytest_numgold.capture.names import OUTCOME
-from pytest_numgold.capture.value import ValueId
+from pytest_numgold.capture.recorder import Recorder
+from pytest_numgold.capture.value import Value, ValueId
 from pytest_numgold.moved import Example
 from pytest_numgold.moves.collect import Collector
 from pytest_numgold.moves.find import Depth, find_moves
-from pytest_numgold.moves.history import Kind
+from pytest_numgold.moves.history import Kind, Move
 from pytest_numgold.report.moves import move_lines
+from pytest_numgold.rerun.runs import Run
 from pytest_numgold.rerun.versions import WORKING_TREE
 from pytest_numgold.runtime.rounding import can_direct_rounding
+from pytest_numgold.store.files import Staging
 
 pytestmark = pytest.mark.skipif(not can_direct_rounding(), reason="no fesetround")
 
@@ -455,18 +459,38 @@ def test_what_moved_is_said_before_any_probe_and_kept_after_an_interrupt():
     assert found.was_interrupted and not found.is_complete and kinds(found) == [("x", Kind.MOVED)]
 
 
-@pytest.mark.parametrize(("count", "is_listed"), [(2, False), (20, True)])
-def test_many_moves_are_said_before_they_are_confirmed(count, is_listed):
+@pytest.mark.parametrize(
+    ("count", "seconds", "is_listed"), [(2, 1, False), (20, 0, True), (2, 5, True)]
+)
+def test_many_moves_are_said_before_they_are_confirmed(count, seconds, is_listed):
     clock = itertools.count(1)
 
     def compute(version, test):
         return {"x": X * (next(clock) if test == 0 else 2 if version is BASE else 3)}
 
-    find_moves(runs := FakeRuns(compute, count), BASE, range(count), Depth.VERDICTS)
+    runs = FakeRuns(compute, count)
+    for test in runs.tests:
+        test.seconds = seconds
+    find_moves(runs, BASE, range(count), Depth.VERDICTS)
     again = runs.said.index(f"comparing {count} tests again")
     first = [f"{count} values moved in {count} tests, unless some only vary from run to run:"]
     assert runs.said[:again][:1] == first * is_listed
     assert any(line.startswith(f"{count - 1} value") for line in runs.said[again:])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "example"), [(1.5, 2.5, Example("", (), 1.5, 2.5)), (X, 2 * X, None)]
+)
+def test_a_first_look_knows_only_single_numbers(tmp_path, old, new, example):
+    listings = Listings(Staging(tmp_path))
+
+    def run_of(value):
+        recorder = Recorder(listings)
+        recorder.add("x", value)
+        return Run(lambda: {"x": Value(recorder.finish()["x"], listings.array)})
+
+    move = Move(ValueId(0, "x"), Kind.MOVED, run_of(old), run_of(new))
+    assert move.example(has_arrays=False) == example
 
 
 def test_the_example_is_from_the_range_of_sizes_that_decided_the_verdict():
